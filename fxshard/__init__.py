@@ -1,0 +1,23 @@
+"""Split a model across any number of GPUs by rewriting its torch.fx graph."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fxshard.core.errors import DoesNotFit, FxshardError, FxshardWarning
+from fxshard.core.plan import Plan
+
+if TYPE_CHECKING:
+    from fxshard.api import compile, plan
+    from fxshard.runtime.model import ShardedModel
+
+__version__ = "0.1.0"
+__all__ = ["DoesNotFit", "FxshardError", "FxshardWarning", "Plan", "ShardedModel", "compile", "plan"]
+
+# These need torch, which `fxshard --help` must not wait for.
+_LAZY = {"plan": "fxshard.api", "compile": "fxshard.api", "ShardedModel": "fxshard.runtime.model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'fxshard' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

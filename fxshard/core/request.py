@@ -1,0 +1,44 @@
+"""What a user asked for, checked and in canonical spelling."""
+
+from dataclasses import dataclass
+
+from fxshard.core.cluster import Cluster
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What is budgeted."""
+
+    mode: str = "infer"  # infer, train, generate
+    loop: str = "train_step"  # train_step, backward
+    batch: int = 8
+    seq: int = 512
+    new_tokens: int = 128
+    beams: int = 1
+    dtype: str | None = None  # float32, float16, bfloat16, float64; None keeps the model's own
+    autocast: str | None = None  # mixed precision: float16 or bfloat16 compute on the weights' dtype
+    optimizer: str = "adamw"  # adamw, sgd, adafactor
+    task: str | None = None
+
+
+@dataclass(frozen=True)
+class Pins:
+    """The choices that the user made; the search makes those left at None."""
+
+    tp: int | None = None
+    pp: int | None = None
+    dp: int | None = None
+    microbatches: int | None = None
+    recompute: str | None = None  # none, full
+    zero: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    cluster: Cluster
+    workload: Workload
+    pins: Pins = Pins()
+    objective: str = "comm"  # comm, time, memory
+    slack: float = 0.1
+    trust_remote_code: bool = False
+    assumed: tuple[str, ...] = ()  # options left to their defaults, of: gpu, batch, seq, dtype, task
