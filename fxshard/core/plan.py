@@ -3,9 +3,14 @@
 Rank `(replica * pp + stage) * tp + t` is member `t` of its stage's tensor group.
 """
 
-from dataclasses import astuple, dataclass
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from fxshard.core.request import Request
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 Ranges = tuple[tuple[int, int], ...]  # sorted, disjoint and half open
 
@@ -44,7 +49,7 @@ class Rank:
 
     @property
     def peak_bytes(self) -> int:
-        return sum(astuple(self.memory))
+        return sum(vars(self.memory).values())
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,7 @@ class ModelInfo:
     loadable: bool  # `name` is a hub name or a path that `compile` takes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
     model: ModelInfo
     request: Request
@@ -148,3 +153,44 @@ class Plan:
     @property
     def fits(self) -> bool:
         return all(rank.peak_bytes <= rank.limit_bytes for rank in self.ranks)
+
+    # Storage and rendering import this module, so the methods below import them on use.
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole plan in JSON's types."""
+        from fxshard.core import plan_format
+
+        return plan_format.to_dict(self)
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> "Plan":
+        from fxshard.core import plan_format
+
+        return plan_format.from_dict(data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON. An interrupted save leaves the previous file as it was."""
+        from fxshard.core import plan_format
+
+        plan_format.save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        """Read a saved plan, refusing one that is damaged or has a newer format."""
+        from fxshard.core import plan_format
+
+        return plan_format.load(path)
+
+    def __rich__(self) -> "RenderableType":
+        from fxshard.visualize.terminal import Report
+
+        return Report(self)
+
+    def _repr_html_(self) -> str:
+        from fxshard.visualize.page import html_fragment
+
+        return html_fragment(self)
+
+    def __repr__(self) -> str:
+        layout = f"tp={self.tp}, pp={self.pp}, dp={self.dp}, microbatches={self.microbatches}"
+        return f"Plan({self.model.name!r}, mode={self.mode!r}, gpus={self.gpus}, {layout}, fits={self.fits})"

@@ -1,0 +1,34 @@
+"""The values that an option may take, whether it is typed or read from a saved plan."""
+
+# Each is far above any real job, and refuses a slip of the finger before it costs minutes.
+MAX_GPUS = 2**14
+MAX_BATCH = 2**20
+MAX_TOKENS = 2**24
+MAX_BEAMS = 2**10
+MAX_MEMORY_BYTES = 2**50
+MAX_SLACK = 100.0
+
+COUNTS = {
+    "gpus": MAX_GPUS,
+    "gpus_per_node": MAX_GPUS,
+    "tp": MAX_GPUS,
+    "pp": MAX_GPUS,
+    "dp": MAX_GPUS,
+    "batch": MAX_BATCH,
+    "microbatches": MAX_BATCH,
+    "seq": MAX_TOKENS,
+    "new_tokens": MAX_TOKENS,
+    "beams": MAX_BEAMS,
+}
+
+WORDS = {
+    "mode": ("infer", "train", "generate"),
+    "loop": ("train_step", "backward"),
+    "dtype": ("float32", "float16", "bfloat16", "float64"),
+    "autocast": ("float16", "bfloat16"),
+    "optimizer": ("adamw", "sgd", "adafactor"),
+    "recompute": ("none", "full"),
+    "objective": ("comm", "time", "memory"),
+}
+
+DEFAULT_GPUS_PER_NODE = 8

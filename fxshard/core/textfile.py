@@ -1,0 +1,55 @@
+"""Reading text files however an editor saved them, and writing them whole or not at all."""
+
+import codecs
+import os
+import uuid
+from pathlib import Path
+
+from fxshard.core.errors import FxshardError
+
+MAX_FILE_BYTES = 2**28  # far above any plan; stops a checkpoint that was named by mistake
+
+
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes. `what` names the file in errors."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise FxshardError(f"Cannot read the {what} {path}: {_reason(error)}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise FxshardError(f"{path} is too large to be a {what}. Check the path.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise FxshardError(f"The {what} {path} is not text. Check the path, or save it as UTF-8.") from None
+
+
+def write_text(path: str | os.PathLike[str], text: str, what: str) -> None:
+    """An interrupted write leaves the previous file as it was."""
+    try:
+        target = Path(os.path.expanduser(path))
+        if target.exists() and not target.is_file():
+            target.write_text(text, encoding="utf-8")  # renaming over a pipe or a device would remove it
+        else:
+            _replace(Path(os.path.realpath(target)), text)
+    except (OSError, ValueError) as error:
+        raise FxshardError(f"Cannot write the {what} to {path}: {_reason(error)}.") from None
+
+
+def _replace(target: Path, text: str) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".fxshard-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _reason(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error)).lower()

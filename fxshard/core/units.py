@@ -1,0 +1,49 @@
+"""Sizes and times, as people read and type them."""
+
+import re
+from decimal import Decimal
+
+_BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\d{1,2})?\s*(?:([kmgtp])(i?b?)|b|bytes?)?")
+
+
+def format_bytes(nbytes: float) -> str:
+    """`3.2 GiB`."""
+    power = 0
+    while power < len(_BINARY_UNITS) - 1 and round(abs(nbytes) / 1024**power, 1) >= 1024:
+        power += 1
+    return f"{nbytes / 1024**power:.{1 if power else 0}f} {_BINARY_UNITS[power]}"
+
+
+def format_seconds(seconds: float) -> str:
+    """`41.5 ms`: three significant digits."""
+    if seconds == 0:
+        return "0 s"
+    for unit, scale, below in (("us", 1e-6, 999.5), ("ms", 1e-3, 999.5), ("s", 1, 600), ("min", 60, 120)):
+        if abs(seconds) / scale < below:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds / 3600:,.1f} h"
+
+
+def format_count(count: float) -> str:
+    """`11.3B`, as model sizes are quoted."""
+    for suffix, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
+        if count >= 0.9995 * scale:
+            return f"{count / scale:.3g}{suffix}"
+    return f"{count:.3g}"
+
+
+def spell_bytes(nbytes: int) -> str:
+    """The shortest text that `parse_bytes` reads as exactly `nbytes`."""
+    units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
+    return min((f"{nbytes // size}{unit}" for unit, size in units.items() if nbytes % size == 0), key=len)
+
+
+def parse_bytes(text: str) -> int | None:
+    """`16GB` is decimal; `16GiB`, `16Gi` and `16G` are binary. None if `text` is no size."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match is None:
+        return None
+    digits, exponent, prefix, rest = match.groups()
+    scale = (1000 if rest == "b" else 1024) ** ("kmgtp".index(prefix) + 1) if prefix else 1
+    return int(Decimal(digits.replace("_", "") + (exponent or "")) * scale)

@@ -1,0 +1,197 @@
+"""Hardware profiles: the built-in ones, users' own TOML files, and the GPUs that are present."""
+
+import os
+import re
+import tomllib
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from fxshard.core.choices import MAX_MEMORY_BYTES
+from fxshard.core.cluster import Gpu
+from fxshard.core.errors import FxshardError, FxshardWarning
+from fxshard.core.textfile import read_text
+from fxshard.core.units import parse_bytes
+
+FORMAT = 1
+DEFAULT_GPU = "a100-80gb"
+
+Table = dict[str, Any]
+_Rate = Annotated[float, msgspec.Meta(ge=1e-9, le=1e9)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+# The words of a product name that do not tell one profile from another.
+_FILLER = re.compile(r"nvidia|tesla|geforce|rtx|sxm\d?|hbm\de?|pcie|[\W_]")
+
+
+class _Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """The keys of a profile, in the units that data sheets use."""
+
+    kind: Literal["cuda", "cpu"]
+    memory: int | str
+    overhead: int | str
+    allocator_slack: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    fp32_tflops: _Rate
+    fp16_tflops: _Rate
+    bf16_tflops: _Amount = 0
+    memory_gb_per_s: _Rate
+    launch_us: _Amount
+    link_gb_per_s: _Rate
+    link_latency_us: _Amount
+    network_gb_per_s: _Rate
+    network_latency_us: _Amount
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU in this machine."""
+
+    name: str
+    memory_bytes: int
+
+
+def gpu_names() -> list[str]:
+    return [name for name in _tables() if not name.startswith("_")]
+
+
+def find_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
+    """A built-in profile, in any case or as nvidia-smi prints it, or a TOML file.
+
+    The result's `name` finds the same profile again, so a file's profile is named by its path.
+    """
+    text = os.fspath(name_or_path).strip()
+    is_path = isinstance(name_or_path, os.PathLike) or text.lower().endswith(".toml") or os.sep in text
+    if is_path or (not _matches(text) and os.path.isfile(text)):
+        return _to_gpu(text, _read_table(text))
+    return _to_gpu(*_built_in(text))
+
+
+def detect_devices() -> tuple[Device, ...]:
+    """The GPUs that torch may use, so CUDA_VISIBLE_DEVICES counts."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return ()
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return tuple(Device(device.name, device.total_memory) for device in found)
+
+
+def has_profile(device: Device) -> bool:
+    return len(_matches(device.name)) == 1
+
+
+def profile_of(devices: tuple[Device, ...]) -> Gpu:
+    """The profile to plan with for these GPUs: the slowest one's, as the others wait for it."""
+    known = {device.name: find_gpu(device.name) for device in devices if has_profile(device)}
+    gpu = min(known.values(), key=lambda gpu: gpu.fp16_flops_per_s, default=find_gpu(DEFAULT_GPU))
+    if unknown := sorted({device.name for device in devices} - known.keys()):
+        warnings.warn(
+            f"No profile for {', '.join(unknown)}: planning with its own memory and the speeds of "
+            f"{gpu.name}. `fxshard calibrate` writes a profile to pass as --gpu.",
+            FxshardWarning,
+            stacklevel=2,
+        )
+    return gpu
+
+
+@cache
+def _tables() -> dict[str, Table]:
+    return tomllib.loads(files(__package__).joinpath("profiles.toml").read_text(encoding="utf-8"))
+
+
+def _matches(text: str) -> list[str]:
+    """The profiles that `text` may mean; the memory size may be left out."""
+    wanted = _FILLER.sub("", text.lower())
+    spellings = {name: (name, re.sub(r"-\d+gb$", "", name)) for name in gpu_names()}
+    return [name for name, both in spellings.items() if wanted in (_FILLER.sub("", s) for s in both)]
+
+
+def _built_in(text: str) -> tuple[str, Table]:
+    names = _matches(text)
+    if len(names) > 1:
+        raise FxshardError(f"gpu {text!r} comes in several sizes. Name one: {', '.join(names)}.")
+    if not names:
+        raise FxshardError(
+            f"gpu {text!r} is not a known profile. Use one of {', '.join(gpu_names())}, "
+            "or a TOML file such as `fxshard calibrate` writes."
+        )
+    name, table = names[0], _resolve(names[0])
+    pcie = _tables()["_pcie"]
+    if "pcie" in text.lower() and table["link_gb_per_s"] > pcie["link_gb_per_s"]:
+        link = {key: pcie[key] for key in ("link_gb_per_s", "link_latency_us")}
+        note = "assumed: the SXM card's speeds, with a PCIe 4.0 link in place of NVLink"
+        return f"{name}-pcie", _extend(table, link | {"sources": [note]})
+    return name, table
+
+
+def _resolve(name: str) -> Table:
+    table = dict(_tables()[name])
+    return _extend(_resolve(table.pop("extends")), table) if "extends" in table else table
+
+
+def _extend(base: Table, table: Table) -> Table:
+    merged = base | table
+    if isinstance(table.get("sources"), list):
+        merged["sources"] = table["sources"] + base["sources"]
+    return merged
+
+
+def _read_table(path: str) -> Table:
+    try:
+        table = tomllib.loads(read_text(path, "gpu profile"))
+    except (ValueError, RecursionError) as error:
+        raise FxshardError(f"The gpu profile {path} is not valid TOML: {error}.") from None
+    version = table.pop("format", None)
+    if type(version) is int and version > FORMAT:
+        raise FxshardError(
+            f"The gpu profile {path} has format {version}, and this release reads {FORMAT}. Upgrade fxshard."
+        )
+    if version != FORMAT:
+        raise FxshardError(f"The gpu profile {path} must start with the line `format = {FORMAT}`.")
+    if "extends" not in table:
+        return table
+    try:
+        name, base = _built_in(str(table.pop("extends")))
+    except FxshardError:
+        known = ", ".join(gpu_names())
+        raise FxshardError(f"In the gpu profile {path}, `extends` must be one of {known}.") from None
+    changed = ", ".join(key for key in table if key != "sources") or "nothing"
+    return _extend(_extend(base, {"sources": [f"{name}, with {changed} replaced by {path}"]}), table)
+
+
+def _to_gpu(name: str, table: Table) -> Gpu:
+    try:
+        profile = msgspec.convert(table, _Profile)
+    except msgspec.ValidationError as error:
+        raise FxshardError(
+            f"The gpu profile {name} is not valid: {str(error).replace('$.', '')}. Its keys are "
+            f'{", ".join(_Profile.__struct_fields__)}; `extends = "{DEFAULT_GPU}"` supplies those left out.'
+        ) from None
+    return Gpu(
+        name=name,
+        kind=profile.kind,
+        memory_bytes=_size(name, "memory", profile.memory, least=1),
+        overhead_bytes=_size(name, "overhead", profile.overhead, least=0),
+        allocator_slack=profile.allocator_slack,
+        fp32_flops_per_s=profile.fp32_tflops * 1e12,
+        fp16_flops_per_s=profile.fp16_tflops * 1e12,
+        bf16_flops_per_s=profile.bf16_tflops * 1e12 or None,
+        memory_bytes_per_s=profile.memory_gb_per_s * 1e9,
+        launch_s=profile.launch_us / 1e6,
+        link_bytes_per_s=profile.link_gb_per_s * 1e9,
+        link_latency_s=profile.link_latency_us / 1e6,
+        network_bytes_per_s=profile.network_gb_per_s * 1e9,
+        network_latency_s=profile.network_latency_us / 1e6,
+        sources=profile.sources,
+    )
+
+
+def _size(name: str, key: str, value: int | str, least: int) -> int:
+    nbytes = parse_bytes(str(value))
+    if nbytes is None or not least <= nbytes <= MAX_MEMORY_BYTES:
+        raise FxshardError(f'In the gpu profile {name}, {key} is {value!r}. Give a size such as "16GiB".')
+    return nbytes

@@ -1,0 +1,211 @@
+"""Options as people type them, checked and turned into a Request."""
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from fxshard.core import choices
+from fxshard.core.cluster import Cluster
+from fxshard.core.errors import FxshardError
+from fxshard.core.request import Pins, Request, Workload
+from fxshard.core.units import format_bytes, parse_bytes
+from fxshard.cost_model import hardware
+
+Options = dict[str, Any]
+
+_DEGREES = ("tp", "pp", "dp")
+_ALIASES = {
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp64": "float64",
+    "f64": "float64",
+    "double": "float64",
+    "inference": "infer",
+    "training": "train",
+    "generation": "generate",
+    "adam": "adamw",  # the same state, and so the same budget
+}
+
+
+def parse_options(**options: Any) -> Request:
+    """None means not given. Imports torch only to detect GPUs, when `gpu` or `gpus` is left open."""
+    given = check_options(**options)
+    gpus = given.get("gpus") or _world_size()
+    devices = () if gpus and "gpu" in given else hardware.detect_devices()
+    gpus = gpus or len(devices) or _implied_gpus(given)
+    _check_layout(given, gpus)
+    devices = () if "gpu" in given else devices[:gpus]
+    assumed = [name for name in ("gpu", "batch", "seq", "dtype", "task") if name not in given]
+    if devices and all(map(hardware.has_profile, devices)):
+        assumed.remove("gpu")
+    return Request(
+        cluster=_cluster(given, gpus, devices),
+        workload=Workload(**_fields_of(Workload, given)),
+        pins=Pins(**_fields_of(Pins, given)),
+        assumed=tuple(assumed),
+        **_fields_of(Request, given),
+    )
+
+
+def check_options(**options: Any) -> Options:
+    """The options that were given, in canonical spelling. Never imports torch."""
+    for name in options:
+        if name not in _PARSERS:
+            close = difflib.get_close_matches(name, _PARSERS, n=1)
+            hint = f"Did you mean {close[0]}? " if close else ""
+            raise FxshardError(f"There is no option {name!r}. {hint}The options are {', '.join(_PARSERS)}.")
+    parsed = {name: _PARSERS[name](name, value) for name, value in options.items() if value is not None}
+    given = {name: value for name, value in parsed.items() if value is not None}
+    if "gpus" in given:
+        _check_layout(given, given["gpus"])
+    return given
+
+
+def _fields_of(cls: type, given: Options) -> Options:
+    return {field.name: given[field.name] for field in fields(cls) if field.name in given}
+
+
+def _cluster(given: Options, gpus: int, devices: tuple[hardware.Device, ...]) -> Cluster:
+    gpu = hardware.find_gpu(given["gpu"]) if "gpu" in given else hardware.profile_of(devices)
+    limits = given.get("memory") or tuple(device.memory_bytes for device in devices) or (gpu.memory_bytes,)
+    if len(limits) != gpus:  # one for all, or this machine stands for others that it cannot see
+        limits = (min(limits),) * gpus
+    return Cluster(gpu, limits, given.get("gpus_per_node", choices.DEFAULT_GPUS_PER_NODE))
+
+
+def _world_size() -> int | None:
+    text = os.environ.get("WORLD_SIZE")
+    return _count("WORLD_SIZE", text, most=choices.MAX_GPUS) if text else None
+
+
+def _implied_gpus(given: Options) -> int:
+    if len(given.get("memory", ())) > 1:
+        return _count("gpus", len(given["memory"]), most=choices.MAX_GPUS)
+    if pinned := [given[name] for name in _DEGREES if name in given]:
+        return _count("gpus (tp * pp * dp)", math.prod(pinned), most=choices.MAX_GPUS)
+    raise FxshardError("This machine has no GPUs to count. Say how many to plan for: --gpus 8, or gpus=8.")
+
+
+def _check_layout(given: Options, gpus: int) -> None:
+    if (limits := len(given.get("memory", ()))) not in (0, 1, gpus):
+        raise FxshardError(f"memory has {limits} limits for {gpus} gpus. Give one for all, or one for each.")
+    pinned = {name: given[name] for name in _DEGREES if name in given}
+    product = math.prod(pinned.values())
+    spelled = " * ".join(f"{name}={degree}" for name, degree in pinned.items())
+    if len(pinned) == len(_DEGREES) and product != gpus:
+        raise FxshardError(
+            f"{spelled} is {product}, but gpus is {gpus}. Set gpus to {product}, or leave a degree open."
+        )
+    if gpus % product:
+        divisors = ", ".join(str(n) for n in range(1, gpus + 1) if gpus % n == 0)
+        raise FxshardError(
+            f"{spelled} does not divide gpus={gpus}. Make {' * '.join(pinned)} one of {divisors}, "
+            f"or gpus a multiple of {product}."
+        )
+    dp = gpus // product if pinned.keys() == {"tp", "pp"} else pinned.get("dp", 1)
+    rows = dp * given.get("microbatches", 1)
+    if rows > given.get("batch", rows):
+        cause = [f"dp={dp}" + ("" if "dp" in given else f" (left by {spelled})")] if dp > 1 else []
+        cause += [f"microbatches={given['microbatches']}"] if rows > dp else []
+        raise FxshardError(
+            f"{' * '.join(cause)} needs a batch of at least {rows}, but batch is {given['batch']}. "
+            "Raise batch, or divide it less."
+        )
+
+
+def _number(value: object) -> float:
+    """NaN, which passes no range check, for anything that is not a number."""
+    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            return float(value)
+    return math.nan
+
+
+def _count(name: str, value: object, most: int) -> int:
+    number = _number(value)
+    if not (1 <= number <= most and number.is_integer()):
+        raise FxshardError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
+    return int(number)
+
+
+def _word(name: str, value: object) -> str | None:
+    word = str(value).strip().lower().removeprefix("torch.").replace("-", "_")
+    if (name, word) in (("dtype", "auto"), ("autocast", "none"), ("autocast", "false")):
+        return None
+    word = _ALIASES.get(word, word)
+    if word not in choices.WORDS[name]:
+        raise FxshardError(f"{name} must be one of {', '.join(choices.WORDS[name])}, not {value!r}.")
+    return word
+
+
+def _gpu(name: str, value: object) -> str | os.PathLike[str]:
+    if not isinstance(value, str | os.PathLike) or str(value).strip() in map(str, range(1025)):
+        raise FxshardError(
+            f"{name} names a profile, such as {hardware.DEFAULT_GPU}, not {value!r}. The count is gpus."
+        )
+    hardware.find_gpu(value)
+    return value
+
+
+def _memory(name: str, value: object) -> tuple[int, ...]:
+    parts = value.split(",") if isinstance(value, str) else value
+    texts = [str(part).strip() for part in (parts if isinstance(parts, list | tuple) else [parts])]
+    limits = tuple(parse_bytes(text) or 0 for text in texts)
+    if not limits or not all(1 <= limit <= choices.MAX_MEMORY_BYTES for limit in limits):
+        raise FxshardError(
+            f"{name} must be a size such as 16GiB, at most {format_bytes(choices.MAX_MEMORY_BYTES)}, "
+            f"or one for each GPU such as 24GiB,8GiB; not {value!r}."
+        )
+    # "16,160MiB" and "24,8,8GiB" would otherwise give some GPU a few bytes.
+    if isinstance(value, str) and len({text[-1].isalpha() for text in texts}) > 1:
+        raise FxshardError(f"In {name} {value!r} a comma separates GPUs. Give each size its unit.")
+    return limits
+
+
+def _task(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise FxshardError(f"{name} must be a name such as causal-lm, not {value!r}.")
+    return value.strip().lower().replace("_", "-")
+
+
+def _zero(name: str, value: object) -> int:
+    if (stage := _number(value)) not in (0, 1):
+        raise FxshardError(f"{name} must be 0, or 1 to split optimizer state over replicas; not {value!r}.")
+    return int(stage)
+
+
+def _slack(name: str, value: object) -> float:
+    if not 0 <= (share := _number(value)) <= choices.MAX_SLACK:
+        raise FxshardError(
+            f"{name} must be from 0 to {choices.MAX_SLACK:g}, where 0.1 is 10%; not {value!r}."
+        )
+    return share
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):  # the string "false" must not switch it on
+        raise FxshardError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    **{name: partial(_count, most=most) for name, most in choices.COUNTS.items()},
+    **dict.fromkeys(choices.WORDS, _word),
+    "gpu": _gpu,
+    "memory": _memory,
+    "task": _task,
+    "zero": _zero,
+    "slack": _slack,
+    "trust_remote_code": _switch,
+}

@@ -1,0 +1,107 @@
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fxshard import FxshardError, Plan
+from tests.sample_plans import sample_plan
+
+SAMPLE = Path(__file__).parents[1] / "data" / "plan-format-1.json"
+TABLE = ("weights", "model.embed.weight")
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "generate"}, {"memory": "8GiB", "dp": 3}], ids=str)
+def test_round_trip(options, tmp_path):
+    plan, path = sample_plan(name="modèle\n", **options), tmp_path / "new folder" / "plan.json"
+    plan.save(path)
+    assert Plan.load(path) == plan == Plan.from_dict(plan.to_dict())
+    assert json.loads(path.read_text()) == plan.to_dict()
+
+
+def test_public_fields():
+    data = sample_plan().to_dict()
+    names = ("format", "gpus", "tp", "pp", "dp", "microbatches", "mode", "step_seconds", "comm_bytes")
+    assert [data[name] for name in names] == [1, 4, 2, 2, 1, 4, "train", 0.75, 2**30]
+    assert data["findings"][0].keys() == {"kind", "message"}
+    for rank in data["ranks"]:
+        assert rank.keys() == {"rank", "stage", "limit_bytes", "sent_bytes", "peak_bytes", "memory"}
+        assert rank["peak_bytes"] == sum(rank["memory"].values())
+
+
+def test_numpy_scalars_are_stored_as_numbers():
+    plan = sample_plan()
+    assert replace(plan, tp=np.int64(2), step_seconds=np.float32(0.75)).to_dict() == plan.to_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_format_1_sample_loads_however_it_was_saved(encoding, tmp_path):
+    (tmp_path / "plan.json").write_text(SAMPLE.read_text(), encoding=encoding, newline="\r\n")
+    plan = Plan.load(tmp_path / "plan.json")
+    assert plan.weights["model.embed.weight"].ranges == (((0, 50),), ((50, 101),))
+    assert repr(plan) == (
+        "Plan('acme/decoder-7b', mode='train', gpus=4, tp=2, pp=2, dp=1, microbatches=4, fits=True)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "message"),
+    [
+        (("format",), 2, "newer format 2"),
+        (("format",), None, "not an fxshard plan"),
+        (("tp",), "2", "malformed.*tp"),
+        (("tp",), 0, "tp is 0"),
+        (("gpus",), 8, "gpus is 8"),
+        (("mode",), "infer", "mode is 'infer'"),
+        (("ranks",), [], "number of ranks"),
+        (("stages",), [], "number of stages"),
+        (("ranks", 1, "stage"), 1, "entry 1"),
+        (("ranks", 1, "limit_bytes"), 0, "rank 1"),
+        (("step_seconds",), float("nan"), "not finite"),
+        (("request", "workload", "dtype"), "int3", "dtype"),
+        ((*TABLE, "stages"), [0, 2], "from 0 to 1"),
+        ((*TABLE, "blocks"), [], "one block"),
+        ((*TABLE, "dim"), 2, "no dim 2"),
+        ((*TABLE, "dim"), None, "no dim"),
+        ((*TABLE, "ranges"), [[[0, 101]]], "tp is 2"),
+        ((*TABLE, "ranges"), [[[0, 50]], [[51, 101]]], "cover index 50"),
+        ((*TABLE, "ranges"), [[[0, 50]], [[50, 102]]], "within 0 to 101"),
+        ((*TABLE, "ranges"), [[[20, 50], [0, 20]], [[50, 101]]], "sorted"),
+    ],
+)
+def test_a_damaged_plan_is_refused(where, value, message):
+    data = parent = json.loads(SAMPLE.read_text())
+    for key in where[:-1]:
+        parent = parent[key]
+    parent[where[-1]] = value
+    with pytest.raises(FxshardError, match=message):
+        Plan.from_dict(data)
+
+
+@pytest.mark.parametrize("ranges", [[[[0, 101]], []], [[[0, 60]], [[0, 10], [40, 101]]]])
+def test_a_rank_may_hold_nothing_or_a_copy(ranges):
+    data = json.loads(SAMPLE.read_text())
+    data["weights"]["model.embed.weight"]["ranges"] = ranges
+    Plan.from_dict(data)
+
+
+@pytest.mark.parametrize("content", [None, b"", b"[]", b'{"format": 1', b'{"format": 1}', b"\x80\x02"])
+def test_a_file_that_is_no_plan_is_named(content, tmp_path):
+    if content is not None:
+        (tmp_path / "other.json").write_bytes(content)
+    with pytest.raises(FxshardError, match=r"other\.json"):
+        Plan.load(tmp_path / "other.json")
+
+
+def test_a_failed_save_keeps_the_last_plan(tmp_path, monkeypatch):
+    def disk_full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    sample_plan().save(tmp_path / "plan.json")
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(FxshardError, match="no space left"):
+        sample_plan(tp=3).save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json").tp == 2
+    assert os.listdir(tmp_path) == ["plan.json"]

@@ -1,0 +1,127 @@
+import pytest
+import torch
+
+from fxshard import FxshardError, FxshardWarning
+from fxshard.core.request import Pins, Workload
+from fxshard.cost_model import hardware
+from fxshard.cost_model.hardware import Device
+from fxshard.options import check_options, parse_options
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def devices(monkeypatch):
+    present = []
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    monkeypatch.setattr(hardware, "detect_devices", lambda: tuple(present))
+    return present
+
+
+def test_defaults_are_marked_as_assumed():
+    request = parse_options(gpus=2, batch=None, dtype="auto")
+    assert (request.workload, request.pins, request.objective) == (Workload(), Pins(), "comm")
+    assert (request.cluster.gpu.name, request.cluster.limits_bytes) == ("a100-80gb", (80 * GIB,) * 2)
+    assert request.assumed == ("gpu", "batch", "seq", "dtype", "task")
+
+
+def test_every_option_reaches_the_request():
+    workload = Workload("train", "backward", 16, 64, 5, 3, "float32", "bfloat16", "sgd", "causal-lm")
+    pins = Pins(2, 3, 2, 4, "full", 0)
+    rest = {"objective": "time", "slack": 0, "trust_remote_code": True}
+    options = {"gpus": 12, "gpu": "t4", "memory": "1GiB", "gpus_per_node": 4} | vars(workload) | vars(pins)
+    request = parse_options(**options, **rest)
+    assert (request.workload, request.pins, request.assumed) == (workload, pins, ())
+    assert {name: getattr(request, name) for name in rest} == rest
+    assert (request.cluster.gpus_per_node, request.cluster.limits_bytes) == (4, (GIB,) * 12)
+    assert parse_options(**check_options(**options, **rest)) == request
+
+
+@pytest.mark.parametrize(
+    ("typed", "limits"),
+    [
+        ("16 gib", [16 * GIB] * 2),
+        ("16G", [16 * GIB] * 2),
+        ("16GB", [16 * 10**9] * 2),
+        ("16160MiB", [16160 * 2**20] * 2),
+        ("1.5 TiB", [1536 * GIB] * 2),
+        ("10 kB", [10_000] * 2),
+        (16e9, [16 * 10**9] * 2),
+        ("24GiB, 8GiB", [24 * GIB, 8 * GIB]),
+        (["24GiB", 5000], [24 * GIB, 5000]),
+    ],
+)
+def test_sizes(typed, limits):
+    assert list(parse_options(gpus=2, memory=typed).cluster.limits_bytes) == limits
+
+
+@pytest.mark.parametrize("typed", ["bf16", " BFloat16", "torch.bfloat16", torch.bfloat16], ids=repr)
+def test_dtypes(typed):
+    workload = parse_options(gpus=1, dtype=typed, autocast=typed).workload
+    assert workload.dtype == workload.autocast == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpus": None}, "--gpus 8"),
+        ({"gpus": 0}, "gpus must"),
+        ({"gpus": 10**9}, "16,384"),
+        ({"gpus": True}, "gpus must"),
+        ({"gpus": None, "tp": 1000, "pp": 1000}, "16,384"),
+        ({"batch": 2.5}, "batch must"),
+        ({"seq": 10**400}, "seq must"),
+        ({"batch_size": 2}, "Did you mean batch"),
+        ({"gpu": 8}, "The count is gpus"),
+        ({"gpu": "8"}, "The count is gpus"),
+        ({"mode": "fly"}, "infer, train, generate"),
+        ({"dtype": torch.int8}, "dtype must"),
+        ({"autocast": "fp32"}, "autocast must"),
+        ({"zero": 3}, "zero must"),
+        ({"slack": float("nan")}, "slack must"),
+        ({"task": 3}, "task must"),
+        ({"trust_remote_code": "false"}, "True or False"),
+        ({"memory": "lots"}, "memory must"),
+        ({"memory": -1}, "memory must"),
+        ({"memory": []}, "memory must"),
+        ({"memory": "9000PiB"}, "memory must"),
+        ({"memory": "8GiB,8GiB"}, "2 limits for 8"),
+        ({"gpus": 2, "memory": "16,160MiB"}, "its unit"),
+        ({"tp": 3}, "tp one of 1, 2, 4, 8"),
+        ({"tp": 2, "pp": 2, "dp": 1}, "Set gpus to 4"),
+        ({"dp": 4, "batch": 3}, "dp=4 needs a batch of at least 4"),
+        ({"tp": 1, "pp": 2, "batch": 3}, "dp=4 .left by"),
+        ({"dp": 2, "microbatches": 4, "batch": 7}, "microbatches=4 needs a batch of at least 8"),
+    ],
+)
+def test_bad_options_name_the_fix(options, message):
+    with pytest.raises(FxshardError, match=message):
+        parse_options(**{"gpus": 8, **options})
+
+
+def test_where_the_gpu_count_comes_from(devices, monkeypatch):
+    assert parse_options(tp=2, pp=3).cluster.gpus == 6
+    assert parse_options(memory="1GiB,2GiB,3GiB", tp=1).cluster.gpus == 3
+    devices += [Device("Tesla T4", GIB)] * 4
+    assert parse_options(tp=2).cluster.gpus == 4
+    monkeypatch.setenv("WORLD_SIZE", "16")
+    assert parse_options(tp=2).cluster.gpus == 16
+    assert parse_options(gpus=5).cluster.gpus == 5
+
+
+def test_detected_gpus_give_their_own_memory_and_the_slowest_profile(devices):
+    devices += [Device("NVIDIA GeForce RTX 4090", 23 * GIB), Device("Tesla T4", 14 * GIB)]
+    request = parse_options()
+    assert (request.cluster.gpu.name, request.cluster.limits_bytes) == ("t4", (23 * GIB, 14 * GIB))
+    assert "gpu" not in request.assumed
+    assert parse_options(gpus=1).cluster.gpu.name == "rtx-4090"
+    assert parse_options(gpus=3).cluster.limits_bytes == (14 * GIB,) * 3
+    assert parse_options(gpu="a100-40gb").cluster.limits_bytes == (40 * GIB,) * 2
+
+
+def test_a_gpu_without_a_profile_keeps_its_memory(devices):
+    devices.append(Device("NVIDIA RTX A6000", 47 * GIB))
+    with pytest.warns(FxshardWarning, match="A6000.*calibrate"):
+        request = parse_options()
+    assert request.cluster.limits_bytes == (47 * GIB,)
+    assert "gpu" in request.assumed
