@@ -1,0 +1,126 @@
+"""The lines that run a plan, broken so that they can still be pasted."""
+
+import math
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from rich.cells import cell_len
+
+from fxshard.core.choices import DEFAULT_GPUS_PER_NODE
+from fxshard.core.plan import Plan
+from fxshard.core.request import Request, Workload
+from fxshard.core.units import spell_bytes
+from fxshard.visualize.names import printable
+
+
+def run_lines(plan: Plan, saved_as: str | None, width: int) -> list[str]:
+    """Python that compiles the plan, then shell commands. No line is wider than `width`."""
+    name, cluster = plan.model.name, plan.request.cluster
+    options = options_of(plan)
+    if saved_as is not None:
+        options = {key: value for key, value in options.items() if key == "trust_remote_code"}
+    lines = []
+    arguments = _literals(name, width) if plan.model.loadable else ["model,"]
+    if saved_as is not None:
+        lines += _call("plan = fxshard.Plan.load(", _literals(saved_as, width), width)
+    if saved_as is not None or not plan.model.loadable:  # example inputs have no spelling as options
+        arguments.append("plan,")
+    if saved_as is not None or plan.model.loadable:
+        for key, value in options.items():
+            arguments += _literals(value, width, f"{key}=")
+    lines += _call("model = fxshard.compile(", arguments, width)
+
+    lines.append("# one process drives every GPU; or one for each:")
+    lines += _command(_torchrun(plan.gpus, cluster.gpus_per_node), width)
+    if plan.model.loadable:
+        flags = [["--plan", saved_as]] if saved_as is not None else []
+        for key, value in options.items():
+            flags.append([f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])])
+        lines.append("# to compare it with the unsplit model:")
+        lines += _command(
+            [["fxshard", "verify"], [f"./{name}" if name.startswith("-") else name], *flags], width
+        )
+    return lines
+
+
+def options_of(plan: Plan) -> dict[str, Any]:
+    """The options that give this plan again. Pinning its degrees too could move its cuts."""
+    request, cluster = plan.request, plan.request.cluster
+    options: dict[str, Any] = {"gpus": plan.gpus, "gpu": cluster.gpu.name}
+    limits = cluster.limits_bytes if len(set(cluster.limits_bytes)) > 1 else cluster.limits_bytes[:1]
+    if limits != (cluster.gpu.memory_bytes,):
+        options["memory"] = ",".join(map(spell_bytes, limits))
+    if cluster.gpus_per_node != DEFAULT_GPUS_PER_NODE:
+        options["gpus_per_node"] = cluster.gpus_per_node
+    for key, value in vars(request.workload).items():
+        if key not in request.assumed and (value != getattr(Workload, key) or key in ("batch", "seq")):
+            options[key] = value
+    options |= {key: value for key, value in vars(request.pins).items() if value is not None}
+    for key in ("objective", "slack", "trust_remote_code"):
+        if getattr(request, key) != getattr(Request, key):
+            options[key] = getattr(request, key)
+    return options
+
+
+def _torchrun(gpus: int, gpus_per_node: int) -> list[list[str]]:
+    if gpus <= gpus_per_node:  # --standalone picks a free port
+        return [["torchrun", "--standalone"], ["--nproc-per-node", str(gpus)], ["your_script.py"]]
+    return [
+        ["torchrun"],
+        ["--nnodes", str(math.ceil(gpus / gpus_per_node))],
+        ["--nproc-per-node", "GPUS_OF_THIS_NODE" if gpus % gpus_per_node else str(gpus_per_node)],
+        ["--node-rank", "NODE"],
+        ["--master-addr", "HOST"],
+        ["--master-port", "FREE_PORT"],
+        ["your_script.py"],
+    ]
+
+
+def _pieces(text: str, quote: Callable[[str], str], width: int) -> list[str]:
+    """`text` as quoted pieces of at most `width` columns."""
+    pieces = [""]
+    for char in text:
+        if pieces[-1] and cell_len(quote(pieces[-1] + char)) > width:
+            pieces.append("")
+        pieces[-1] += char
+    return [quote(piece) for piece in pieces]
+
+
+def _literals(value: object, width: int, prefix: str = "") -> list[str]:
+    """One argument. Python joins adjacent string literals, so a long one can span lines."""
+    pieces = _pieces(value, repr, width - len(prefix) - 5) if isinstance(value, str) else [repr(value)]
+    pieces[0] = prefix + pieces[0]
+    pieces[-1] += ","
+    return pieces
+
+
+def _call(opening: str, arguments: list[str], width: int) -> list[str]:
+    whole = f"{opening}{' '.join(arguments).removesuffix(',')})"
+    if cell_len(whole) <= width:
+        return [whole]
+    lines = [f"    {arguments[0]}"]
+    for argument in arguments[1:]:
+        if cell_len(f"{lines[-1]} {argument}") <= width:
+            lines[-1] += f" {argument}"
+        else:
+            lines.append(f"    {argument}")
+    return [opening, *lines, ")"]
+
+
+def _command(groups: list[list[str]], width: int) -> list[str]:
+    """A flag stays on one line with its value where they fit."""
+    lines = [shlex.join(groups[0])]
+    for group in groups[1:]:
+        words = [_pieces(printable(word), shlex.quote, width - 4) for word in group]
+        together = " ".join("".join(pieces) for pieces in words)
+        for first, *rest in [[together]] if cell_len(together) <= width - 4 else words:
+            if cell_len(f"{lines[-1]} {first} \\") <= width:
+                lines[-1] += f" {first}"
+            else:
+                lines[-1] += " \\"
+                lines.append(f"  {first}")
+            for piece in rest:  # with no space at the break, the shell joins them into one word
+                lines[-1] += "\\"
+                lines.append(piece)
+    return lines

@@ -1,0 +1,62 @@
+"""The report as HTML, with no scripts and nothing to fetch."""
+
+from functools import cache
+
+import jinja2
+
+from fxshard.core.plan import Plan
+from fxshard.core.units import format_bytes, format_seconds
+from fxshard.visualize import summary
+from fxshard.visualize.commands import run_lines
+from fxshard.visualize.names import printable
+from fxshard.visualize.timeline import timeline
+
+MAX_ROWS = 32
+
+
+def html_page(plan: Plan, saved_as: str | None = None) -> str:
+    """A whole document. `saved_as` is the file that the closing lines load the plan from."""
+    return _render("page.html.jinja", plan, saved_as)
+
+
+def html_fragment(plan: Plan) -> str:
+    """One element whose styles reach nothing outside it, for a notebook."""
+    return _render("report.html.jinja", plan, None)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(bytes=format_bytes, seconds=format_seconds, percent=_percent)
+    return templates
+
+
+def _percent(part: float, whole: float) -> str:
+    return f"{100 * part / whole if whole else 0:.2f}%"
+
+
+def _render(template: str, plan: Plan, saved_as: str | None) -> str:
+    verdict, subject = summary.headline(plan)
+    return (
+        _templates()
+        .get_template(template)
+        .render(
+            plan=plan,
+            summary=summary,
+            verdict=verdict,
+            subject=subject,
+            memory=summary.memory_rows(plan, MAX_ROWS),
+            longest_bytes=max(max(rank.peak_bytes, rank.limit_bytes) for rank in plan.ranks),
+            stages=summary.stage_rows(plan, MAX_ROWS, most_modules=24),
+            layouts=summary.layout_rows(plan, most=10),
+            timeline=timeline(plan),
+            run_lines=run_lines(plan, saved_as, width=96),
+        )
+    )

@@ -1,0 +1,217 @@
+"""What the report says, as plain text and rows. The terminal and the page only lay it out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from fxshard.core.plan import Alternative, Crossing, Plan, Rank
+from fxshard.core.units import format_bytes, format_count, format_seconds
+from fxshard.visualize.names import counted, fold_modules, fold_ranks, short_name, span
+
+PARTS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer",
+    "activations": "activations",
+    "kv_cache": "KV cache",
+    "overhead": "overhead",
+}
+LAYOUT_COLUMNS = ("", "tp", "pp", "dp", "micro", "step", "sent", "peak", "why not")
+NO_ADVICE = "None of the settings that were tried fits."
+
+
+@dataclass(frozen=True)
+class MemoryRow:
+    gpus: str
+    stages: str
+    fullest: Rank
+    alike: bool  # all of the row's GPUs have the fullest one's figures
+
+    @property
+    def over(self) -> bool:
+        return self.fullest.peak_bytes > self.fullest.limit_bytes
+
+
+@dataclass(frozen=True)
+class StageRow:
+    stages: str
+    modules: list[str]
+    cost: str
+    sends: str  # what crosses the cut after it; empty for the last
+
+
+def fullest(ranks: Sequence[Rank]) -> Rank:
+    return max(ranks, key=lambda rank: rank.peak_bytes / rank.limit_bytes)
+
+
+def headline(plan: Plan) -> tuple[str, str]:
+    """The verdict, and what it is about."""
+    subject = f"{short_name(plan.model)} on {plan.gpus:,} x {plan.request.cluster.gpu.name}"
+    return "FITS" if plan.fits else "DOES NOT FIT", subject
+
+
+def forecast(plan: Plan) -> list[str]:
+    rank = fullest(plan.ranks)
+    peak, limit = format_bytes(rank.peak_bytes), format_bytes(rank.limit_bytes)
+    if not plan.fits:
+        short = format_bytes(rank.peak_bytes - rank.limit_bytes)
+        return [f"In the closest layout GPU {rank.rank} needs {peak} and has {limit}: {short} short."]
+    step = {"train": "A training step", "generate": "Generating", "infer": "A forward pass"}[plan.mode]
+    sent = format_bytes(plan.comm_bytes) if plan.comm_bytes else "nothing"
+    lines = [
+        f"The fullest GPU needs {peak} of {limit}. Every figure is a forecast.",
+        f"{step} takes {format_seconds(plan.step_seconds)} and sends {sent} between GPUs.",
+    ]
+    if generation := plan.generation:
+        rate = generation.tokens_per_second
+        lines += [
+            f"The first token comes after {format_seconds(generation.first_token_seconds)}, "
+            f"then {rate:,.{1 if rate < 100 else 0}f} tokens/s over the batch.",
+            f"The longest context that fits is {generation.longest_context:,} tokens.",
+        ]
+    return lines
+
+
+def facts(plan: Plan) -> dict[str, str]:
+    """The layout, and everything that the forecast rests on."""
+    model, request = plan.model, plan.request
+    size = f"{model.architecture}, {format_count(model.parameters)} parameters"
+    if plan.mode == "train" and model.trainable != model.parameters:
+        size += f" ({format_count(model.trainable)} trainable)"
+    objective = {
+        "comm": f"the fewest bytes sent, within {request.slack * 100:g}% of the fastest",
+        "time": "the fastest step",
+        "memory": "the lowest peak",
+    }[request.objective]
+    pinned = ", ".join(name for name, value in vars(request.pins).items() if value is not None)
+    hardware = f"{plan.gpus:,} x {request.cluster.gpu.name}{_assumed(plan, 'gpu')}"
+    if plan.gpus > request.cluster.gpus_per_node:
+        hardware += f", {request.cluster.gpus_per_node} to a node"
+    elif plan.gpus > 1:
+        hardware += " in one node"
+    return {
+        "Layout": _layout(plan),
+        "Model": size,
+        "Workload": _workload(plan),
+        "Hardware": hardware,
+        "Objective": objective + (f"; pinned: {pinned}" if pinned else ""),
+    }
+
+
+def _assumed(plan: Plan, option: str) -> str:
+    return " (assumed)" if option in plan.request.assumed else ""
+
+
+def _layout(plan: Plan) -> str:
+    parts = [
+        f"tensor {plan.tp} x pipeline {plan.pp} x data {plan.dp}",
+        counted(plan.microbatches, "microbatch"),
+    ]
+    if plan.zero:
+        parts.append(f"ZeRO-{plan.zero}")
+    if plan.mode == "train":
+        again = sum(stage.recomputed_blocks for stage in plan.stages)
+        blocks = counted(sum(stage.blocks for stage in plan.stages), "block")
+        parts.append(f"{again} of {blocks} recomputed" if again else "no recomputation")
+    return ", ".join(parts)
+
+
+def _workload(plan: Plan) -> str:
+    work = plan.request.workload
+    mode = {
+        "infer": "infer",
+        "train": f"train with {work.optimizer} and {work.loop}()",
+        "generate": f"generate {counted(work.new_tokens, 'token')} with {counted(work.beams, 'beam')}",
+    }[work.mode]
+    parts = [
+        mode,
+        f"batch {work.batch:,}{_assumed(plan, 'batch')}",
+        f"seq {work.seq:,}{_assumed(plan, 'seq')}",
+    ]
+    if dtypes := work.dtype or " and ".join(plan.model.dtypes):
+        parts.append(dtypes + (" (the model's own)" if "dtype" in plan.request.assumed else ""))
+    if work.autocast:
+        parts.append(f"autocast to {work.autocast}")
+    if work.task:
+        parts.append(f"task {work.task}{_assumed(plan, 'task')}")
+    return ", ".join(parts)
+
+
+def used_parts(plan: Plan) -> dict[str, str]:
+    return {part: label for part, label in PARTS.items() if any(getattr(r.memory, part) for r in plan.ranks)}
+
+
+def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
+    """Identical GPUs share a row; then, while there are too many rows, ever less similar ones do."""
+    keys: tuple[Callable[[Rank], Hashable], ...] = (
+        lambda rank: (rank.stage, rank.limit_bytes, rank.memory),
+        lambda rank: (rank.stage, rank.limit_bytes),
+        lambda rank: _row_of(rank.stage, plan.pp, most),
+    )
+    for key in keys:
+        groups = defaultdict(list)
+        for rank in plan.ranks:
+            groups[key(rank)].append(rank)
+        if len(groups) <= most:
+            break
+    return [
+        MemoryRow(
+            gpus=fold_ranks([rank.rank for rank in group]),
+            stages=span(min(rank.stage for rank in group), max(rank.stage for rank in group)),
+            fullest=fullest(group),
+            alike=len({(rank.limit_bytes, rank.memory) for rank in group}) == 1,
+        )
+        for group in groups.values()
+    ]
+
+
+def stage_rows(plan: Plan, most: int, most_modules: int) -> list[StageRow]:
+    rows = []
+    for _, members in groupby(range(plan.pp), lambda stage: _row_of(stage, plan.pp, most)):
+        group = list(members)
+        stages = [plan.stages[index] for index in group]
+        seconds = max(stage.forward_seconds + stage.backward_seconds for stage in stages)
+        cost = ("up to " if len(stages) > 1 else "") + format_seconds(seconds)
+        if again := sum(stage.recomputed_blocks for stage in stages):
+            cost += f", {again}/{sum(stage.blocks for stage in stages)} recomputed"
+        modules = fold_modules((path for stage in stages for path in stage.modules), most_modules)
+        rows.append(StageRow(span(group[0], group[-1]), modules, cost, _crossing(stages[-1].sends)))
+    return rows
+
+
+def _row_of(stage: int, stages: int, most: int) -> int:
+    """Stages that cannot each have a row are only an overview, and get half the room."""
+    return stage if stages <= most else stage * (most // 2) // stages
+
+
+def _crossing(sends: Sequence[Crossing], most: int = 3) -> str:
+    if not sends:
+        return ""
+    kinds = Counter((send.module, send.shape) for send in sorted(sends, key=lambda send: -send.nbytes))
+    named = [
+        (f"{count} x " if count > 1 else "") + f"{list(shape)} from {module or 'the model itself'}"
+        for (module, shape), count in list(kinds.items())[:most]
+    ]
+    if rest := sum(list(kinds.values())[most:]):
+        named.append(f"{rest} more")
+    return f"{format_bytes(sum(send.nbytes for send in sends))}: {', '.join(named)}"
+
+
+def layout_rows(plan: Plan, most: int) -> list[tuple[str, ...]]:
+    """This plan, the best runners-up and the even split, under LAYOUT_COLUMNS."""
+
+    def row(label: str, layout: Plan | Alternative, peak_bytes: int, reason: str) -> tuple[str, ...]:
+        degrees = map(str, (layout.tp, layout.pp, layout.dp, layout.microbatches))
+        costs = format_seconds(layout.step_seconds), format_bytes(layout.comm_bytes), format_bytes(peak_bytes)
+        return (label, *degrees, *costs, reason)
+
+    if not plan.alternatives:
+        return []
+    others = [other for other in plan.alternatives if other.kind != "even-split"][:most]
+    others += [other for other in plan.alternatives if other.kind == "even-split"]
+    rows = [row("this plan", plan, fullest(plan.ranks).peak_bytes, "")]
+    for other in others:
+        reason = other.reason or ("" if other.fits else "does not fit")
+        rows.append(row(other.kind.replace("even-split", "even split"), other, other.peak_bytes, reason))
+    return rows
