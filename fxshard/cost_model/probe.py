@@ -1,0 +1,90 @@
+"""One rank of a calibration. The ranks compute at the same time, as those of a real job do."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CALLS_PER_SAMPLE = 200  # for work so short that the clock and the synchronisation would dominate
+
+
+def measure(device: torch.device, ranks: int, seconds: float) -> dict[str, float]:
+    """Figures under the keys of a profile."""
+    gpu = device.type == "cuda"
+    figures = {
+        "fp32_tflops": _matmul_flops_per_s(device, torch.float32, seconds) / 1e12,
+        "fp16_tflops": _matmul_flops_per_s(device, torch.float16, seconds) / 1e12,
+        "bf16_tflops": 0.0,
+    }
+    if not gpu or torch.cuda.is_bf16_supported(including_emulation=False):
+        figures["bf16_tflops"] = _matmul_flops_per_s(device, torch.bfloat16, seconds) / 1e12
+
+    source = torch.ones(2**26 if gpu else 2**25, device=device)  # well beyond the caches
+    copy = partial(torch.empty_like(source).copy_, source)
+    figures["memory_gb_per_s"] = 2 * source.nbytes / _seconds(copy, device, seconds) / 1e9
+    tiny = torch.zeros(8, device=device)
+    figures["launch_us"] = _seconds(tiny.neg, device, seconds, _CALLS_PER_SAMPLE) * 1e6
+
+    if ranks == 2:
+        # A ring of two makes two hops, and each rank sends the whole tensor's worth of bytes.
+        large = torch.zeros(2**26 if gpu else 2**22, device=device)
+        small_s = _seconds(partial(dist.all_reduce, tiny), device, seconds, 10, together=True)
+        large_s = _seconds(partial(dist.all_reduce, large), device, seconds, together=True)
+        figures["link_gb_per_s"] = large.nbytes / large_s / 1e9
+        figures["link_latency_us"] = small_s / 2 * 1e6
+    return figures
+
+
+def _matmul_flops_per_s(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    """The best over growing sizes; it stops early where a dtype is emulated, and so very slow."""
+    best = 0.0
+    for size in (128, 256, 512, 1024, 2048, 4096, 8192):
+        left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+        taken = _seconds(partial(torch.nn.functional.linear, left, right), device, seconds / 7)
+        best = max(best, 2 * size**3 / taken)
+        if 8 * taken > seconds / 2:  # the next size is 8 times the work
+            break
+    return best
+
+
+def _seconds(
+    work: Callable[[], object], device: torch.device, budget_s: float, calls: int = 1, together: bool = False
+) -> float:
+    """The median time of one call. With `together`, all ranks make the same number of calls."""
+
+    def sample() -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start
+
+    sample()  # loads kernels, touches pages and opens connections
+    count = torch.tensor(max(3, int(budget_s / sample())), device=device)
+    if together:
+        dist.all_reduce(count, dist.ReduceOp.MIN)
+    return statistics.median(sample() for _ in range(int(count))) / calls
+
+
+def main(kind: str, rank: int, ranks: int, seconds: float, folder: Path) -> None:
+    device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    # The ranks meet in a file, and the backend picks its own free ports.
+    backend = "nccl" if kind == "cuda" else "gloo"
+    dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=ranks)
+    figures = measure(device, ranks, seconds)
+    dist.destroy_process_group()
+    if rank == 0:
+        (folder / "figures.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]), Path(sys.argv[5]))

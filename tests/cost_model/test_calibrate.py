@@ -1,0 +1,40 @@
+import pytest
+
+from fxshard import FxshardError
+from fxshard.cost_model import calibrate, hardware
+from fxshard.cost_model.hardware import Device, find_gpu
+
+
+def test_two_cpu_ranks_write_a_profile(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "detect_devices", tuple)
+    gpu, assumed = calibrate.calibrate(tmp_path / "here.toml", seconds=0.02), find_gpu("cpu")
+    assert gpu == find_gpu(tmp_path / "here.toml")
+    assert (gpu.kind, gpu.overhead_bytes) == ("cpu", 0)
+    for figure in (
+        "fp32_flops_per_s",
+        "memory_bytes_per_s",
+        "launch_s",
+        "link_bytes_per_s",
+        "link_latency_s",
+    ):
+        ratio = getattr(gpu, figure) / getattr(assumed, figure)
+        assert ratio != 1 and 1e-3 < ratio < 1e3  # measured, and in the right unit
+
+
+def test_a_gpu_without_a_profile_gets_one(tmp_path):
+    devices = (Device('Some "New" GPU', 48 * 2**30),)
+    (tmp_path / "new.toml").write_text(
+        calibrate.profile_text(devices, {"fp16_tflops": 150.0, "bf16_tflops": 0})
+    )
+    gpu = find_gpu(tmp_path / "new.toml")
+    assert (gpu.kind, gpu.memory_bytes) == ("cuda", 48 * 2**30)
+    assert (gpu.fp16_flops_per_s, gpu.bf16_flops_per_s) == (150e12, None)
+
+
+def test_a_rank_that_dies_is_reported(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise SystemExit('no driver')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(hardware, "detect_devices", tuple)
+    with pytest.raises(FxshardError, match=r"failed on rank \d.*no driver"):
+        calibrate.calibrate(tmp_path / "here.toml")
+    assert not (tmp_path / "here.toml").exists()
