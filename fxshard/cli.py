@@ -1,0 +1,226 @@
+"""The command line. Whatever needs torch is imported inside a command, after its options are checked."""
+
+import inspect
+import io
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fxshard import __version__
+from fxshard.core import plan_format
+from fxshard.core.errors import DoesNotFit, FxshardError
+from fxshard.core.plan import Plan
+from fxshard.core.textfile import read_text, write_text
+from fxshard.cost_model.hardware import gpu_names
+from fxshard.options import check_options
+from fxshard.visualize import summary
+from fxshard.visualize.names import counted, printable
+from fxshard.visualize.progress import progress, tell
+from fxshard.visualize.terminal import Report
+
+FAILED, BAD_INPUT, CRASHED = 1, 2, 3
+
+# Help panel -> option -> (metavar, help). All are read as text, and check_options judges them.
+_OPTIONS = {
+    "Hardware": {
+        "gpus": ("N", "How many GPUs. Default: the world size under torchrun, else those present."),
+        "gpu": ("NAME", f"{', '.join(gpu_names())}, or a TOML file. Default: those present, else a100-80gb."),
+        "memory": ("SIZE", "The limit per GPU, such as 16GiB, or one for each: 24GiB,8GiB,8GiB."),
+        "gpus_per_node": ("N", "Where the slower link begins. Default 8."),
+    },
+    "Workload": {
+        "mode": ("MODE", "infer (default), train or generate."),
+        "loop": ("LOOP", "train_step (default), or backward for Trainer and ordinary loops."),
+        "batch": ("N", "The largest global batch. Default 8."),
+        "seq": ("N", "The largest length. Default 512, or the model's limit if lower."),
+        "new_tokens": ("N", "Tokens to generate. Default 128."),
+        "beams": ("N", "Beams to generate with. Default 1."),
+        "dtype": ("DTYPE", "float32, float16, bfloat16 or float64. Default: the model's own."),
+        "autocast": ("DTYPE", "Mixed precision: compute in float16 or bfloat16."),
+        "optimizer": ("NAME", "adamw (default), sgd or adafactor."),
+        "task": (
+            "TASK",
+            "causal-lm, masked-lm, seq2seq, classify, ctc, image, ... Default: from the config.",
+        ),
+    },
+    "Layout (what is not pinned is searched)": {
+        "tp": ("N", "GPUs that share each weight."),
+        "pp": ("N", "Pipeline stages."),
+        "dp": ("N", "Replicas."),
+        "microbatches": ("N", "Microbatches of each replica."),
+        "recompute": ("WHAT", "Activations made again in the backward pass: none or full."),
+        "zero": ("0|1", "1 splits the optimizer's state across replicas."),
+        "objective": ("GOAL", "comm (default): the fewest bytes sent; time; or memory."),
+        "slack": ("SHARE", "How much slower than the fastest a comm plan may be. Default 0.1."),
+    },
+}
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a config.json.")]
+PlanFile = Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Use a saved plan.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show what torch and transformers print, too.")]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Spell out the command's `**options`, since typer reads flags from the signature."""
+    trust = typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+    flags: dict[str, Any] = {"trust_remote_code": Annotated[bool | None, trust]}
+    for panel, options in _OPTIONS.items():
+        for name, (metavar, text) in options.items():
+            flag = f"--{name.replace('_', '-')}"
+            flags[name] = Annotated[
+                str | None, typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel)
+            ]
+    *own, _ = inspect.signature(command).parameters.values()
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in flags.items()
+    ]
+    vars(command)["__signature__"] = inspect.Signature([*own, *shared])
+    return command
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fxshard {__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Split a model across any number of GPUs by rewriting its torch.fx graph.
+
+    Exit status: 0 done, 1 does not fit or does not match, 2 bad input.
+    """
+
+
+@app.command("plan")
+@_with_plan_options
+def _plan(
+    model: Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, and no report.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the plan.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the report as a page.")] = None,
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Find how to split a model. Needs no GPU and reads no weights."""
+    given = check_options(**options)
+    for flag, path in (("--output", output), ("--html", html)):
+        if path and path.is_dir():
+            raise FxshardError(f"{flag} needs a file name, and {path} is a folder.")
+    try:
+        with progress(verbose):
+            from fxshard.api import plan as make_plan
+
+            plan = make_plan(model, **given)
+    except DoesNotFit as error:
+        plan = error.plan
+    saved_as = str(output) if output and plan.fits else None
+    if saved_as:
+        plan.save(saved_as)
+    elif output:
+        tell(Console(stderr=True), "warning", "yellow", f"{output} is not written: the plan does not fit.")
+    if html:
+        from fxshard.visualize.page import html_page
+
+        write_text(html, html_page(plan, saved_as), "report")
+    if as_json:
+        sys.stdout.write(plan_format.to_json(plan))
+    else:
+        Console().print(Report(plan, saved_as))
+    if not plan.fits:
+        raise typer.Exit(FAILED)
+
+
+@app.command("verify")
+@_with_plan_options
+def _verify(model: Model, plan_file: PlanFile = None, verbose: Verbose = False, **options: Any) -> None:
+    """Compare the split model with the unsplit one: outputs, and gradients with --mode train."""
+    given = check_options(**options)
+    plan = Plan.load(plan_file) if plan_file else None
+    with progress(verbose):
+        from fxshard.verify import verify
+
+        verdict = verify(model, plan, **given)
+    table = Table("check", "error", "tolerance", "", box=None, pad_edge=False, header_style="dim")
+    table.columns[0].overflow = "fold"
+    for check in verdict.checks:
+        result = Text("ok", "green") if check.ok else Text("MISMATCH", "bold red")
+        table.add_row(Text(printable(check.name)), f"{check.error:.1e}", f"{check.tolerance:.1e}", result)
+    word = ("MATCHES", "bold green") if verdict.ok else ("DOES NOT MATCH", "bold red")
+    console = Console()
+    console.print(Text.assemble(word, (f"  {printable(summary.headline(verdict.plan)[1])}", "bold")))
+    console.print(Text(f"{summary.facts(verdict.plan)['Layout']}\n"))
+    console.print(table)
+    if not verdict.ok:
+        raise typer.Exit(FAILED)
+
+
+@app.command("emit")
+@_with_plan_options
+def _emit(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
+    weights: Annotated[bool, typer.Option("--weights", help="Write each rank's weights, too.")] = False,
+    plan_file: PlanFile = None,
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Write each rank's GraphModule as Python."""
+    given = check_options(**options)
+    plan = Plan.load(plan_file) if plan_file else None
+    if output.exists() and not output.is_dir():
+        raise FxshardError(f"--output needs a folder, and {output} is a file.")
+    with progress(verbose):
+        from fxshard.emit import emit
+
+        written = emit(model, plan, output, weights=weights, **given)
+    print(f"Wrote {counted(len(written), 'file')} to {printable(str(output))}")
+
+
+@app.command("calibrate")
+def _calibrate(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The profile to write.")
+    ] = Path("calibrated.toml"),
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each figure.")] = 1.0,
+) -> None:
+    """Measure this machine's speeds and write a profile to pass as --gpu."""
+    with progress():
+        from fxshard.cost_model.calibrate import calibrate
+
+        gpu = calibrate(output, seconds)
+    print(read_text(output, "gpu profile"))
+    print(f"Wrote {printable(gpu.name)}. Pass it as --gpu to plan for this machine.")
+
+
+def main(args: list[str] | None = None) -> None:
+    """Always ends in SystemExit. A crash has its own status, so that it cannot pass for a verdict."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not exist in the terminal's encoding
+    try:
+        app(args, prog_name="fxshard")
+    except DoesNotFit as error:
+        Console().print(error.plan)
+        sys.exit(FAILED)
+    except FxshardError as error:
+        tell(Console(stderr=True), "error", "bold red", error)
+        sys.exit(BAD_INPUT)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(CRASHED)
