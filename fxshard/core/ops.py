@@ -1,0 +1,155 @@
+"""The few functions besides ATen ops and collectives that a rank's graph calls. All are plain torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fxshard.core.errors import FxshardError
+from fxshard.core.plan import Ranges
+
+
+def select_ranges(x: Tensor, dim: int, ranges: Ranges) -> Tensor:
+    parts = [x.narrow(dim, start, stop - start) for start, stop in ranges or ((0, 0),)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def take(x: Tensor, dim: int, factors: Sequence[int], ranges: Ranges) -> Tensor:
+    """`ranges` of the middle of the three factors that make up a dimension."""
+    return select_ranges(x.unflatten(dim, factors), dim + 1, ranges).flatten(dim, dim + 2)
+
+
+def embedding_range(weight: Tensor, ids: Tensor, padding_idx: int, start: int, rows: int) -> Tensor:
+    """A lookup in the rows from `start` of a table, with zeros for the others' ids."""
+    stop = start + weight.shape[0]
+    # An id outside the whole table is left in, to fail as it does in the unsplit model.
+    foreign = ((ids < start) & (ids >= 0)) | ((ids >= stop) & (ids < rows))
+    padding = padding_idx - start if start <= padding_idx < stop else None
+    found = F.embedding((ids - start).masked_fill(foreign, 0), weight, padding)
+    return found.masked_fill_(foreign.unsqueeze(-1), 0)
+
+
+class _ClassStatistics(torch.autograd.Function):
+    """Keeps the logits alone for the backward pass, and makes one tensor of their size in it."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, index: Tensor, mine: Tensor) -> Tensor:
+        log_sum = logits.logsumexp(1)
+        ctx.save_for_backward(logits, log_sum, index, mine)
+        return torch.stack([log_sum, logits.gather(1, index)[:, 0].masked_fill(~mine, 0)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, log_sum, index, mine = ctx.saved_tensors
+        # A range whose logits are all -inf has no probability, not NaN.
+        result = (logits - log_sum.nan_to_num(neginf=0)[:, None]).exp_().mul_(grad[0, :, None])
+        return result.scatter_add_(1, index, (grad[1] * mine)[:, None]), None, None
+
+
+def class_statistics(logits: Tensor, target: Tensor, start: int, classes: int, ignore_index: int) -> Tensor:
+    """What a cross-entropy needs of the classes from `start`: their log-sum-exp and the target's logit."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if logits.shape[1] == 0:
+        nothing = logits.sum(1)
+        return torch.stack([nothing - torch.inf, nothing])[None]
+    stop = start + logits.shape[1]
+    mine = ((target >= start) | (target < 0)) & ((target < stop) | (target >= classes))
+    mine &= target != ignore_index
+    return _ClassStatistics.apply(logits, (target - start).masked_fill(~mine, 0)[:, None], mine)[None]
+
+
+def cross_entropy_of(
+    statistics: Tensor, target: Tensor, reduction: int, ignore_index: int, dtype: torch.dtype
+) -> Tensor:
+    """The loss from all ranks' `class_statistics`. `reduction` is ATen's: none, mean, sum."""
+    counted = target != ignore_index
+    losses = (statistics[:, 0].logsumexp(0) - statistics[:, 1].sum(0)).masked_fill(~counted, 0)
+    return (losses if reduction == 0 else losses.sum() / (counted.sum() if reduction == 1 else 1)).to(dtype)
+
+
+def grouped_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    groups: Sequence[int],
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """Attention in which key head `i` serves the next `groups[i]` query heads."""
+    # CUDA's fused kernels take grouped heads only without a mask, and in half precision.
+    fused = query.device.type == "cpu" or (mask is None and query.dtype.itemsize == 2)
+    grouped = len(set(groups)) == 1 and fused
+    if not grouped:
+        key, value = (
+            torch.cat([x.narrow(-3, i, 1).expand(*x.shape[:-3], n, -1, -1) for i, n in enumerate(groups)], -3)
+            for x in (key, value)
+        )
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
+    )
+
+
+def expert_linear(x: Tensor, experts: Tensor, weight: Tensor, start: int = 0) -> Tensor:
+    """`x[t, k] @ weight[experts[t, k] - start]`, and zero for experts held elsewhere.
+
+    `x` may have one slot for all of a token's experts.
+    """
+    tokens, slots = experts.shape
+    chosen = experts.flatten() - start
+    held = weight.shape[0]
+    chosen, order = chosen.masked_fill((chosen < 0) | (chosen >= held), held).sort()
+    rows = x.flatten(0, 1)[order // (slots // x.shape[1])]
+    *routed, foreign = rows.split(chosen.bincount(minlength=held + 1).tolist())
+    parts = [part @ matrix for part, matrix in zip(routed, weight.unbind()) if len(part)]
+    # Even with nothing routed here the result depends on its operands, so all ranks run one backward.
+    nothing = foreign[:, :0] @ weight[:1, :0].sum(0)
+    return torch.cat([*parts, nothing])[order.argsort()].view(tokens, slots, weight.shape[2])
+
+
+def zeros_after(size: Sequence[int], dtype: torch.dtype, *operands: Tensor) -> Tensor:
+    """Stands for an op on a rank that has no share of it, and keeps that rank in the backward pass."""
+    result = operands[0].new_zeros(size, dtype=dtype)
+    if dtype.is_floating_point:
+        for x in operands:
+            if x.requires_grad:
+                result = result + x.unsqueeze(0)[:0].sum().to(dtype)
+    return result
+
+
+def batch_norm_step(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Batch norm in training, which returns its running statistics instead of writing them."""
+    mean, var = mean.clone(), var.clone()
+    return F.batch_norm(x, mean, var, weight, bias, True, momentum, eps), mean, var
+
+
+def expect(flag: Tensor, expected: bool, place: str) -> None:
+    if bool(flag) != expected:
+        raise FxshardError(
+            f"The model met a value that is not finite at {place}, and the split graph holds only the "
+            "branch for finite ones. Use bfloat16 or float32."
+        )
+
+
+def seeded(seed: int, stream: int, device: torch.device, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a random op from its own seed, so that ranks agree and recomputation repeats it."""
+    generator = torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    generator.manual_seed(hash((seed, stream)) % 2**63)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        generator.set_state(state)
+
+
+def recompute(block: Callable[..., Any], *args: Any) -> Any:
+    """Run a block, keeping only its inputs for the backward pass."""
+    return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=False)

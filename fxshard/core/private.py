@@ -1,0 +1,91 @@
+"""Every private torch API that fxshard uses, so that a new release breaks one file."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy import functions as size_functions
+
+__all__ = [
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "size_functions",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+untraced = _disable_current_modes
+
+
+def keeping_composite_ops() -> AbstractContextManager[Any]:
+    """Below autograd a dispatch mode sees `linear` and attention whole, not decomposed."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def tensor_without_data(cls: type, size: Any, stride: Any, dtype: torch.dtype, device: Any) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, size, strides=stride, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+def symbol_source(name: str) -> Any:
+    from torch._dynamo.source import ConstantSource
+
+    return ConstantSource(name)
+
+
+def expression(size: Any) -> Any:
+    """The sympy form of a symbolic number as it was made, which is cheaper than as it is now known."""
+    return size.node._expr
+
+
+def set_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
+    module._parameters[name] = value
+
+
+def set_buffer(module: torch.nn.Module, name: str, value: Any) -> None:
+    module._buffers[name] = value
+
+
+def require(condition: Any) -> None:
+    """Raise unless it holds; on symbolic sizes it also becomes a guard."""
+    torch._check(condition)
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Undoes `keeping_composite_ops` for a while."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+@contextmanager
+def inferring_shapes(mode: FakeTensorMode) -> Iterator[None]:
+    """Ops on fake tensors with symbolic sizes. A failure is ours to report, so torch does not log it."""
+    log = logging.getLogger(FakeTensorMode.__module__)
+    was, log.disabled = log.disabled, True
+    try:
+        with mode, enable_python_dispatcher():
+            yield
+    finally:
+        log.disabled = was

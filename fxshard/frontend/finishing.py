@@ -1,0 +1,100 @@
+"""Turns a recording into a trace: live nodes only, with sizes in terms of the fewest symbols."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import sympy
+from torch.fx import Graph, Node
+
+from fxshard.core.graph import BATCH, Trace, Value, add_node, ancestors, info, leaves
+from fxshard.core.sizes import plain, symbols
+from fxshard.frontend.guards import Guards, all_hold, needed_for
+from fxshard.frontend.recorder import Recorder
+
+
+def _names(recorder: Recorder, rows: str | None) -> dict[sympy.Symbol, sympy.Symbol]:
+    """Readable symbols. The one that the inputs' first dimension came down to is the batch."""
+    known = [symbol for symbol in recorder.shapes.var_to_range if symbol.name in recorder.sizes]
+    batch = next((recorder.shapes.replace(symbol) for symbol in known if symbol.name == rows), None)
+    return {
+        symbol: sympy.Symbol(BATCH if symbol == batch else f"size_{i}", integer=True, positive=True)
+        for i, symbol in enumerate(known)
+    }
+
+
+def finish(
+    recorder: Recorder,
+    results: Sequence[tuple[Node, str]],
+    checks: Sequence[Node],
+    slots: Sequence[tuple[int, int | None, str]],
+    rows: str | None,
+) -> tuple[Trace, Guards, Callable[[Any], Any]]:
+    """Returns the trace, its guards, and the renaming of sizes."""
+    names = _names(recorder, rows)
+    spelled = {old.name: new.name for old, new in names.items()}
+
+    @cache
+    def renamed(size: Any) -> Any:
+        if not isinstance(size, sympy.Basic):
+            return size
+        return plain(recorder.shapes.simplify(size).xreplace(names))
+
+    @cache
+    def revalued(old: Value | None) -> Value | None:
+        return old and Value(tuple(map(renamed, old.shape)), old.dtype)
+
+    copies: dict[Node, Node] = {}
+
+    def copied(arg: Any) -> Any:
+        if isinstance(arg, list | tuple):
+            return [copied(item) for item in arg]
+        return copies[arg] if isinstance(arg, Node) else renamed(arg) if isinstance(arg, sympy.Basic) else arg
+
+    live = ancestors([*(node for node, _ in results), *checks])
+    used = {
+        name
+        for node in live
+        for size in (*leaves(node.args), *(info(node).value or Value((), None)).shape)  # type: ignore[arg-type]
+        if isinstance(size, sympy.Basic)
+        for name in symbols(renamed(size))
+    }
+    measured = {name: at for name, at in recorder.measured.items() if spelled[name] in used}
+    live |= ancestors(node for node, _ in measured.values())
+    graph = Graph()
+    for node in recorder.graph.nodes:
+        if node in live:
+            about = replace(info(node), value=revalued(info(node).value))
+            kwargs = {key: copied(arg) for key, arg in node.kwargs.items()}
+            copies[node] = add_node(graph, node.target, tuple(copied(node.args)), about, **kwargs)
+            if node.op == "placeholder":
+                copies[node].meta["leaf"] = node.meta["leaf"]
+    graph.output(tuple(copies[node] for node, _ in results))
+    traced = Trace(
+        graph,
+        tuple(role for _, role in results),
+        {spelled[name]: size for name, size in recorder.sizes.items()},
+        recorder.constants,
+        {spelled[name]: (copies[node], dim) for name, (node, dim) in measured.items()},
+    )
+    recording = Trace(recorder.graph, (), recorder.sizes, recorder.constants, recorder.measured)
+    return traced, _guards(recorder, recording, slots, spelled), renamed
+
+
+def _guards(recorder: Recorder, recording: Trace, slots: Any, spelled: dict[str, str]) -> Guards:
+    shapes = recorder.shapes
+    conditions = [guard.expr for guard in shapes.guards]
+    conditions += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+    conditions += [sympy.Eq(old, new, evaluate=False) for old, new in shapes.replacements.items()]
+    conditions += [sympy.Ge(sympy.Symbol(name), 2) for name in recorder.measured]
+    late = {each for each in conditions if symbols(each) & recorder.measured.keys()}
+    return Guards(
+        tuple(slots),
+        all_hold([each for each in dict.fromkeys(conditions) if each not in late]),
+        all_hold(list(late)),
+        dict(recorder.expected),
+        needed_for([node for node, _ in recorder.expected], recording),
+        recorder.measured,
+        spelled,
+    )

@@ -1,0 +1,68 @@
+"""Decides whether a trace stands for a call, and finds the call's sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxshard.core.graph import Trace, ancestors
+from fxshard.core.sizes import Size, source
+from fxshard.frontend.recorder import run_node
+
+
+def all_hold(conditions: Sequence[Size]) -> Callable[[dict[str, int]], bool]:
+    code = " and ".join(source(each, lambda name: f"sizes[{name!r}]") for each in conditions)
+    return eval(f"lambda sizes: {code or True}", {"math": math})
+
+
+@dataclass(frozen=True)
+class Guards:
+    slots: tuple[tuple[int, int | None, str], ...]  # (leaf, its dimension or None for a number, symbol)
+    on_inputs: Callable[[dict[str, int]], bool]
+    on_measured: Callable[[dict[str, int]], bool]
+    expected: dict[Node, Any]  # values on which the model branched
+    probes: tuple[Node, ...]  # what computing those and the measured sizes takes, in order
+    measured: dict[str, tuple[Node, int | None]]
+    spelled: dict[str, str]  # the trace's name for each symbol
+
+
+def compute(nodes: Sequence[Node], inputs: Sequence[Any], constants: Any, sizes: dict[str, int], measured: Any) -> Any:
+    """Run weight-free nodes on the CPU, yielding each with its value, and adding to `sizes` on the way."""
+    values: dict[Node, Any] = {}
+    for node in nodes:
+        if node.op == "placeholder":
+            values[node] = inputs[node.meta["leaf"]].cpu()
+        else:
+            values[node] = constants[node.target] if node.op == "get_attr" else run_node(node, values, sizes)
+        for name, (origin, dim) in measured.items():
+            if origin is node:
+                sizes[name] = int(values[node]) if dim is None else values[node].shape[dim]
+        yield node, values[node]
+
+
+def needed_for(nodes: Sequence[Node], trace: Trace) -> tuple[Node, ...]:
+    """The nodes that computing `nodes` takes, those behind the measured sizes included, in order."""
+    return tuple(sorted(ancestors([*nodes, *(node for node, _ in trace.measured.values())])))
+
+
+def match(guards: Guards, inputs: Sequence[Any], constants: dict[str, torch.Tensor]) -> dict[str, int] | None:
+    """The value of each symbol, or None if the model would not do what was traced."""
+    sizes: dict[str, int] = {}
+    for leaf, dim, name in guards.slots:
+        size = inputs[leaf] if dim is None else inputs[leaf].shape[dim]
+        if sizes.setdefault(name, size) != size:
+            return None
+    try:
+        if not guards.on_inputs(sizes):
+            return None
+        for node, found in compute(guards.probes, inputs, constants, sizes, guards.measured):
+            if node in guards.expected:
+                wanted = guards.expected[node]
+                if not (torch.equal(found, wanted) if isinstance(found, torch.Tensor) else found == wanted):
+                    return None
+        return {guards.spelled[name]: n for name, n in sizes.items()} if guards.on_measured(sizes) else None
+    except (RuntimeError, IndexError, ZeroDivisionError):
+        return None  # an op whose own guard is still to come; tracing again reports a real fault

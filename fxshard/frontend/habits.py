@@ -1,0 +1,115 @@
+"""What must be arranged for a transformers model to trace well. Nothing here names a model."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from fxshard.core import ops, private
+from fxshard.frontend.canonical import record
+from fxshard.frontend.recorder import NeedsValues
+from fxshard.frontend.traced import Traced
+
+
+def prepare(model: nn.Module) -> list[tuple[str, str]]:
+    """Change a throwaway copy of the model. Returns findings on what it no longer does."""
+    notes = {}
+    for module in model.modules():
+        config = vars(module).get("config")
+        if hasattr(config, "use_cache"):
+            config.use_cache = False  # type: ignore[union-attr]  # a cache is made only when the call asks
+        if getattr(module, "gradient_checkpointing", False):
+            module.gradient_checkpointing = False  # type: ignore[assignment]  # the plan decides
+        masking = getattr(config, "mask_time_prob", 0) or getattr(config, "mask_feature_prob", 0)
+        if masking and getattr(config, "apply_spec_augment", True) and module.training:
+            config.apply_spec_augment = False  # type: ignore[union-attr]
+            notes["randomness-off"] = "SpecAugment masking draws from NumPy, outside the graph, so it is off."
+        if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed"):
+            module.forward = partial(_experts, module)  # type: ignore[method-assign]
+    return list(notes.items())
+
+
+def _expert_linear(module: Any, name: str, x: Traced, experts: Traced) -> torch.Tensor:
+    weight = getattr(module, name)
+    weight = weight if module.is_transposed else weight.transpose(1, 2)
+    if torch.is_autocast_enabled("cpu"):
+        weight = weight.to(torch.get_autocast_dtype("cpu"))
+    operands = x.to(weight.dtype), experts, weight
+    with private.untraced():
+        result = record(x.recorder, ops.expert_linear, *operands, infer=_expert_result)
+    if module.has_bias:
+        result = result + getattr(module, f"{name}_bias")[experts].to(result.dtype)
+    return result
+
+
+def _expert_result(x: torch.Tensor, experts: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(*experts.shape, weight.shape[2])
+
+
+def _experts(module: Any, hidden_states: Traced, top_k_index: Traced, top_k_weights: Traced) -> torch.Tensor:
+    """transformers' experts interface, with tokens left in order so that routing is never frozen."""
+    x: Any = hidden_states.unsqueeze(1)
+    x = _expert_linear(module, "gate_up_proj" if module.has_gate else "up_proj", x, top_k_index)
+    x = (module._apply_gate if module.has_gate else module.act_fn)(x.flatten(0, 1))
+    x = _expert_linear(module, "down_proj", x.unflatten(0, top_k_index.shape), top_k_index)
+    if getattr(module, "has_post_expert_norm", False):
+        x = module._apply_post_expert_norm(x.flatten(0, 1), top_k_index.flatten()).view(x.shape)
+    return (x * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+class _Context:
+    """Takes what a custom autograd function keeps for its backward pass."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args: None
+
+
+def _forward(function: Any, args: tuple[Any, ...]) -> Any:
+    separate = function.setup_context is not torch.autograd.Function.setup_context
+    return function.forward(*args) if separate else function.forward(_Context(), *args)
+
+
+def _backward_is_the_derivative(function: Any, args: tuple[Any, ...], apply: Any) -> bool:
+    """Whether a function of one tensor can be replaced by its forward pass, tried on random values."""
+    if sum(isinstance(arg, torch.Tensor) for arg in args) != 1 or not isinstance(args[0], torch.Tensor):
+        return False
+    with private.untraced(), private.with_autograd():
+        rng = torch.Generator().manual_seed(0)
+        x = (3 * torch.randn([7] * args[0].dim(), generator=rng, dtype=torch.float64)).requires_grad_()
+        outputs = apply(function, x, *args[1:]), _forward(function, (x, *args[1:]))
+        if not outputs[1].requires_grad:
+            return False
+        seed = torch.randn(outputs[0].shape, generator=rng, dtype=outputs[0].dtype)
+        custom, derived = (torch.autograd.grad(y, x, seed)[0] for y in outputs)
+        return torch.allclose(custom, derived, rtol=1e-6, atol=1e-6)
+
+
+@contextlib.contextmanager
+def patched(grad: bool) -> Iterator[None]:
+    from transformers.integrations import sdpa_attention
+
+    apply = vars(torch.autograd.Function)["apply"].__func__
+
+    def inlined(function: Any, *args: Any) -> Any:
+        if not any(isinstance(arg, Traced) for arg in args):
+            return apply(function, *args)
+        if grad and not _backward_is_the_derivative(function, args, apply):
+            raise NeedsValues(f"{function.__name__} has a backward pass of its own")
+        return _forward(function, args)
+
+    # Left grouped, key heads are repeated by each rank for its own query heads, if its kernel needs it.
+    with (
+        mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *args: True),
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(inlined)),
+    ):
+        yield
+
+
+def copy_without_tensors(model: nn.Module) -> nn.Module:
+    """A copy of a module tree that shares its parameters and buffers."""
+    return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})

@@ -1,0 +1,95 @@
+"""Modules that can't be traced run as they are, behind one node with declared result shapes."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.func import functional_call
+
+from fxshard.core import private
+from fxshard.core.errors import FxshardError
+from fxshard.core.sizes import concrete, evaluate
+from fxshard.frontend.canonical import nodes
+from fxshard.frontend.dispatch import Tracing
+from fxshard.frontend.recorder import NeedsValues, symbolic
+from fxshard.frontend.structure import Leaf, Template, flatten, rebuild
+from fxshard.frontend.traced import wrap
+
+
+@dataclass(frozen=True, eq=False)
+class OpaqueCall:
+    """Called with its results' shapes, then the module's tensor arguments, then its weights and buffers."""
+
+    path: str
+    module: nn.Module
+    template: Template
+    names: tuple[str, ...]
+    random: bool
+    __name__ = "opaque_call"
+
+    def run(self, tensors: Any) -> tuple[Template, list[torch.Tensor]]:
+        split = len(tensors) - len(self.names)
+        # The graph is functional, and the module may write to its arguments.
+        args, kwargs = rebuild(self.template, (x.clone() for x in tensors[:split]), {})
+        found: list[Leaf] = []
+        made = functional_call(self.module, dict(zip(self.names, tensors[split:])), args, kwargs)
+        return flatten(made, found, []), [leaf.value for leaf in found]
+
+    def __call__(self, shapes: Any, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        _, made = self.run(tensors)
+        if [list(x.shape) for x in made] != [list(size) for size in shapes]:
+            raise FxshardError(f"{self.path} can't be traced, and its results' shapes depend on their values.")
+        return made
+
+
+def _trial(call: OpaqueCall, tensors: list[Any], tracing: Tracing, sizes: dict[str, int]) -> Any:
+    rng = torch.Generator().manual_seed(0)
+    values = []
+    for x in tensors:
+        size = concrete(symbolic(x.shape), sizes)
+        if x.is_floating_point():  # one row stands for all, so that a large weight takes no memory
+            values.append((0.1 * torch.randn(size[-1:], generator=rng)).to(x.dtype).expand(size))
+        else:
+            values.append(torch.ones(size, dtype=x.dtype))
+    with torch.random.fork_rng([]), torch.no_grad():
+        return call.run(values)
+
+
+def call_opaque(tracing: Tracing, path: str, plain: nn.Module, traced: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Record a call of `plain`, with the tensors of its twin `traced`. Two trial runs give the shapes."""
+    recorder = tracing.recorder
+    found: list[Leaf] = []
+    caches: list[Any] = []
+    template = flatten((args, kwargs), found, caches)
+    if caches or not all(isinstance(leaf.value, torch.Tensor) for leaf in found):
+        raise NeedsValues("it can't be traced, and takes a cache or a size")
+    if plain.training and any(True for _ in plain.buffers()):
+        raise NeedsValues("it can't be traced, and may update its buffers")
+    own = dict(traced.named_parameters()) | dict(traced.named_buffers())
+    call = OpaqueCall(path, plain, template, tuple(own), plain.training)
+    with private.untraced():
+        tensors = tracing.lift([*(leaf.value for leaf in found), *own.values()])
+        trials = [recorder.sizes, {name: size + 1 + i for i, (name, size) in enumerate(recorder.sizes.items())}]
+        # Symbols that the trace has found equal must stay so.
+        known = {s.name: recorder.shapes.replace(s) for s in recorder.shapes.var_to_range}
+        trials[1] = {name: int(evaluate(known.get(name, size), trials[1])) for name, size in trials[1].items()}
+        (made, first), (again, second) = (_trial(call, tensors, tracing, sizes) for sizes in trials)
+        dims = [size for x in tensors for size in x.shape if not isinstance(size, int)]
+        options = {concrete([symbolic(d)] * 1, trials[0]) + concrete([symbolic(d)], trials[1]): d
+                   for d in [*(a * b for a in dims for b in dims), *dims]}  # fmt: skip
+        try:
+            shapes = [[a if a == b else options[a, b] for a, b in zip(x.shape, y.shape)] for x, y in zip(first, second)]
+        except KeyError:
+            made = None
+        if made != again:
+            raise NeedsValues("it can't be traced, and its results' shapes don't follow from its arguments'")
+        several = recorder.add(call, (symbolic(shapes), *nodes(tensors)), {}, None)
+        parts = [
+            recorder.add(operator.getitem, (several, i), {}, recorder.spec_of(size, x.dtype))
+            for i, (size, x) in enumerate(zip(shapes, first))
+        ]
+        results = [wrap(recorder, part) for part in parts]
+    tracing.notes["opaque", f"{type(plain).__name__} can't be traced, so it runs whole, as it is."] = None
+    return rebuild(made, iter(results), {})

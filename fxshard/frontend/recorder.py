@@ -1,0 +1,178 @@
+"""Builds the graph: one node for each op, with shapes from fake tensors and values where they are known."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fxshard.core import private
+from fxshard.core.graph import DEVICE, Info, Value, add_node, ancestors, aten, info, is_random, leaves, substitute
+from fxshard.core.sizes import evaluate, plain
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CPU = torch.device("cpu")
+
+
+class NeedsValues(Exception):
+    """What happens next depends on values that follow from the weights."""
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """One object for each shape, strides and dtype, so that a repeated block's ops are looked up."""
+
+    fake: torch.Tensor
+    value: Value
+    size: tuple[Any, ...]
+    stride: tuple[Any, ...]
+
+
+def symbolic(arg: Any) -> Any:
+    """An argument as the graph holds it."""
+    if isinstance(arg, SYMBOLIC):
+        return plain(private.expression(arg))
+    if isinstance(arg, list | tuple):
+        return [symbolic(item) for item in arg]
+    return DEVICE if isinstance(arg, torch.device) else arg
+
+
+def on_values(arg: Any, values: dict[Node, Any], sizes: dict[str, int]) -> Any:
+    """An argument as a real call on the CPU takes it."""
+    if isinstance(arg, Node):
+        return values[arg]
+    if isinstance(arg, list | tuple):
+        return [on_values(item, values, sizes) for item in arg]
+    return CPU if arg is DEVICE else evaluate(arg, sizes)
+
+
+def run_node(node: Node, values: dict[Node, Any], sizes: dict[str, int]) -> Any:
+    kwargs = {key: on_values(arg, values, sizes) for key, arg in node.kwargs.items()}
+    return node.target(*on_values(node.args, values, sizes), **kwargs)  # type: ignore[operator]
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.shapes = ShapeEnv(duck_shape=False)
+        self.fake_mode = private.FakeTensorMode(shape_env=self.shapes)
+        self.modules = [""]  # the paths of the modules being called
+        self.sizes: dict[str, int] = {}
+        self.values: dict[Node, Any] = {}  # the example's, of inputs and constants and what was asked for
+        self.constants: dict[str, torch.Tensor] = {}
+        self.measured: dict[str, tuple[Node, int | None]] = {}
+        self.expected: list[tuple[Node, Any]] = []  # values on which the model branched
+        self._specs: dict[Any, Spec] = {}
+        self._inferred: dict[Any, Any] = {}
+        self._free_nodes: dict[Any, Node] = {}
+
+    def symbol(self, example: int) -> Any:
+        """A new size. Those below 2 stay numbers, since they broadcast and lay out differently."""
+        if example < 2:
+            return example
+        origin = private.symbol_source(f"size{len(self.sizes)}")
+        symbol = self.shapes.create_symbol(example, origin, DimDynamic.DYNAMIC)
+        self.sizes[symbol.name] = example
+        return self.shapes.create_symintnode(symbol, hint=example, source=origin)
+
+    def spec(self, fake: torch.Tensor) -> Spec:
+        size, stride = tuple(fake.shape), fake.stride()
+        key = (tuple(symbolic(size)), tuple(symbolic(stride)), fake.dtype)
+        if key not in self._specs:
+            self._specs[key] = Spec(fake, Value(key[0], fake.dtype), size, stride)
+        return self._specs[key]
+
+    def spec_of(self, size: Sequence[Any], dtype: torch.dtype) -> Spec:
+        key = (tuple(symbolic(size)), dtype)
+        if key not in self._specs:
+            with private.untraced(), self.fake_mode:
+                self._specs[key] = self.spec(torch.empty(size, dtype=dtype))
+        return self._specs[key]
+
+    def add(self, target: Any, args: Any, kwargs: Any, spec: Spec | None, **about: Any) -> Node:
+        made = Info(spec.value if spec else None, self.modules[-1], **about)
+        node = add_node(self.graph, target, tuple(args), made, **kwargs)
+        node.meta["spec"] = spec
+        return node
+
+    def constant(self, tensor: torch.Tensor, name: str | None = None) -> Node:
+        name = name or f"constant_{len(self.constants)}"
+        node = self.add(name, (), {}, self.spec_of(tensor.shape, tensor.dtype), free=True, role="constant")
+        self.constants[name] = self.values[node] = tensor
+        return node
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], infer: Any = None) -> Any:
+        """Record `op` on nodes. `infer` stands in for it on fake tensors. Returns a node for each result."""
+        held = symbolic(args)
+        named = {key: symbolic(arg) for key, arg in kwargs.items()}
+        inputs = [leaf for leaf in leaves(held) if isinstance(leaf, Node)]
+        key = (op, _key(held), *((name, _key(arg)) for name, arg in named.items()))
+        if key not in self._inferred:
+            self._inferred[key] = self._infer(infer or op, args, kwargs, inputs)
+        specs, alias = self._inferred[key]
+        free = all(info(node).free for node in inputs)
+        # Masks and position tables are often built again by every block.
+        repeat = (key, *inputs) if free and not is_random(op, tuple(held), named) else None
+        if repeat in self._free_nodes:
+            return self._free_nodes[repeat]
+        if isinstance(specs, Spec):
+            result: Any = self.add(op, held, named, specs, free=free, alias=alias)
+        else:
+            several = self.add(op, held, named, None, free=free)
+            result = [self.add(operator.getitem, (several, i), {}, s, free=free) for i, s in enumerate(specs)]
+        if repeat:
+            self._free_nodes[repeat] = result
+        return result
+
+    def infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Spec:
+        """The result that `op` would have, without recording it."""
+        key = (op, _key(symbolic(args)), *((name, _key(symbolic(arg))) for name, arg in kwargs.items()))
+        if key not in self._inferred:
+            self._inferred[key] = self._infer(op, args, kwargs, [])
+        return self._inferred[key][0]
+
+    def _infer(self, op: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Node]) -> Any:
+        with private.inferring_shapes(self.fake_mode), torch.autocast("cpu", enabled=False):
+            made = op(*substitute(tuple(args), lambda node: node.meta["spec"].fake), **kwargs)
+        if not isinstance(made, torch.Tensor):
+            return [self.spec(each) for each in made], False
+        return self.spec(made), bool(inputs) and private.share_storage(made, inputs[0].meta["spec"].fake)
+
+    def example(self, node: Node, random: float | None = None) -> Any:
+        """The value that a node has for the example. `random` replaces every uniform draw."""
+        if not info(node).free:
+            raise NeedsValues("it reads a value that depends on the weights")
+        values = self.values if random is None else dict(self.values)
+        needed = [] if node in values else sorted(ancestors([node]) - values.keys())
+        with private.untraced(), torch.autocast("cpu", enabled=False):
+            for each in needed:
+                if not is_random(each.target, each.args, each.kwargs):
+                    values[each] = run_node(each, values, self.sizes)
+                elif random is not None and each.target is aten.rand.default:
+                    values[each] = torch.full(on_values(each.args[0], values, self.sizes), random)
+                else:
+                    raise NeedsValues("it reads a random value")
+        return values[node]
+
+    def measure(self, node: Node, dim: int | None, example: int) -> Any:
+        """A size that follows from the inputs' values."""
+        size = self.symbol(example)
+        if isinstance(size, int):
+            probe = (aten.sym_size.int, (node, dim)) if dim is not None else (aten.item.default, (node,))
+            self.expected.append((self.add(*probe, {}, None, free=True), size))
+        else:
+            self.measured[private.expression(size).name] = (node, dim)
+        return size
+
+
+def _key(arg: Any) -> Any:
+    if isinstance(arg, Node):
+        return arg.meta["spec"]
+    if isinstance(arg, list):
+        return tuple(_key(item) for item in arg)
+    # 1, 1.0 and True are equal, but promote differently.
+    return arg if isinstance(arg, sympy.Basic) else (type(arg), arg)

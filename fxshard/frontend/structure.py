@@ -1,0 +1,99 @@
+"""Takes a call's arguments and results apart into tensors and a template, and puts them together again."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fxshard.core.errors import FxshardError
+
+Template = tuple[Any, ...]
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, slice, type)
+
+
+class Leaf(NamedTuple):
+    value: Any  # a tensor, or a number that changes from call to call
+    name: str
+    cached: bool  # part of a cache
+
+
+def is_cache(item: Any) -> bool:
+    return not isinstance(item, type) and _is_cache_class(type(item))
+
+
+_cache_classes: dict[type, bool] = {}
+
+
+def _is_cache_class(cls: type) -> bool:
+    if cls not in _cache_classes:
+        _cache_classes[cls] = any("Cache" in base.__name__ for base in cls.__mro__) or (
+            cls.__module__ == "transformers.cache_utils"
+        )
+    return _cache_classes[cls]
+
+
+def flatten(item: Any, found: list[Leaf], caches: list[Any], name: str = "", cached: bool = False) -> Template:
+    """A hashable template. Leaves go to `found`; cache objects are numbered by their place in `caches`."""
+    cls = type(item)
+    if cls is int and cached and item > 1 and ("length" in name or "seen" in name):
+        found.append(Leaf(item, name, cached))  # a cache's count of its tokens
+        return ("leaf",)
+    if isinstance(item, _PLAIN):
+        return ("plain", cls, item)
+    if isinstance(item, torch.Tensor | torch.SymInt):
+        found.append(Leaf(item, name, cached))
+        return ("leaf",)
+    if isinstance(item, torch.device):
+        return ("plain", cls, torch.device("cpu"))  # a cache's note of where it is, as the trace sees it
+    if isinstance(item, list | tuple):
+        return ("sequence", cls, tuple([flatten(each, found, caches, name, cached) for each in item]))
+    if isinstance(item, Mapping):
+        kind, number, fields = "mapping", 0, item
+    elif is_cache(item):
+        number = next((i for i, each in enumerate(caches) if each is item), len(caches))
+        caches[number:] = caches[number:] or [item]
+        kind, fields, cached = "cache", vars(item), True
+    elif dataclasses.is_dataclass(item) and not cached:
+        kind, number, fields = "object", 0, vars(item)
+    elif cached or callable(item):
+        return ("opaque", _ByIdentity(item))
+    else:
+        raise FxshardError(f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers.")
+    parts = [flatten(each, found, caches, key if isinstance(key, str) else name, cached) for key, each in fields.items()]
+    return (kind, cls, tuple(fields), tuple(parts), number)
+
+
+class _ByIdentity:
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.item is self.item
+
+    def __repr__(self) -> str:
+        return type(self.item).__name__
+
+
+def rebuild(template: Template, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+    """The reverse of `flatten`. Cache objects already in `caches` are updated in place."""
+    kind = template[0]
+    if kind == "leaf":
+        return next(values)
+    if kind == "plain":
+        return template[2]
+    if kind == "opaque":
+        return template[1].item
+    cls = template[1]
+    if kind == "sequence":
+        items = [rebuild(each, values, caches) for each in template[2]]
+        return cls(*items) if hasattr(cls, "_fields") else cls(items)
+    fields = {key: rebuild(each, values, caches) for key, each in zip(template[2], template[3])}
+    if kind == "mapping":
+        return cls(**fields) if dataclasses.is_dataclass(cls) else cls(fields)
+    item = caches.setdefault(template[4], object.__new__(cls)) if kind == "cache" else object.__new__(cls)
+    vars(item).update(fields)
+    return item
