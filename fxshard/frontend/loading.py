@@ -134,6 +134,8 @@ def _open_named(
     found = match_weights(name, skeleton, checkpoint.tensors) if checkpoint else {}
     if head and _has_own_head(skeleton, head, settings, checkpoint, found):
         untie(skeleton, head)
+    for weight in skeleton.parameters():  # from_pretrained thaws what a constructor froze
+        weight.requires_grad_(weight.is_floating_point())
     if skeleton.can_generate():
         skeleton.generation_config = read_generation_config(location, settings)
     read = _load(name, skeleton, found, seed) if weights else None

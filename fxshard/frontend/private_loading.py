@@ -91,7 +91,9 @@ def saved_together(model: Any, names: list[str]) -> dict[str, str]:
     transforms = getattr(model, "_weight_conversions", None)
     if transforms is None:
         transforms = get_model_conversion_mapping(model, add_legacy=False)
-    converters = [entry.reverse_transform() for entry in transforms if isinstance(entry, WeightConverter)]
+    converters: list[Any] = [
+        entry.reverse_transform() for entry in transforms if isinstance(entry, WeightConverter)
+    ]
     return {name: rename_source_key(name, [], converters[::-1])[0] for name in names}
 
 

@@ -17,7 +17,7 @@ from fxshard.frontend.ties import aliases
 
 
 def build(name: str, cls: Any, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """The model all on the meta device, with the dtypes that from_pretrained would give it."""
+    """The model on the meta device, with the dtypes that from_pretrained would give it."""
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             if issubclass(cls, PreTrainedModel):
@@ -28,6 +28,8 @@ def build(name: str, cls: Any, config: PreTrainedConfig, dtype: torch.dtype, tru
         raise FxshardError(
             f"Can't build {name} from its config: {first_line(error)} Check the config."
         ) from error
+    if not all(weight.is_meta for weight in model.parameters()):  # torch.Tensor(n) ignores the default device
+        model = hollow_copy(model)
     kept = kept_in_float32(model, dtype)
     for key, tensor in model.state_dict(keep_vars=True).items():
         if kept(key) and tensor.is_floating_point():

@@ -1,0 +1,163 @@
+"""Pieces of whole tensors, written and read through torch.distributed.checkpoint."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from fxshard.core.errors import FxshardError
+from fxshard.core.plan import Ranges
+from fxshard.core.ranges import common, without
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Which part of a stored tensor something is."""
+
+    key: str
+    shape: tuple[int, ...]  # whole
+    dim: int | None = None
+    ranges: Ranges = ()
+
+
+Part = tuple[Extent, Tensor]  # the tensor holds the extent's ranges side by side
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    key: str
+    shape: tuple[int, ...]  # whole
+    offset: torch.Size
+    view: Tensor
+
+    @property
+    def box(self) -> ChunkStorageMetadata:
+        return ChunkStorageMetadata(self.offset, self.view.shape)
+
+
+def share_out(extents: list[list[Extent]]) -> list[list[Extent | None]]:
+    """Of each rank's extents, the part that it writes, so that every element is written once."""
+    holders: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for rank, own in enumerate(extents):
+        for position, extent in enumerate(own):
+            holders[extent.key].append((rank, position))
+    shares: list[list[Extent | None]] = [[None] * len(own) for own in extents]
+    for places in holders.values():
+        for (rank, position), share in zip(places, _cover([extents[r][p] for r, p in places])):
+            shares[rank][position] = share
+    return shares
+
+
+def write_parts(
+    path: Path, parts: list[Part], shares: list[Extent | None], group: ProcessGroup | None
+) -> None:
+    chunks = [chunk for part, share in zip(parts, shares) if share for chunk in _chunks(part, share)]
+    with _plain_errors():
+        writer = dcp.FileSystemWriter(path)
+        dcp.save(
+            {}, storage_writer=writer, planner=_Saver(chunks), process_group=group, no_dist=group is None
+        )
+
+
+def read_parts(path: Path, parts: list[Part]) -> None:
+    """Fill the tensors in place. Each process reads for itself."""
+    chunks = [chunk for part in parts for chunk in _chunks(part, part[0])]
+    with _plain_errors(), torch.no_grad():
+        dcp.load({}, storage_reader=dcp.FileSystemReader(path), planner=_Loader(chunks), no_dist=True)
+
+
+def _cover(extents: list[Extent]) -> list[Extent | None]:
+    """Disjoint shares of one tensor that fill it; the earlier holders take what they can."""
+    key, shape = extents[0].key, extents[0].shape
+    for dim in dict.fromkeys(extent.dim for extent in extents):
+        if dim is None or math.prod(shape) == 0:
+            first = next(i for i, extent in enumerate(extents) if extent.dim == dim)
+            return [extent if i == first else None for i, extent in enumerate(extents)]
+        free: Ranges = ((0, shape[dim]),)
+        shares: list[Extent | None] = []
+        for extent in extents:
+            taken = common(free, extent.ranges) if extent.dim == dim else ()
+            free = without(free, taken)
+            shares.append(Extent(key, shape, dim, taken))
+        if not free:
+            return shares
+    raise FxshardError(f"No process holds some of {key}. Save on every rank, each with its optimizer.")
+
+
+def _chunks(part: Part, wanted: Extent) -> Iterator[_Chunk]:
+    extent, tensor = part[0], part[1].detach()
+    offset = [0] * len(extent.shape)
+    if tensor.numel() == 0:
+        return
+    if extent.dim is None:
+        yield _Chunk(extent.key, extent.shape, torch.Size(offset), tensor)
+        return
+    position = 0
+    for start, stop in extent.ranges:
+        for low, high in common(((start, stop),), wanted.ranges):
+            offset[extent.dim] = low
+            view = tensor.narrow(extent.dim, position + low - start, high - low)
+            yield _Chunk(extent.key, extent.shape, torch.Size(offset), view)
+        position += stop - start
+
+
+class _Saver(dcp.DefaultSavePlanner):
+    def __init__(self, chunks: list[_Chunk]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.chunks = {(chunk.key, chunk.offset): chunk for chunk in chunks}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for chunk in self.chunks.values():
+            data = TensorWriteData(chunk.box, TensorProperties(chunk.view.dtype), torch.Size(chunk.shape))
+            items.append(
+                dcp.WriteItem(MetadataIndex(chunk.key, chunk.offset), WriteItemType.SHARD, tensor_data=data)
+            )
+        return dcp.SavePlan(items)
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self.chunks[index.fqn, torch.Size(index.offset or ())].view
+
+
+class _Loader(dcp.DefaultLoadPlanner):
+    def __init__(self, chunks: list[_Chunk]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.chunks: dict[str, list[_Chunk]] = defaultdict(list)
+        for chunk in chunks:
+            self.chunks[chunk.key].append(chunk)
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        items = []
+        for key, chunks in self.chunks.items():
+            stored = self.metadata.state_dict_metadata.get(key)
+            if not isinstance(stored, dcp.TensorStorageMetadata) or tuple(stored.size) != chunks[0].shape:
+                raise ValueError(f"it holds no {key} of the shape {chunks[0].shape}")
+            items += create_read_items_for_chunk_list(key, stored, [chunk.box for chunk in chunks])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.chunks[index.fqn][index.index or 0].view
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps the ranks' failures in an error that `except Exception` doesn't catch."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise OSError(str(cause) or type(cause).__name__) from error
