@@ -122,7 +122,13 @@ def zeros_after(size: Sequence[int], dtype: torch.dtype, *operands: Tensor) -> T
 
 
 def batch_norm_step(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, momentum: float, eps: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    momentum: float,
+    eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Batch norm in training, which returns its running statistics instead of writing them."""
     mean, var = mean.clone(), var.clone()
@@ -137,7 +143,9 @@ def expect(flag: Tensor, expected: bool, place: str) -> None:
         )
 
 
-def seeded(seed: int, stream: int, device: torch.device, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def seeded(
+    seed: int, stream: int, device: torch.device, op: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """Run a random op from its own seed, so that ranks agree and recomputation repeats it."""
     generator = torch.default_generator
     if device.type == "cuda":

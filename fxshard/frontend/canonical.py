@@ -67,7 +67,9 @@ def fresh(x: Traced) -> Traced:
 def _view(recorder: Recorder, op: Any, a: Arguments) -> Any:
     if "dtype" in a:
         return NotImplemented
-    size = _result(recorder, aten.reshape.default, {"self": a["self"], "shape": a.get("size", a.get("shape"))}).size
+    size = _result(
+        recorder, aten.reshape.default, {"self": a["self"], "shape": a.get("size", a.get("shape"))}
+    ).size
     return reshape(a["self"], size, always=op is aten.view.default)
 
 

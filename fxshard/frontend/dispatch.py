@@ -92,7 +92,9 @@ class Tracing(private.TorchDispatchMode):
     def _call(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name, recorder = op_name(op), self.recorder
         if name in _ABOUT_LAYOUT:
-            return op(*private.tree_map_only(Node, lambda node: node.meta["spec"].fake, nodes(args)), **kwargs)
+            return op(
+                *private.tree_map_only(Node, lambda node: node.meta["spec"].fake, nodes(args)), **kwargs
+            )
         if name in _READS:
             return self._read(op, nodes(args), kwargs)
         if name in _BY_ADDRESS or any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values())):
@@ -116,7 +118,9 @@ class Tracing(private.TorchDispatchMode):
         return tuple(made) if len(private.schema(op).returns) > 1 else made
 
     def _detached(self, x: Traced) -> Traced:
-        return x if x.node is not None and info(x.node).free else record(self.recorder, aten.detach.default, x)
+        return (
+            x if x.node is not None and info(x.node).free else record(self.recorder, aten.detach.default, x)
+        )
 
     def _read(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A tensor's value as a Python number: the example's, and a guard."""

@@ -29,7 +29,9 @@ class Guards:
     spelled: dict[str, str]  # the trace's name for each symbol
 
 
-def compute(nodes: Sequence[Node], inputs: Sequence[Any], constants: Any, sizes: dict[str, int], measured: Any) -> Any:
+def compute(
+    nodes: Sequence[Node], inputs: Sequence[Any], constants: Any, sizes: dict[str, int], measured: Any
+) -> Any:
     """Run weight-free nodes on the CPU, yielding each with its value, and adding to `sizes` on the way."""
     values: dict[Node, Any] = {}
     for node in nodes:

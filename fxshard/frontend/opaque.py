@@ -40,7 +40,9 @@ class OpaqueCall:
     def __call__(self, shapes: Any, *tensors: torch.Tensor) -> list[torch.Tensor]:
         _, made = self.run(tensors)
         if [list(x.shape) for x in made] != [list(size) for size in shapes]:
-            raise FxshardError(f"{self.path} can't be traced, and its results' shapes depend on their values.")
+            raise FxshardError(
+                f"{self.path} can't be traced, and its results' shapes depend on their values."
+            )
         return made
 
 
@@ -57,7 +59,9 @@ def _trial(call: OpaqueCall, tensors: list[Any], tracing: Tracing, sizes: dict[s
         return call.run(values)
 
 
-def call_opaque(tracing: Tracing, path: str, plain: nn.Module, traced: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def call_opaque(
+    tracing: Tracing, path: str, plain: nn.Module, traced: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
     """Record a call of `plain`, with the tensors of its twin `traced`. Two trial runs give the shapes."""
     recorder = tracing.recorder
     found: list[Leaf] = []
@@ -71,16 +75,24 @@ def call_opaque(tracing: Tracing, path: str, plain: nn.Module, traced: nn.Module
     call = OpaqueCall(path, plain, template, tuple(own), plain.training)
     with private.untraced():
         tensors = tracing.lift([*(leaf.value for leaf in found), *own.values()])
-        trials = [recorder.sizes, {name: size + 1 + i for i, (name, size) in enumerate(recorder.sizes.items())}]
+        trials = [
+            recorder.sizes,
+            {name: size + 1 + i for i, (name, size) in enumerate(recorder.sizes.items())},
+        ]
         # Symbols that the trace has found equal must stay so.
         known = {s.name: recorder.shapes.replace(s) for s in recorder.shapes.var_to_range}
-        trials[1] = {name: int(evaluate(known.get(name, size), trials[1])) for name, size in trials[1].items()}
+        trials[1] = {
+            name: int(evaluate(known.get(name, size), trials[1])) for name, size in trials[1].items()
+        }
         (made, first), (again, second) = (_trial(call, tensors, tracing, sizes) for sizes in trials)
         dims = [size for x in tensors for size in x.shape if not isinstance(size, int)]
         options = {concrete([symbolic(d)] * 1, trials[0]) + concrete([symbolic(d)], trials[1]): d
                    for d in [*(a * b for a in dims for b in dims), *dims]}  # fmt: skip
         try:
-            shapes = [[a if a == b else options[a, b] for a, b in zip(x.shape, y.shape)] for x, y in zip(first, second)]
+            shapes = [
+                [a if a == b else options[a, b] for a, b in zip(x.shape, y.shape)]
+                for x, y in zip(first, second)
+            ]
         except KeyError:
             made = None
         if made != again:

@@ -11,7 +11,18 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxshard.core import private
-from fxshard.core.graph import DEVICE, Info, Value, add_node, ancestors, aten, info, is_random, leaves, substitute
+from fxshard.core.graph import (
+    DEVICE,
+    Info,
+    Value,
+    add_node,
+    ancestors,
+    aten,
+    info,
+    is_random,
+    leaves,
+    substitute,
+)
 from fxshard.core.sizes import evaluate, plain
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -33,7 +33,9 @@ def _is_cache_class(cls: type) -> bool:
     return _cache_classes[cls]
 
 
-def flatten(item: Any, found: list[Leaf], caches: list[Any], name: str = "", cached: bool = False) -> Template:
+def flatten(
+    item: Any, found: list[Leaf], caches: list[Any], name: str = "", cached: bool = False
+) -> Template:
     """A hashable template. Leaves go to `found`; cache objects are numbered by their place in `caches`."""
     cls = type(item)
     if cls is int and cached and item > 1 and ("length" in name or "seen" in name):
@@ -59,8 +61,13 @@ def flatten(item: Any, found: list[Leaf], caches: list[Any], name: str = "", cac
     elif cached or callable(item):
         return ("opaque", _ByIdentity(item))
     else:
-        raise FxshardError(f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers.")
-    parts = [flatten(each, found, caches, key if isinstance(key, str) else name, cached) for key, each in fields.items()]
+        raise FxshardError(
+            f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers."
+        )
+    parts = [
+        flatten(each, found, caches, key if isinstance(key, str) else name, cached)
+        for key, each in fields.items()
+    ]
     return (kind, cls, tuple(fields), tuple(parts), number)
 
 

@@ -129,7 +129,9 @@ def _install(model: nn.Module, recorder: Recorder) -> dict[str, Traced]:
         twin = twins[id(weight)] = Traced(recorder, spec, None)
         twin.stored = partial(recorder.add, name, (), {}, spec, role="weight")
         vars(twin)["_is_param"] = True
-    buffers = {name: wrap(recorder, recorder.constant(buffer, name)) for name, buffer in model.named_buffers()}
+    buffers = {
+        name: wrap(recorder, recorder.constant(buffer, name)) for name, buffer in model.named_buffers()
+    }
     twins |= {id(buffer): buffers[name] for name, buffer in model.named_buffers()}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
