@@ -16,7 +16,7 @@ from fxshard.core.ops import select_ranges
 from fxshard.core.plan import Ranges
 from fxshard.core.ranges import count, owned, positions
 
-Group = Any  # a torch.distributed process group
+Group = Any  # a torch.distributed process group, or None for ranks that share a process
 
 
 def _summed(x: Tensor, group: Group) -> Tensor:
@@ -53,12 +53,22 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
 
 def enter(x: Tensor, group: Group) -> Tensor:
     """A whole tensor as an operand of split ops: its gradient is summed over the ranks."""
-    return _Enter.apply(x, group) if x.requires_grad else x
+    return _Enter.apply(x, group) if x.requires_grad and group is not None else x
 
 
-def leave(x: Tensor, group: Group) -> Tensor:
+class _Blocked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.zeros_like(grad)
+
+
+def leave(x: Tensor, rank: int, group: Group) -> Tensor:
     """Every rank's copy of a tensor to the whole: the first rank alone passes the gradient on."""
-    return x if dist.get_rank(group) == 0 else torch.where(x.new_zeros((), dtype=torch.bool), x, x.detach())
+    return x if rank == 0 or group is None else _Blocked.apply(x)
 
 
 class _Zeroed(torch.autograd.Function):
@@ -71,9 +81,11 @@ class _Zeroed(torch.autograd.Function):
         return grad
 
 
-def once(x: Tensor, group: Group) -> Tensor:
+def once(x: Tensor, rank: int, group: Group) -> Tensor:
     """A whole tensor, such as a bias, as partial sums: the first rank alone adds it."""
-    return x if dist.get_rank(group) == 0 else _Zeroed.apply(x)
+    if rank == 0:
+        return x
+    return _Zeroed.apply(x) if x.requires_grad and group is not None else torch.zeros_like(x)
 
 
 def _own_part(x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], rank: int) -> Tensor:
@@ -119,15 +131,12 @@ def all_gather(x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, 
     return _AllGather.apply(_own_part(x, dim, factors, held, dist.get_rank(group)), dim, factors, held, group)
 
 
-def _to_each(whole: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
-    return [whole.to(x.device) for x in xs]
-
-
-def all_reduce_together(xs: Sequence[Tensor]) -> list[Tensor]:
-    total = xs[0]
-    for x in xs[1:]:
-        total = total + x.to(total.device)
-    return _to_each(total, xs)
+def total(xs: Sequence[Tensor]) -> Tensor:
+    """The sum, on the first rank's device."""
+    result = xs[0] + xs[1].to(xs[0].device)
+    for x in xs[2:]:
+        result += x.to(result.device)
+    return result
 
 
 def join(xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ranges, ...]) -> Tensor:
@@ -136,21 +145,5 @@ def join(xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ran
     return _joined(parts, dim, held)
 
 
-def all_gather_together(
-    xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ranges, ...]
-) -> list[Tensor]:
-    return _to_each(join(xs, dim, factors, held), xs)
-
-
-def once_together(xs: Sequence[Tensor]) -> list[Tensor]:
-    return [xs[0], *map(torch.zeros_like, xs[1:])]
-
-
-# Each collective on all ranks' tensors at once; None where it only concerns the gradient convention.
-TOGETHER: dict[Any, Callable[..., list[Tensor]] | None] = {
-    all_reduce: all_reduce_together,
-    all_gather: all_gather_together,
-    once: once_together,
-    enter: None,
-    leave: None,
-}
+# The collectives that send in the forward pass, and what each does given all ranks' tensors at once.
+TOGETHER: dict[Any, Callable[..., Tensor]] = {all_reduce: total, all_gather: join}

@@ -5,6 +5,7 @@ node computes one. `get_attr` nodes read a weight, a cache entry or a constant; 
 entries are read anew before each use, which is what ties a place in the graph to a stage.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,11 +14,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fxshard.core import ops
 from fxshard.core.private import OpOverload, schema
 from fxshard.core.sizes import Size, Sizes, concrete, product
 
 aten = torch.ops.aten
-BATCH = "batch"
+BATCH = "batch"  # the rows that a graph works on
+ALL_ROWS = "all_rows"  # in a microbatch's graph, the rows of the whole batch
+FIRST_ROW = "first_row"
+_EFFECTS = (ops.expect, ops.restore)
 
 
 class Device:
@@ -59,6 +64,13 @@ class Trace:
     measured: dict[str, tuple[Node, int | None]] = field(default_factory=dict)
     grad: bool = False
     notes: tuple[tuple[str, str], ...] = ()  # (kind, message) of what the user should know
+
+
+@cache
+def nominal_elements(size: tuple[Size, ...]) -> int:
+    """At two long rows. Choices that compare tensors use this, to come out alike for every call."""
+    sizes = defaultdict(lambda: 4096, {BATCH: 2, ALL_ROWS: 2})
+    return product(max(n, 0) for n in concrete(size, sizes))
 
 
 def info(node: Node) -> Info:
@@ -116,6 +128,12 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
             found.add(node)
             pending += node.all_input_nodes
     return found
+
+
+def drop_dead(graph: Graph) -> None:
+    for node in reversed(list(graph.nodes)):
+        if not node.users and node.op not in ("output", "placeholder") and node.target not in _EFFECTS:
+            graph.erase_node(node)
 
 
 @cache

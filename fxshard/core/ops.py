@@ -143,19 +143,42 @@ def expect(flag: Tensor, expected: bool, place: str) -> None:
         )
 
 
-def seeded(
-    seed: int, stream: int, device: torch.device, op: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """Run a random op from its own seed, so that ranks agree and recomputation repeats it."""
-    generator = torch.default_generator
-    if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
-    state = generator.get_state()
-    generator.manual_seed(hash((seed, stream)) % 2**63)
-    try:
-        return op(*args, **kwargs)
-    finally:
-        generator.set_state(state)
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def reseed(device: torch.device, *key: int) -> Tensor:
+    """Give the next random op a seed of its own, so that ranks agree and recomputation repeats it."""
+    state = _generator(device).get_state()
+    _generator(device).manual_seed(hash(key) % 2**63)
+    return state
+
+
+def restore(device: torch.device, state: Tensor) -> None:
+    _generator(device).set_state(state)
+
+
+def label_weight(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """What a cross-entropy's mean divides by."""
+    counted = target != ignore_index
+    return counted.sum() if weight is None else (weight[target * counted] * counted).sum()
+
+
+def nearest_row(index: Tensor, start: int, rows: int, all_rows: int) -> Tensor:
+    """Indices into a batch as indices into some of its rows. `among_rows` tells which are right."""
+    return (index % all_rows - start).clamp(0, rows - 1)
+
+
+def among_rows(index: Tensor, start: int, rows: int, all_rows: int) -> Tensor:
+    index = index.flatten() % all_rows
+    return (index >= start) & (index < start + rows)
+
+
+def ctc_targets(targets: Tensor, lengths: Tensor, start: int, rows: int) -> Tensor:
+    """Some rows of CTC targets, which are padded or else lie end to end."""
+    if targets.dim() == 2:
+        return targets.narrow(0, start, rows)
+    return targets[int(lengths[:start].sum()) : int(lengths[: start + rows].sum())]
 
 
 def recompute(block: Callable[..., Any], *args: Any) -> Any:

@@ -1,8 +1,9 @@
 """Sizes that are numbers or expressions over a call's batch and lengths."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import sympy
@@ -10,19 +11,22 @@ import sympy
 Size = Any  # int | sympy.Expr
 Sizes = Mapping[str, int]  # by symbol name
 
-_INFIX = {
-    "Add": "+", "Mul": "*", "Pow": "**", "PowByNatural": "**", "FloatPow": "**",
-    "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%",
-    "IntTrueDiv": "/", "FloatTrueDiv": "/", "And": "and", "Or": "or",
-    "Equality": "==", "Unequality": "!=", "LessThan": "<=", "StrictLessThan": "<",
-    "GreaterThan": ">=", "StrictGreaterThan": ">",
+# By the name of sympy's or torch's class. One with more than two arguments is folded from the left.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "PowByNatural": operator.pow,
+    "FloatPow": operator.pow, "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
+    "Mod": operator.mod, "PythonMod": operator.mod, "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv, "And": operator.and_, "Or": operator.or_, "Not": operator.not_,
+    "Equality": operator.eq, "Unequality": operator.ne, "LessThan": operator.le,
+    "StrictLessThan": operator.lt, "GreaterThan": operator.ge, "StrictGreaterThan": operator.gt,
+    "Max": max, "Min": min, "Abs": abs, "ToFloat": float, "Identity": operator.pos, "floor": math.floor,
+    "FloorToInt": math.floor, "ceiling": math.ceil, "CeilToInt": math.ceil, "TruncToInt": math.trunc,
+    "RoundToInt": round, "OpaqueUnaryFn_sqrt": math.sqrt, "OpaqueUnaryFn_log2": math.log2,
 }  # fmt: skip
-_CALLS = {
-    "Max": "max", "Min": "min", "Abs": "abs", "Not": "not ", "ToFloat": "float", "Identity": "",
-    "floor": "math.floor", "FloorToInt": "math.floor", "ceiling": "math.ceil", "CeilToInt": "math.ceil",
-    "TruncToInt": "math.trunc", "RoundToInt": "round", "OpaqueUnaryFn_sqrt": "math.sqrt",
-    "OpaqueUnaryFn_log2": "math.log2",
-}  # fmt: skip
+
+
+def symbol(name: str) -> Size:
+    return sympy.Symbol(name, integer=True, positive=True)
 
 
 def plain(size: Size) -> Size:
@@ -34,24 +38,32 @@ def plain(size: Size) -> Size:
     return int(size) if size.is_integer else float(size)
 
 
-def source(size: Size, name: Callable[[str], str] = str) -> str:
-    """Python code for a size; `name` spells its symbols."""
+def fold(size: Size, lookup: Callable[[str], Any], call: Callable[..., Any]) -> Any:
+    """Rebuild an expression: `call(function, *arguments)` stands for each step of computing it."""
     if not isinstance(size, sympy.Basic) or (size.is_Atom and not size.is_Symbol):
-        return f"({plain(size)!r})"
+        return plain(size)
     if size.is_Symbol:
-        return name(size.name)
-    kind, parts = type(size).__name__, [source(part, name) for part in size.args]
-    if kind in _INFIX:
-        return "(" + f" {_INFIX[kind]} ".join(parts) + ")"
-    if kind in _CALLS:
-        return f"({_CALLS[kind]}({', '.join(parts)}))"
-    raise NotImplementedError(f"sizes computed with {kind}")
+        return lookup(size.name)
+    if type(size).__name__ not in FUNCTIONS:
+        raise NotImplementedError(f"sizes computed with {type(size).__name__}")
+    function = FUNCTIONS[type(size).__name__]
+    first, *rest = (fold(part, lookup, call) for part in size.args)
+    made = reduce(lambda a, b: call(function, a, b), rest, first) if rest else call(function, first)
+    # Such as a product with a fraction in it, which Python computes as a float.
+    inexact = size.is_integer and not all(part.is_integer for part in size.args)
+    return call(round, made) if inexact else made
 
 
 @lru_cache(maxsize=1 << 14)
 def compiled(size: Size) -> Callable[[Sizes], Any]:
-    code = source(size, lambda name: f"sizes[{name!r}]")
-    return eval(f"lambda sizes: {f'round({code})' if size.is_integer else code}", {"math": math})
+    def call(function: Any, *parts: Any) -> Callable[[Sizes], Any]:
+        first, *rest = (part if callable(part) else lambda _, part=part: part for part in parts)
+        if not rest:
+            return lambda sizes: function(first(sizes))
+        return lambda sizes: function(first(sizes), rest[0](sizes))
+
+    made = fold(size, operator.itemgetter, call)
+    return made if callable(made) else lambda sizes: made
 
 
 def evaluate(size: Size, sizes: Sizes) -> Any:

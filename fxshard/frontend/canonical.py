@@ -198,6 +198,18 @@ def _index(recorder: Recorder, op: Any, a: Arguments) -> Any:
     return fresh(_slice(a["self"], len(before), chosen[0], chosen[-1] + 1))
 
 
+@rewrites("index_put")
+def _index_put(recorder: Recorder, op: Any, a: Arguments) -> Any:
+    """Writing one value under a mask."""
+    x, (mask, *others), new = a["self"], a["indices"], a["values"]
+    if others or a["accumulate"] or new.dim() or mask.dtype != torch.bool:
+        return NotImplemented
+    for ours, theirs in zip(x.shape, mask.shape):
+        private.require(ours == theirs)
+    mask = reshape(mask, [*mask.shape, *[1] * (x.dim() - mask.dim())])
+    return record(recorder, aten.where.self, mask, cast(new, x.dtype), x)
+
+
 @rewrites("to _to_copy type_as")
 def _to(recorder: Recorder, op: Any, a: Arguments) -> Any:
     x = a["self"]
@@ -294,6 +306,10 @@ def _attention_result(query: Any, key: Any, value: Any, mask: Any, *args: Any, *
 @rewrites("scaled_dot_product_attention")
 def _attention(recorder: Recorder, op: Any, a: Arguments) -> Any:
     *args, scale, grouped = a.values()
+    if args[3] is not None and args[3].dtype == torch.bool:
+        # Each call would make, and keep, its own additive mask. Made here, one serves all layers.
+        allowed = full(recorder, [], 0, args[0].dtype)
+        args[3] = record(recorder, aten.where.ScalarOther, args[3], allowed, -torch.inf)
     return record(recorder, op, *args, infer=_attention_result, scale=scale, enable_gqa=grouped)
 
 

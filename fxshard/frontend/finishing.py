@@ -9,19 +9,16 @@ import sympy
 from torch.fx import Graph, Node
 
 from fxshard.core.graph import BATCH, Trace, Value, add_node, ancestors, info, leaves
-from fxshard.core.sizes import plain, symbols
+from fxshard.core.sizes import plain, symbol, symbols
 from fxshard.frontend.guards import Guards, all_hold, needed_for
 from fxshard.frontend.recorder import Recorder
 
 
 def _names(recorder: Recorder, rows: str | None) -> dict[sympy.Symbol, sympy.Symbol]:
     """Readable symbols. The one that the inputs' first dimension came down to is the batch."""
-    known = [symbol for symbol in recorder.shapes.var_to_range if symbol.name in recorder.sizes]
-    batch = next((recorder.shapes.replace(symbol) for symbol in known if symbol.name == rows), None)
-    return {
-        symbol: sympy.Symbol(BATCH if symbol == batch else f"size_{i}", integer=True, positive=True)
-        for i, symbol in enumerate(known)
-    }
+    known = [each for each in recorder.shapes.var_to_range if each.name in recorder.sizes]
+    batch = next((recorder.shapes.replace(each) for each in known if each.name == rows), None)
+    return {each: symbol(BATCH if each == batch else f"size_{i}") for i, each in enumerate(known)}
 
 
 def finish(

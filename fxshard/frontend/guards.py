@@ -1,6 +1,5 @@
 """Decides whether a trace stands for a call, and finds the call's sizes."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,13 @@ import torch
 from torch.fx import Node
 
 from fxshard.core.graph import Trace, ancestors
-from fxshard.core.sizes import Size, source
+from fxshard.core.sizes import Size, compiled
 from fxshard.frontend.recorder import run_node
 
 
 def all_hold(conditions: Sequence[Size]) -> Callable[[dict[str, int]], bool]:
-    code = " and ".join(source(each, lambda name: f"sizes[{name!r}]") for each in conditions)
-    return eval(f"lambda sizes: {code or True}", {"math": math})
+    checks = [compiled(each) for each in conditions]
+    return lambda sizes: all(check(sizes) for check in checks)
 
 
 @dataclass(frozen=True)

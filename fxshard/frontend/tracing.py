@@ -28,6 +28,10 @@ from fxshard.frontend.traced import Traced, read, wrap
 MOST_OPAQUE_SHARE = 0.5
 
 
+class NoLoss(FxshardError):
+    """A training step was asked of a call that returns no loss."""
+
+
 @dataclass(frozen=True)
 class Call:
     """Everything that shapes a trace, besides the model."""
@@ -215,5 +219,5 @@ def _loss(result: Any) -> torch.Tensor:
     loss = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", result)
     loss = loss[0] if isinstance(loss, tuple | list) else loss
     if not isinstance(loss, torch.Tensor) or loss.dim():
-        raise FxshardError("The model returned no loss. Pass labels, or return a scalar from forward().")
+        raise NoLoss("The model returned no loss. Pass labels, or return a scalar from forward().")
     return loss

@@ -1,0 +1,123 @@
+"""`plan` and `compile`."""
+
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from fxshard.core.errors import DoesNotFit, FxshardError
+from fxshard.core.plan import Plan
+from fxshard.core.request import Request
+from fxshard.core.units import format_bytes
+from fxshard.frontend.examples import length_limit
+from fxshard.frontend.loading import describe, open_model
+from fxshard.frontend.source import Source
+from fxshard.frontend.subject import Subject, resolve, subject_of
+from fxshard.options import check_options, parse_options
+from fxshard.search.planning import make_plan
+
+if TYPE_CHECKING:
+    from fxshard.runtime.model import ShardedModel
+
+
+def plan(model: Any, *, example_inputs: Any = None, **options: Any) -> Plan:
+    """Find how to split a model: a hub name, a folder, a config or an nn.Module.
+
+    Reads no weights and needs no GPU. Raises DoesNotFit, with the closest plan, if nothing fits.
+    """
+    request = parse_options(**options)
+    return plan_for(model, open_source(model, request, weights=False), request, example_inputs)
+
+
+def compile(
+    model: Any,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    *,
+    devices: Sequence[Any] | None = None,
+    example_inputs: Any = None,
+    **options: Any,
+) -> "ShardedModel":
+    """Split a model by a plan, or by the best one for `options`. The module passed in is not changed.
+
+    In a plain process the result drives every rank, on `devices`. Under torchrun it is this process's rank.
+    """
+    from fxshard.runtime.model import sharded_model
+    from fxshard.runtime.world import join_world
+
+    saved = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
+    world = join_world(devices)
+    if saved is None:
+        request = parse_options(**world.completed(options))
+    else:
+        request = request_of(saved, options)
+    devices = world.devices_for(request.cluster.gpus)
+    source = open_source(model, request, weights=True, seed=world.shared_seed())
+    chosen = checked(saved, source) if saved else plan_for(model, source, request, example_inputs)
+    return sharded_model(source, chosen, world, devices, example_inputs)
+
+
+def open_source(model: Any, request: Request, weights: bool, seed: int = 0) -> Source:
+    work = request.workload
+    task = None if "task" in request.assumed else work.task
+    trust = request.trust_remote_code
+    return open_model(model, task=task, dtype=work.dtype, trust_remote_code=trust, weights=weights, seed=seed)
+
+
+def plan_for(model: Any, source: Source, request: Request, example_inputs: Any) -> Plan:
+    def retrace(changed: Request) -> Subject:
+        return subject_of(open_source(model, changed, weights=False), changed, example_inputs)[0]
+
+    with _collector_paused():
+        subject, request = subject_of(source, resolve(source, request, example_inputs), example_inputs)
+        limit = length_limit(source) if source.task == "causal-lm" else None
+        found = make_plan(describe(source), subject, request, retrace, limit)
+    if found.fits:
+        return found
+    worst = max(found.ranks, key=lambda rank: rank.peak_bytes - rank.limit_bytes)
+    remedies = "; or ".join(each.flags for each in found.advice)
+    raise DoesNotFit(
+        f"{source.name} does not fit: at best GPU {worst.rank} needs {format_bytes(worst.peak_bytes)} and has "
+        f"{format_bytes(worst.limit_bytes)}. It fits with {remedies}.",
+        found,
+    )
+
+
+def request_of(saved: Plan, options: dict[str, Any]) -> Request:
+    """A plan's own request. Options beside it must agree with it, and only they can allow remote code."""
+    if not isinstance(saved, Plan):
+        raise FxshardError(f"plan must be a Plan or the name of a saved one, not a {type(saved).__name__}.")
+    given = check_options(**options)
+    trust = given.pop("trust_remote_code", False)
+    planned = {name: getattr(saved, name) for name in ("gpus", "tp", "pp", "dp", "microbatches", "zero")}
+    planned |= vars(saved.request.workload)
+    for name, wanted in given.items():
+        if planned.get(name) != wanted:
+            raise FxshardError(
+                f"The plan already settles {name}. Drop that option, or make a new plan with it."
+            )
+    return replace(saved.request, trust_remote_code=trust)
+
+
+def checked(saved: Plan, source: Source) -> Plan:
+    shapes = {name: tuple(weight.shape) for name, weight in source.skeleton.named_parameters()}
+    placed = {name: placement.shape for name, placement in saved.weights.items()}
+    if describe(source).fingerprint != saved.model.fingerprint or shapes != placed:
+        raise FxshardError(
+            f"The plan was made for another model, {saved.model.name}: the names, shapes or ties of "
+            f"{source.name}'s weights differ. Make a plan for this one."
+        )
+    return saved
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes millions of objects that all stay alive, which Python would scan again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

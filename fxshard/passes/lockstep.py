@@ -1,0 +1,53 @@
+"""Makes ranks' graphs into one function of their feeds: a dict for each rank, by the graphs' keys."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+
+from fxshard.core import collectives
+from fxshard.core.graph import drop_dead
+
+Runner = Callable[..., list[tuple[Any, ...]]]
+
+
+def lockstep(graphs: Sequence[Graph], wanted: Sequence[Sequence[bool]], together: bool) -> Runner:
+    """With `together`, each graph runs up to its next collective, which becomes copies and sums.
+
+    `wanted` says which of each graph's results to compute; the others are None.
+    """
+    merged = Graph()
+    feeds = [merged.placeholder(f"feed_{rank}") for rank in range(len(graphs))]
+    new: dict[Node, Any] = {}
+
+    def advance(graph: Graph, feed: Node) -> Iterator[Node]:
+        for node in graph.nodes:
+            if node.op == "output" or (together and node.target in collectives.TOGETHER):
+                yield node
+            elif "key" not in node.meta:
+                new[node] = merged.node_copy(node, new.__getitem__)
+            elif node.meta["key"].startswith(("received", "state")):  # taken out, to be freed after use
+                new[node] = merged.call_method("pop", (feed, node.meta["key"]))
+            else:
+                new[node] = merged.call_function(operator.getitem, (feed, node.meta["key"]))
+
+    for nodes in zip(*map(advance, graphs, feeds), strict=True):
+        first = nodes[0]
+        if first.op == "output":
+            ends = [
+                [new[x] if keep else None for x, keep in zip(n.args[0], w)] for n, w in zip(nodes, wanted)
+            ]  # type: ignore[arg-type]
+            merged.output(ends)
+            continue
+        settings = merged.node_copy(first, new.__getitem__)
+        parts = [new[node.args[0]] for node in nodes]  # type: ignore[index]
+        whole = merged.call_function(collectives.TOGETHER[first.target], (parts, *settings.args[1:-1]))
+        merged.erase_node(settings)
+        for node, feed in zip(nodes, feeds):
+            new[node] = merged.call_method(
+                "to", (whole, merged.call_function(operator.getitem, (feed, "device")))
+            )
+    drop_dead(merged)
+    return GraphModule(nn.Module(), merged).forward
