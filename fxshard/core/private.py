@@ -58,6 +58,19 @@ def set_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
     module._parameters[name] = value
 
 
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Open to names that `add_module` refuses because the class has such an attribute."""
+    return module._modules
+
+
+def plain_tensors() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def set_buffer(module: torch.nn.Module, name: str, value: Any) -> None:
     module._buffers[name] = value
 

@@ -306,6 +306,8 @@ def _attention_result(query: Any, key: Any, value: Any, mask: Any, *args: Any, *
 @rewrites("scaled_dot_product_attention")
 def _attention(recorder: Recorder, op: Any, a: Arguments) -> Any:
     *args, scale, grouped = a.values()
+    for x in args[1:3] if grouped else ():
+        int(x.shape[-3])  # a guard, where the heads come from a cache
     if args[3] is not None and args[3].dtype == torch.bool:
         # Each call would make, and keep, its own additive mask. Made here, one serves all layers.
         allowed = full(recorder, [], 0, args[0].dtype)

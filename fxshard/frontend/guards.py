@@ -49,11 +49,13 @@ def needed_for(nodes: Sequence[Node], trace: Trace) -> tuple[Node, ...]:
     return tuple(sorted(ancestors([*nodes, *(node for node, _ in trace.measured.values())])))
 
 
-def match(guards: Guards, inputs: Sequence[Any], constants: dict[str, torch.Tensor]) -> dict[str, int] | None:
+def match(
+    guards: Guards, inputs: Sequence[Any], shapes: Sequence[Any], constants: dict[str, torch.Tensor]
+) -> dict[str, int] | None:
     """The value of each symbol, or None if the model would not do what was traced."""
     sizes: dict[str, int] = {}
     for leaf, dim, name in guards.slots:
-        size = inputs[leaf] if dim is None else inputs[leaf].shape[dim]
+        size = inputs[leaf] if dim is None else shapes[leaf][dim]
         if sizes.setdefault(name, size) != size:
             return None
     try:

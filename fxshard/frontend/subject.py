@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,22 +110,28 @@ def call_for(example: Example, work: Workload, device_kind: str) -> Call:
     )
 
 
+@contextmanager
+def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, was in modes.items():
+            module.training = was
+
+
 def subject_of(source: Source, request: Request, given: Any) -> tuple[Subject, Request]:
     """A model that returns no loss is budgeted for an ordinary loop, which the request then says."""
     log.info("Tracing %s", source.name)
     work = request.workload
-    modes = {module: module.training for module in source.skeleton.modules()}
-    source.skeleton.train(work.mode == "train")
-    try:
+    with in_mode(source.skeleton, work.mode == "train"):
         example = example_for(source, work, given)
         try:
             trace = _trace(source, request, example, given)
         except NoLoss:
             request = replace(request, workload=replace(work, loop="backward"))
             trace = _trace(source, request, example, given)
-    finally:
-        for module, training in modes.items():
-            module.training = training
     length = _length_of(source, example)
     decoder_input = "decoder_input_ids" if "decoder_input_ids" in example[1] else "input_ids"
     generated = work.mode == "generate" and decoder_input != "input_ids"

@@ -3,8 +3,8 @@
 import contextlib
 import random
 import traceback
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,8 @@ class Call:
     entry: str = ""  # the submodule that is called
     grad: bool = False
     autocast: tuple[str, torch.dtype] | None = None  # device kind and dtype
-    held: frozenset[int] = frozenset()  # the leaves that are cache entries on the ranks
+    # The leaves that are cache entries on the ranks, with the dimension that is cut.
+    held: Mapping[int, int | None] = field(default_factory=dict)
     loss_only: bool = False
 
 
@@ -114,6 +115,8 @@ def _inputs(recorder: Recorder, call: Call) -> tuple[list[Any], list[tuple[int, 
             continue
         spec = recorder.spec_of([size(i, dim, n) for dim, n in enumerate(example.shape)], example.dtype)
         if i in call.held:
+            if (cut := call.held[i]) is not None:
+                private.require(spec.size[cut] == example.shape[cut])
             twins.append(Traced(recorder, spec, None))
             twins[-1].stored = partial(recorder.add, f"state_{i}", (), {}, spec, role="state")
             continue
@@ -204,7 +207,14 @@ def _attempt(skeleton: nn.Module, call: Call, recorder: Recorder, opaque: set[ty
             role = "loss" if name == "loss" or call.loss_only else "output"
             role = "state" if cached and not info(node).free else role
             sources.append(("result", made.setdefault((node, role), len(made))))
-    made |= {(read(twin), f"buffer:{name}"): 0 for name, twin in buffers.items() if twin.writes}
+    stored = skeleton.state_dict().keys() if buffers else ()
+    for name, twin in buffers.items():
+        # A module may also replace a buffer. One that no checkpoint holds is a cache, made again next time.
+        now: Any = model.get_buffer(name) if name in stored else twin
+        if now is not twin and (now is None or symbolic(now.shape) != symbolic(twin.shape)):
+            raise Untraceable(f"The model changes the shape of its buffer {name} as it runs.")
+        if now is not twin or twin.writes:
+            made[read(tracing.lift(now)), f"buffer:{name}"] = 0
     rows = next((name for leaf, dim, name in slots if dim == 0), None)
     traced, guards, renamed = finish(recorder, list(made), tracing.checks, slots, rows)
     return Traces(

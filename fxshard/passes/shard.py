@@ -63,14 +63,9 @@ def shard(trace: Trace, stored: Mapping[str, Layout], ranks: int) -> Trace:
     for node in trace.graph.nodes:
         if node.op == "output":
             ends = [(low.new[x], role) for x, role in zip(node.args[0], trace.roles)]
-            kept = (WHOLE, COPIES)
             low.graph.output(
-                tuple(
-                    x if role == "state" and (isinstance(layout(x), Cut) or layout(x) in kept)
-                    else low.convert(x, WHOLE)
-                    for x, role in ends
-                )
-            )  # fmt: skip
+                tuple(x if role == "state" and _can_stay(x) else low.convert(x, WHOLE) for x, role in ends)
+            )
         elif node.op == "call_function":
             low.new[node] = _lower(low, node, [low.new[x] for x in operands(node)])
         else:
@@ -79,6 +74,12 @@ def shard(trace: Trace, stored: Mapping[str, Layout], ranks: int) -> Trace:
             if node.op == "placeholder":
                 low.new[node].meta["leaf"] = node.meta["leaf"]
     return replace(trace, graph=low.graph, measured={})
+
+
+def _can_stay(state: Node) -> bool:
+    """Whether a layout still describes a cache entry in the next call, which has other sizes."""
+    where = layout(state)
+    return isinstance(shape(state)[where.dim], int) if isinstance(where, Cut) else where is COPIES
 
 
 def _lower(low: _Lowering, node: Node, xs: list[Node]) -> Node:

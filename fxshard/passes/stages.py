@@ -33,6 +33,7 @@ class Gaps:
 class Part:
     """What one stage runs."""
 
+    start: int | None  # its first position in the graph, if it has any
     nodes: tuple[Node, ...]
     received: tuple[Node, ...]
     sent: tuple[Node, ...]
@@ -173,5 +174,8 @@ def split_stages(
         returned = [i for i, x in enumerate(ends) if stage.get(x, stage_at[-1]) == s]
         wanted = [*(x for node in own[s] for x in node.all_input_nodes), *(ends[i] for i in returned)]
         nodes = sorted([*own[s], *ancestors(x for x in wanted if x not in stage)], key=position.__getitem__)
-        parts.append(Part(tuple(nodes), tuple(crossing[s]), tuple(crossing[s + 1]), tuple(returned), again))
+        start = stage_at.index(s) if s in stage_at else None
+        parts.append(
+            Part(start, tuple(nodes), tuple(crossing[s]), tuple(crossing[s + 1]), tuple(returned), again)
+        )
     return parts

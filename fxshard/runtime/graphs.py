@@ -1,0 +1,34 @@
+"""The ranks' graphs as GraphModules that hold their weights."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from fxshard.core.private import children, set_parameter
+from fxshard.runtime.programs import Program
+
+
+def graph_module(
+    program: Program, stage: int, member: int, weights: dict[str, nn.Parameter], constant: Any
+) -> GraphModule:
+    """It has all of the rank's weights, also those that this graph does not read."""
+    made = program.graph(stage, member)
+    attributes: dict[str, Any] = {**made.callables, **weights}
+    for node in made.graph.find_nodes(op="get_attr"):
+        if node.meta["key"].startswith("constant:"):
+            attributes[node.target] = constant(program.trace.constants[node.target])
+    module = GraphModule(attributes, made.graph, "Rank")
+    for name, weight in weights.items():
+        attach(module, name, weight)
+    return module
+
+
+def attach(root: nn.Module, name: str, weight: Tensor, kind_at: Any = lambda path: nn.Module) -> None:
+    """Put a parameter at a dotted path, making the modules on the way with `kind_at(path)`."""
+    *parents, last = name.split(".")
+    for depth, part in enumerate(parents, 1):
+        if part not in children(root):
+            children(root)[part] = kind_at(".".join(parents[:depth]))()
+        root = children(root)[part]
+    set_parameter(root, last, weight)
