@@ -143,6 +143,19 @@ def expect(flag: Tensor, expected: bool, place: str) -> None:
         )
 
 
+def outline_of(x: Tensor) -> str:
+    """What a trace fixes of an input: its dtype, and which of its sizes are below 2."""
+    return f"{x.dtype} {[n if n < 2 else 'n' for n in x.shape]}"
+
+
+def require_same(found: Any, traced: Any) -> None:
+    if not (torch.equal(found, traced) if isinstance(found, Tensor) else found == traced):
+        raise FxshardError(
+            "The model would treat these inputs differently from the example that its graphs were made for "
+            f"({found} where that had {traced}). compile() traces such calls anew."
+        )
+
+
 def _generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 

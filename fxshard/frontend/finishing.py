@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from fxshard.core.graph import BATCH, Trace, Value, add_node, ancestors, info, leaves
 from fxshard.core.sizes import plain, symbol, symbols
-from fxshard.frontend.guards import Guards, all_hold, needed_for
+from fxshard.frontend.guards import Guards, needed_for
 from fxshard.frontend.recorder import Recorder
 
 
@@ -88,8 +88,8 @@ def _guards(recorder: Recorder, recording: Trace, slots: Any, spelled: dict[str,
     late = {each for each in conditions if symbols(each) & recorder.measured.keys()}
     return Guards(
         tuple(slots),
-        all_hold([each for each in dict.fromkeys(conditions) if each not in late]),
-        all_hold(list(late)),
+        tuple(each for each in dict.fromkeys(conditions) if each not in late),
+        tuple(late),
         dict(recorder.expected),
         needed_for([node for node, _ in recorder.expected], recording),
         recorder.measured,

@@ -1,6 +1,6 @@
 """Decides whether a trace stands for a call, and finds the call's sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,20 +8,15 @@ import torch
 from torch.fx import Node
 
 from fxshard.core.graph import Trace, ancestors
-from fxshard.core.sizes import Size, compiled
+from fxshard.core.sizes import Size, evaluate
 from fxshard.frontend.recorder import run_node
-
-
-def all_hold(conditions: Sequence[Size]) -> Callable[[dict[str, int]], bool]:
-    checks = [compiled(each) for each in conditions]
-    return lambda sizes: all(check(sizes) for check in checks)
 
 
 @dataclass(frozen=True)
 class Guards:
     slots: tuple[tuple[int, int | None, str], ...]  # (leaf, its dimension or None for a number, symbol)
-    on_inputs: Callable[[dict[str, int]], bool]
-    on_measured: Callable[[dict[str, int]], bool]
+    on_inputs: tuple[Size, ...]  # conditions on the sizes
+    on_measured: tuple[Size, ...]
     expected: dict[Node, Any]  # values on which the model branched
     probes: tuple[Node, ...]  # what computing those and the measured sizes takes, in order
     measured: dict[str, tuple[Node, int | None]]
@@ -49,6 +44,10 @@ def needed_for(nodes: Sequence[Node], trace: Trace) -> tuple[Node, ...]:
     return tuple(sorted(ancestors([*nodes, *(node for node, _ in trace.measured.values())])))
 
 
+def _all_hold(conditions: Sequence[Size], sizes: dict[str, int]) -> bool:
+    return all(evaluate(condition, sizes) for condition in conditions)
+
+
 def match(
     guards: Guards, inputs: Sequence[Any], shapes: Sequence[Any], constants: dict[str, torch.Tensor]
 ) -> dict[str, int] | None:
@@ -59,13 +58,17 @@ def match(
         if sizes.setdefault(name, size) != size:
             return None
     try:
-        if not guards.on_inputs(sizes):
+        if not _all_hold(guards.on_inputs, sizes):
             return None
         for node, found in compute(guards.probes, inputs, constants, sizes, guards.measured):
             if node in guards.expected:
                 wanted = guards.expected[node]
                 if not (torch.equal(found, wanted) if isinstance(found, torch.Tensor) else found == wanted):
                     return None
-        return {guards.spelled[name]: n for name, n in sizes.items()} if guards.on_measured(sizes) else None
+        return (
+            {guards.spelled[name]: n for name, n in sizes.items()}
+            if _all_hold(guards.on_measured, sizes)
+            else None
+        )
     except (RuntimeError, IndexError, ZeroDivisionError):
         return None  # an op whose own guard is still to come; tracing again reports a real fault

@@ -16,13 +16,13 @@ from fxshard.frontend.recorder import NeedsValues
 from fxshard.frontend.traced import Traced
 
 
-def prepare(model: nn.Module) -> list[tuple[str, str]]:
+def prepare(model: nn.Module, default_cache: bool) -> list[tuple[str, str]]:
     """Change a throwaway copy of the model. Returns findings on what it no longer does."""
     notes = {}
     for module in model.modules():
         config = vars(module).get("config")
-        if hasattr(config, "use_cache"):
-            config.use_cache = False  # type: ignore[union-attr]  # a cache is made only when the call asks
+        if not default_cache and hasattr(config, "use_cache"):
+            config.use_cache = False  # type: ignore[union-attr]
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False  # type: ignore[assignment]  # the plan decides
         masking = getattr(config, "mask_time_prob", 0) or getattr(config, "mask_feature_prob", 0)

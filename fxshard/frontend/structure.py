@@ -18,6 +18,27 @@ class Leaf(NamedTuple):
     cached: bool  # part of a cache
 
 
+class _NotKept(FxshardError, AttributeError):
+    pass
+
+
+class Dropped:
+    """In place of a cache that the call did not ask for. None would pass for "no context" in silence."""
+
+    HINT = "A split model keeps its cache only when asked to. Pass use_cache=True in the call that makes it."
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NotKept(self.HINT)
+
+
+def without_caches(result: Any) -> Any:
+    if type(result) is tuple:
+        return tuple(Dropped() if is_cache(each) else each for each in result)
+    for key in [key for key, each in result.items() if is_cache(each)] if isinstance(result, dict) else ():
+        result[key] = Dropped()
+    return result
+
+
 def is_cache(item: Any) -> bool:
     return not isinstance(item, type) and _is_cache_class(type(item))
 
@@ -58,7 +79,7 @@ def flatten(
         kind, fields, cached = "cache", vars(item), True
     elif dataclasses.is_dataclass(item) and not cached:
         kind, number, fields = "object", 0, vars(item)
-    elif cached or callable(item):
+    elif cached or callable(item) or cls is Dropped:
         return ("opaque", _ByIdentity(item))
     else:
         raise FxshardError(
@@ -69,6 +90,17 @@ def flatten(
         for key, each in fields.items()
     ]
     return (kind, cls, tuple(fields), tuple(parts), number)
+
+
+def leaf_names(template: Template, name: str = "") -> Iterator[str]:
+    if template[0] == "leaf":
+        yield name
+    elif template[0] == "sequence":
+        for each in template[2]:
+            yield from leaf_names(each, name)
+    elif template[0] in ("mapping", "cache", "object"):
+        for key, each in zip(template[2], template[3]):
+            yield from leaf_names(each, key if isinstance(key, str) else name)
 
 
 class _ByIdentity:

@@ -21,7 +21,7 @@ from fxshard.frontend.finishing import finish
 from fxshard.frontend.guards import Guards
 from fxshard.frontend.opaque import call_opaque
 from fxshard.frontend.recorder import Recorder, symbolic
-from fxshard.frontend.structure import Leaf, Template, flatten, rebuild
+from fxshard.frontend.structure import Leaf, Template, flatten, rebuild, without_caches
 from fxshard.frontend.traced import Traced, read, wrap
 
 # With more than this share of the weights in one untraceable module, there is little left to split.
@@ -66,14 +66,19 @@ def trace(skeleton: nn.Module, call: Call) -> Traces:
     """Where a module can't be followed it becomes an opaque call, and the trace starts again."""
     opaque: set[type] = set()
     first: Untraceable | None = None
+    # A model may compute differently without its default cache, so that is made, and dropped at the end.
+    default_cache = True
     total = sum(weight.numel() for weight in skeleton.parameters())
     while True:
         recorder = Recorder()
         try:
-            return _attempt(skeleton, call, recorder, opaque)
+            return _attempt(skeleton, call, recorder, opaque, default_cache)
         except FxshardError:
             raise
         except Exception as error:
+            if default_cache and getattr(getattr(skeleton, "config", None), "use_cache", False):
+                default_cache = False
+                continue
             modules = [skeleton.get_submodule(path) for path in recorder.modules]
             reason = str(error).strip().split("\n")[0] or type(error).__name__
             first = first or Untraceable(
@@ -172,9 +177,11 @@ def _no_host_randomness() -> Iterator[None]:
         )
 
 
-def _attempt(skeleton: nn.Module, call: Call, recorder: Recorder, opaque: set[type]) -> Traces:
+def _attempt(
+    skeleton: nn.Module, call: Call, recorder: Recorder, opaque: set[type], default_cache: bool
+) -> Traces:
     model = habits.copy_without_tensors(skeleton)
-    notes = habits.prepare(model)
+    notes = habits.prepare(model, default_cache)
     tracing = Tracing(recorder, call.grad, call.autocast is not None and call.autocast[0] == "cuda")
     twins, slots = _inputs(recorder, call)
     buffers = _install(model, recorder)
@@ -192,6 +199,8 @@ def _attempt(skeleton: nn.Module, call: Call, recorder: Recorder, opaque: set[ty
         tracing,
     ):
         result = model.get_submodule(call.entry)(*args, **kwargs)
+    if not passed and not kwargs.get("use_cache"):
+        result = without_caches(result)
     found: list[Leaf] = []
     template = flatten((_loss(result) if call.loss_only else result, passed), found, list(passed))
     made: dict[Any, int] = {}  # (node, role) -> index

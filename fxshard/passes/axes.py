@@ -59,11 +59,12 @@ class _Analysis:
         """Any rank can cut a tensor that depends on no weight, so it ties nothing together."""
         return self.dims.get(x) or [Dim(size) for size in result_shape(x)]
 
-    def gathered(self, x: Node, dim: int) -> None:
+    def gathered(self, x: Node, dim: int, times: int = 3) -> None:
+        """Inside the graph, a gather leads to split ops again, whose gradient takes an all-reduce."""
         if info(x).role == "weight":
             self.pinned.add((str(x.target), dim))
         elif x in self.dims and info(x).value and shape(x)[dim] != 1:
-            self.costs.append((self.dims[x][dim], nominal_elements(shape(x)), False))
+            self.costs.append((self.dims[x][dim], times * nominal_elements(shape(x)), False))
 
 
 def find_axes(trace: Trace) -> Axes:
@@ -72,7 +73,7 @@ def find_axes(trace: Trace) -> Axes:
         if node.op == "output":
             for x, role in zip(node.args[0], trace.roles):
                 for dim in range(len(shape(x)) if role != "state" else 0):
-                    found.gathered(x, dim)
+                    found.gathered(x, dim, 1)
         elif info(node).role == "weight":
             found.dims[node] = found.weights.setdefault(node.target, found.of(node))
         elif node.op == "call_function" and not info(node).free:
@@ -85,7 +86,7 @@ def _structural(found: _Analysis, node: Node) -> list[Dim] | None:
     x = operands(node)[0] if node.all_input_nodes else node
     if node.target is aten.reshape.default and 0 not in shape(node):
         made, lost = regroup(found.of(x), shape(node))
-        found.costs += [(factor, nominal_elements(shape(x)), False) for factor in lost]
+        found.costs += [(factor, 3 * nominal_elements(shape(x)), False) for factor in lost]
         return made
     if node.target is aten.cross_entropy_loss.default and len(shape(x)) == 2:
         return found.of(node) or [Dim(1)]  # works on cut classes, at almost no cost

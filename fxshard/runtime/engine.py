@@ -13,7 +13,7 @@ from fxshard.core.graph import BATCH, results, value
 from fxshard.core.plan import Plan
 from fxshard.core.sizes import concrete, evaluate
 from fxshard.frontend.source import Source
-from fxshard.frontend.structure import Leaf, flatten, rebuild
+from fxshard.frontend.structure import Dropped, Leaf, flatten, rebuild
 from fxshard.frontend.tracing import Call
 from fxshard.passes.layout import Cut, layout
 from fxshard.runtime import distributed, faults, in_process
@@ -116,6 +116,8 @@ class Engine:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], entry: str = "", step: bool = False) -> Any:
         """With `step`, the backward pass follows on the plan's schedule, and the loss is returned."""
+        if any(type(each) is Dropped for each in (*args, *kwargs.values())):
+            raise FxshardError(Dropped.HINT)
         leaves: list[Leaf] = []
         caches: list[Any] = []
         template = flatten((args, kwargs), leaves, caches)

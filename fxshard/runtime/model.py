@@ -48,7 +48,7 @@ class ShardedModel(nn.Module):
 
     def __init__(self, source: Source, engine: Engine, example_inputs: Any) -> None:
         nn.Module.__init__(self)
-        self._source, self._engine, self._example_inputs = source, engine, example_inputs
+        self.source, self._engine, self._example_inputs = source, engine, example_inputs
         self.training = source.skeleton.training
         self.plan: Plan = engine.plan
         norms = {path for path, module in source.skeleton.named_modules() if isinstance(module, nn.LayerNorm)}
@@ -72,7 +72,7 @@ class ShardedModel(nn.Module):
     def graphs(self) -> dict[int, GraphModule]:
         """The graphs of this process's ranks, for the plan's mode."""
         engine, work = self._engine, self.plan.request.workload
-        example = example_for(self._source, work, self._example_inputs, max(2, self.plan.dp))
+        example = example_for(self.source, work, self._example_inputs, max(2, self.plan.dp))
         with in_mode(engine.skeleton, work.mode == "train"):
             call = call_for(example, work, engine.device.type)
             program = engine.compiled(call, work.mode == "train")[1]
@@ -189,8 +189,8 @@ class ShardedModel(nn.Module):
 def _shared(name: str) -> property:
     """An attribute that lives on the model which is traced."""
     return property(
-        lambda self: getattr(transformers_model(self._source.skeleton), name),
-        lambda self, value: setattr(transformers_model(self._source.skeleton), name, value),
+        lambda self: getattr(transformers_model(self.source.skeleton), name),
+        lambda self, value: setattr(transformers_model(self.source.skeleton), name, value),
     )
 
 
@@ -213,8 +213,8 @@ class _ShardedPreTrained(ShardedModel, PreTrainedModel):  # type: ignore[misc]
             return super().__getattr__(name)
         except AttributeError:
             found = (
-                getattr(transformers_model(vars(self)["_source"].skeleton), name)
-                if "_source" in vars(self)
+                getattr(transformers_model(vars(self)["source"].skeleton), name)
+                if "source" in vars(self)
                 else None
             )
             if found is None or callable(found):

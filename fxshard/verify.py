@@ -1,0 +1,159 @@
+"""Runs the split and the unsplit model on one batch, and compares them."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxshard import api
+from fxshard.core.errors import FxshardError
+from fxshard.core.plan import Plan
+from fxshard.core.private import tree_map_only
+from fxshard.frontend.examples import example_inputs as inputs_for
+from fxshard.frontend.reference import reference_model, without_randomness
+from fxshard.frontend.structure import Leaf, flatten
+from fxshard.frontend.subject import Example, as_example
+from fxshard.runtime.model import ShardedModel
+
+log = logging.getLogger("fxshard")
+
+# In float32, as a share of a tensor's largest value. Sums in another order differ by far less.
+OUTPUT_TOLERANCE = 3e-4
+GRADIENT_TOLERANCE = 3e-3
+# In half precision the split may be this many times as far from float32 as the unsplit model is.
+ROUNDING_FACTOR = 4
+_SEQ, _NEW_TOKENS = 32, 16  # unless they were asked for
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    error: float
+    tolerance: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Verdict:
+    plan: Plan
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+
+def verify(model: Any, plan: Plan | None = None, *, example_inputs: Any = None, **options: Any) -> Verdict:
+    """Takes what `compile` takes. The unsplit model runs on the CPU, and dropout is off in both."""
+    sharded = api.compile(model, plan, example_inputs=example_inputs, **options)
+    log.info("Loading the unsplit model")
+    reference = reference_model(
+        model, sharded.source, sharded.full_state_dict, options.get("trust_remote_code", False)
+    )
+    without_randomness(sharded.source.skeleton)
+    log.info("Comparing")
+    return Verdict(sharded.plan, tuple(compare(sharded, reference, example_inputs)))
+
+
+def compare(sharded: ShardedModel, reference: nn.Module, example_inputs: Any = None) -> Iterator[Check]:
+    plan = sharded.plan
+    work = plan.request.workload
+    training = work.mode == "train"
+    batch = min(work.batch, max(plan.dp * plan.microbatches, 2))
+    seq = min(work.seq, _SEQ) if "seq" in plan.request.assumed else work.seq
+    made = example_inputs or inputs_for(sharded.source, batch=batch, seq=seq, labels=training)
+    example = as_example(made)
+    sharded.train(training)
+    reference.train(training)
+    autocast = getattr(torch, work.autocast) if work.autocast else None
+    got = _measure(sharded, example, training, None)
+    want = _measure(reference, example, training, autocast)
+    exact = want
+    if autocast or any(weight.dtype.itemsize < 4 for weight in reference.parameters()):
+        wide = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, example)
+        exact = _measure(copy.deepcopy(reference).float(), wide, training, None)
+    yield from _checks(got[0], want[0], exact[0], OUTPUT_TOLERANCE, 0)
+    if training:
+        # A gradient that is zero but for rounding, such as a key bias's, is judged against the others.
+        floor = 1e-3 * max((_largest(grad) for grad in exact[1].values()), default=0)
+        checks = list(_checks(got[1], want[1], exact[1], GRADIENT_TOLERANCE, floor))
+        worst = max(checks, key=lambda check: check.error / check.tolerance)
+        yield replace(worst, name=f"gradients of {len(checks)} weights; the worst is {worst.name}")
+    if work.mode == "generate":
+        yield _tokens(sharded, reference, example, work.beams, min(work.new_tokens, _NEW_TOKENS))
+
+
+def _measure(
+    model: Any, example: Example, training: bool, autocast: Any
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The outputs and the gradients."""
+    args, kwargs = example
+    is_split = isinstance(model, ShardedModel)
+    by_step = is_split and model.plan.request.workload.loop == "train_step"
+    model.zero_grad()
+    with (
+        torch.set_grad_enabled(training and not by_step),
+        torch.autocast("cpu", autocast, autocast is not None),
+    ):
+        result = model(*args, **kwargs)
+    leaves: list[Leaf] = []
+    flatten(result, leaves, [], "output")
+    outputs: dict[str, Tensor] = {}
+    for x, name, cached in leaves:
+        if isinstance(x, Tensor) and not cached:
+            outputs[f"{name} {len(outputs)}" if name in outputs else name] = x
+    if not training:
+        return outputs, {}
+    if by_step:
+        outputs["loss" if "loss" in outputs else next(iter(outputs))] = model.train_step(*args, **kwargs)
+    else:
+        first = outputs.get("loss", next(iter(outputs.values())))
+        (first if first.dim() == 0 else first.float().square().mean()).backward()
+    if is_split:
+        return outputs, model.full_gradients()
+    learning = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if not learning:
+        raise FxshardError("The model has no trainable weights, so it has no gradients to compare.")
+    return outputs, {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in learning.items()}
+
+
+def _largest(x: Tensor) -> float:
+    return x.detach().double().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
+
+
+def _distance(got: Tensor | None, want: Tensor, floor: float) -> float:
+    if got is None or got.shape != want.shape:
+        return math.inf
+    got, want = got.detach().cpu().double(), want.detach().double()
+    same = (got == want) | (got.isnan() & want.isnan())
+    apart = (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
+    return apart.max().item() / max(_largest(want), floor, 1e-30) if apart.numel() else 0.0
+
+
+def _checks(got: Any, want: Any, exact: Any, tolerance: float, floor: float) -> Iterator[Check]:
+    for name, value in exact.items():
+        rounding = _distance(want[name], value, floor)
+        if exact is not want:  # one number can come out close by luck
+            rounding = max(rounding, 2.0**-9) if math.isfinite(rounding) else 0
+        yield Check(name, _distance(got.get(name), value, floor), tolerance + ROUNDING_FACTOR * rounding)
+
+
+def _tokens(sharded: ShardedModel, reference: Any, example: Example, beams: int, tokens: int) -> Check:
+    inputs = {key: x for key, x in example[1].items() if key != "decoder_input_ids"}
+    settings = {
+        "do_sample": False,
+        "num_beams": beams,
+        "max_new_tokens": tokens,
+        "return_dict_in_generate": False,
+    }
+    got, want = (model.generate(*example[0], **inputs, **settings).cpu() for model in (sharded, reference))
+    wrong = (got != want).double().mean().item() if got.shape == want.shape else 1.0
+    return Check("share of tokens that differ", wrong, 0.0)
