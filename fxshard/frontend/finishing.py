@@ -21,6 +21,17 @@ def _names(recorder: Recorder, rows: str | None) -> dict[sympy.Symbol, sympy.Sym
     return {each: symbol(BATCH if each == batch else f"size_{i}") for i, each in enumerate(known)}
 
 
+def _fixed_sizes(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
+    """Expressions that the guards pin to a number, such as a count of blocks that has to be 1."""
+    found = {}
+    for guard in recorder.shapes.guards:
+        if isinstance(guard.expr, sympy.Eq):
+            constant, rest = (guard.expr.lhs - guard.expr.rhs).as_coeff_Add()
+            if not rest.is_Add and rest.is_integer and not (rest.is_Mul and rest.args[0].is_number):
+                found[rest] = -constant
+    return found
+
+
 def finish(
     recorder: Recorder,
     results: Sequence[tuple[Node, str]],
@@ -32,11 +43,16 @@ def finish(
     names = _names(recorder, rows)
     spelled = {old.name: new.name for old, new in names.items()}
 
+    fixed = _fixed_sizes(recorder)
+
     @cache
     def renamed(size: Any) -> Any:
         if not isinstance(size, sympy.Basic):
             return size
-        return plain(recorder.shapes.simplify(size).xreplace(names))
+        size = recorder.shapes.simplify(size)
+        while (simpler := sympy.sympify(size.xreplace(fixed))) != size:
+            size = simpler
+        return plain(size.xreplace(names))
 
     @cache
     def revalued(old: Value | None) -> Value | None:

@@ -61,7 +61,8 @@ class Traced(torch.Tensor):
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
-        raise NeedsValues("it replaces a tensor's data")
+        if new is not self:  # `Module.to` assigns even where it changes nothing
+            raise NeedsValues("it replaces a tensor's data")
 
 
 def wrap(recorder: Recorder, node: Node) -> Traced:

@@ -113,9 +113,8 @@ def split_rows(trace: Trace) -> Rowwise:
             if found is None or found[1] is Merge.SUM:
                 found = _estimate(build, node) or found
             if found is None:
-                raise Coupled(
-                    f"{op_name(node.target)} in {info(node).module or 'the model'} mixes a batch's rows"
-                )
+                verb = "mixes" if rule_of(node) else "may mix"
+                raise Coupled(f"{op_name(node.target)} in {info(node).module or 'the model'} {verb} its rows")
             build.new[node], build.state[node] = found
     ends, merges = [], []
     for node, role in zip(results(trace.graph), trace.roles):

@@ -74,13 +74,20 @@ def _find(node: Node) -> Rule | None:
     found = make and make(node, named(node) if isinstance(node.target, OpOverload) else {})
     if not found:
         return None
-    # A dimension of size 1 is broadcast, and is never cut.
+    # A dimension of size 1 is broadcast, and is never cut. Nor is one whose size has two spellings.
+    sides = [
+        list(zip(labels, result_shape(x), strict=True))
+        for labels, x in zip(found.operands, operands(node), strict=True)
+    ]
+    sizes: dict[Hashable, Size] = {}
+    every = (pair for side in (*sides, zip(found.result, result_shape(node))) for pair in side)
+    unclear = {label for label, size in every if size != 1 and sizes.setdefault(label, size) != size}
     return replace(
         found,
         operands=tuple(
-            tuple(None if size == 1 else label for label, size in zip(labels, result_shape(x), strict=True))
-            for labels, x in zip(found.operands, operands(node), strict=True)
+            tuple(None if n == 1 or label in unclear else label for label, n in side) for side in sides
         ),
+        result=tuple(None if label in unclear else label for label in found.result),
     )
 
 
