@@ -112,11 +112,9 @@ class _AllGather(torch.autograd.Function):
         ctx.where = dim, factors, owned(held)[dist.get_rank(group)]
         size = list(part.shape)
         size[dim + 1] = max(map(count, owned(held)))  # backends gather equal sizes only
-        padded = part.contiguous()
-        if list(part.shape) != size:
-            padded = part.new_zeros(size)
-            padded.narrow(dim + 1, 0, part.shape[dim + 1]).copy_(part)
-        parts = [torch.empty_like(padded) for _ in held]
+        parts = [part.new_empty(size) for _ in held]
+        padded = parts[dist.get_rank(group)]
+        padded.narrow(dim + 1, 0, part.shape[dim + 1]).copy_(part)
         dist.all_gather(parts, padded, group=group)
         return _joined(parts, dim, held)
 

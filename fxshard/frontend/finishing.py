@@ -1,5 +1,6 @@
 """Turns a recording into a trace: live nodes only, with sizes in terms of the fewest symbols."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -8,8 +9,8 @@ from typing import Any
 import sympy
 from torch.fx import Graph, Node
 
-from fxshard.core.graph import BATCH, Trace, Value, add_node, ancestors, info, leaves
-from fxshard.core.sizes import plain, symbol, symbols
+from fxshard.core.graph import BATCH, Trace, Value, add_node, ancestors, aten, info, leaves, operands, value
+from fxshard.core.sizes import plain, product, symbol, symbols
 from fxshard.frontend.guards import Guards, needed_for
 from fxshard.frontend.recorder import Recorder
 
@@ -29,6 +30,19 @@ def _fixed_sizes(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
             constant, rest = (guard.expr.lhs - guard.expr.rhs).as_coeff_Add()
             if not rest.is_Add and rest.is_integer and not (rest.is_Mul and rest.args[0].is_number):
                 found[rest] = -constant
+    reshapes = recorder.graph.find_nodes(op="call_function", target=aten.reshape.default)
+    for pair in {(value(operands(node)[0]), value(node)) for node in reshapes}:
+        ours, theirs = (
+            Counter(plain(recorder.shapes.simplify(sympy.sympify(n))) for n in each.shape) for each in pair
+        )
+        sides = [list((ours - theirs).elements()), list((theirs - ours).elements())]
+        for a, b in (sides, sides[::-1]):
+            unknown, known = (
+                [n for n in a if not isinstance(n, int)],
+                product(n for n in a if isinstance(n, int)),
+            )
+            if len(unknown) == 1 and all(isinstance(n, int) for n in b) and known:
+                found[unknown[0]] = sympy.Integer(product(b) // known)
     return found
 
 

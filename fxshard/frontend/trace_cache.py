@@ -21,7 +21,8 @@ from fxshard.frontend.tracing import Call, trace
 
 FORMAT = 1
 MOST_ENTRIES = 200
-_KNOWN_CODE = ("torch", "transformers", "builtins", "collections")
+_KNOWN_CODE = ("torch", "transformers", "kernels", "builtins", "collections")
+_NOT_TRACED = ("_name_or_path", "name_or_path", "generation_config")
 
 
 def cache_folder() -> Path:
@@ -70,7 +71,7 @@ def _state(item: Any, seen: dict[int, Any]) -> Any:
     if isinstance(item, list | tuple):
         return [_state(each, seen) for each in item]
     if isinstance(item, dict):
-        return [(key, _state(each, seen)) for key, each in item.items() if key != "_name_or_path"]
+        return [(key, _state(each, seen)) for key, each in item.items() if key not in _NOT_TRACED]
     if isinstance(item, set | frozenset):
         return sorted(map(repr, item))
     if id(item) in seen:

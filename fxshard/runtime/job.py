@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxshard.core.graph import ALL_ROWS, BATCH, FIRST_ROW, results, shape, value
+from fxshard.core.graph import ALL_ROWS, BATCH, FIRST_ROW, aten, results, shape, value
 from fxshard.core.plan import Plan
 from fxshard.core.sizes import concrete, evaluate
 from fxshard.passes.layout import layout, local_shape
@@ -125,7 +125,7 @@ class Collector:
                 size = (*x.shape[:dim], *self.job.factors(self.result, self.span), *x.shape[dim + 3 :])
                 self._value = torch.empty(size, dtype=x.dtype, device=self.device).flatten(dim, dim + 2)
             whole = self._value.unflatten(dim, self.job.factors(self.result, self.span))
-            whole.narrow(dim + 1, rows[0] - self.span[0], rows[1] - rows[0]).copy_(x)
+            aten.copy_(whole.narrow(dim + 1, rows[0] - self.span[0], rows[1] - rows[0]), x)
 
     def merged(self) -> Tensor:
         if isinstance(self.merge, Rows) and self._parts:

@@ -1,0 +1,155 @@
+"""What a trace must not freeze, and what it refuses."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import fxshard
+from fxshard.frontend import trace_cache
+from tests.models import assert_near, assert_same_outputs, batch, build, split
+
+
+class Between(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(4, 12), Calls(function), nn.Linear(12, 4)
+
+    def forward(self, x):
+        return self.last(self.middle(self.first(x), x))
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, hidden, x):
+        return self.function(hidden, x)
+
+
+def through_a_view(hidden, x):
+    hidden = hidden.clone()
+    row = hidden[0]
+    hidden[:, 2:5] *= 3
+    row += 1
+    return hidden + row
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+FUNCTIONS = {
+    "branch on a size": lambda h, x: h * 2 if x.shape[0] > 4 else h,
+    "branch on an input": lambda h, x: h.sin() if x.sum() > 0 else h,
+    "number from an input": lambda h, x: h * int((x > 0).sum()),
+    "branch on a weight": lambda h, x: h.sin() if h.sum() > 0 else h,
+    "writes through views": through_a_view,
+    "own backward": lambda h, x: Reversed.apply(h),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_nothing_is_frozen(name):
+    torch.manual_seed(0)
+    model = Between(FUNCTIONS[name])
+    sharded = split(model, gpus=4, tp=2, pp=2, example_inputs=(torch.ones(3, 4),))
+    for x in (torch.ones(3, 4), -torch.ones(3, 4), torch.randn(7, 4), torch.randn(1, 4)):
+        got, want = sharded(x), model(x)
+        assert_near(got, want)
+        (got.sum() + want.sum()).backward()
+    assert_near(sharded.full_gradients()["first.weight"], model.first.weight.grad)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda h, x: h * random.random(), "random"),
+        (lambda h, x: h[h.sum(1) > 0].sum(0) + h.no_such, r"middle .*test_tracing.py:\d+"),
+    ],
+)
+def test_a_refusal_names_the_cause(function, words):
+    with pytest.raises(fxshard.FxshardError, match=words):
+        fxshard.plan(Between(function), gpus=2, example_inputs=(torch.ones(3, 4),))
+
+
+def test_the_module_passed_in_is_not_changed():
+    model = build("roberta", task="classify")
+    before = {key: x.clone() for key, x in model.state_dict().items()}
+    sharded = split(model, gpus=2, tp=2, mode="train").train()
+    sharded.train_step(**batch("roberta", labels=True, task="classify"))
+    torch.optim.SGD(sharded.parameters(), lr=1).step()
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert not model.training and model.config.problem_type is None
+
+
+def test_a_change_to_the_config_is_followed():
+    model, inputs = build("gpt2", task="classify"), batch("gpt2")
+    sharded = split(model, gpus=2, tp=2)
+    for token in (0, int(inputs["input_ids"][0, -1])):
+        sharded.config.pad_token_id = model.config.pad_token_id = token
+        assert_same_outputs(sharded, model, inputs)
+
+
+@pytest.fixture
+def traces(monkeypatch, tmp_path):
+    """The calls that missed the cache."""
+    monkeypatch.setenv("FXSHARD_CACHE", str(tmp_path))
+    calls, trace = [], trace_cache.trace
+    monkeypatch.setattr(trace_cache, "trace", lambda *args: calls.append(args) or trace(*args))
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["t5", "wav2vec2", "mixtral"])
+def test_a_cached_trace_gives_the_same_plan(traces, kind):
+    first, again = (fxshard.plan(build(kind), gpus=4, tp=2, pp=2, mode="train", seq=16) for _ in range(2))
+    assert first == again and len(traces) == 1
+
+
+def test_the_cache_is_keyed_by_what_shapes_the_trace(traces):
+    changed, hooked = build("llama"), build("llama")
+    changed.model.layers[1].self_attn.scaling = 0.5
+    hooked.lm_head.register_forward_hook(lambda module, args, result: result * 2)
+    for model, options in [
+        (build("llama"), {}),
+        (changed, {}),
+        (hooked, {}),
+        (hooked, {}),
+        (changed, {"dtype": "bf16"}),
+        (changed, {"mode": "train"}),
+    ]:
+        fxshard.plan(model, gpus=1, seq=16, **options)
+    fxshard.plan(changed, gpus=2, seq=16, batch=3)
+    assert len(traces) == 6
+
+
+def test_the_cache_holds_json_and_survives_damage(traces, tmp_path):
+    want = fxshard.plan(build("llama"), gpus=2, seq=16)
+    (entry,) = tmp_path.iterdir()
+    text = entry.read_text()
+    assert json.loads(text.partition("\n")[2])["nodes"]
+    for damaged in ("", text[: len(text) // 2], text.replace("101", "102")):
+        entry.write_text(damaged)
+        assert fxshard.plan(build("llama"), gpus=2, seq=16) == want
+    assert len(traces) == 4
+
+
+def test_entries_are_whole_while_others_write_them(traces, tmp_path):
+    fxshard.plan(build("llama"), gpus=2, seq=16)
+    (entry,) = tmp_path.iterdir()
+    text = entry.read_text()
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(
+            lambda _: trace_cache.write_text(entry, text, "trace") or entry.read_text(), range(40)
+        )
+    assert set(found) == {text}

@@ -1,0 +1,229 @@
+"""Real architectures in one process: the unsplit model's numbers, from weights that are really split."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fxshard
+from fxshard.core.private import FakeTensorMode
+from fxshard.core.ranges import merged
+from fxshard.frontend.loading import open_model
+from fxshard.runtime.model import sharded_model
+from fxshard.runtime.world import World
+from tests.models import (
+    SPECS,
+    assert_near,
+    assert_same_gradients,
+    assert_same_outputs,
+    batch,
+    build,
+    collectives,
+    fullest_share,
+    split,
+)
+
+
+@pytest.mark.parametrize("kind", SPECS)
+def test_outputs_and_gradients(kind):
+    model = build(kind)
+    sharded = split(model, gpus=8, tp=4, pp=2, microbatches=2, mode="train", objective="memory")
+    assert_same_outputs(sharded.eval(), model, batch(kind))
+    assert_same_gradients(sharded, model, batch(kind, 3, labels=True))
+    assert fullest_share(sharded, model) < (0.35 if kind != "resnet" else 0.7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "per_layer"),
+    [
+        ("llama", 2),
+        ("phi3", 2),
+        ("gpt2", 2),
+        ("bloom", 2),
+        ("mixtral", 2),
+        ("gptj", 1),
+        ("falcon", 1),
+        ("gpt_neox", 1),
+    ],
+)
+def test_collectives_are_those_of_a_hand_written_split(kind, per_layer):
+    """Fused projections too: a gather inside a block would show."""
+    found = collectives(split(build(kind), gpus=3, tp=3).graphs[0])
+    assert found[1:] == ["all_reduce"] * 2 * per_layer + ["all_gather"]
+
+
+@pytest.mark.parametrize(("heads", "ranks"), [(14, 4), (7, 2), (16, 10)])
+def test_heads_that_do_not_divide(heads, ranks):
+    model = build("llama", hidden_size=4 * heads, num_attention_heads=heads, num_key_value_heads=heads)
+    sharded = split(model, gpus=ranks, tp=ranks)
+    assert_same_outputs(sharded, model, batch("llama"))
+    shares = [
+        len(graph.get_parameter("model.layers.0.self_attn.q_proj.weight")) / 4
+        for graph in sharded.graphs.values()
+    ]
+    assert sum(shares) == heads and set(shares) == {heads // ranks, heads // ranks + 1}
+    (finding,) = (each for each in sharded.plan.findings if each.kind == "uneven-heads")
+    assert f"{heads} heads on {ranks} GPUs" in finding.message and "longer" in finding.message
+
+
+def test_more_ranks_than_key_heads():
+    model = build("llama")
+    sharded = split(model, gpus=4, tp=4, mode="train")
+    assert [
+        len(g.get_parameter("model.layers.0.self_attn.k_proj.weight")) for g in sharded.graphs.values()
+    ] == [8] * 4
+    assert_same_gradients(sharded, model, batch("llama", labels=True), ordinary=True)
+    assert sum(weight.numel() for weight in sharded.parameters()) == model.num_parameters()
+    plans = (fxshard.plan(model, gpus=tp, tp=tp, mode="generate", seq=16) for tp in (2, 4))
+    two, four = (sum(rank.memory.kv_cache for rank in plan.ranks) for plan in plans)
+    assert four == 2 * two
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_an_odd_vocabulary_shows_no_padding(ranks):
+    model, ids = build("gpt2"), torch.tensor([[0, 50, 51, 100], [33, 34, 67, 68]])
+    sharded = split(model, gpus=ranks, tp=ranks)
+    assert sharded.plan.weights["transformer.wte.weight"].dim == 0
+    assert_same_outputs(sharded, model, {"input_ids": ids})
+    with pytest.raises(IndexError):
+        sharded(input_ids=ids + 1)
+
+
+def test_lengths_change():
+    model = build("t5")
+    sharded = split(model, gpus=6, tp=2, pp=3, microbatches=2)
+    for shape in [(4, 8), (4, 13), (3, 5), (1, 2), (2, 1)]:
+        assert_same_outputs(sharded, model, batch("t5", *shape))
+    assert sharded._engine.programs.traced == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "stages", "name"), [("gpt2", 2, "transformer.wte.weight"), ("bart", 3, "model.shared.weight")]
+)
+def test_tied_weights_on_several_stages_stay_equal(kind, stages, name):
+    model = build(kind)
+    sharded = split(model, gpus=stages, pp=stages, mode="train")
+    holders = [sharded.graphs[stage] for stage in set(sharded.plan.weights[name].stages)]
+    assert len(holders) > 1
+    for rank, graph in sharded.graphs.items():
+        held = sum(weight.nbytes for weight in graph.parameters())
+        assert held <= sharded.plan.ranks[rank].memory.weights <= held + 1024
+    reference = assert_same_gradients(sharded, model, batch(kind, labels=True))
+    for each in (sharded, reference):
+        torch.optim.SGD(each.parameters(), lr=0.1, fused=True).step()
+    assert_same_outputs(sharded.eval(), reference.eval(), batch(kind))
+    assert all(torch.equal(graph.get_parameter(name), holders[0].get_parameter(name)) for graph in holders)
+
+
+def test_equal_but_untied_tables_stay_untied():
+    model = build("llama")
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    assert_same_gradients(split(model, gpus=2, pp=2, mode="train"), model, batch("llama", labels=True))
+
+
+@pytest.mark.parametrize(("width", "dim"), [(72, 0), (768, 1)], ids=["across", "inside"])
+def test_experts_are_split_by_cost_and_routing_is_not_frozen(width, dim):
+    model = build("mixtral", intermediate_size=width)
+    sharded = split(model, gpus=3, tp=3, mode="train")
+    assert sharded.plan.weights["model.layers.0.mlp.experts.gate_up_proj"].dim == dim
+    for token in (5, 77):
+        assert_same_outputs(sharded, model, {"input_ids": torch.tensor([[token]])})
+    assert_same_gradients(sharded, model, batch("mixtral", labels=True))
+
+
+def test_the_balancing_loss_is_exact_undivided_and_declared_otherwise():
+    model, inputs = (
+        build("mixtral", output_router_logits=True, router_aux_loss_coef=0.1),
+        batch("mixtral", labels=True),
+    )
+    assert_same_gradients(split(model, gpus=2, tp=2, microbatches=1, mode="train"), model, inputs)
+    sharded = split(model, gpus=2, pp=2, microbatches=2, mode="train").train()
+    assert "balancing-loss" in {finding.kind for finding in sharded.plan.findings}
+    with pytest.warns(fxshard.FxshardWarning, match="balancing"):
+        loss = sharded.train_step(**inputs)
+    whole, halves = model(**inputs), [model(**{k: x[i : i + 2] for k, x in inputs.items()}) for i in (0, 2)]
+    assert_near(loss, whole.loss + 0.1 * (sum(half.aux_loss for half in halves) / 2 - whole.aux_loss))
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 40), st.integers(1, 5), st.integers(1, 4))
+def test_any_head_count_width_and_layout(key_heads, group, width, tp, pp):
+    heads = key_heads * group
+    model = build(
+        "llama",
+        hidden_size=4 * heads,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        intermediate_size=width,
+    )
+    assert_same_gradients(
+        split(model, gpus=tp * pp, tp=tp, pp=pp, mode="train"), model, batch("llama", labels=True)
+    )
+
+
+@settings(max_examples=8)
+@given(st.sampled_from(["gpt2", "llama", "t5"]), st.randoms())
+def test_any_placement_gives_the_right_numbers(kind, rng):
+    """Cuts that no search would choose: any dimension, overlaps, and stages out of order."""
+    model = build(kind)
+    plan, weights = fxshard.plan(model, gpus=6, tp=2, pp=3, mode="train", seq=16), {}
+    for name, placement in plan.weights.items():
+        dim = rng.randrange(len(placement.shape))
+        size = placement.shape[dim]
+        low, high = sorted(rng.randint(0, size) for _ in range(2))
+        stages = tuple(rng.randrange(3) if rng.random() < 0.1 else s for s in placement.stages)
+        weights[name] = replace(
+            placement, stages=stages, dim=dim, ranges=(merged([(0, high)]), merged([(low, size)]))
+        )
+    assert_same_gradients(split(model, replace(plan, weights=weights)), model, batch(kind, labels=True))
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5", "deberta-v2"])
+def test_no_op_mixes_devices(kind):
+    """Fake tensors claim to be on CUDA devices, and raise where an op's operands are on two."""
+    model, inputs = build(kind), batch(kind)
+    plan = fxshard.plan(model, gpus=8, tp=2, pp=2, dp=2, microbatches=2, seq=16)
+    source = open_model(model, task=None, dtype=None, trust_remote_code=False, weights=True)
+    sharded = sharded_model(source, plan, World(None), dict.fromkeys(range(8), torch.device("cpu")), None)
+    engine, calls = sharded._engine, []
+    execute, engine._execute = engine._execute, lambda job, step: calls.append(job) or execute(job, step)
+    with torch.no_grad():
+        want = sharded(**inputs).logits
+        with FakeTensorMode():
+
+            def on(device, x):
+                return torch.empty(x.shape, dtype=x.dtype, device=device)
+
+            devices = {rank: torch.device("cuda", rank) for rank in range(8)}
+            weights = {
+                r: {name: on(devices[r], x) for name, x in own.items()} for r, own in calls[0].weights.items()
+            }
+            given_inputs = [on("cpu", x) for x in calls[0].inputs]
+            job = replace(
+                calls[0],
+                devices=devices,
+                weights=weights,
+                inputs=given_inputs,
+                constant=lambda x, d: on(d, x),
+                _feeds={},
+            )
+            logits = execute(job, False)[0]
+    assert (logits.device, logits.shape) == (devices[0], want.shape)
+
+
+def test_a_rank_graph_runs_under_torch_compile():
+    model, inputs = build("llama"), batch("llama")
+    graph = split(model, gpus=1).graphs[0]
+    feed = {
+        "device": torch.device("cpu"),
+        "size:batch": 4,
+        "input:0": inputs["input_ids"],
+        "input:1": inputs["attention_mask"],
+    }
+    args = [feed.get(node.meta["key"], 9) for node in graph.graph.find_nodes(op="placeholder")]
+    with torch.no_grad():
+        assert_near(
+            torch.compile(graph, backend="aot_eager", fullgraph=True)(*args)[0], model(**inputs).logits
+        )
