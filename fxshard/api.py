@@ -48,14 +48,11 @@ def compile(
 
     saved = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
     world = join_world(devices)
-    if saved is None:
-        request = parse_options(**world.completed(options))
-    else:
-        request = request_of(saved, options)
-    devices = world.devices_for(request.cluster.gpus)
+    request = parse_options(**world.completed(options)) if saved is None else request_of(saved, options)
+    placed = world.devices_for(request.cluster.gpus)
     source = open_source(model, request, weights=True, seed=world.shared_seed())
     chosen = checked(saved, source) if saved else plan_for(model, source, request, example_inputs)
-    return sharded_model(source, chosen, world, devices, example_inputs)
+    return sharded_model(source, chosen, world, placed, example_inputs)
 
 
 def open_source(model: Any, request: Request, weights: bool, seed: int = 0) -> Source:
@@ -78,7 +75,8 @@ def plan_for(model: Any, source: Source, request: Request, example_inputs: Any) 
     worst = max(found.ranks, key=lambda rank: rank.peak_bytes - rank.limit_bytes)
     remedies = "; or ".join(each.flags for each in found.advice)
     raise DoesNotFit(
-        f"{source.name} does not fit: at best GPU {worst.rank} needs {format_bytes(worst.peak_bytes)} and has "
+        f"{source.name} does not fit: at best GPU {worst.rank} needs {format_bytes(worst.peak_bytes)} "
+        "and has "
         f"{format_bytes(worst.limit_bytes)}. It fits with {remedies}.",
         found,
     )

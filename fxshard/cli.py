@@ -1,5 +1,7 @@
 """The command line. Whatever needs torch is imported inside a command, after its options are checked."""
 
+import atexit
+import gc
 import inspect
 import io
 import sys
@@ -213,6 +215,11 @@ def main(args: list[str] | None = None) -> None:
     """Always ends in SystemExit. A crash has its own status, so that it cannot pass for a verdict."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not exist in the terminal's encoding
+    if args is None and sys.argv[1:2] == ["plan"]:
+        # Nearly all that imports and planning allocate lives until the process ends, so looking for
+        # garbage, then or on the way out, only costs seconds.
+        gc.disable()
+        atexit.register(gc.freeze)
     try:
         app(args, prog_name="fxshard")
     except DoesNotFit as error:

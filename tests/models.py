@@ -32,17 +32,38 @@ SPECS = {
     "gpt_neox": ("causal-lm", _USUAL),
     "bloom": ("causal-lm", _IDS | {"hidden_size": 48, "n_head": 6, "n_layer": 2}),
     "falcon": ("causal-lm", _IDS | {"hidden_size": 56, "num_attention_heads": 7, "num_hidden_layers": 2}),
-    "mixtral": ("causal-lm", _USUAL | {"num_key_value_heads": 2, "num_local_experts": 6, "intermediate_size": 72}),
+    "mixtral": (
+        "causal-lm",
+        _USUAL | {"num_key_value_heads": 2, "num_local_experts": 6, "intermediate_size": 72},
+    ),
     "mamba": ("causal-lm", _IDS | {"hidden_size": 24, "num_hidden_layers": 2, "state_size": 4}),
-    "t5": ("seq2seq", _IDS | {"d_model": 48, "num_heads": 6, "d_kv": 8, "d_ff": 70, "num_layers": 2, "decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"}),
+    "t5": (
+        "seq2seq",
+        _IDS
+        | {
+            "d_model": 48,
+            "num_heads": 6,
+            "d_kv": 8,
+            "d_ff": 70,
+            "num_layers": 2,
+            "decoder_start_token_id": 0,
+            "feed_forward_proj": "gated-gelu",
+        },
+    ),
     "bart": ("seq2seq", _IDS | _SIDES | {"d_model": 48, "max_position_embeddings": 40}),
     "roberta": ("masked-lm", _BERT),
     "deberta": ("classify", _DEBERTA),
     "deberta-v2": ("classify", _DEBERTA | {"position_buckets": 8}),
-    "wav2vec2": ("ctc", _USUAL | {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}),
+    "wav2vec2": (
+        "ctc",
+        _USUAL | {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
+    ),
     "vit": ("image", _USUAL | {"image_size": 16, "patch_size": 8}),
-    "resnet": ("image", {"embedding_size": 6, "hidden_sizes": [8, 12], "depths": [1, 1], "layer_type": "basic"}),
-}  # fmt: skip
+    "resnet": (
+        "image",
+        {"embedding_size": 6, "hidden_sizes": [8, 12], "depths": [1, 1], "layer_type": "basic"},
+    ),
+}
 
 
 def build(kind, task=None, quiet=True, **changes):

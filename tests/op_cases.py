@@ -37,7 +37,11 @@ CASES = {
     "unfold": (lambda a: a.unfold(1, 2, 1) * 2, [(6, 4)], "g"),
     "layer_norm": (lambda a, w, b: F.layer_norm(a, (4,), w, b), [(6, 4), (4,), (4,)], "g"),
     "group_norm": (lambda a, w: F.group_norm(a, 2, w), [(6, 4, 3), (4,)], "g"),
-    "batch_norm": (lambda a, m, w: F.batch_norm(a, m.detach(), m.detach().exp(), w), [(2, 6, 3), (6,), (6,)], "g"),
+    "batch_norm": (
+        lambda a, m, w: F.batch_norm(a, m.detach(), m.detach().exp(), w),
+        [(2, 6, 3), (6,), (6,)],
+        "g",
+    ),
     "pooling": (lambda a: F.max_pool2d(a, 2), [(2, 6, 4, 4)], "g"),
     "sum": (lambda a: a.sum(0), [(6, 4)], "r"),
     "mean": (lambda a: a * a.pow(2).mean(0, keepdim=True).rsqrt(), [(6, 4)], "rg"),
@@ -48,18 +52,34 @@ CASES = {
     "complex": (lambda a: torch.view_as_real(torch.view_as_complex(a) * 2j), [(6, 4, 2)], "g"),
     "embedding rows": (lambda w: F.embedding(IDS, w, padding_idx=3), [(6, 4)], "r"),
     "embedding columns": (lambda w: F.embedding(IDS, w), [(7, 6)], "g"),
-    "linear pair": (lambda x, u, b, d, c: F.linear(F.linear(x, u, b).tanh(), d, c), [(3, 4), (6, 4), (6,), (5, 6), (5,)], "r"),
+    "linear pair": (
+        lambda x, u, b, d, c: F.linear(F.linear(x, u, b).tanh(), d, c),
+        [(3, 4), (6, 4), (6,), (5, 6), (5,)],
+        "r",
+    ),
     "sums that meet": (lambda x, a, b, r: r + x @ a * 2 + x @ b, [(3, 6), (6, 4), (6, 4), (3, 4)], None),
     "addmm": (lambda b, x, w: torch.addmm(b, x, w, beta=0.5), [(4,), (3, 6), (6, 4)], "r"),
     "baddbmm": (lambda b, x, w: torch.baddbmm(b, x, w), [(6, 1, 4), (6, 3, 2), (6, 2, 4)], "g"),
     "einsum": (lambda a, b: torch.einsum("...ij,jk->...ik", a, b), [(2, 3, 6), (6, 4)], "r"),
-    "convolution pair": (lambda x, a, b: F.conv1d(F.conv1d(x, a).tanh(), b), [(2, 3, 7), (6, 3, 2), (4, 6, 2)], "r"),
+    "convolution pair": (
+        lambda x, a, b: F.conv1d(F.conv1d(x, a).tanh(), b),
+        [(2, 3, 7), (6, 3, 2), (4, 6, 2)],
+        "r",
+    ),
     "depthwise": (lambda x, w, b: F.conv1d(x, w, b, groups=6), [(2, 6, 7), (6, 1, 2), (6,)], "g"),
-    "attention": (lambda q, k, m: F.scaled_dot_product_attention(q, k, k, m), [(2, 6, 3, 4), (2, 6, 3, 4), (1, 6, 3, 3)], "g"),
-    "grouped attention": (lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True), [(1, 6, 3, 4), (1, 2, 3, 4)], "g"),
+    "attention": (
+        lambda q, k, m: F.scaled_dot_product_attention(q, k, k, m),
+        [(2, 6, 3, 4), (2, 6, 3, 4), (1, 6, 3, 3)],
+        "g",
+    ),
+    "grouped attention": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True),
+        [(1, 6, 3, 4), (1, 2, 3, 4)],
+        "g",
+    ),
     "cross_entropy": (lambda a: F.cross_entropy(a, torch.tensor([0, 5, -100, 3])), [(4, 6)], "g"),
     "no rule": (lambda a: torch.linalg.matrix_exp(a[:4] / 4), [(6, 4)], "g"),
-}  # fmt: skip
+}
 
 
 class Case(nn.Module):

@@ -113,7 +113,13 @@ def leaves(arg: Any) -> Iterator[Any]:
 
 def operands(node: Node) -> list[Node]:
     """Tensor arguments in order, with repeats. Keyword arguments never hold one."""
-    return [leaf for leaf in leaves(node.args) if isinstance(leaf, Node)]
+    found = []
+    for arg in node.args:
+        if isinstance(arg, Node):
+            found.append(arg)
+        elif isinstance(arg, list | tuple):
+            found += [item for item in arg if isinstance(item, Node)]
+    return found
 
 
 def results(graph: Graph) -> tuple[Node, ...]:

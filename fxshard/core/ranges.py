@@ -39,7 +39,8 @@ def tiled(ranges: Ranges, period: int, times: int) -> Ranges:
 
 def positions(wanted: Ranges, held: Ranges) -> Ranges:
     """Where `wanted` lies in a tensor that holds the ranges `held` side by side."""
-    found, offset = [], 0
+    found: list[tuple[int, int]] = []
+    offset = 0
     for start, stop in held:
         found += moved(common(wanted, ((start, stop),)), shift=offset - start)
         offset += stop - start

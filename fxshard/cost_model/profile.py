@@ -87,7 +87,7 @@ def profile_of(trace: Trace, ranks: int, trainable: set[str], gpu: Gpu) -> Profi
     position = {node: i for i, node in enumerate(nodes)}
     amounts = {name: Amounts(ranks) for name in _AMOUNTS}
     flags: dict[str, list[int]] = {name: [] for name in _FLAGS}
-    root, last_use, products = list(range(len(nodes))), list(range(len(nodes))), [0] * len(nodes)
+    root, last_use, products = list(range(len(nodes))), list(range(len(nodes))), [0.0] * len(nodes)
     edges, keeps, holds = [], [], []
     for i, node in enumerate(nodes):
         about, xs = info(node), node.all_input_nodes
@@ -135,8 +135,8 @@ def profile_of(trace: Trace, ranks: int, trainable: set[str], gpu: Gpu) -> Profi
     }
     region = np.array([regions.get(node, -1) for node in nodes])
     return Profile(
-        trace, ranks, gaps, np.array(blocks, int), np.array(block), region, np.array(root), np.array(last_use),
-        marks, pairs(edges), pairs(keeps), pairs(holds), amounts, np.array(products),
+        trace, ranks, gaps, np.array(blocks, int), np.array(block), region, np.array(root),
+        np.array(last_use), marks, pairs(edges), pairs(keeps), pairs(holds), amounts, np.array(products),
     )  # fmt: skip
 
 
@@ -164,7 +164,7 @@ def _read_in_full(node: Node, i: int, amounts: dict[str, Amounts], flags: dict[s
         flags["lookup"].append(i)
         return []
     if node.target is ops.expert_linear:  # a token reads only its own experts
-        x, experts, weight = operands(node)
+        _x, experts, weight = operands(node)
         each = (*shape(experts), *shape(weight)[1:]), value(weight).dtype.itemsize
         amounts["routed"].add(i, each, layout(weight))
     return node.all_input_nodes

@@ -4,7 +4,8 @@ Tables are [first segment, last segment, rank]. The search makes them for all pl
 plan's figures come from the same code, with its stages as the segments.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fxshard.cost_model.loads import Loads, alive
 from fxshard.cost_model.profile import Array, Profile, summed_at
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Holdings:
     """The weights. Arrays of bytes are [weight, rank]."""
 
@@ -59,6 +60,8 @@ class Segments:
 
     def total(self, amounts: Array) -> Array:
         sums = np.add.reduceat(amounts, self.starts, 0)
+        if not sums.any():
+            return np.broadcast_to(0.0, (self.count, *sums.shape))
         upto = np.cumsum(sums, 0)
         return upto[None] - (upto - sums)[:, None]
 
@@ -85,6 +88,8 @@ class Segments:
     def _boxes(self, low: Array, high: Array, end: Array, amounts: Array) -> Array:
         """Each amount, for the runs that start from `low` to `high` and end at `end` or later."""
         n = self.count
+        if not amounts.any():
+            return np.broadcast_to(0.0, (n, n, amounts.shape[1]))
         changes = summed_at(low * n + end, amounts, n * n + n) - summed_at(
             (high + 1) * n + end, amounts, n * n + n
         )
@@ -133,21 +138,12 @@ def _activations(profile: Profile, loads: Loads, segments: Segments, again: Arra
     return kept, segments.highest(before + within[None])
 
 
-def spans_of(
-    profile: Profile,
-    loads: Loads,
-    held: Holdings,
-    starts: Array,
-    recomputed: Array,
-    dp: int,
-    ranks: Any = slice(None),
-) -> Spans:
-    """`starts` are the segments' first positions, and `recomputed` is a flag for each block."""
-    loads = Loads(**{k: v[:, ranks] if isinstance(v, np.ndarray) else v for k, v in vars(loads).items()})
-    n = len(profile.root)
-    segments = Segments(starts, n)
-    again = recomputed[profile.block] & (profile.region >= 0)
-    kept, peak = _activations(profile, loads, segments, again)
+@lru_cache(maxsize=16)
+def _weight_tables(
+    held: Holdings, starts: tuple[int, ...], positions: int, dp: int, rank: int | None
+) -> dict[str, Array]:
+    """These are the same for every size of microbatch, and whatever is recomputed."""
+    segments, ranks = Segments(np.array(starts), positions), _columns(rank)
     gradient = held.gradient[:, ranks]
     weight, position = segments.firsts(held.uses)
     segment = segments.of[position]
@@ -160,7 +156,37 @@ def spans_of(
     tied = np.maximum(segments.using(held.uses, extra) - segments.containing(first, last, extra), 0)
     largest = np.zeros((segments.count, gradient.shape[1]))
     np.maximum.at(largest, segment, gradient[weight])
-    gradients, ends = segments.using(held.uses, gradient), np.append(starts[1:], n)
+    gradients = segments.using(held.uses, gradient)
+    return {
+        "weights": segments.using(held.uses, held.nbytes[:, ranks]) + held.constants,
+        "gradients": gradients,
+        "largest_gradient": segments.highest(largest[None]),
+        "overlap": segments.using(held.uses, held.overlap[:, ranks]),
+        "synced": gradients * ring_share(dp) + tied,
+        "tied": tied,
+    }
+
+
+def _columns(rank: int | None) -> slice:
+    return slice(None) if rank is None else slice(rank, rank + 1)
+
+
+def spans_of(
+    profile: Profile,
+    loads: Loads,
+    held: Holdings,
+    starts: Array,
+    recomputed: Array,
+    dp: int,
+    rank: int | None = None,
+) -> Spans:
+    """For one rank or for all. `starts` are the segments' first positions; `recomputed` flags blocks."""
+    ranks, n = _columns(rank), len(profile.root)
+    columns: Any = {name: v[:, ranks] for name, v in vars(loads).items() if isinstance(v, np.ndarray)}
+    loads = replace(loads, **columns)
+    segments, ends = Segments(starts, n), np.append(starts[1:], n)
+    again = recomputed[profile.block] & (profile.region >= 0)
+    kept, peak = _activations(profile, loads, segments, again)
 
     def at_start(amounts: Array) -> Array:
         return np.broadcast_to(amounts[starts][:, None], kept.shape)
@@ -169,12 +195,7 @@ def spans_of(
         return np.broadcast_to(amounts[ends][None], kept.shape)
 
     return Spans(
-        weights=segments.using(held.uses, held.nbytes[:, ranks]) + held.constants,
-        gradients=gradients,
-        largest_gradient=segments.highest(largest[None]),
-        overlap=segments.using(held.uses, held.overlap[:, ranks]),
-        synced=gradients * ring_share(dp) + tied,
-        tied=tied,
+        **_weight_tables(held, tuple(starts), n, dp, rank),
         cache=segments.total(loads.cache),
         kept=kept,
         peak=peak,

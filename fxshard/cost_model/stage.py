@@ -72,6 +72,11 @@ def optimizer_bytes(setting: Setting, gradients: Array, largest: Array) -> tuple
     return own * _STATE[name], np.minimum(2 * largest if name == "adamw" else largest, 2 * own)
 
 
+def optimizer_seconds(setting: Setting, gradients: Array) -> Array:
+    passes = _PASSES[setting.request.workload.optimizer] / (setting.dp if setting.zero else 1)
+    return gradients * passes / setting.request.cluster.gpu.memory_bytes_per_s
+
+
 def stage_costs(setting: Setting, spans: Spans, totals: Totals, stage: int) -> StageCosts:
     request, tp, pp, dp, m = setting.request, setting.tp, setting.pp, setting.dp, setting.microbatches
     work, cluster, gpu = request.workload, request.cluster, request.cluster.gpu
@@ -122,7 +127,7 @@ def stage_costs(setting: Setting, spans: Spans, totals: Totals, stage: int) -> S
             replicas.seconds(among_replicas, 2 * (dp - 1) * buckets)
             + farthest.seconds(spans.tied, 0)
             + link_among(cluster, tp, 1).seconds(in_group, 0)
-            + spans.gradients / (dp if setting.zero else 1) * _PASSES[work.optimizer] / gpu.memory_bytes_per_s
+            + optimizer_seconds(setting, spans.gradients)
         )
     if returns:
         own = spans.outputs * m * totals.passes

@@ -51,9 +51,8 @@ def guard_graph(traces: Traces, call: Call) -> tuple[Graph, dict[str, Tensor]]:
         require(local(condition), True)
     for node in guards.probes:
         if node.op == "call_function":
-            new[node] = graph.call_function(
-                node.target, tuple(local(node.args)), {k: local(v) for k, v in node.kwargs.items()}
-            )  # type: ignore[arg-type]
+            kwargs = {key: local(arg) for key, arg in node.kwargs.items()}
+            new[node] = graph.create_node(node.op, node.target, tuple(local(node.args)), kwargs)
         else:
             target = str(node.target)
             new[node] = (

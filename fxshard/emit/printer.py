@@ -79,4 +79,5 @@ def function_source(name: str, graph: Graph, reads_tensors: bool = True) -> str:
 
 
 def inputs_source(graph: Graph) -> str:
-    return f"# What each argument after the tensors is.\nINPUTS = {[n.meta['key'] for n in graph.nodes if n.op == 'placeholder']!r}\n"
+    keys = [node.meta["key"] for node in graph.nodes if node.op == "placeholder"]
+    return f"# What each argument after the tensors is.\nINPUTS = {keys!r}\n"

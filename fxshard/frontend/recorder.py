@@ -173,8 +173,8 @@ class Recorder:
         """A size that follows from the inputs' values."""
         size = self.symbol(example)
         if isinstance(size, int):
-            probe = (aten.sym_size.int, (node, dim)) if dim is not None else (aten.item.default, (node,))
-            self.expected.append((self.add(*probe, {}, None, free=True), size))
+            op, args = (aten.item.default, [node]) if dim is None else (aten.sym_size.int, [node, dim])
+            self.expected.append((self.add(op, args, {}, None, free=True), size))
         else:
             self.measured[private.expression(size).name] = (node, dim)
         return size

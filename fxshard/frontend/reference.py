@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ def reference_model(
 ) -> nn.Module:
     """On the CPU. transformers loads it by itself, so that a fault in our loading shows too."""
     if isinstance(model, str | os.PathLike):
-        location, cls = locate(model), type(source.skeleton)
+        location, cls = locate(model if isinstance(model, str) else Path(model)), type(source.skeleton)
         skeleton: Any = source.skeleton
         where = location.name if location.revision else location.config.parent
         settings = {

@@ -126,13 +126,13 @@ def rebuild(template: Template, values: Iterator[Any], caches: dict[int, Any]) -
         return template[2]
     if kind == "opaque":
         return template[1].item
-    cls = template[1]
+    cls: Any = template[1]
     if kind == "sequence":
         items = [rebuild(each, values, caches) for each in template[2]]
         return cls(*items) if hasattr(cls, "_fields") else cls(items)
     fields = {key: rebuild(each, values, caches) for key, each in zip(template[2], template[3])}
     if kind == "mapping":
-        return cls(**fields) if dataclasses.is_dataclass(cls) else cls(fields)
+        return cls(**fields) if hasattr(cls, "__dataclass_fields__") else cls(fields)
     item = caches.setdefault(template[4], object.__new__(cls)) if kind == "cache" else object.__new__(cls)
     vars(item).update(fields)
     return item

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxshard.core import ops
-from fxshard.core.graph import DEVICE, Info, Trace, Value, add_node, info, results
+from fxshard.core.graph import DEVICE, Info, Trace, Value, add_node, info, op_name, results
 from fxshard.core.private import OpOverload, size_functions
 from fxshard.core.sizes import FUNCTIONS, symbol
 
@@ -91,7 +91,7 @@ def _spelled(target: Any) -> str:
     if isinstance(target, str) or (isinstance(target, OpOverload) and target.namespace == "aten"):
         return str(target)
     if target is operator.getitem or getattr(ops, getattr(target, "__name__", ""), None) is target:
-        return target.__name__
+        return op_name(target)
     raise NotStorable
 
 

@@ -32,7 +32,7 @@ def _keeps_rows(node: Node) -> bool:
     if node.op != "call_function" or info(node).value is None:
         return False
     if node.target is aten.slice.Tensor:
-        return node.args[1] == len(shape(node)) - 1
+        return bool(node.args[1] == len(shape(node)) - 1)
     return node.target is aten.reshape.default or is_pointwise(node)
 
 

@@ -4,13 +4,22 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from fxshard.core import collectives
-from fxshard.core.graph import drop_dead
+from fxshard.core.graph import aten, drop_dead
 
 Runner = Callable[..., list[tuple[Any, ...]]]
+
+# torch's bindings take the same arguments, at a fraction of the overhead. That shows in decoding.
+_BINDINGS: dict[Any, Any] = {
+    aten.add.Tensor: torch.add, aten.mul.Tensor: torch.mul, aten.neg.default: torch.neg,
+    aten.reshape.default: torch.reshape, aten.permute.default: torch.permute, aten.cat.default: torch.cat,
+    aten.linear.default: nn.functional.linear, aten.matmul.default: torch.matmul,
+    aten.rsqrt.default: torch.rsqrt, aten.pow.Tensor_Scalar: torch.pow, aten.mean.dim: torch.mean,
+}  # fmt: skip
 
 
 def lockstep(graphs: Sequence[Graph], wanted: Sequence[Sequence[bool]], together: bool) -> Runner:
@@ -28,6 +37,7 @@ def lockstep(graphs: Sequence[Graph], wanted: Sequence[Sequence[bool]], together
                 yield node
             elif "key" not in node.meta:
                 new[node] = merged.node_copy(node, new.__getitem__)
+                new[node].target = _BINDINGS.get(node.target, node.target)
             elif node.meta["key"].startswith(("received", "state")):  # taken out, to be freed after use
                 new[node] = merged.call_method("pop", (feed, node.meta["key"]))
             else:

@@ -59,7 +59,8 @@ class Builder:
         assert have is not ROUTED, "routed rows never leave their experts"
         if isinstance(wanted, Cut):
             if isinstance(have, Cut) and have.dim == wanted.dim and covers(have, wanted):
-                return self._take(x, *aligned(have, wanted), wanted)  # type: ignore[misc]
+                pair: Any = aligned(have, wanted)
+                return self._take(x, pair[0], pair[1], wanted)
             everything = replace(wanted, held=(((0, wanted.n),),) * self.ranks)
             return self._take(self.convert(x, COPIES), everything, wanted, wanted)
         if wanted is WHOLE:

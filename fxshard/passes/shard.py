@@ -193,7 +193,8 @@ def _by_rule(low: _Lowering, node: Node, xs: list[Node]) -> Node:
         )
     made = low.emit(node, xs, _on(along, rule.result.index(label)))
     if op_name(node.target).startswith("conv") and named(node)["groups"] > 1:
-        made.update_arg(6, PerRank(tuple(map(count, elements(along, shape(node)[1])))))
+        groups: Any = PerRank(tuple(map(count, elements(along, shape(node)[1]))))
+        made.update_arg(6, groups)
     return made
 
 

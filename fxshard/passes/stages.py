@@ -7,7 +7,7 @@ where the fewest bytes cross. What depends on no weight never crosses: each stag
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from torch.fx import Node
 
@@ -64,7 +64,7 @@ def find_gaps(trace: Trace, ranks: int) -> Gaps:
             changes[last + 1] -= width
     widths = list(accumulate(changes))
     anchors = [i for i, node in enumerate(nodes) if info(node).role in ("weight", "state")]
-    starts = [0] + [min(range(b, a, -1), key=widths.__getitem__) for a, b in zip(anchors, anchors[1:])]
+    starts = [0] + [min(range(b, a, -1), key=widths.__getitem__) for a, b in pairwise(anchors)]
     starts = starts[: len(anchors)]
     return Gaps(
         tuple(nodes), tuple(nodes[i] for i in anchors), tuple(starts), tuple(widths[i] for i in starts)

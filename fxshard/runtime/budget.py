@@ -37,8 +37,10 @@ def overrun(job: Job) -> str | None:
             peak = int(needed[rank.rank % plan.tp]) + memory.weights + memory.gradients + memory.optimizer
             if peak > rank.limit_bytes:
                 return (
-                    f"An ordinary forward and backward pass holds every microbatch at once: GPU {rank.rank} would need "
-                    f"{format_bytes(peak)} of {format_bytes(rank.limit_bytes)}. Call train_step(), or plan with "
+                    "An ordinary forward and backward pass holds every microbatch at once: GPU "
+                    f"{rank.rank} would need "
+                    f"{format_bytes(peak)} of {format_bytes(rank.limit_bytes)}. Call train_step(), or "
+                    "plan with "
                     "mode='train' and loop='backward'."
                 )
     return None

@@ -103,7 +103,7 @@ class Engine:
         plan = self.plan
         entry, sizes = self.programs.entry(call, mode)
         states = tuple(
-            (i, x.stage, x.where) for i in call.held if isinstance(x := call.leaves[i].value, Held)
+            (i, x.stage, x.placed) for i in call.held if isinstance(x := call.leaves[i].value, Held)
         )
         divided = plan.dp * plan.microbatches > 1 and sizes.get(BATCH, 0) >= plan.dp
         divided &= not (whole or states or "state" in entry.traces.trace.roles)
@@ -123,7 +123,7 @@ class Engine:
         template = flatten((args, kwargs), leaves, caches)
         inputs = [leaf.value for leaf in leaves]
         held = {
-            i: x.where.dim if isinstance(x.where, Cut) else None
+            i: x.placed.dim if isinstance(x.placed, Cut) else None
             for i, x in enumerate(inputs)
             if isinstance(x, Held)
         }
@@ -139,9 +139,10 @@ class Engine:
                 device.type for device in self.devices.values() if torch.is_autocast_enabled(device.type)
             }:
                 stack.enter_context(torch.autocast(kind, enabled=False))  # the graph has its own casts
+            tensor_group = None if self.world.rank is None else self.groups.tensor
             job = Job(
-                self.plan, program, self.devices, inputs, sizes, seed, self.weights.for_call(grad), self.constant,
-                self._states(found, inputs), None if self.world.rank is None else self.groups.tensor,
+                self.plan, program, self.devices, inputs, sizes, seed, self.weights.for_call(grad),
+                self.constant, self._states(found, inputs), tensor_group,
             )  # fmt: skip
             if grad and not step:
                 self._check_budget(job)
@@ -178,7 +179,8 @@ class Engine:
             len(set(self._kinds[i : i + tp])) > 1 for i in range(0, len(self._kinds), tp)
         ):
             raise FxshardError(
-                "Different kinds of device draw different dropout masks, so they can't share a tensor group in "
+                "Different kinds of device draw different dropout masks, so they can't share a tensor "
+                "group in "
                 "training. Use tp=1, or turn dropout off."
             )
         if call.grad and (call.loss_only or self.world.rank is not None):
@@ -195,7 +197,8 @@ class Engine:
         given = [leaf for leaf in call.leaves if not leaf.cached]
         shapes = ", ".join(f"{leaf.name or 'input'} {tuple(leaf.value.shape)}" for leaf in given)
         kind = "train_step" if call.loss_only else call.entry or "forward"
-        text = f"{kind}({shapes}), grad={call.grad}, training={self.skeleton.training}, {len(program.trace.graph.nodes)} nodes"
+        how = f"grad={call.grad}, training={self.skeleton.training}"
+        text = f"{kind}({shapes}), {how}, {len(program.trace.graph.nodes)} nodes"
         content = faults.checksum([leaf.value for leaf in given], floats=not self.generating)
         return faults.agree_on_call(self.world, text, content, seed)
 

@@ -28,7 +28,8 @@ def checksum(values: Sequence[Any], floats: bool) -> int:
         if isinstance(x, torch.Tensor) and (floats or not x.is_floating_point()):
             sample = x.detach().flatten()[:: x.numel() // _SAMPLED_ELEMENTS + 1]
             total = zlib.crc32(
-                sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy(), total
+                sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data,
+                total,
             )
     return total
 
@@ -56,7 +57,7 @@ def agree_on_call(world: World, call: str, content: int, seed: int) -> int:
 
 
 class Watchdog:
-    """A rank that waits on NCCL never learns that its peer is gone, so ranks watch each other in the store."""
+    """A rank that waits on NCCL never learns that its peer is gone, so ranks watch each other."""
 
     def __init__(self, world: World) -> None:
         assert world.rank is not None

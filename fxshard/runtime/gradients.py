@@ -93,7 +93,8 @@ class GradientSums:
 
     def _sum_overlaps(self, grads: Mapping[str, Tensor]) -> None:
         """Copies of key heads. Each rank gives zeros for those that it does not hold."""
-        buffers, pairs = [], []
+        buffers: list[Tensor] = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for name, grad in grads.items():
             placement, shared = self.plan.weights[name], self._overlaps[name]
             dim, held = placement.dim or 0, placement.ranges[self.member]

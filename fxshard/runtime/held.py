@@ -14,14 +14,14 @@ _ABOUT_IT = {"size", "dim", "numel", "nelement", "is_floating_point", "element_s
 _PROPERTIES = {"shape", "dtype", "device", "ndim", "requires_grad", "is_meta", "is_cuda", "is_cpu", "grad_fn"}
 # Reordering beams, cropping and regrouping rows. Each rank does these to its own part.
 _LOCAL = {
-    "index_select", "__getitem__", "repeat_interleave", "clone", "detach", "contiguous", "unsqueeze", "squeeze",
-    "cat", "stack", "narrow", "select",
+    "index_select", "__getitem__", "repeat_interleave", "clone", "detach", "contiguous", "unsqueeze",
+    "squeeze", "cat", "stack", "narrow", "select",
 }  # fmt: skip
 
 
 class Held(Tensor):
     stage: int
-    where: Layout
+    placed: Layout
     parts: dict[int, Tensor]  # of the ranks in this process
 
     @staticmethod
@@ -31,10 +31,10 @@ class Held(Tensor):
     def __init__(
         self, size: Any, dtype: Any, device: Any, stage: int, where: Layout, parts: dict[int, Tensor]
     ) -> None:
-        self.stage, self.where, self.parts = stage, where, parts
+        self.stage, self.placed, self.parts = stage, where, parts
         self.whole_shape, self.element_type = tuple(size), dtype  # read without a dispatch
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Held({self.whole_shape}, {self.element_type}, stage={self.stage})"
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -65,8 +65,8 @@ def _unsupported(name: str) -> FxshardError:
 
 def _on_each_rank(function: Any, args: Any, kwargs: Any) -> Held:
     first, *others = (x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Held))
-    where = first.where
-    if any((each.stage, each.where) != (first.stage, where) for each in others):
+    where = first.placed
+    if any((each.stage, each.placed) != (first.stage, where) for each in others):
         raise _unsupported(function.__name__)
 
     def applied(part: Any, device: Any) -> Tensor:

@@ -123,7 +123,7 @@ class Collector:
                 return
             if self._value is None:  # filled as they come, so that they are never held twice
                 size = (*x.shape[:dim], *self.job.factors(self.result, self.span), *x.shape[dim + 3 :])
-                self._value = torch.empty(size, dtype=x.dtype, device=self.device).flatten(dim, dim + 2)
+                self._value = torch.zeros(size, dtype=x.dtype, device=self.device).flatten(dim, dim + 2)
             whole = self._value.unflatten(dim, self.job.factors(self.result, self.span))
             aten.copy_(whole.narrow(dim + 1, rows[0] - self.span[0], rows[1] - rows[0]), x)
 
@@ -140,4 +140,4 @@ class Collector:
 def backward(outputs: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
     pairs = [(x, grad) for x, grad in zip(outputs, grads) if grad is not None and x.requires_grad]
     if pairs:
-        torch.autograd.backward(*zip(*pairs))
+        torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])

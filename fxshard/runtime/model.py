@@ -59,7 +59,7 @@ class ShardedModel(nn.Module):
         return self._engine.call(args, kwargs)
 
     def train_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Forward and backward on the plan's schedule. Adds the batch's gradient to `.grad`; returns its loss."""
+        """Forward and backward on the plan's schedule. Adds to `.grad`, and returns the batch's loss."""
         return self._engine.call(args, kwargs, step=True)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -203,9 +203,12 @@ class _ShardedPreTrained(ShardedModel, PreTrainedModel):  # type: ignore[misc]
 
     @property
     def hf_device_map(self) -> dict[str, Any]:
-        """Its presence keeps Trainer from moving the model or wrapping it in DataParallel."""
-        return {
-            f"rank{rank}": "cpu" if d.type == "cpu" else d.index for rank, d in self._engine.devices.items()
+        """Trainer neither moves a model nor wraps it in DataParallel if this holds two unequal values.
+
+        The name beside the devices makes that so even where all ranks share one GPU.
+        """
+        return {"": str(self.device)} | {
+            f"rank{rank}": device for rank, device in self._engine.devices.items()
         }
 
     def __getattr__(self, name: str) -> Any:
@@ -225,7 +228,7 @@ class _ShardedPreTrained(ShardedModel, PreTrainedModel):  # type: ignore[misc]
         """Ties are kept by the plan."""
 
     def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        message = "The plan decides what is recomputed. To recompute everything, pass recompute='full' to compile()."
+        message = "The plan decides what is recomputed. For everything, compile with recompute='full'."
         warnings.warn(message, FxshardWarning, stacklevel=2)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -16,7 +16,7 @@ def make_optimizer(engine: Engine, cls: Any, params: Iterable[Any] | None, setti
         else list(params)
     )
     # A stage may have nothing to train, and torch takes an empty group where it refuses an empty list.
-    groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+    groups: Any = given if given and isinstance(given[0], dict) else [{"params": given}]
     if "adafactor" in cls.__name__.lower() and engine.plan.tp > 1:
         engine.programs.tell(
             "Adafactor's update of a sliced weight differs from that of the whole. Use tp=1."

@@ -107,7 +107,11 @@ class Entry:
 def _kind_of(leaf: Any, grad: bool) -> Any:
     """What a trace fixes of an input. Sizes from 2 up are symbols."""
     if isinstance(leaf, Held):
-        return leaf.element_type, tuple([min(n, 2) for n in leaf.whole_shape]), getattr(leaf.where, "dim", -1)
+        return (
+            leaf.element_type,
+            tuple([min(n, 2) for n in leaf.whole_shape]),
+            getattr(leaf.placed, "dim", -1),
+        )
     if isinstance(leaf, torch.Tensor):
         return leaf.dtype, tuple([min(n, 2) for n in leaf.shape]), grad and leaf.requires_grad
     return None
@@ -159,7 +163,8 @@ class Programs:
         if len(entries) > MOST_TRACES:
             del entries[0]
             self.tell(
-                "The model branches on its inputs' sizes or values, so most calls are traced anew, which is slow."
+                "The model branches on its inputs' sizes or values, so most calls are traced anew, "
+                "which is slow."
             )
         return entries[-1], entries[-1].traces.trace.sizes
 
@@ -177,7 +182,8 @@ class Programs:
                     self.tell(message)
             if any(info(node).role == "weight" for part in parts for node in part.sent):
                 self.tell(
-                    "This call uses weights in another order than the planned one, so some are sent between stages."
+                    "This call uses weights in another order than the planned one, so some are sent "
+                    "between stages."
                 )
             program = Program(
                 sharded, parts, rows.merges, divided, self.trainable, self.members, self.together

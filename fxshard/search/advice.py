@@ -76,7 +76,7 @@ def advise(pricer: Pricer, closest: Priced, retraced: Callable[[Request], Pricer
         return layouts.any_that_fits(pricer, changed)
 
     if pins != Pins() and (free := fits(replace(request, pins=Pins()))):
-        chosen = vars(free.setting) | {"recompute": "full"}
+        chosen: dict[str, Any] = vars(free.setting) | {"recompute": "full"}
         names = [name for name, pin in vars(pins).items() if pin is not None and chosen[name] != pin]
         pinned = replace(pins, **{name: chosen[name] for name in names})
         if names and fits(replace(request, pins=pinned)):

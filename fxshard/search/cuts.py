@@ -1,6 +1,6 @@
 """Chooses a pipeline's cuts, by dynamic programming over each stage's tables of costs.
 
-A table is [first segment, last segment]; infinity marks a span that the stage can't take. A choice is
+A table is [first segment, how many more]; infinity marks a span that the stage can't take. A choice is
 the list of the stages' first segments, and its step time is `sum(seconds) + max(pace)`.
 """
 
@@ -23,11 +23,18 @@ class StageTables:
     sent: Array
 
 
+def _following(table: Array) -> Array:
+    """For each of a table's spans, the segment at which the next stage starts."""
+    places, widest = table.shape
+    return np.minimum(np.arange(places)[:, None] + np.arange(widest) + 1, places)
+
+
 def _remaining(tables: Sequence[Array], combine: Callable[[Array, Array], Array]) -> list[Array]:
     """For each stage and first segment, the least that this stage and the later ones can cost."""
     rest = [np.append(np.full(len(tables[0]), np.inf), 0)]
+    following = _following(tables[0])
     for table in reversed(tables):
-        rest.append(np.append(combine(table, rest[-1][None, 1:]).min(1), np.inf))
+        rest.append(np.append(combine(table, rest[-1][following]).min(1), np.inf))
     return rest[::-1]
 
 
@@ -45,13 +52,17 @@ def within(tables: Sequence[StageTables], allowed: Sequence[Array]) -> list[Stag
 
 def _cheapest(tables: Sequence[Array]) -> list[int]:
     rest, starts = _remaining(tables, np.add), [0]
+    following = _following(tables[0])
     for table, after in zip(tables[:-1], rest[1:]):
-        starts.append(int((table[starts[-1]] + after[1:]).argmin()) + 1)
+        ends = following[starts[-1]]
+        starts.append(int(ends[(table[starts[-1]] + after[ends]).argmin()]))
     return starts
 
 
 def _along(tables: Sequence[Array], starts: Sequence[int]) -> Array:
-    return np.array([table[i, j - 1] for table, i, j in zip(tables, starts, [*starts[1:], len(tables[0])])])
+    return np.array(
+        [table[i, j - 1 - i] for table, i, j in zip(tables, starts, [*starts[1:], len(tables[0])])]
+    )
 
 
 def step_of(tables: Sequence[StageTables], starts: Sequence[int]) -> float:
@@ -88,29 +99,31 @@ def _best_by(tables: Sequence[StageTables], most_seconds: float) -> list[int] | 
     quiet = _cheapest([each.sent for each in tables])
     most_sent = rest_sent[0][0] * _ROUNDING if step_of(tables, quiet) <= most_seconds else np.inf
     labels = np.array([[0.0, 0.0, rest_pace[0][0]]])  # bytes, seconds, pace
-    paths = np.zeros((1, 1), int)
+    paths, following = np.zeros((1, 1), int), _following(tables[0].sent)
     for stage, each in enumerate(tables, 1):
         at = paths[:, -1]
+        ends = following[at]
         sent = np.round(labels[:, :1] + each.sent[at])
         seconds = labels[:, 1:2] + each.seconds[at]
-        pace = np.maximum(np.maximum(labels[:, 2:], each.pace[at]), rest_pace[stage][None, 1:])
-        step = seconds + pace + rest_s[stage][None, 1:]
+        pace = np.maximum(np.maximum(labels[:, 2:], each.pace[at]), rest_pace[stage][ends])
+        step = seconds + pace + rest_s[stage][ends]
         hopeful = np.isfinite(step) & (step <= most_seconds * _ROUNDING)
-        source, end = np.nonzero(hopeful & (sent + rest_sent[stage][None, 1:] <= most_sent + len(tables)))
+        source, width = np.nonzero(hopeful & (sent + rest_sent[stage][ends] <= most_sent + len(tables)))
+        end = ends[source, width]
         if not len(end):
             return None
-        found = np.stack([table[source, end] for table in (sent, seconds, pace)], 1)
-        order = np.lexsort((step[source, end], found[:, 0], end))
+        found = np.stack([table[source, width] for table in (sent, seconds, pace)], 1)
+        order = np.lexsort((step[source, width], found[:, 0], end))
         keep = np.concatenate(
             [_undominated(found, rows) for rows in np.split(order, np.flatnonzero(np.diff(end[order])) + 1)]
         )
-        labels, paths = found[keep], np.column_stack([paths[source[keep]], end[keep] + 1])
+        labels, paths = found[keep], np.column_stack([paths[source[keep]], end[keep]])
     return [int(start) for start in paths[0, :-1]]
 
 
 def _undominated(labels: Array, rows: Array) -> Array:
     """`rows` come best first."""
-    kept = []
+    kept: list[int] = []
     while len(rows) and len(kept) < MOST_LABELS:
         kept.append(rows[0])
         rows = rows[(labels[rows] * _ROUNDING < labels[rows[0]]).any(1)]

@@ -40,18 +40,20 @@ def _heads(best: Priced) -> Iterator[Finding]:
             slower = max(deal.shares) * tp / heads - 1
             yield Finding(
                 "uneven-heads",
-                f"{heads} heads on {tp} GPUs: {shares}. Attention takes {slower:.0%} longer than with even shares.",
+                f"{heads} heads on {tp} GPUs: {shares}. Attention takes {slower:.0%} longer than with "
+                "even shares.",
             )
         if key_heads and any(share % (heads // key_heads) for share in deal.shares):
             yield Finding(
                 "copied-key-heads",
-                f"{key_heads} key heads serve {heads} query heads on {tp} GPUs, so some GPUs hold copies of one. "
+                f"{key_heads} key heads serve {heads} query heads on {tp} GPUs, so some GPUs hold copies "
+                "of one. "
                 "The copies are budgeted, in the cache too, and their gradients are summed.",
             )
 
 
 def _whole_ops(pricer: Pricer, best: Priced) -> Iterator[Finding]:
-    places = {}
+    places: dict[str, str] = {}
     unruled = {
         n.target for n in pricer.subject.trace.graph.nodes if n.op == "call_function" and not rule_of(n)
     }
@@ -93,7 +95,8 @@ def _layout(pricer: Pricer, best: Priced) -> Iterator[Finding]:
     if cluster.gpus > cluster.gpus_per_node and cluster.gpus_per_node % setting.tp:
         yield Finding(
             "slow-link",
-            f"A tensor group of {setting.tp} spans nodes of {cluster.gpus_per_node}, so it is priced on the network. "
+            f"A tensor group of {setting.tp} spans nodes of {cluster.gpus_per_node}, so it is priced on "
+            "the network. "
             "If these GPUs share a machine, say so with --gpus-per-node.",
         )
     in_bfloat16 = work.autocast == "bfloat16" or any(w.dtype == torch.bfloat16 for w in weights.values())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fxshard.cost_model.profile import Array
+from fxshard.cost_model.spans import Spans
 from fxshard.cost_model.stage import Setting, stage_costs
 from fxshard.passes.stages import NEVER
 from fxshard.search import cuts
@@ -13,7 +14,9 @@ from fxshard.search.cuts import StageTables
 from fxshard.search.pricing import Lowered, Priced, Pricer, rounds
 
 PLACES = 160  # to cut at, besides the starts of blocks; more of them only slow the search down
+_MOST_SHARES = 6
 _RETRIES = 4
+_TABLE_ERROR = 1.02  # the tables recompute a share of a stage, where a plan recomputes whole blocks
 
 
 def places(lowered: Lowered, stages: int) -> Array:
@@ -66,7 +69,17 @@ class _Options:
         return cuts.within(tables, [np.minimum(*pair) <= limit for pair in self.fullness])
 
 
-def _options(pricer: Pricer, setting: Setting) -> _Options | None:
+def _plausible(spans: Spans, setting: Setting, most_seconds: float) -> tuple[Array, ...]:
+    """The spans worth pricing: in a long pipeline no stage takes many times its share."""
+    share = _MOST_SHARES * setting.limits.max() / setting.limits.min() / setting.pp
+    seconds = spans.forward_s + spans.backward_s
+    hopeful = seconds[0, -1] + (setting.microbatches - 1) * seconds <= most_seconds * _TABLE_ERROR
+    for table in (spans.weights, seconds):
+        hopeful &= table <= max(share * table[0, -1], 3 * np.diag(table).max())
+    return np.nonzero(np.triu(hopeful))
+
+
+def _options(pricer: Pricer, setting: Setting, most_seconds: float = np.inf) -> _Options | None:
     """From the group's fullest rank. The chosen cuts are then priced for all of them."""
     lowered = pricer.lowered(setting)
     anchors = places(lowered, setting.pp)
@@ -74,20 +87,17 @@ def _options(pricer: Pricer, setting: Setting) -> _Options | None:
         return None
     rank = int(lowered.holdings.nbytes.sum(0).argmax())
     spans = [
-        pricer.spans(setting, anchors, mask, slice(rank, rank + 1)).pick((..., 0))
+        pricer.spans(setting, anchors, mask, rank).pick((..., 0))
         for mask in _recomputations(setting, lowered)
     ]
-    # Only the spans that could fit on some stage are priced; the rest are infinite.
-    ordered = np.triu(np.ones((len(anchors),) * 2, bool))
-    lightest = max(
-        setting.limits.max(), 3 * spans[0].weights[0, -1] / setting.pp, np.diag(spans[0].weights).max() * 3
-    )
-    kept = np.nonzero(ordered & (spans[0].weights <= lightest))
+    first, last = kept = _plausible(spans[0], setting, most_seconds)
+    if not len(first):
+        return None
     spans, totals = [each.pick(kept) for each in spans], pricer.totals(setting)
 
     def table(values: Array, rest: float) -> Array:
-        made = np.full(ordered.shape, rest)
-        made[kept] = values
+        made = np.full((len(anchors), (last - first).max() + 1), rest)
+        made[first, last - first] = values
         return made
 
     made = _Options(anchors, [], [], [], [], setting.microbatches)
@@ -149,16 +159,20 @@ def _most_useful_first(pricer: Pricer, setting: Setting, starts: tuple[int, ...]
 
 
 def _solve(
-    pricer: Pricer, setting: Setting, choose: Callable[[list[StageTables]], list[int] | None]
+    pricer: Pricer,
+    setting: Setting,
+    choose: Callable[[list[StageTables]], list[int] | None],
+    most_seconds: float,
 ) -> Priced | None:
     if setting.pp == 1:
         found = fit(pricer, setting, (0,), 1)
         return found if found.fits else None
-    options, limit = _options(pricer, setting), 1.0
+    options, limit = _options(pricer, setting, most_seconds), 1.0
     for _ in range(_RETRIES if options else 0):
         assert options is not None
-        chosen = choose(options.under(limit))
-        if chosen is None:
+        tables = options.under(limit)
+        chosen = choose(tables)
+        if chosen is None or cuts.step_of(tables, chosen) > most_seconds * _TABLE_ERROR:
             return None
         found = fit(pricer, setting, tuple(map(int, options.anchors[chosen])), 1)
         if found.fits:
@@ -167,12 +181,14 @@ def _solve(
     return None
 
 
-def fastest(pricer: Pricer, setting: Setting) -> Priced | None:
-    return _solve(pricer, setting, cuts.fastest)
+def fastest(pricer: Pricer, setting: Setting, most_seconds: float = np.inf) -> Priced | None:
+    """None if nothing fits, and maybe if nothing takes less than `most_seconds`."""
+    return _solve(pricer, setting, cuts.fastest, most_seconds)
 
 
 def quietest(pricer: Pricer, setting: Setting, most_seconds: float) -> Priced | None:
-    found = _solve(pricer, setting, lambda tables: cuts.quietest(tables, setting.request.slack, most_seconds))
+    slack = setting.request.slack
+    found = _solve(pricer, setting, lambda tables: cuts.quietest(tables, slack, most_seconds), most_seconds)
     return found if found and found.step_s <= most_seconds else None
 
 

@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
 from fxshard.cost_model.links import link_among, ring_share
-from fxshard.cost_model.stage import Setting, optimizer_bytes
+from fxshard.cost_model.stage import Setting, optimizer_bytes, optimizer_seconds
 from fxshard.search import fitting
 from fxshard.search.pricing import Priced, Pricer, rounds
 
@@ -88,7 +89,11 @@ def bound(pricer: Pricer, setting: Setting) -> Bound:
     gradients = held.gradient.sum(0)
     synced = gradients * (ring_share(dp) + setting.zero * (dp - 1) / dp)
     whole_s = loads.forward_s[:, 0].sum() + loads.backward_s[:, 0].sum()
-    step_s = whole_s * (1 + (m - 1) / pp) + link_among(cluster, dp, tp * pp).seconds(synced.max() / pp, 0)
+    slowest_s = max(whole_s / pp, (loads.forward_s[:, 0] + loads.backward_s[:, 0]).max())
+    tail_s = link_among(cluster, dp, tp * pp).seconds(synced.max() / pp, 0) + optimizer_seconds(
+        setting, gradients.max() / pp
+    )
+    step_s = whole_s + (m - 1) * slowest_s + tail_s * (slowest_s == whole_s / pp)
     state = optimizer_bytes(setting, gradients, 0 * gradients)[0]
     resident = held.nbytes.sum(0) + gradients + state + loads.cache.sum(0) + pp * cluster.gpu.overhead_bytes
     fullness = ((resident + loads.owned.max(0)) / setting.limits.sum(0)).max()
@@ -98,7 +103,7 @@ def bound(pricer: Pricer, setting: Setting) -> Bound:
 def _best(
     bounds: Sequence[Bound],
     least: Callable[[Bound], float],
-    solve: Callable[[Setting], Priced | None],
+    solve: Callable[[Setting, float], Priced | None],
     score: Callable[[Priced], float],
     most: float = math.inf,
 ) -> list[Priced]:
@@ -107,7 +112,7 @@ def _best(
     for each in sorted(bounds, key=least):
         if least(each) > most * (1 + _TIE):
             break
-        if priced := solve(each.setting):
+        if priced := solve(each.setting, most):
             found.append(priced)
             most = min(most, score(priced))
     return sorted(found, key=lambda priced: (max(score(priced), most * (1 + _TIE)), priced.step_s))
@@ -115,7 +120,7 @@ def _best(
 
 def fastest(pricer: Pricer, bounds: Sequence[Bound], most_seconds: float = math.inf) -> list[Priced]:
     hopeful = [each for each in bounds if each.fullness <= 1]
-    solve = lambda setting: fitting.fastest(pricer, setting)  # noqa: E731
+    solve = partial(fitting.fastest, pricer)
     return _best(hopeful, lambda each: each.step_s, solve, lambda priced: priced.step_s, most_seconds)
 
 
@@ -131,7 +136,10 @@ def _leanest_settings(bounds: Sequence[Bound]) -> list[Bound]:
 
 
 def emptiest(pricer: Pricer, bounds: Sequence[Bound]) -> list[Priced]:
-    solve = lambda setting: fitting.emptiest(pricer, setting)  # noqa: E731
+
+    def solve(setting: Setting, _: float) -> Priced | None:
+        return fitting.emptiest(pricer, setting)
+
     return _best(_leanest_settings(bounds), lambda each: each.fullness, solve, lambda priced: priced.fullness)
 
 
@@ -167,7 +175,10 @@ def _search(pricer: Pricer, options: Sequence[Setting]) -> Outcome | None:
     if found and request.objective == "comm":
         most_seconds = found[0].step_s * (1 + request.slack)
         hopeful = [each for each in bounds if each.step_s <= most_seconds and each.fullness <= 1]
-        solve = lambda setting: fitting.quietest(pricer, setting, most_seconds)  # noqa: E731
+
+        def solve(setting: Setting, _: float) -> Priced | None:
+            return fitting.quietest(pricer, setting, most_seconds)
+
         found = _best(hopeful, lambda each: each.sent, solve, lambda priced: priced.sent.sum()) + found
     found = found or emptiest(pricer, bounds)
     return Outcome(found[0], tuple(found[1:]), bounds) if found else None

@@ -204,7 +204,7 @@ class Pricer:
     def _generating(self, setting: Setting, prefill: Loads) -> Loads:
         profile, work = self.lowered(setting).profile, setting.request.workload
         name = self.subject.decoder_input
-        decoding = set()
+        decoding: set[object] = set()
         for node in profile.gaps.nodes:
             if (node.op, node.target) == ("placeholder", name) or not decoding.isdisjoint(
                 node.all_input_nodes
@@ -228,11 +228,11 @@ class Pricer:
             sum(each.nbytes(sizes) for each in ends), work.new_tokens if work.mode == "generate" else 1
         )
 
-    def spans(self, setting: Setting, cuts: Array, recomputed: Array, ranks: object = slice(None)) -> Spans:
+    def spans(self, setting: Setting, cuts: Array, recomputed: Array, rank: int | None = None) -> Spans:
         lowered = self.lowered(setting)
         starts = np.array(lowered.profile.gaps.starts or (0,))[cuts]
         return spans_of(
-            lowered.profile, self.loads(setting), lowered.holdings, starts, recomputed, setting.dp, ranks
+            lowered.profile, self.loads(setting), lowered.holdings, starts, recomputed, setting.dp, rank
         )
 
     def price(self, setting: Setting, cuts: tuple[int, ...], recomputed: Array) -> Priced:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from fxshard.core.plan import Ranges
 from fxshard.core.ranges import common, merged
@@ -67,13 +67,13 @@ def choose_axes(found: Axes, ranks: int) -> list[Axis]:
     free: list[Axis] = []
     for axis in ranked:
         uses = {(use.weight, use.term) for use in axis.uses}
-        if len(uses) == len(axis.uses) and len({(u.weight, u.dim) for u in axis.uses}) == len(
-            {w for w, _ in uses}
-        ):
-            if not uses & taken and all(dims.get(use.weight, use.dim) == use.dim for use in axis.uses):
-                dims |= {use.weight: use.dim for use in axis.uses}
-                taken |= uses
-                free.append(axis)
+        wanted = {use.weight: dims.get(use.weight, use.dim) for use in axis.uses}
+        # A weight is cut along one dimension, and each term of that by one axis.
+        once = len(uses) == len(axis.uses) and uses.isdisjoint(taken)
+        if once and all(wanted[use.weight] == use.dim for use in axis.uses):
+            dims |= wanted
+            taken |= uses
+            free.append(axis)
 
     def pairs_up(axis: Axis) -> bool:  # as in Megatron: cut by columns, then by rows
         matrices = {use.weight for use in axis.uses if len(found.dims[use.weight]) > 1}
@@ -134,7 +134,7 @@ def deal_shares(found: Axes, room: Sequence[float]) -> Shares:
         edges = [
             min(edge * unit, axis.size) for edge in (0, *accumulate(_deal(-(-axis.size // unit), room, load)))
         ]
-        deals.append(Deal(axis, tuple(b - a for a, b in zip(edges, edges[1:]))))
+        deals.append(Deal(axis, tuple(b - a for a, b in pairwise(edges))))
         load = [each + share / axis.size * _elements(axis) for each, share in zip(load, deals[-1].shares)]
         for name, dim in dict.fromkeys((use.weight, use.dim) for use in axis.uses):
             whole = found.dims[name][dim]
@@ -143,7 +143,7 @@ def deal_shares(found: Axes, room: Sequence[float]) -> Shares:
                 merged(
                     span for box in _boxes(axis, a, b) or [{axis.factor: ()}] for span in selected(whole, box)
                 )
-                for a, b in zip(edges, edges[1:])
+                for a, b in pairwise(edges)
             )
             weights[name] = dim, tuple(map(common, held, weights[name][1])) if name in weights else held
     return Shares(weights, tuple(deals))
@@ -151,4 +151,4 @@ def deal_shares(found: Axes, room: Sequence[float]) -> Shares:
 
 def deal_evenly(size: int, room: Sequence[float]) -> Held:
     edges = [0, *accumulate(_deal(size, room, [0] * len(room)))]
-    return tuple(merged([span]) for span in zip(edges, edges[1:]))
+    return tuple(merged([span]) for span in pairwise(edges))

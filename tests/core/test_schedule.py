@@ -6,7 +6,7 @@ PEER = {"send_forward": 1, "recv_backward": 1, "send_backward": -1, "recv_forwar
 
 
 def runs_to_the_end(schedules):
-    """As on NCCL: a send blocks until it is received, and transfers between two ranks match by order alone."""
+    """As on NCCL: a send blocks until it is received, and two ranks' transfers match by order alone."""
     queues = [[list(step) for step in steps] for steps in schedules]
     while any(queues):
         moved = False

@@ -206,5 +206,5 @@ def freezes(folder):
 if __name__ == "__main__":
     for scenario in sys.argv[2:]:
         globals()[scenario](Path(sys.argv[1]))
-        print("passed", scenario, flush=True)
+        print("scenario done", scenario, flush=True)
     dist.destroy_process_group()

@@ -2,7 +2,6 @@ import re
 import socket
 from pathlib import Path
 
-
 from tests.launch import finish, start, start_ranks, torchrun
 from tests.models import build
 
@@ -16,7 +15,7 @@ def free_port():
 
 
 def test_op_rules_between_processes(tmp_path):
-    assert torchrun(3, SCENARIOS, tmp_path, "op_rules").count("passed") == 3
+    assert torchrun(3, SCENARIOS, tmp_path, "op_rules").count("scenario done") == 3
 
 
 def test_two_nodes_train_generate_save_and_disagree(tmp_path):
@@ -35,7 +34,7 @@ def test_two_nodes_train_generate_save_and_disagree(tmp_path):
         for n in range(2)
     ]
     try:
-        assert [finish(node).count("passed") for node in nodes] == [2 * len(names)] * 2
+        assert [finish(node).count("scenario done") for node in nodes] == [2 * len(names)] * 2
     finally:
         for node in nodes:
             node.terminate()
@@ -46,7 +45,9 @@ def test_host_memory_when_loading_and_the_forecast(tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="40MB")
     # Freed tensors then go straight back to the system, so the resident set follows the live ones.
     assert (
-        torchrun(4, SCENARIOS, tmp_path, "loading", "costs", MALLOC_MMAP_THRESHOLD_="16384").count("passed")
+        torchrun(4, SCENARIOS, tmp_path, "loading", "costs", MALLOC_MMAP_THRESHOLD_="16384").count(
+            "scenario done"
+        )
         == 8
     )
 
@@ -55,7 +56,7 @@ def test_two_jobs_at_once_end_soon_after_a_rank_fails(tmp_path):
     jobs = {name: start_ranks(2, SCENARIOS, tmp_path, name) for name in ("dies", "raises")}
     for name, cause in [("dies", r"rank\s*:? 1\b"), ("raises", "because rank 1 raised ZeroDivisionError")]:
         output = finish(jobs[name], status=1)
-        assert re.search(cause, output) and "passed" not in output
+        assert re.search(cause, output) and "scenario done" not in output
     commands = [path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline") if path.exists()]
     assert not any(str(tmp_path).encode() in command for command in commands)
 

@@ -161,13 +161,22 @@ def test_resuming_under_another_plan_gives_the_same_next_step(tmp_path):
     torch.testing.assert_close(second.state_dict(), first.state_dict(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("indices", [(0, 1), (0, 0)])
+def test_trainer_takes_gpu_ranks_for_model_parallel(tmp_path, indices):
+    sharded = split(build("gpt2"), gpus=2, tp=2)
+    sharded._engine.devices = {rank: torch.device("cuda", index) for rank, index in enumerate(indices)}
+    sharded._engine.device = torch.device("cuda", 0)
+    trainer = transformers.Trainer(sharded, transformers.TrainingArguments(tmp_path, report_to=[]))
+    assert trainer.is_model_parallel and not trainer.place_model_on_device
+
+
 def test_trainer_trains_evaluates_resumes_and_saves(tmp_path):
     rows = batch("roberta", 8, labels=True, task="classify")
     data = [{key: x[i] for key, x in rows.items()} for i in range(8)]
     model = build("roberta", task="classify")
     args = transformers.TrainingArguments(
-        tmp_path, per_device_train_batch_size=4, max_steps=2, save_steps=1, learning_rate=1e-2, adam_epsilon=1e-4,
-        weight_decay=0.5, report_to=[], disable_tqdm=True,
+        tmp_path, per_device_train_batch_size=4, max_steps=2, save_steps=1, learning_rate=1e-2,
+        adam_epsilon=1e-4, weight_decay=0.5, report_to=[], disable_tqdm=True,
     )  # fmt: skip
     reference = transformers.Trainer(copy.deepcopy(model), args, train_dataset=data)
     reference.train()
@@ -176,7 +185,6 @@ def test_trainer_trains_evaluates_resumes_and_saves(tmp_path):
             split(model, gpus=4, tp=2, pp=2, mode="train", loop="backward"), args, train_dataset=data
         )
         trainer.train(resume)
-        assert trainer.is_model_parallel
         torch.testing.assert_close(
             trainer.model.state_dict(), dict(reference.model.state_dict()), atol=2e-4, rtol=0
         )

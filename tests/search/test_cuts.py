@@ -22,7 +22,7 @@ def tables(draw):
     places = draw(st.integers(1, 8))
     made = []
     for _ in range(draw(st.integers(1, min(places, 4)))):
-        allowed = np.triu(rng.random((places, places)) < 0.9)
+        allowed = (rng.random((places, places)) < 0.9) & (np.add.outer(range(places), range(places)) < places)
         made.append(
             cuts.StageTables(
                 *(np.where(allowed, rng.integers(1, 9, allowed.shape), np.inf) for _ in range(3))
@@ -37,7 +37,7 @@ def every_choice(stages):
     for inner in itertools.combinations(range(1, places), len(stages) - 1):
         spans = list(zip(stages, (0, *inner), (*inner, places)))
         seconds, pace, sent = (
-            [getattr(t, name)[i, j - 1] for t, i, j in spans] for name in ("seconds", "pace", "sent")
+            [getattr(t, name)[i, j - 1 - i] for t, i, j in spans] for name in ("seconds", "pace", "sent")
         )
         if np.isfinite(sum(seconds)):
             found[0, *inner] = max(seconds), sum(seconds) + max(pace), sum(sent)
