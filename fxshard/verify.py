@@ -63,9 +63,12 @@ def verify(model: Any, plan: Plan | None = None, *, example_inputs: Any = None, 
     return Verdict(sharded.plan, tuple(compare(sharded, reference, example_inputs)))
 
 
-def compare(sharded: ShardedModel, reference: nn.Module, example_inputs: Any = None) -> Iterator[Check]:
+def compare(
+    sharded: ShardedModel, reference: nn.Module, example_inputs: Any = None, mode: str | None = None
+) -> Iterator[Check]:
+    """In `mode`, or else the plan's."""
     plan = sharded.plan
-    work = plan.request.workload
+    work = replace(plan.request.workload, mode=mode or plan.mode)
     training = work.mode == "train"
     batch = min(work.batch, max(plan.dp * plan.microbatches, 2))
     seq = min(work.seq, _SEQ) if "seq" in plan.request.assumed else work.seq

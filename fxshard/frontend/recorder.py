@@ -71,6 +71,7 @@ class Recorder:
         self.graph = Graph()
         self.shapes = ShapeEnv(duck_shape=False)
         self.fake_mode = private.FakeTensorMode(shape_env=self.shapes)
+        self.fake_mode.cache_enabled = False  # ours is enough, and filling it would double the time
         self.modules = [""]  # the paths of the modules being called
         self.sizes: dict[str, int] = {}
         self.values: dict[Node, Any] = {}  # the example's, of inputs and constants and what was asked for

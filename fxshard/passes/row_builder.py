@@ -27,7 +27,6 @@ class Rows:
     inner: Size
 
 
-@cache
 def _of_whole_batch(size: Size) -> Size:
     return size.xreplace({OWN: EVERY}) if isinstance(size, sympy.Basic) else size
 

@@ -19,6 +19,7 @@ LOSSES = {
     "masked mean": lambda z, y: (z[:, 0] * (y > 0)).sum() / (y > 0).sum(),
     "squared error": lambda z, y: F.mse_loss(z[:, 0], y.clamp(min=0).float()),
     "soft targets": lambda z, y: F.cross_entropy(z, F.one_hot(y.clamp(min=0), 3).float()),
+    "equal constants of three types": lambda z, y: (z.mean(1, True) * 1.0 + (y[:, None] * 1) % 2).mean(),
     "divided by the batch": lambda z, y: z.sum() / z.shape[0],
     "picked per row": lambda z, y: z[torch.arange(z.shape[0]), y.clamp(min=0)].mean(),
     "labelled rows": lambda z, y: F.cross_entropy(z[y >= 0], y[y >= 0]),
