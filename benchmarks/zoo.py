@@ -7,6 +7,7 @@ generated tokens are compared with the unsplit model's, as `fxshard verify` does
 """
 
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -31,7 +32,7 @@ from fxshard.verify import compare
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 MARK = "<!-- The rest of this page is written by `make zoo`. -->"
-MOST_SECONDS, MOST_PARAMETERS = 120, 30_000_000
+MOST_SECONDS, MOST_PARAMETERS, MOST_BYTES = 120, 30_000_000, 6 * 2**30
 MAPPINGS = {
     "seq2seq": "SEQ_TO_SEQ_CAUSAL_LM",
     "masked-lm": "MASKED_LM",
@@ -110,13 +111,13 @@ def _time_is_up(*_: Any) -> None:
     raise TimeoutError
 
 
-def row(entry: tuple[str, str]) -> list[str]:
+def row(entry: tuple[str, str], dtype: torch.dtype = torch.float32) -> list[str]:
     """Type, task, the fullest rank's share, and the three outcomes. A dash: the unsplit model fails too."""
     kind, task = entry
     signal.signal(signal.SIGALRM, _time_is_up)
     signal.alarm(MOST_SECONDS)
     try:
-        model = small_model(kind, task)
+        model = small_model(kind, task).to(dtype)
         source = open_model(model, task=task, dtype=None, trust_remote_code=False, weights=False)
         inputs = {labels: example_inputs(source, batch=3, seq=12, labels=labels) for labels in (False, True)}
         with torch.no_grad():
@@ -143,7 +144,14 @@ def row(entry: tuple[str, str]) -> list[str]:
         return outcome(lambda: compare(made[0], model, inputs[mode == "train"], mode)) if made else found[0]
 
     found = [outcome(outputs)]
-    found += [in_mode("train"), in_mode("generate")]
+    tokens = in_mode("generate")  # first, since training moves running statistics
+    found += [in_mode("train"), tokens]
+    if (
+        "WRONG" in found and dtype != torch.float64
+    ):  # rounding can flip a ReLU, which float64 all but rules out
+        again = row(entry, torch.float64)
+        if again[3:] == [word.replace("WRONG", "yes") for word in found]:
+            found = [word.replace("WRONG", "in float64") for word in found]
     held = (
         max(rank.memory.weights - sum(b.nbytes for b in model.buffers()) for rank in made[0].plan.ranks)
         if made
@@ -171,6 +179,7 @@ def main(only: list[str]) -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))  # an error, where the system would kill
     tasks: dict[str, str] = {}
     for task, name in MAPPINGS.items():
         tasks = dict.fromkeys(getattr(modeling_auto, f"MODEL_FOR_{name}_MAPPING_NAMES"), task) | tasks

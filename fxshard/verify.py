@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,8 @@ GRADIENT_TOLERANCE = 3e-3
 # In half precision the split may be this many times as far from float32 as the unsplit model is.
 ROUNDING_FACTOR = 4
 _SEQ, _NEW_TOKENS = 32, 16  # unless they were asked for
+
+Measured = tuple[dict[str, Tensor], dict[str, Tensor]]  # outputs and gradients
 
 
 @dataclass(frozen=True)
@@ -79,25 +82,24 @@ def compare(
     autocast = getattr(torch, work.autocast) if work.autocast else None
     got = _measure(sharded, example, training, None)
     want = _measure(reference, example, training, autocast)
-    exact = want
-    if autocast or any(weight.dtype.itemsize < 4 for weight in reference.parameters()):
-        wide = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, example)
-        exact = _measure(copy.deepcopy(reference).float(), wide, training, None)
-    yield from _checks(got[0], want[0], exact[0], OUTPUT_TOLERANCE, 0)
-    if training:
-        # A gradient that is zero but for rounding, such as a key bias's, is judged against the others.
-        floor = 1e-3 * max((_largest(grad) for grad in exact[1].values()), default=0)
-        checks = list(_checks(got[1], want[1], exact[1], GRADIENT_TOLERANCE, floor))
-        worst = max(checks, key=lambda check: check.error / check.tolerance)
-        yield replace(worst, name=f"gradients of {len(checks)} weights; the worst is {worst.name}")
+    is_half = autocast is not None or any(weight.dtype.itemsize < 4 for weight in reference.parameters())
+
+    def widened(dtype: torch.dtype) -> Measured:
+        wide = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, example)
+        return _measure(copy.deepcopy(reference).to(dtype), wide, training, None)
+
+    # One number, such as a loss, can come out close by luck, so half precision has a least error.
+    checks = _judged(got, want, widened(torch.float32), 2.0**-9) if is_half else _judged(got, want, want, 0)
+    if not is_half and not all(check.ok for check in checks):
+        # A gradient that is zero but for rounding shows its scale only against a more exact one.
+        with suppress(RuntimeError):  # some kernels have no float64
+            checks = _judged(got, want, widened(torch.float64), 0)
+    yield from checks
     if work.mode == "generate":
         yield _tokens(sharded, reference, example, work.beams, min(work.new_tokens, _NEW_TOKENS))
 
 
-def _measure(
-    model: Any, example: Example, training: bool, autocast: Any
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The outputs and the gradients."""
+def _measure(model: Any, example: Example, training: bool, autocast: Any) -> Measured:
     args, kwargs = example
     is_split = isinstance(model, ShardedModel)
     by_step = is_split and model.plan.request.workload.loop == "train_step"
@@ -141,12 +143,21 @@ def _distance(got: Tensor | None, want: Tensor, floor: float) -> float:
     return apart.max().item() / max(_largest(want), floor, 1e-30) if apart.numel() else 0.0
 
 
-def _checks(got: Any, want: Any, exact: Any, tolerance: float, floor: float) -> Iterator[Check]:
-    for name, value in exact.items():
-        rounding = _distance(want[name], value, floor)
-        if exact is not want:  # one number can come out close by luck
-            rounding = max(rounding, 2.0**-9) if math.isfinite(rounding) else 0
-        yield Check(name, _distance(got.get(name), value, floor), tolerance + ROUNDING_FACTOR * rounding)
+def _judged(got: Measured, want: Measured, exact: Measured, least_rounding: float) -> list[Check]:
+    """Each output, and the worst gradient."""
+
+    def checks(part: int, tolerance: float, floor: float) -> Iterator[Check]:
+        for name, value in exact[part].items():
+            rounding = max(_distance(want[part][name], value, floor), least_rounding)
+            allowed = tolerance + ROUNDING_FACTOR * (rounding if math.isfinite(rounding) else 0)
+            yield Check(name, _distance(got[part].get(name), value, floor), allowed)
+
+    found = list(checks(0, OUTPUT_TOLERANCE, 0))
+    if exact[1]:  # the smallest gradients, such as a key bias's, are judged against the others
+        floor = 1e-3 * max(map(_largest, exact[1].values()))
+        worst = max(checks(1, GRADIENT_TOLERANCE, floor), key=lambda check: check.error / check.tolerance)
+        found.append(replace(worst, name=f"gradients of {len(exact[1])} weights; the worst is {worst.name}"))
+    return found
 
 
 def _tokens(sharded: ShardedModel, reference: Any, example: Example, beams: int, tokens: int) -> Check:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# The share of a GPU's peak that a large matrix product reaches. CPU profiles give achieved rates.
+MATMUL_EFFICIENCY = 0.75
+
 
 @dataclass(frozen=True)
 class Gpu:

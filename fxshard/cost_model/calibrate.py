@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fxshard.core.cluster import Gpu
+from fxshard.core.cluster import MATMUL_EFFICIENCY, Gpu
 from fxshard.core.errors import FxshardError
 from fxshard.core.textfile import write_text
 from fxshard.core.units import spell_bytes
@@ -46,6 +46,10 @@ def profile_text(devices: tuple[hardware.Device, ...], figures: dict[str, float]
     lines = [f"format = {hardware.FORMAT}", f'extends = "{base}"']
     if devices:
         lines.append(f'memory = "{spell_bytes(min(device.memory_bytes for device in devices))}"')
+        # A GPU's profile holds peak rates, and these were achieved.
+        figures = {
+            key: value / MATMUL_EFFICIENCY if "tflops" in key else value for key, value in figures.items()
+        }
     lines += [f"{key} = {value:.4g}" for key, value in figures.items()]
     source = f"measured by fxshard calibrate on {where}: {', '.join(figures)}"
     lines.append(f"sources = [{json.dumps(source, ensure_ascii=False)}]")

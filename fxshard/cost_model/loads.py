@@ -4,13 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fxshard.core.cluster import Cluster, Gpu
+from fxshard.core.cluster import MATMUL_EFFICIENCY, Cluster, Gpu
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.links import link_among, ring_share
 from fxshard.cost_model.profile import Array, Profile, summed_at
-
-# The share of a GPU's peak that a large matrix product reaches. CPU profiles give achieved rates.
-MATMUL_EFFICIENCY = 0.75
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxshard.core import ops, private
+from fxshard.core.errors import Untraceable
 from fxshard.frontend.canonical import record
 from fxshard.frontend.recorder import NeedsValues
 from fxshard.frontend.traced import Traced
@@ -23,6 +24,11 @@ def prepare(model: nn.Module, default_cache: bool) -> list[tuple[str, str]]:
         config = vars(module).get("config")
         if not default_cache and hasattr(config, "use_cache"):
             config.use_cache = False  # type: ignore[union-attr]
+        attention = str(getattr(config, "_attn_implementation", ""))
+        if any(word in attention for word in ("flash", "flex", "paged", "/")):
+            raise Untraceable(
+                f"{attention} is a custom kernel. Load the model with attn_implementation='sdpa' or 'eager'."
+            )
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False  # type: ignore[assignment]  # the plan decides
         masking = getattr(config, "mask_time_prob", 0) or getattr(config, "mask_feature_prob", 0)
@@ -98,7 +104,8 @@ def patched(grad: bool) -> Iterator[None]:
     def inlined(function: Any, *args: Any) -> Any:
         if not any(isinstance(arg, Traced) for arg in args):
             return apply(function, *args)
-        if grad and not _backward_is_the_derivative(function, args, apply):
+        learns = grad and any(isinstance(arg, Traced) and arg.is_floating_point() for arg in args)
+        if learns and not _backward_is_the_derivative(function, args, apply):
             raise NeedsValues(f"{function.__name__} has a backward pass of its own")
         return _forward(function, args)
 

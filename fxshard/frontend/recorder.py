@@ -80,7 +80,7 @@ class Recorder:
         self.expected: list[tuple[Node, Any]] = []  # values on which the model branched
         self._specs: dict[Any, Spec] = {}
         self._inferred: dict[Any, Any] = {}
-        self._free_nodes: dict[Any, Node] = {}
+        self._made: dict[Any, Node] = {}
 
     def symbol(self, example: int) -> Any:
         """A new size. Those below 2 stay numbers, since they broadcast and lay out differently."""
@@ -127,17 +127,17 @@ class Recorder:
             self._inferred[key] = self._infer(infer or op, args, kwargs, inputs)
         specs, alias = self._inferred[key]
         free = all(info(node).free for node in inputs)
-        # Masks and position tables are often built again by every block.
-        repeat = (key, *inputs) if free and not is_random(op, tuple(held), named) else None
-        if repeat in self._free_nodes:
-            return self._free_nodes[repeat]
+        # Masks and position tables are often built again by every block, and casts by every consumer.
+        repeat = (key, *inputs) if not is_random(op, tuple(held), named) else None
+        if repeat in self._made:
+            return self._made[repeat]
         if isinstance(specs, Spec):
             result: Any = self.add(op, held, named, specs, free=free, alias=alias)
         else:
             several = self.add(op, held, named, None, free=free)
             result = [self.add(operator.getitem, (several, i), {}, s, free=free) for i, s in enumerate(specs)]
         if repeat:
-            self._free_nodes[repeat] = result
+            self._made[repeat] = result
         return result
 
     def infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Spec:

@@ -1,6 +1,7 @@
 """Takes a call's arguments and results apart into tensors and a template, and puts them together again."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def flatten(
     item: Any, found: list[Leaf], caches: list[Any], name: str = "", cached: bool = False
 ) -> Template:
     """A hashable template. Leaves go to `found`; cache objects are numbered by their place in `caches`."""
-    cls = type(item)
+    cls: Any = type(item)
     if cls is int and cached and item > 1 and ("length" in name or "seen" in name):
         found.append(Leaf(item, name, cached))  # a cache's count of its tokens
         return ("leaf",)
@@ -72,6 +73,7 @@ def flatten(
     if isinstance(item, list | tuple):
         return ("sequence", cls, tuple([flatten(each, found, caches, name, cached) for each in item]))
     if isinstance(item, Mapping):
+        cls = _Defaulting(item.default_factory) if isinstance(item, defaultdict) else cls
         kind, number, fields = "mapping", 0, item
     elif is_cache(item):
         number = next((i for i, each in enumerate(caches) if each is item), len(caches))
@@ -101,6 +103,13 @@ def leaf_names(template: Template, name: str = "") -> Iterator[str]:
     elif template[0] in ("mapping", "cache", "object"):
         for key, each in zip(template[2], template[3]):
             yield from leaf_names(each, key if isinstance(key, str) else name)
+
+
+class _Defaulting(NamedTuple):
+    factory: Any
+
+    def __call__(self, fields: dict[Any, Any]) -> Any:
+        return defaultdict(self.factory, fields)
 
 
 class _ByIdentity:

@@ -149,6 +149,8 @@ def subject_of(source: Source, request: Request, given: Any) -> tuple[Subject, R
         raise FxshardError(
             f"seq is {work.seq}, but the example's length can't be scaled. Give an example that long."
         )
+    if length and not subject.lengths and "seq" in request.assumed:  # such as a spectrogram of fixed length
+        request = replace(request, workload=replace(request.workload, seq=length))
     return subject, request
 
 

@@ -85,7 +85,8 @@ class Engine:
         if tensor.device == device:
             return tensor
         if (id(tensor), device) not in self._copies:
-            self._copies[id(tensor), device] = tensor, tensor.to(device)
+            with torch.inference_mode(False):  # a later call may train with it
+                self._copies[id(tensor), device] = tensor, tensor.to(device)
         return self._copies[id(tensor), device][1]
 
     def buffers_changed(self) -> None:

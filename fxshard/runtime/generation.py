@@ -28,6 +28,8 @@ def make_driver(engine: Engine) -> nn.Module:
         raise FxshardError(
             f"{type(engine.skeleton).__name__} can't generate. Compile it with a task that can."
         )
+    if any(config.is_prompt_learning for config in getattr(driver, "peft_config", {}).values()):
+        raise FxshardError("generate() on a split model does not support PEFT's prompt-learning methods.")
     paths = {module: path for path, module in driver.named_modules()}
 
     def on_the_ranks(original: Callable[..., Any], path: str) -> Callable[..., Any]:

@@ -83,6 +83,13 @@ def test_a_refusal_names_the_cause(function, words):
         fxshard.plan(Between(function), gpus=2, example_inputs=(torch.ones(3, 4),))
 
 
+def test_a_custom_attention_kernel_is_refused_by_name():
+    model = build("llama")
+    model.set_attn_implementation("flex_attention")
+    with pytest.raises(fxshard.FxshardError, match="flex_attention"):
+        fxshard.plan(model, gpus=2)
+
+
 def test_the_module_passed_in_is_not_changed():
     model = build("roberta", task="classify")
     before = {key: x.clone() for key, x in model.state_dict().items()}

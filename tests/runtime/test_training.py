@@ -118,6 +118,14 @@ def test_half_precision(precision):
     assert verdict.ok and verdict.checks[-1].error > 1e-4, verdict.checks
 
 
+def test_mixed_precision_adds_no_all_reduce():
+    def sent(**precision):
+        graph = split(build("llama"), gpus=2, tp=2, mode="train", **precision).graphs[0].graph
+        return sum(getattr(node.target, "__name__", "") in ("enter", "all_reduce") for node in graph.nodes)
+
+    assert sent(autocast="bf16") == sent()
+
+
 def test_an_ordinary_loop_warns_when_it_would_break_the_budget():
     model, inputs = build("llama"), batch("llama", 16, 64, labels=True)
     options = {

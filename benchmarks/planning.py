@@ -1,0 +1,98 @@
+"""The time that planning takes, whole process against whole process.
+
+python benchmarks/planning.py
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import transformers
+
+# Llama 3.1's published sizes.
+SHARED = {
+    "vocab_size": 128256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "dtype": "bfloat16",
+}
+SIZES = {
+    "70b": {
+        "num_hidden_layers": 80,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+    },
+    "405b": {
+        "num_hidden_layers": 126,
+        "hidden_size": 16384,
+        "intermediate_size": 53248,
+        "num_attention_heads": 128,
+    },
+}
+ROUNDS = 3
+
+
+def export(folder: str) -> None:
+    import torch
+
+    config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+        ids, mask = torch.ones(2, 2, 512, dtype=torch.long)
+    dims = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    torch.export.export(model, (ids, mask), dynamic_shapes=(dims, dims), strict=False)
+
+
+def timed(*args: object, cache: str) -> tuple[float, int]:
+    """Seconds, and the most resident bytes."""
+    start = time.perf_counter()
+    quiet = subprocess.DEVNULL
+    job = subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        env=os.environ | {"FXSHARD_CACHE": cache},
+        stdout=quiet,
+        stderr=quiet,
+    )
+    _, status, usage = os.wait4(job.pid, 0)
+    assert status == 0, args
+    return time.perf_counter() - start, usage.ru_maxrss * 1024
+
+
+def main() -> None:
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as work:
+            for name, sizes in SIZES.items():
+                transformers.LlamaConfig(**SHARED, **sizes).save_pretrained(Path(work, name))
+            flags = "--gpu", "h100-80gb", "--mode", "train", "--seq", 2048
+            plans = [("70b", 64, 128), ("70b", 48, 128), ("405b", 1024, 2048)]
+            found = [timed(__file__, Path(work, "70b"), cache=work)]
+            for name, gpus, batch in plans:
+                found.append(
+                    timed(
+                        "-m",
+                        "fxshard",
+                        "plan",
+                        Path(work, name),
+                        "--gpus",
+                        gpus,
+                        "--batch",
+                        batch,
+                        *flags,
+                        cache=work,
+                    )
+                )
+        (bare, _), (cold, _), (warm, _), (large, peak) = found
+        rounds.append((bare, cold / bare, warm / bare, large / cold, peak / 2**30))
+    bare, cold, warm, large, peak = map(statistics.median, zip(*rounds))
+    print(f"70B on 64 GPUs: {cold:.2f} of a bare export ({bare:.0f} s); again on 48 GPUs: {warm:.2f}")
+    print(f"405B on 1,024 GPUs: {large:.2f} times the 70B's first plan, in {peak:.2f} GiB")
+
+
+if __name__ == "__main__":
+    export(sys.argv[1]) if sys.argv[1:] else main()
