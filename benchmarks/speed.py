@@ -98,9 +98,9 @@ class Half(torch.nn.Module):
 def on_two_ranks(model: Any) -> None:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder)  # before the group exists, so that each rank writes its own
+        dist.init_process_group("gloo")
         settings = transformers.distributed.DistributedConfig(tp_size=2)
         theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=settings)
         race(

@@ -13,6 +13,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -67,9 +68,7 @@ def shrunk(config: Any) -> dict[str, Any]:
             settings[name] = [16] * len(value)
         elif type(value) is int and (ending := next((e for e in SMALL if name.endswith(e)), None)):
             settings[name] = min(value, SMALL[ending])
-    if (
-        "kv_lora_rank" in settings
-    ):  # latent attention has as many key heads as query heads, and sizes of its own
+    if "kv_lora_rank" in settings:  # latent attention
         settings["num_key_value_heads"] = settings["num_attention_heads"]
         settings = {name: value for name, value in settings.items() if "head_dim" not in name}
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
@@ -160,6 +159,14 @@ def row(entry: tuple[str, str], dtype: torch.dtype = torch.float32) -> list[str]
     return [kind, task, f"{held / sum(w.nbytes for w in model.parameters()):.0%}" if made else "", *found]
 
 
+def isolated(entry: tuple[str, str]) -> list[str]:
+    with ProcessPoolExecutor(1, get_context("fork")) as process:
+        try:
+            return process.submit(row, entry).result()
+        except BrokenExecutor:
+            return [*entry, "", "CRASHED", "-", "-"]
+
+
 def page(rows: list[list[str]]) -> str:
     ran = [each for each in rows if each[3] != "-"]
     lines = [MARK, "", f"## Architectures in transformers {transformers.__version__}", ""]
@@ -185,8 +192,9 @@ def main(only: list[str]) -> int:
         tasks = dict.fromkeys(getattr(modeling_auto, f"MODEL_FOR_{name}_MAPPING_NAMES"), task) | tasks
     entries = sorted((kind, task) for kind, task in tasks.items() if not only or kind in only)
     rows = []
-    with get_context("fork").Pool(int(os.environ.get("JOBS", 2)), maxtasksperchild=8) as pool:
-        for found in pool.imap_unordered(row, entries):
+    row(("gpt2", "causal-lm"))  # loads what every process would
+    with ThreadPoolExecutor(int(os.environ.get("JOBS", 2))) as threads:
+        for found in threads.map(isolated, entries):
             print(*found, sep="\t", flush=True)
             rows.append(found)
     if not only:

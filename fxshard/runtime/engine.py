@@ -205,13 +205,14 @@ class Engine:
 
     def _states(self, found: Entry, inputs: list[Any]) -> dict[int, dict[str, Tensor]]:
         states: dict[int, dict[str, Tensor]] = {}
-        kept = {at for kind, at in found.traces.sources if kind == "input"}
+        kept = {id(inputs[at]) for kind, at in found.traces.sources if kind == "input"}
         for i, x in enumerate(inputs):
             if isinstance(x, Held):
                 for rank, part in x.parts.items():
                     states.setdefault(rank, {})[f"state:state_{i}"] = part
-                if self.generating and i not in kept:  # or the old cache would live beside the new one
-                    x.parts = {}
+        for x in inputs if self.generating else ():  # one entry may be in the cache twice
+            if isinstance(x, Held) and id(x) not in kept:  # or the old cache would live beside the new one
+                x.parts = {}
         return states
 
     def _check_budget(self, job: Job) -> None:
