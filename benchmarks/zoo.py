@@ -49,7 +49,8 @@ SMALL = {
     "head_dim": 16, "d_kv": 16, "d_head": 16, "head_size": 16, "rotary_dim": 8, "lora_rank": 16,
     "hidden_size": 64, "d_model": 64, "n_embd": 64, "embedding_size": 64, "embed_dim": 64, "emb_dim": 64,
     "proj_dim": 64, "intermediate_size": 88, "ffn_dim": 88, "d_ff": 88, "d_inner": 88, "dff": 88,
-    "hidden_layers": LAYERS, "num_layers": LAYERS, "coder_layers": LAYERS, "n_layer": LAYERS, "n_layers": LAYERS,
+    "hidden_layers": LAYERS, "num_layers": LAYERS, "coder_layers": LAYERS, "n_layer": LAYERS,
+    "n_layers": LAYERS,
     "per_tok": 2, "moe_topk": 2, "shared_experts": 1, "experts": 4, "n_group": 1, "topk_group": 1,
     "first_k_dense_replace": 1, "state_size": 8, "d_state": 8, "position_embeddings": 64, "n_positions": 64,
 }  # fmt: skip

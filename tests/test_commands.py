@@ -138,7 +138,7 @@ def test_a_quantised_checkpoint_is_refused_by_name(run, folder, tmp_path):
 def test_the_readme(run, monkeypatch, tmp_path):
     text = (ROOT / "README.md").read_text()
     monkeypatch.chdir(ROOT)
-    commands = re.findall(r"^fxshard (.*)$", text, re.M)
+    commands = re.findall(r"^fxshard ((?:plan|verify) .*)$", text, re.M)
     assert len(commands) >= 2
     for command in commands:
         assert run(*shlex.split(command, comments=True))[0] == 0

@@ -121,6 +121,16 @@ def drop_placement_hooks(model: nn.Module) -> None:
                 vars(module).pop(name, None)
 
 
+def drop_hub_kernels(model: nn.Module) -> None:
+    """`from_pretrained` may swap in downloaded kernels, and would do so again on each `train()`."""
+    if any(vars(module).get("_use_kernels") for module in model.modules()):
+        for module in model.modules():
+            vars(module).pop("_use_kernels", None)
+            vars(module).pop("_kernels_mode", None)
+            if hasattr(type(module), "kernel_layer_name"):
+                vars(module).pop("forward", None)
+
+
 def frame_counter(model: nn.Module) -> Callable[[int], int] | None:
     """Audio samples -> the frames that the transformer sees, as the model itself counts them."""
     for module in model.modules():

@@ -12,7 +12,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from fxshard.core.errors import FxshardError
 from fxshard.frontend.configs import quantised
 from fxshard.frontend.location import first_line
-from fxshard.frontend.private_loading import construct, drop_placement_hooks, kept_in_float32, placement_hooks
+from fxshard.frontend.private_loading import (
+    construct,
+    drop_hub_kernels,
+    drop_placement_hooks,
+    kept_in_float32,
+    placement_hooks,
+)
 from fxshard.frontend.ties import aliases
 
 
@@ -53,6 +59,7 @@ def copy_with(module: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]
             "Remove the attribute that copy.deepcopy fails on."
         ) from error
     drop_placement_hooks(result)
+    drop_hub_kernels(result)
     return result
 
 

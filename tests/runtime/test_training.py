@@ -31,6 +31,15 @@ def test_a_decoder_classifies_its_last_token_in_microbatches():
     assert_same_gradients(sharded, model, inputs)
 
 
+def test_a_module_from_from_pretrained(tmp_path):
+    """It comes set up to fetch kernels for its device whenever its mode changes."""
+    build("llama").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    sharded = split(model, gpus=2, tp=2, mode="train")
+    assert_same_gradients(sharded, model, batch("llama", labels=True))
+    assert_same_outputs(sharded.eval(), model, batch("llama"))
+
+
 def test_train_step_never_gathers_the_logits():
     graph = split(build("llama"), gpus=2, tp=2, mode="train").graphs[0].graph
     gathered = [node.args[0].target.__name__ for node in graph.nodes if "all_gather" in str(node.target)]
