@@ -4,7 +4,6 @@ import copy
 import os
 import re
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from fxshard.frontend.stored import Checkpoint, hub_headers, open_checkpoint, pe
 from fxshard.frontend.tasks import check_task, choose_class, task_of_module
 from fxshard.frontend.ties import aliases, doubtful_head, untie, untie_unequal
 
-__all__ = ["describe", "fingerprint", "open_model", "random_weights"]
+__all__ = ["describe", "fingerprint", "open_model"]
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 
@@ -57,14 +56,6 @@ def open_model(
     raise FxshardError(
         f"The model is a {type(model).__name__}. Give a hub name, a folder, a config or an nn.Module."
     )
-
-
-def random_weights(source: Source, seed: int) -> Source:
-    """The same model, newly initialised. All its weights are held in host memory."""
-    names = [name for name, _ in source.skeleton.named_parameters()]
-    values = initial_values(source.skeleton, names, seed)
-    tensors = {name: lazy.held(value) for name, value in values.items()}
-    return replace(source, read=_reader(source.skeleton, tensors))
 
 
 def _open_module(

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fxshard import FxshardWarning
-from fxshard.frontend.loading import describe, fingerprint, random_weights
+from fxshard.frontend.loading import describe, fingerprint
 from tests.tiny_configs import config, opened, tiny, with_own_head
 
 
@@ -204,17 +204,6 @@ def test_a_plain_module():
     assert_holds(source, model)
     assert source.task is None and fingerprint(model) != untied
     assert source.skeleton.scale.item() == 2 and source.skeleton.scale is not model.scale
-
-
-def test_random_weights():
-    source = opened(config("llama"))
-    first, again, other = (
-        random_weights(source, seed).read("lm_head.weight", None, ()) for seed in (1, 1, 2)
-    )
-    assert torch.equal(first, again) and not torch.equal(first, other)
-    assert random_weights(source, 1).read("model.norm.weight", None, ()).eq(1).all()
-    plain = random_weights(opened(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).to("meta")), 0)
-    assert plain.read("0.weight", None, ()).std() > 0 and plain.skeleton[1].running_var.eq(1).all()
 
 
 @pytest.mark.parametrize(
