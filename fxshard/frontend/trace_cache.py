@@ -22,7 +22,7 @@ from fxshard.frontend.tracing import Call, trace
 FORMAT = 1
 MOST_ENTRIES = 200
 _KNOWN_CODE = ("torch", "transformers", "kernels", "builtins", "collections")
-_NOT_TRACED = ("_name_or_path", "name_or_path", "generation_config")
+_NOT_TRACED = ("_name_or_path", "name_or_path", "generation_config", "_load_state_dict_pre_hooks")
 
 
 def cache_folder() -> Path:

@@ -28,7 +28,7 @@ def test_a_gpu_without_a_profile_gets_one(tmp_path):
     )
     gpu = find_gpu(tmp_path / "new.toml")
     assert (gpu.kind, gpu.memory_bytes) == ("cuda", 48 * 2**30)
-    assert (gpu.fp16_flops_per_s, gpu.bf16_flops_per_s) == (150e12, None)
+    assert (gpu.fp16_flops_per_s, gpu.bf16_flops_per_s) == (150e12 / 0.75, None)  # the peak behind that rate
 
 
 def test_a_rank_that_dies_is_reported(tmp_path, monkeypatch):
