@@ -194,6 +194,7 @@ def main(only: list[str]) -> int:
     entries = sorted((kind, task) for kind, task in tasks.items() if not only or kind in only)
     rows = []
     row(("gpt2", "causal-lm"))  # loads what every process would
+    signal.alarm(0)
     with ThreadPoolExecutor(int(os.environ.get("JOBS", 2))) as threads:
         for found in threads.map(isolated, entries):
             print(*found, sep="\t", flush=True)

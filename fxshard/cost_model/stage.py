@@ -86,7 +86,8 @@ def stage_costs(setting: Setting, spans: Spans, totals: Totals, stage: int) -> S
     activations, gradients, state = spans.peak, zeros, zeros
     if returns:  # every rank is handed the whole batch's outputs
         collected = spans.outputs * m * (m > 1)
-        joining = totals.outputs * (2 if dp > 1 and work.mode != "generate" else 1)
+        # The stage that makes them also holds its own rows, and every replica's before they are joined.
+        joining = totals.outputs + spans.outputs * m * (dp + 1) * (dp > 1 and work.mode != "generate")
         activations = activations + joining if training else np.maximum(activations + collected, joining)
     if training:
         flying = m if returns else min(m, pp - stage)
