@@ -1,5 +1,6 @@
 """Under torchrun: notices ranks that disagree, fail or vanish, and ends the job with the cause."""
 
+import atexit
 import os
 import sys
 import threading
@@ -69,9 +70,12 @@ class Watchdog:
         self._inside = False
         self._heard = (-1, time.monotonic())
         self._blamed: int | None = None
-        threading.Thread(
-            target=_beat, args=(weakref.ref(self),), daemon=True, name="fxshard-watchdog"
-        ).start()
+        stop = threading.Event()
+        thread = threading.Thread(target=_beat, args=(weakref.ref(self), stop), daemon=True)
+        thread.start()
+        # A thread that is inside torch while Python shuts down aborts the process.
+        atexit.register(thread.join, 5 * BEAT_S)
+        atexit.register(stop.set)
 
     @contextmanager
     def collective_call(self) -> Iterator[None]:
@@ -126,8 +130,8 @@ class Watchdog:
         return cause if again else None
 
 
-def _beat(reference: "weakref.ref[Watchdog]") -> None:
-    while (watchdog := reference()) is not None:
+def _beat(reference: "weakref.ref[Watchdog]", stop: threading.Event) -> None:
+    while not stop.is_set() and (watchdog := reference()) is not None:
         try:
             cause = watchdog.check()
         except RuntimeError:
@@ -138,4 +142,4 @@ def _beat(reference: "weakref.ref[Watchdog]") -> None:
             print(f"fxshard: rank {watchdog.rank} stops, because {cause}", file=sys.stderr, flush=True)
             os._exit(1)  # the main thread is in a collective, which no exception can interrupt
         del watchdog
-        time.sleep(BEAT_S)
+        stop.wait(BEAT_S)
