@@ -26,7 +26,7 @@ class Measurement:
     sent: int
 
 
-def _counter(file: str, key: str) -> int:
+def proc_counter(file: str, key: str) -> int:
     words = next(
         line.split() for line in Path("/proc/self", file).read_text().splitlines() if line.startswith(key)
     )
@@ -55,13 +55,13 @@ def measure(model: torch.nn.Module, **options: Any) -> Measurement:
     gc.collect()
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    resident, written = _counter("status", "VmRSS"), _counter("io", "wchar")
+    resident, written = proc_counter("status", "VmRSS"), proc_counter("io", "wchar")
     step()
     dist.barrier()
     rank = sharded.plan.ranks[dist.get_rank()]
-    used = held + _counter("status", "VmHWM") - resident
+    used = held + proc_counter("status", "VmHWM") - resident
     return Measurement(
-        rank.peak_bytes - rank.memory.overhead, used, rank.sent_bytes, _counter("io", "wchar") - written
+        rank.peak_bytes - rank.memory.overhead, used, rank.sent_bytes, proc_counter("io", "wchar") - written
     )
 
 

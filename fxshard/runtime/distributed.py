@@ -109,7 +109,6 @@ class _Rank:
     def _shared(self) -> list[Any]:
         """Every rank gets the whole batch's results."""
         job, trace = self.job, self.job.program.trace
-        makers = {i: stage for stage, part in enumerate(job.program.parts) for i in part.results}
         shared: list[Any] = []
         for i, node in enumerate(results(trace.graph)):
             if trace.roles[i] == "state":
@@ -121,7 +120,7 @@ class _Rank:
                 self.exchange([(dist.isend, dense, stage) for stage in others])  # type: ignore[misc]
             else:
                 shared.append(job.empty(node, (0, job.rows), self.rank))
-                self.exchange([(dist.irecv, shared[-1], makers[i])])
+                self.exchange([(dist.irecv, shared[-1], job.program.result_stages[i])])
         return shared
 
 

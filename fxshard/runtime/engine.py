@@ -52,7 +52,8 @@ class Engine:
         self.device = next(iter(devices.values()))
         self.mode: bool | None = None  # None until train() or eval() is called
         self.generating = False
-        self._kinds = [kind for each in world.from_all(list(map(_kind, devices.values()))) for kind in each]
+        kinds = [kind for each in world.from_all(list(map(_kind, devices.values()))) for kind in each]
+        self._mixed_group = any(len(set(kinds[i : i + plan.tp])) > 1 for i in range(0, len(kinds), plan.tp))
         self._guarded: Any = contextlib.nullcontext
         if world.rank is not None:
             self._agree_on_plan()
@@ -98,16 +99,14 @@ class Engine:
             return kind, torch.get_autocast_dtype(kind)
         return (kind, getattr(torch, planned)) if planned else None
 
-    def compiled(
-        self, call: Call, mode: object, whole: bool = False
-    ) -> tuple[Entry, Program, dict[str, int]]:
+    def compiled(self, call: Call, mode: object) -> tuple[Entry, Program, dict[str, int]]:
         plan = self.plan
         entry, sizes = self.programs.entry(call, mode)
         states = tuple(
             (i, x.stage, x.placed) for i in call.held if isinstance(x := call.leaves[i].value, Held)
         )
         divided = plan.dp * plan.microbatches > 1 and sizes.get(BATCH, 0) >= plan.dp
-        divided &= not (whole or states or "state" in entry.traces.trace.roles)
+        divided &= not (self.generating or states or "state" in entry.traces.trace.roles)
         if divided and isinstance(entry.rowwise, str):
             self.programs.tell(
                 f"This call's batch is not divided, and may need more memory than planned: {entry.rowwise}."
@@ -133,7 +132,7 @@ class Engine:
         self._check_inputs(leaves, grad)
         call = Call(template, leaves, entry, grad, self._autocast(), held, step)
         with self.guarded(), contextlib.ExitStack() as stack:
-            found, program, sizes = self.compiled(call, self.mode, whole=self.generating)
+            found, program, sizes = self.compiled(call, self.mode)
             seed = self._begin(call, program)
             stack.enter_context(torch.set_grad_enabled(grad))
             for kind in {
@@ -175,14 +174,10 @@ class Engine:
 
     def _begin(self, call: Call, program: Program) -> int:
         """Returns the seed of the call's random ops."""
-        tp = self.plan.tp
-        if program.random and any(
-            len(set(self._kinds[i : i + tp])) > 1 for i in range(0, len(self._kinds), tp)
-        ):
+        if program.random and self._mixed_group:
             raise FxshardError(
                 "Different kinds of device draw different dropout masks, so they can't share a tensor "
-                "group in "
-                "training. Use tp=1, or turn dropout off."
+                "group in training. Use tp=1, or turn dropout off."
             )
         if call.grad and (call.loss_only or self.world.rank is not None):
             for label, piece in self.weights.pieces.items():
@@ -245,8 +240,7 @@ class Engine:
 
     def _leaves(self, found: Entry, job: Job, made: list[Any]) -> Iterator[Any]:
         """The leaves of what the model returns. Buffers that the call wrote are updated on the way."""
-        trace = job.program.trace
-        stages = {i: stage for stage, part in enumerate(job.program.parts) for i in part.results}
+        trace, stages = job.program.trace, job.program.result_stages
         for i, (node, role) in enumerate(zip(results(trace.graph), trace.roles)):
             if role == "state":
                 size = concrete(value(node).shape, job.sizes)

@@ -66,6 +66,10 @@ class Program:
     def learning_weights(self) -> set[str]:
         return {node.target for node in self.learning if info(node).role == "weight"}
 
+    @cached_property
+    def result_stages(self) -> dict[int, int]:
+        return {i: stage for stage, part in enumerate(self.parts) for i in part.results}
+
     def graph(self, stage: int, member: int) -> RankGraph:
         return outline_regions(localise(self.trace, self.parts[stage], member))
 
@@ -138,14 +142,11 @@ class Programs:
             self._told.add(message)
             warnings.warn(message, FxshardWarning, stacklevel=2)
 
-    def forget(self) -> None:
-        self._entries.clear()
-
     def entry(self, call: Call, mode: object) -> tuple[Entry, dict[str, int]]:
         """A trace that stands for the call, and the call's sizes. `mode` tells training flags apart."""
         if self._configs != self._settings:  # the user has changed the config
             self._settings = [dict(each) for each in self._configs]
-            self.forget()
+            self._entries.clear()
         inputs = [leaf.value for leaf in call.leaves]
         kinds = tuple([_kind_of(leaf, call.grad) for leaf in inputs])
         entries = self._entries.setdefault(

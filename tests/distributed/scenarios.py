@@ -15,6 +15,7 @@ import torch.distributed as dist
 import transformers
 
 import fxshard
+from benchmarks.memory import measure, proc_counter
 from fxshard.runtime import faults
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split
 from tests.op_cases import CASES, check_case
@@ -128,13 +129,6 @@ def disagreement(folder):
     assert_same_outputs(sharded, model, batch("llama"))
 
 
-def proc(file, key):
-    words = next(
-        line.split() for line in Path("/proc/self", file).read_text().splitlines() if line.startswith(key)
-    )
-    return int(words[1]) * (1024 if words[-1] == "kB" else 1)
-
-
 def loading(folder):
     """The folder holds a checkpoint in several files. Its new head must come out alike on all ranks."""
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
@@ -142,11 +136,11 @@ def loading(folder):
     torch.manual_seed(RANK)
     fxshard.plan(folder, **options)
     gc.collect()
-    seen, done = [proc("status", "RssAnon")], threading.Event()
+    seen, done = [proc_counter("status", "RssAnon")], threading.Event()
 
     def watch():
         while not done.wait(0.002):
-            seen.append(proc("status", "RssAnon"))
+            seen.append(proc_counter("status", "RssAnon"))
 
     threading.Thread(target=watch).start()
     try:
@@ -161,8 +155,6 @@ def loading(folder):
 
 
 def costs(folder):
-    from benchmarks.memory import measure
-
     model = build("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=4, vocab_size=4001)
     for options in [
         {"mode": "infer"},
