@@ -37,24 +37,28 @@ class _ClassStatistics(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, index: Tensor, mine: Tensor) -> Tensor:
-        log_sum = logits.logsumexp(1)
-        ctx.save_for_backward(logits, log_sum, index, mine)
-        return torch.stack([log_sum, logits.gather(1, index)[:, 0].masked_fill(~mine, 0)])
+        top = logits.amax(1)
+        shift = top.nan_to_num(neginf=0)[:, None]  # logits that are all -inf have no probability, not NaN
+        ctx.save_for_backward(logits, shift, index, mine)
+        total = (logits - shift).exp_().sum(1)
+        return torch.stack([top, total, logits.gather(1, index)[:, 0].masked_fill(~mine, 0)])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, log_sum, index, mine = ctx.saved_tensors
-        # A range whose logits are all -inf has no probability, not NaN.
-        result = (logits - log_sum.nan_to_num(neginf=0)[:, None]).exp_().mul_(grad[0, :, None])
-        return result.scatter_add_(1, index, (grad[1] * mine)[:, None]), None, None
+        logits, shift, index, mine = ctx.saved_tensors
+        result = (logits - shift).exp_().mul_(grad[1, :, None])
+        return result.scatter_add_(1, index, (grad[2] * mine)[:, None]), None, None
 
 
 def class_statistics(logits: Tensor, target: Tensor, start: int, classes: int, ignore_index: int) -> Tensor:
-    """What a cross-entropy needs of the classes from `start`: their log-sum-exp and the target's logit."""
+    """Of the classes from `start`: the top logit, the sum of exp(logit - top), and the target's logit.
+
+    The first two stay apart because their log-sum-exp would round a small loss to the logits' precision.
+    """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if logits.shape[1] == 0:
         nothing = logits.sum(1)
-        return torch.stack([nothing - torch.inf, nothing])[None]
+        return torch.stack([nothing - torch.inf, nothing, nothing])[None]
     stop = start + logits.shape[1]
     mine = ((target >= start) | (target < 0)) & ((target < stop) | (target >= classes))
     mine &= target != ignore_index
@@ -66,7 +70,10 @@ def cross_entropy_of(
 ) -> Tensor:
     """The loss from all ranks' `class_statistics`. `reduction` is ATen's: none, mean, sum."""
     counted = target != ignore_index
-    losses = (statistics[:, 0].logsumexp(0) - statistics[:, 1].sum(0)).masked_fill(~counted, 0)
+    tops, totals, chosen = statistics.unbind(1)
+    top = tops.detach().amax(0)
+    total = (totals * (tops.detach() - top).exp()).sum(0)
+    losses = (total.log() + (top - chosen.sum(0))).masked_fill(~counted, 0)
     return (losses if reduction == 0 else losses.sum() / (counted.sum() if reduction == 1 else 1)).to(dtype)
 
 

@@ -296,7 +296,7 @@ def _embedding(low: _Lowering, node: Node, xs: list[Node]) -> Node | None:
 
 
 def _cross_entropy(low: _Lowering, node: Node, xs: list[Node]) -> Node | None:
-    """The ranks exchange two numbers for each label instead of their logits."""
+    """The ranks exchange three numbers for each label instead of their logits."""
     a = named(node)
     plain = len(xs) == 2 and len(shape(xs[0])) == 2 and len(shape(xs[1])) == 1 and not a["label_smoothing"]
     found = _one_range_each(low, xs[0], 1) if plain else None
@@ -304,7 +304,7 @@ def _cross_entropy(low: _Lowering, node: Node, xs: list[Node]) -> Node | None:
         return None
     (rows, classes), target = shape(xs[0]), low.convert(xs[1], WHOLE)
     dtype = info(node).value.dtype  # type: ignore[union-attr]
-    about = Info(Value((low.ranks, 2, rows), torch.promote_types(dtype, torch.float32)), info(node).module)
+    about = Info(Value((low.ranks, 3, rows), torch.promote_types(dtype, torch.float32)), info(node).module)
     each = Cut(0, low.ranks, 1, tuple(((rank, rank + 1),) for rank in range(low.ranks)))
     local = low.add(
         ops.class_statistics, (found[0], target, found[1], classes, a["ignore_index"]), about, each
