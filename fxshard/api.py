@@ -76,8 +76,7 @@ def plan_for(model: Any, source: Source, request: Request, example_inputs: Any) 
     remedies = "; or ".join(each.flags for each in found.advice)
     raise DoesNotFit(
         f"{source.name} does not fit: at best GPU {worst.rank} needs {format_bytes(worst.peak_bytes)} "
-        "and has "
-        f"{format_bytes(worst.limit_bytes)}. It fits with {remedies}.",
+        f"and has {format_bytes(worst.limit_bytes)}. It fits with {remedies}.",
         found,
     )
 

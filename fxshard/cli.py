@@ -34,7 +34,7 @@ _OPTIONS = {
     "Hardware": {
         "gpus": ("N", "How many GPUs. Default: the world size under torchrun, else those present."),
         "gpu": ("NAME", f"{', '.join(gpu_names())}, or a TOML file. Default: those present, else a100-80gb."),
-        "memory": ("SIZE", "The limit per GPU, such as 16GiB, or one for each: 24GiB,8GiB,8GiB."),
+        "memory": ("SIZE", "The limit per GPU, such as 16GiB, or one for each: 24GiB,2x8GiB."),
         "gpus_per_node": ("N", "Where the slower link begins. Default 8."),
     },
     "Workload": {

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
@@ -81,7 +82,8 @@ def _cluster(given: Options, gpus: int, devices: tuple[hardware.Device, ...]) ->
     limits = given.get("memory") or tuple(device.memory_bytes for device in devices) or (gpu.memory_bytes,)
     if len(limits) != gpus:  # one for all, or this machine stands for others that it cannot see
         limits = (min(limits),) * gpus
-    return Cluster(gpu, limits, given.get("gpus_per_node", choices.DEFAULT_GPUS_PER_NODE))
+    per_node = max(choices.DEFAULT_GPUS_PER_NODE, len(devices))  # GPUs that were detected share a machine
+    return Cluster(gpu, limits, given.get("gpus_per_node", per_node))
 
 
 def _world_size() -> int | None:
@@ -161,16 +163,24 @@ def _gpu(name: str, value: object) -> str | os.PathLike[str]:
 def _memory(name: str, value: object) -> tuple[int, ...]:
     parts = value.split(",") if isinstance(value, str) else value
     texts = [str(part).strip() for part in (parts if isinstance(parts, list | tuple) else [parts])]
-    limits = tuple(parse_bytes(text) or 0 for text in texts)
-    if not limits or not all(1 <= limit <= choices.MAX_MEMORY_BYTES for limit in limits):
+    runs = [_run_of_sizes(text) for text in texts]
+    if not runs or not all(count and 1 <= limit <= choices.MAX_MEMORY_BYTES for count, limit in runs):
         raise FxshardError(
             f"{name} must be a size such as 16GiB, at most {format_bytes(choices.MAX_MEMORY_BYTES)}, "
-            f"or one for each GPU such as 24GiB,8GiB; not {value!r}."
+            f"or one for each GPU such as 24GiB,3x8GiB; not {value!r}."
         )
     # "16,160MiB" and "24,8,8GiB" would otherwise give some GPU a few bytes.
     if isinstance(value, str) and len({text[-1].isalpha() for text in texts}) > 1:
         raise FxshardError(f"In {name} {value!r} a comma separates GPUs. Give each size its unit.")
-    return limits
+    _count(f"The number of GPUs in {name}", sum(count for count, _ in runs), most=choices.MAX_GPUS)
+    return tuple(limit for count, limit in runs for _ in range(count))
+
+
+def _run_of_sizes(text: str) -> tuple[int, int]:
+    """`3x8GiB` is three GPUs. The size is 0 if there is none."""
+    run = re.fullmatch(r"(\d{1,12})\s*[xX]\s*(.+)", text)
+    count, size = run.groups() if run else ("1", text)
+    return int(count), parse_bytes(size) or 0
 
 
 def _task(name: str, value: object) -> str:

@@ -6,6 +6,7 @@ from fxshard.core.request import Pins, Workload
 from fxshard.cost_model import hardware
 from fxshard.cost_model.hardware import Device
 from fxshard.options import check_options, parse_options
+from fxshard.runtime.world import node_size
 
 GIB = 2**30
 
@@ -48,6 +49,7 @@ def test_every_option_reaches_the_request():
         ("10 kB", [10_000] * 2),
         (16e9, [16 * 10**9] * 2),
         ("24GiB, 8GiB", [24 * GIB, 8 * GIB]),
+        ("2 x 8GiB", [8 * GIB] * 2),
         (["24GiB", 5000], [24 * GIB, 5000]),
     ],
 )
@@ -85,6 +87,8 @@ def test_dtypes(typed):
         ({"memory": -1}, "memory must"),
         ({"memory": []}, "memory must"),
         ({"memory": "9000PiB"}, "memory must"),
+        ({"memory": "0x8GiB,8x1GiB"}, "memory must"),
+        ({"memory": "999999999x8GiB"}, "16,384"),
         ({"memory": "8GiB,8GiB"}, "2 limits for 8"),
         ({"gpus": 2, "memory": "16,160MiB"}, "its unit"),
         ({"tp": 3}, "tp one of 1, 2, 4, 8"),
@@ -117,6 +121,22 @@ def test_detected_gpus_give_their_own_memory_and_the_slowest_profile(devices):
     assert parse_options(gpus=1).cluster.gpu.name == "rtx-4090"
     assert parse_options(gpus=3).cluster.limits_bytes == (14 * GIB,) * 3
     assert parse_options(gpu="a100-40gb").cluster.limits_bytes == (40 * GIB,) * 2
+
+
+def test_detected_gpus_share_a_node(devices):
+    devices += [Device("Tesla T4", GIB)] * 10
+    assert parse_options().cluster.gpus_per_node == 10
+    assert parse_options(gpus_per_node=5).cluster.gpus_per_node == 5
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [([4], None), ([4, 4], 4), ([8, 8, 2], 8), ([2, 8], 2), ([6, 4, 4], 2), ([1, 1], 1)],
+    ids=str,
+)
+def test_the_nodes_that_torchrun_started(nodes, expected):
+    assert node_size([str(size) for size in nodes for _ in range(size)]) == expected
+    assert node_size([None] * sum(nodes)) is None
 
 
 def test_a_gpu_without_a_profile_keeps_its_memory(devices):

@@ -1,7 +1,9 @@
 """Sizes and times, as people read and type them."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
+from itertools import groupby
 
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\d{1,2})?\s*(?:([kmgtp])(i?b?)|b|bytes?)?")
@@ -37,6 +39,12 @@ def spell_bytes(nbytes: int) -> str:
     """The shortest text that `parse_bytes` reads as exactly `nbytes`."""
     units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
     return min((f"{nbytes // size}{unit}" for unit, size in units.items() if nbytes % size == 0), key=len)
+
+
+def spell_limits(limits_bytes: Sequence[int]) -> str:
+    """As the memory option takes them: `24GiB,7x8GiB`, or one size if all are equal."""
+    runs = [(spell_bytes(nbytes), len(list(run))) for nbytes, run in groupby(limits_bytes)]
+    return ",".join(f"{count}x{size}" if count > 1 and len(runs) > 1 else size for size, count in runs)
 
 
 def parse_bytes(text: str) -> int | None:

@@ -13,7 +13,7 @@ from fxshard.cost_model.spans import Spans
 BUCKET_BYTES = 25 * 2**20  # gradients are summed over replicas in pieces of this size
 
 # In multiples of the gradients: the state, and the passes over memory that a step makes.
-_STATE = {"adamw": 2.0, "sgd": 1.0, "adafactor": 0.01}
+OPTIMIZER_STATE = {"adamw": 2.0, "sgd": 1.0, "adafactor": 0.01}
 _PASSES = {"adamw": 20, "sgd": 8, "adafactor": 12}
 
 
@@ -66,10 +66,10 @@ def optimizer_bytes(setting: Setting, gradients: Array, largest: Array) -> tuple
     # ZeRO deals out whole tensors, largest first.
     own = np.minimum(gradients, gradients / dp + largest * (1 - 1 / dp)) if setting.zero else gradients
     if name == "adafactor":
-        return own * _STATE[name], 3 * largest
+        return own * OPTIMIZER_STATE[name], 3 * largest
     if setting.request.cluster.gpu.kind == "cuda":  # foreach kernels work on all tensors at once
-        return own * _STATE[name], own
-    return own * _STATE[name], np.minimum(2 * largest if name == "adamw" else largest, 2 * own)
+        return own * OPTIMIZER_STATE[name], own
+    return own * OPTIMIZER_STATE[name], np.minimum(2 * largest if name == "adamw" else largest, 2 * own)
 
 
 def optimizer_seconds(setting: Setting, gradients: Array) -> Array:

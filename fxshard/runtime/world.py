@@ -1,9 +1,10 @@
 """The processes and devices that a model runs on: one process for all ranks, or torchrun's."""
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ class World:
     rank: int | None = None  # None when one process drives every rank
     size: int = 1
     control: Any = None  # a gloo group of all ranks, for what is small or on the CPU
+    gpus_per_node: int | None = None  # if torchrun started several nodes
 
     def completed(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options, with the defaults that the processes and devices imply."""
@@ -27,7 +29,7 @@ class World:
             return {"gpus": len(self.devices)} | given if self.devices else given
         if str(given.get("loop")).lower() == "backward":  # autograd does not cross processes
             given.setdefault("pp", 1)
-        return {"gpus": self.size} | given
+        return {"gpus": self.size, "gpus_per_node": self.gpus_per_node} | given
 
     def devices_for(self, gpus: int) -> dict[int, torch.device]:
         """The device of each rank in this process."""
@@ -84,13 +86,8 @@ def join_world(devices: Sequence[Any] | None) -> World:
     if isinstance(devices, str | int | torch.device):
         raise FxshardError(f"devices needs one entry for each rank, such as [{str(devices)!r}] * gpus.")
     running = dist.is_available() and dist.is_initialized()
-    size = (
-        dist.get_world_size()
-        if running
-        else int(os.environ.get("WORLD_SIZE", 1))
-        if "RANK" in os.environ
-        else 1
-    )
+    launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    size = dist.get_world_size() if running else launched
     if size == 1:
         return World(None if devices is None else tuple(map(_device, devices)))
     rank = dist.get_rank() if running else int(os.environ["RANK"])
@@ -102,7 +99,16 @@ def join_world(devices: Sequence[Any] | None) -> World:
         torch.cuda.set_device(device)  # or NCCL starts on the first GPU in every process
     if not running:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    return World((device,), rank, size, dist.new_group(backend="gloo"))
+    world = World((device,), rank, size, dist.new_group(backend="gloo"))
+    return replace(world, gpus_per_node=node_size(world.from_all(os.environ.get("LOCAL_WORLD_SIZE"))))
+
+
+def node_size(local_sizes: Sequence[str | None]) -> int | None:
+    """From the size of each rank's node: the most ranks whose groups never span two. None for one node."""
+    sizes = [int(size or len(local_sizes)) for size in local_sizes]
+    if sizes[0] >= len(sizes):
+        return None
+    return math.gcd(*sizes[: -sizes[-1]] or sizes)  # where the last node ends, no other begins
 
 
 @dataclass(frozen=True)

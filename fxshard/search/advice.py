@@ -12,7 +12,8 @@ import torch
 from fxshard.core.choices import MAX_GPUS, MAX_TOKENS
 from fxshard.core.plan import Advice, Finding
 from fxshard.core.request import Pins, Request
-from fxshard.core.units import format_seconds, spell_bytes
+from fxshard.core.units import format_seconds, spell_bytes, spell_limits
+from fxshard.cost_model.stage import OPTIMIZER_STATE
 from fxshard.search import fitting, layouts
 from fxshard.search.pricing import Priced, Pricer
 
@@ -41,9 +42,7 @@ def _counts(pricer: Pricer, request: Request) -> Iterator[int]:
     """GPU counts worth trying, from the fewest that could hold the weights and their state."""
     cluster, pins, subject = request.cluster, request.pins, pricer.subject
     room = max(cluster.limits_bytes) - cluster.gpu.overhead_bytes
-    copies = {"adamw": 3, "sgd": 2, "adafactor": 1}[request.workload.optimizer] * (
-        request.workload.mode == "train"
-    )
+    copies = 1 + OPTIMIZER_STATE[request.workload.optimizer] if request.workload.mode == "train" else 0
     least = sum(
         w.nbytes({}) * (1 + copies * (name in subject.trainable)) for name, w in subject.weights.items()
     )
@@ -57,13 +56,9 @@ def _counts(pricer: Pricer, request: Request) -> Iterator[int]:
             return
         yield gpus
         gpus += 1
-        if (
-            tried >= _MOST_COUNTS_TRIED // 2 or gpus > 8 * cluster.gpus_per_node
-        ):  # whole nodes, ever more of them
-            gpus = (
-                math.ceil(gpus * (1.25 if tried >= _MOST_COUNTS_TRIED // 2 else 1) / cluster.gpus_per_node)
-                * cluster.gpus_per_node
-            )
+        hurried, node = tried >= _MOST_COUNTS_TRIED // 2, cluster.gpus_per_node
+        if hurried or gpus > 8 * node:  # whole nodes, ever more of them
+            gpus = math.ceil(gpus * (1.25 if hurried else 1) / node) * node
 
 
 def advise(pricer: Pricer, closest: Priced, retraced: Callable[[Request], Pricer]) -> tuple[Advice, ...]:
@@ -83,7 +78,7 @@ def advise(pricer: Pricer, closest: Priced, retraced: Callable[[Request], Pricer
             found.append(Advice("another layout", " ".join(f"--{name} {chosen[name]}" for name in names)))
     if gpus := next((n for n in _counts(pricer, request) if fits(_with_gpus(request, n))), None):
         limits = _with_gpus(request, gpus).cluster.limits_bytes
-        memory = f" --memory {','.join(map(spell_bytes, limits))}" if len(set(limits)) > 1 else ""
+        memory = f" --memory {spell_limits(limits)}" if len(set(limits)) > 1 else ""
         found.append(Advice("the fewest GPUs", f"--gpus {gpus}{memory}"))
     least = (pins.dp or 1) * (pins.microbatches or 1)
     if batch := _largest(work.batch - 1, lambda n: fits(_with_work(request, batch=n)), least):
@@ -93,7 +88,8 @@ def advise(pricer: Pricer, closest: Priced, retraced: Callable[[Request], Pricer
     ):
         found.append(Advice("the longest input", f"--seq {seq}"))
     found += _lighter(pricer, request, retraced)
-    needed = math.ceil(closest.peaks.max() / 2**20) * 2**20
+    unit = 2**30 if closest.peaks.max() > 8 * 2**30 else 2**20
+    needed = math.ceil(closest.peaks.max() / unit) * unit
     found.append(Advice("GPUs with more memory", f"--memory {spell_bytes(needed)}"))
     return tuple(found)
 

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from fxshard.core.graph import info
 from fxshard.core.plan import Alternative
 from fxshard.core.units import format_bytes
@@ -32,22 +34,24 @@ def alternatives(pricer: Pricer, outcome: Outcome) -> tuple[Alternative, ...]:
 
 
 def _even_split(pricer: Pricer, best: Priced) -> Priced | None:
-    """What people do by hand. A layer is an entry of a numbered list of modules."""
+    """What people do by hand. A layer is an entry of a numbered list of modules; spare GPUs are replicas."""
     request = best.setting.request
     gpus = request.cluster.gpus
     layers = {found[0] for name in pricer.subject.weights if (found := re.match(r"(.*?\.)??\d+(?=\.)", name))}
-    if not 1 < gpus <= len(layers):
+    pp = max((n for n in range(1, len(layers) + 1) if gpus % n == 0), default=1)
+    divisible = pricer.coupling is None and request.workload.mode != "generate"
+    if pp == 1 or gpus // pp > (request.workload.batch if divisible else 1):
         return None
     pins = replace(request.pins, recompute=request.pins.recompute or "none")
-    setting = Setting(replace(request, pins=pins), 1, gpus, 1, 1, 0)
+    setting = Setting(replace(request, pins=pins), 1, pp, gpus // pp, 1, 0)
     firsts: dict[str, int] = {}
     for k, anchor in enumerate(pricer.lowered(setting).profile.gaps.anchors):
         if layer := re.match(r"(.*?\.)??\d+(?=\.|$)", info(anchor).module):
             firsts.setdefault(layer[0], k)
     starts = list(firsts.values())
-    if len(starts) < gpus:
+    if len(starts) < pp:
         return None
-    return fitting.fit(pricer, setting, (0, *(starts[s * len(starts) // gpus] for s in range(1, gpus))), 1)
+    return fitting.fit(pricer, setting, (0, *(starts[s * len(starts) // pp] for s in range(1, pp))), 1)
 
 
 def _described(kind: str, priced: Priced, best: Priced) -> Alternative:
@@ -65,7 +69,7 @@ def _times(ratio: float, more: str, much: str) -> str:
 def _reason(priced: Priced, best: Priced) -> str:
     request = best.setting.request
     if not priced.fits:
-        excess = priced.peaks - priced.setting.limits
+        excess = np.tile(priced.peaks.ravel(), priced.setting.dp) - request.cluster.limits_bytes
         return f"GPU {excess.argmax()} is {format_bytes(int(excess.max()))} over"
     slower, fuller = priced.step_s / best.step_s, priced.fullness / best.fullness
     louder = priced.sent.sum() / max(best.sent.sum(), 1)

@@ -59,6 +59,17 @@ def _cheapest(tables: Sequence[Array]) -> list[int]:
     return starts
 
 
+def _evenest(tables: Sequence[Array]) -> list[int]:
+    """Of the cheapest choices, one whose worst stage costs least. With one microbatch many are as cheap."""
+    rest, following = _remaining(tables, np.add), _following(tables[0])
+    tied = [
+        np.where(table + after[following] <= least[:-1, None] * (1 + 1e-12), table, np.inf)
+        for table, least, after in zip(tables, rest, rest[1:])
+    ]
+    peak = lowest_peak(tied)
+    return _cheapest([np.where(table <= peak, table, np.inf) for table in tied])
+
+
 def _along(tables: Sequence[Array], starts: Sequence[int]) -> Array:
     return np.array(
         [table[i, j - 1 - i] for table, i, j in zip(tables, starts, [*starts[1:], len(tables[0])])]
@@ -74,7 +85,7 @@ def fastest(tables: Sequence[StageTables]) -> list[int] | None:
     pace = lowest_peak([each.pace for each in tables])
     if not np.isfinite(pace):
         return None
-    level = _cheapest([np.where(each.pace <= pace, each.seconds, np.inf) for each in tables])
+    level = _evenest([np.where(each.pace <= pace, each.seconds, np.inf) for each in tables])
     silent = [
         StageTables(each.seconds, each.pace, np.where(np.isfinite(each.pace), 0, np.inf)) for each in tables
     ]

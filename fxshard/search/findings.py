@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from fxshard.core import collectives
+from fxshard.core.choices import DEFAULT_GPUS_PER_NODE
 from fxshard.core.graph import aten, info, op_name
 from fxshard.core.plan import Finding
 from fxshard.core.units import format_bytes
@@ -47,8 +48,7 @@ def _heads(best: Priced) -> Iterator[Finding]:
             yield Finding(
                 "copied-key-heads",
                 f"{key_heads} key heads serve {heads} query heads on {tp} GPUs, so some GPUs hold copies "
-                "of one. "
-                "The copies are budgeted, in the cache too, and their gradients are summed.",
+                "of one. The copies are budgeted, in the cache too, and their gradients are summed.",
             )
 
 
@@ -96,8 +96,14 @@ def _layout(pricer: Pricer, best: Priced) -> Iterator[Finding]:
         yield Finding(
             "slow-link",
             f"A tensor group of {setting.tp} spans nodes of {cluster.gpus_per_node}, so it is priced on "
-            "the network. "
-            "If these GPUs share a machine, say so with --gpus-per-node.",
+            "the network. If these GPUs share a machine, say so with --gpus-per-node.",
+        )
+    elif cluster.gpus_per_node == DEFAULT_GPUS_PER_NODE < cluster.gpus < 2 * DEFAULT_GPUS_PER_NODE:
+        yield Finding(
+            "two-nodes",
+            f"{cluster.gpus} GPUs are taken as nodes of {cluster.gpus_per_node} and "
+            f"{cluster.gpus - cluster.gpus_per_node}, which limits tensor groups. If they share a machine, "
+            f"pass --gpus-per-node {cluster.gpus}.",
         )
     in_bfloat16 = work.autocast == "bfloat16" or any(w.dtype == torch.bfloat16 for w in weights.values())
     if in_bfloat16 and cluster.gpu.bf16_flops_per_s is None:

@@ -170,7 +170,7 @@ def _search(pricer: Pricer, options: Sequence[Setting]) -> Outcome | None:
         return None
     request = options[0].request
     bounds = tuple(bound(pricer, setting) for setting in options)
-    log.info("Searching %d layouts", len(bounds))
+    log.info("Searching layouts (%d)", len(bounds))
     found = fastest(pricer, bounds) if request.objective != "memory" else []
     if found and request.objective == "comm":
         most_seconds = found[0].step_s * (1 + request.slack)

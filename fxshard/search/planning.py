@@ -1,13 +1,14 @@
 """From a traced model and a request to a Plan."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from fxshard.core.graph import info, value
+from fxshard.core.paths import largest_modules
 from fxshard.core.plan import Crossing, Generation, Memory, ModelInfo, Placement, Plan, Rank, Stage
 from fxshard.core.request import Request
 from fxshard.core.sizes import concrete
@@ -85,18 +86,8 @@ def _placements(subject: Subject, best: Priced) -> dict[str, Placement]:
 
 def _modules(best: Priced) -> list[tuple[str, ...]]:
     """For each stage, the largest modules whose weights it alone reads."""
-    paths = []
-    holders = defaultdict(set)
-    for k, anchor in enumerate(best.lowered.profile.gaps.anchors):
-        parts = (info(anchor).module or str(anchor.target)).split(".")
-        prefixes = [".".join(parts[: n + 1]) for n in range(len(parts))]
-        paths.append((bisect_right(best.cuts, k) - 1, prefixes))
-        for prefix in prefixes:
-            holders[prefix].add(paths[-1][0])
-    found: list[dict[str, None]] = [{} for _ in best.cuts]
-    for stage, prefixes in paths:
-        found[stage][next((prefix for prefix in prefixes if len(holders[prefix]) == 1), prefixes[-1])] = None
-    return [tuple(each) for each in found]
+    paths = [info(anchor).module or str(anchor.target) for anchor in best.lowered.profile.gaps.anchors]
+    return largest_modules([paths[first:end] for first, end in pairwise((*best.cuts, len(paths)))])
 
 
 def _stages(pricer: Pricer, best: Priced) -> tuple[Stage, ...]:

@@ -123,7 +123,7 @@ class Pricer:
     def lowered(self, setting: Setting) -> Lowered:
         key = self._room(setting)
         if key not in self._lowered:
-            log.info("Splitting the graph %d ways", setting.tp)
+            log.info("Splitting the graph for tp=%d", setting.tp)
             self._lowered[key] = self._lower(key)
         return self._lowered[key]
 

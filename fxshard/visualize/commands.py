@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from fxshard.core.choices import DEFAULT_GPUS_PER_NODE
 from fxshard.core.plan import Plan
 from fxshard.core.request import Request, Workload
-from fxshard.core.units import spell_bytes
+from fxshard.core.units import spell_limits
 from fxshard.visualize.names import printable
 
 
@@ -31,7 +31,8 @@ def run_lines(plan: Plan, saved_as: str | None, width: int) -> list[str]:
             arguments += _literals(value, width, f"{key}=")
     lines += _call("model = fxshard.compile(", arguments, width)
 
-    lines.append("# one process drives every GPU; or one for each:")
+    one_node = plan.gpus <= cluster.gpus_per_node
+    lines.append("# one process drives every GPU; or one for each:" if one_node else "# on each node:")
     lines += _command(_torchrun(plan.gpus, cluster.gpus_per_node), width)
     if plan.model.loadable:
         flags = [["--plan", saved_as]] if saved_as is not None else []
@@ -48,9 +49,8 @@ def options_of(plan: Plan) -> dict[str, Any]:
     """The options that give this plan again. Pinning its degrees too could move its cuts."""
     request, cluster = plan.request, plan.request.cluster
     options: dict[str, Any] = {"gpus": plan.gpus, "gpu": cluster.gpu.name}
-    limits = cluster.limits_bytes if len(set(cluster.limits_bytes)) > 1 else cluster.limits_bytes[:1]
-    if limits != (cluster.gpu.memory_bytes,):
-        options["memory"] = ",".join(map(spell_bytes, limits))
+    if set(cluster.limits_bytes) != {cluster.gpu.memory_bytes}:
+        options["memory"] = spell_limits(cluster.limits_bytes)
     if cluster.gpus_per_node != DEFAULT_GPUS_PER_NODE:
         options["gpus_per_node"] = cluster.gpus_per_node
     for key, value in vars(request.workload).items():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from fxshard.core.paths import largest_modules
 from fxshard.core.plan import Alternative, Crossing, Plan, Rank
 from fxshard.core.units import format_bytes, format_count, format_seconds
 from fxshard.visualize.names import counted, fold_modules, fold_ranks, short_name, span
@@ -166,16 +167,23 @@ def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
     ]
 
 
+def stage_note(plan: Plan) -> str:
+    if plan.mode == "generate":
+        return "times are for all tokens, tensors for the prompt"
+    return "times and tensors are for one microbatch"
+
+
 def stage_rows(plan: Plan, most: int, most_modules: int) -> list[StageRow]:
+    groups = [list(group) for _, group in groupby(range(plan.pp), lambda at: _row_of(at, plan.pp, most))]
+    held = [tuple(path for index in group for path in plan.stages[index].modules) for group in groups]
     rows = []
-    for _, members in groupby(range(plan.pp), lambda stage: _row_of(stage, plan.pp, most)):
-        group = list(members)
+    for group, paths in zip(groups, largest_modules(held) if len(groups) < plan.pp else held):
         stages = [plan.stages[index] for index in group]
         seconds = max(stage.forward_seconds + stage.backward_seconds for stage in stages)
         cost = ("up to " if len(stages) > 1 else "") + format_seconds(seconds)
         if again := sum(stage.recomputed_blocks for stage in stages):
             cost += f", {again}/{sum(stage.blocks for stage in stages)} recomputed"
-        modules = fold_modules((path for stage in stages for path in stage.modules), most_modules)
+        modules = fold_modules(paths, most_modules)
         rows.append(StageRow(span(group[0], group[-1]), modules, cost, _crossing(stages[-1].sends)))
     return rows
 

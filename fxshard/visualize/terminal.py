@@ -136,7 +136,7 @@ def _bar(rank: Rank, cells_per_byte: float, ascii_only: bool) -> Text:
 def _stages(plan: Plan) -> Iterator[RenderableType]:
     if plan.pp == 1:
         return
-    yield _heading("Stages", "times and tensors are for one microbatch")
+    yield _heading("Stages", summary.stage_note(plan))
     cells = []
     for row in summary.stage_rows(plan, MAX_ROWS, most_modules=8):
         held = ", ".join(row.modules) or "no whole module"

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ EDGES = [0, 7, 7, 30, 40]  # the second rank has no classes
 
 
 def split_losses(logits, target):
-    parts = [class_statistics(logits[:, a:b], target, a, 40, -100) for a, b in zip(EDGES, EDGES[1:])]
+    parts = [class_statistics(logits[:, a:b], target, a, 40, -100) for a, b in pairwise(EDGES)]
     return cross_entropy_of(torch.cat(parts), target, 0, -100, logits.dtype)
 
 

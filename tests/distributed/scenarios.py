@@ -47,6 +47,12 @@ def training(folder):
         sharded(**batch(kind, labels=True)).loss.backward()
 
 
+def nodes(folder):
+    """Started as two nodes of two."""
+    plan = fxshard.compile(build("llama"), batch=1, seq=64, objective="memory").plan
+    assert plan.request.cluster.gpus_per_node == 2 and plan.tp <= 2
+
+
 def ordinary_loop(folder):
     model = build("falcon")
     sharded = split(model, mode="train", loop="backward", tp=2)

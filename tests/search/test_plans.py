@@ -23,11 +23,14 @@ def kinds(plan):
     return {finding.kind for finding in plan.findings}
 
 
+def even_split(plan):
+    return next(each for each in plan.alternatives if each.kind == "even-split")
+
+
 def test_a_vocabulary_that_outweighs_the_layers_gets_stages_to_itself():
     plan = fxshard.plan(config(14, 256, 120_000), gpus=4, pp=4, mode="train", objective="memory", gpu="cpu")
     assert not any("layers" in name for name in plan.stages[-1].modules)
-    (even,) = (each for each in plan.alternatives if each.kind == "even-split")
-    assert even.peak_bytes > 1.5 * max(rank.peak_bytes for rank in plan.ranks)
+    assert even_split(plan).peak_bytes > 1.5 * max(rank.peak_bytes for rank in plan.ranks)
 
 
 @pytest.mark.parametrize("degree", ["tp", "pp"])
@@ -150,3 +153,22 @@ def test_only_active_experts_count_as_compute():
 def test_impossible_requests(options, words):
     with pytest.raises(fxshard.FxshardError, match=words):
         fxshard.plan(config(1), **options)
+
+
+def test_the_even_split_makes_replicas_of_spare_gpus():
+    with pytest.raises(fxshard.DoesNotFit) as refusal:
+        fxshard.plan(config(4), gpus=12, memory="10x80GiB,1MiB,80GiB", batch=6)
+    even = even_split(refusal.value.plan)
+    assert (even.pp, even.dp) == (4, 3)
+    assert even.reason.startswith("GPU 10 is")
+
+
+def test_ten_gpus_are_asked_whether_they_share_a_machine():
+    assert "two-nodes" in kinds(fxshard.plan(config(), gpus=10))
+    assert "two-nodes" not in kinds(fxshard.plan(config(), gpus=10, gpus_per_node=10))
+
+
+def test_equally_fast_cuts_are_even():
+    plan = fxshard.plan(config(16), gpus=4, pp=4, batch=1, objective="time")
+    weights = [rank.memory.weights for rank in plan.ranks]
+    assert max(weights) < 1.5 * min(weights)

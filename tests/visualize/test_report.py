@@ -13,6 +13,7 @@ from fxshard.options import parse_options
 from fxshard.visualize.commands import options_of, run_lines
 from fxshard.visualize.names import fold_modules, fold_ranks
 from fxshard.visualize.page import html_page
+from fxshard.visualize.summary import stage_rows
 from fxshard.visualize.timeline import timeline
 from tests.sample_plans import sample_plan
 
@@ -76,6 +77,7 @@ def test_a_plan_that_does_not_fit_gives_the_shortfall_and_advice():
 def test_generation_figures():
     text = words(sample_plan(mode="generate", beams=3))
     assert all(part in text for part in ("210 ms", "812 tokens/s", "4,096 tokens", "3 beams", "KV cache"))
+    assert "times are for all tokens" in text
 
 
 @pytest.mark.parametrize("width", [60, 80])
@@ -124,6 +126,19 @@ def test_folding():
     assert fold_modules("abcdefg", 4) == ["a", "b", "(4 more)", "g"]
     assert fold_ranks([0, 1, 4, 5]) == "0-1,4-5"
     assert fold_ranks(range(0, 64, 2)) == "0,... (32)"
+
+
+def test_a_row_of_several_stages_names_whole_layers():
+    plan = sample_plan(pp=12, tp=1, dp=1)
+    halves = [replace(stage, modules=(f"h.{i // 2}.{'am'[i % 2]}",)) for i, stage in enumerate(plan.stages)]
+    rows = stage_rows(replace(plan, stages=tuple(halves)), most=8, most_modules=8)
+    assert [row.modules for row in rows[:2]] == [["h.0", "h.1.a"], ["h.1.m", "h.2"]]
+
+
+def test_equal_limits_are_printed_once():
+    plan = sample_plan(gpus=4, memory=["24GiB", "8GiB", "8GiB", "8GiB"])
+    assert options_of(plan)["memory"] == "24GiB,3x8GiB"
+    assert parse_options(**options_of(plan)).cluster == plan.request.cluster
 
 
 def test_the_printed_options_ask_for_the_same_plan():
