@@ -183,3 +183,8 @@ def needing_grad(graph: Graph, trainable: Callable[[Node], bool]) -> set[Node]:
             if floating and any(source in found for source in node.all_input_nodes):
                 found.add(node)
     return found
+
+
+def starts_autograd(node: Node, trainable: set[str]) -> bool:
+    """Of a weight or an input."""
+    return node.target in trainable if node.op == "get_attr" else not info(node).free

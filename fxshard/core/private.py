@@ -102,3 +102,23 @@ def inferring_shapes(mode: FakeTensorMode) -> Iterator[None]:
             yield
     finally:
         log.disabled = was
+
+
+def inside_custom_function() -> bool:
+    """`autograd.Function.apply` turns forward-mode autograd off, which `no_grad` does not."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def writes_to(x: torch.Tensor) -> int:
+    return x._version
+
+
+def has_gradient_hooks(x: torch.Tensor) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def divide_hooks(outer: torch.nn.Module, inner: torch.nn.Module) -> None:
+    """Of two copies of a module, one calling the other: forward hooks stay outside, and the rest inside."""
+    for hooks in (outer._forward_pre_hooks, outer._backward_pre_hooks, outer._backward_hooks):
+        hooks.clear()
+    inner._forward_hooks.clear()

@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 from fxshard.core import ops
 from fxshard.core.graph import DEVICE, aten
 from fxshard.core.sizes import fold
-from fxshard.frontend.tracing import Call, Traces
+from fxshard.frontend.running import Call
+from fxshard.frontend.tracing import Traces
 
 
 def guard_graph(traces: Traces, call: Call) -> tuple[Graph, dict[str, Tensor]]:

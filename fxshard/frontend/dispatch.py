@@ -12,7 +12,7 @@ from fxshard.core import ops, private
 from fxshard.core.graph import ancestors, arguments, aten, info, is_random, leaves, op_name
 from fxshard.frontend.canonical import REWRITES, cast, nodes, record
 from fxshard.frontend.recorder import NeedsValues, Recorder, run_node, symbolic
-from fxshard.frontend.traced import Traced, read, wrap, write
+from fxshard.frontend.traced import Traced, read, view, wrap, write
 
 _READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 _SIZED_BY_VALUES = {
@@ -77,6 +77,8 @@ class Tracing(private.TorchDispatchMode):
         return self._lifted[id(arg)][1]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.grad and private.inside_custom_function():  # its `apply` was bound before the trace began
+            raise NeedsValues("it calls a function that has a backward pass of its own")
         args = self.lift(args)
         kwargs = {key: self.lift(arg) for key, arg in (kwargs or {}).items()}
         signature = private.schema(op)
@@ -86,8 +88,14 @@ class Tracing(private.TorchDispatchMode):
             raise NeedsValues(f"{op} writes to an argument")
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise NeedsValues(f"{op} changes a tensor's shape in place")
-        write(args[0], read(cast(self._call(_functional(op), args, kwargs), args[0].dtype)))
+        self.write(args[0], read(cast(self._call(_functional(op), args, kwargs), args[0].dtype)))
         return args[0]
+
+    def write(self, x: Traced, node: Node) -> None:
+        # Under no_grad a write changes the values and leaves the gradient's path, which no graph can say.
+        if self.grad and not torch.is_grad_enabled() and (x if x.root is None else x.root).requires_grad:
+            raise NeedsValues("it writes under no_grad to a tensor that has a gradient")
+        write(x, node)
 
     def _call(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name, recorder = op_name(op), self.recorder
@@ -103,8 +111,7 @@ class Tracing(private.TorchDispatchMode):
             raise NeedsValues(f"{op} takes a tensor by keyword")
         if self.cuda_autocast and name in _FLOAT32_ON_CUDA and torch.is_autocast_enabled("cpu"):
             args = [_each_float(arg, lambda x: cast(x, torch.float32)) for arg in args]
-        if self.grad and not torch.is_grad_enabled():
-            args = [_each_float(arg, self._detached) for arg in args]
+        args = self.operands(args)
         if name in REWRITES:
             result = REWRITES[name](recorder, op, arguments(op, tuple(args), kwargs))
             if result is not NotImplemented:
@@ -117,10 +124,14 @@ class Tracing(private.TorchDispatchMode):
         made = record(recorder, op, *args, **kwargs)
         return tuple(made) if len(private.schema(op).returns) > 1 else made
 
+    def operands(self, args: list[Any]) -> list[Any]:
+        """Under the model's own `no_grad` they are detached, since the graph runs with gradients on."""
+        if self.grad and not torch.is_grad_enabled():
+            return [_each_float(arg, self._detached) for arg in args]
+        return args
+
     def _detached(self, x: Traced) -> Traced:
-        return (
-            x if x.node is not None and info(x.node).free else record(self.recorder, aten.detach.default, x)
-        )
+        return x if x.node is not None and info(x.node).free else view(x, aten.detach.default, ())
 
     def _read(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A tensor's value as a Python number: the example's, and a guard."""

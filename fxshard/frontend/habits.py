@@ -16,6 +16,9 @@ from fxshard.frontend.canonical import record
 from fxshard.frontend.recorder import NeedsValues
 from fxshard.frontend.traced import Traced
 
+# Of the input and of its gradient. A backward pass that clips or rounds shows only at some scales.
+_SCALES = ((3.0, 1.0), (1e-3, 1e20), (1e3, 1e-20))
+
 
 def prepare(model: nn.Module, default_cache: bool) -> list[tuple[str, str]]:
     """Change a throwaway copy of the model. Returns findings on what it no longer does."""
@@ -86,24 +89,32 @@ def _backward_is_the_derivative(function: Any, args: tuple[Any, ...], apply: Any
         return False
     with private.untraced(), private.with_autograd():
         rng = torch.Generator().manual_seed(0)
-        x = (3 * torch.randn([7] * args[0].dim(), generator=rng, dtype=torch.float64)).requires_grad_()
-        outputs = apply(function, x, *args[1:]), _forward(function, (x, *args[1:]))
-        if not outputs[1].requires_grad:
-            return False
-        seed = torch.randn(outputs[0].shape, generator=rng, dtype=outputs[0].dtype)
-        custom, derived = (torch.autograd.grad(y, x, seed)[0] for y in outputs)
-        return torch.allclose(custom, derived, rtol=1e-6, atol=1e-6)
+        for x_scale, seed_scale in _SCALES:
+            x = x_scale * torch.randn([7] * args[0].dim(), generator=rng, dtype=torch.float64)
+            outputs = apply(function, x.requires_grad_(), *args[1:]), _forward(function, (x, *args[1:]))
+            if not isinstance(outputs[1], torch.Tensor) or not outputs[1].requires_grad:
+                return False
+            seed = seed_scale * torch.randn(outputs[0].shape, generator=rng, dtype=outputs[0].dtype)
+            custom, derived = (torch.autograd.grad(y, x, seed)[0] / seed_scale for y in outputs)
+            if not torch.allclose(custom, derived, rtol=1e-6, atol=1e-6):
+                return False
+    return True
 
 
 @contextlib.contextmanager
 def patched(grad: bool) -> Iterator[None]:
     from transformers.integrations import sdpa_attention
 
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    original = vars(torch.autograd.Function)["apply"]  # a class method, written in Python or in C
 
-    def inlined(function: Any, *args: Any) -> Any:
-        if not any(isinstance(arg, Traced) for arg in args):
-            return apply(function, *args)
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return original.__get__(None, function)(*args, **kwargs)
+
+    def inlined(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(arg, Traced) for arg in (*args, *kwargs.values())):
+            return apply(function, *args, **kwargs)
+        if kwargs:
+            raise NeedsValues(f"{function.__name__} is called with keywords")
         learns = grad and any(isinstance(arg, Traced) and arg.is_floating_point() for arg in args)
         if learns and not _backward_is_the_derivative(function, args, apply):
             raise NeedsValues(f"{function.__name__} has a backward pass of its own")

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from fxshard.core import private
 from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.plan import Ranges
 from fxshard.frontend import lazy
@@ -70,6 +71,13 @@ def _open_module(
         raise FxshardError(
             f"{name} has no weights to run: {empty[0]} is on the meta device. Such a module can only be "
             "planned; pass the model's name or folder, or a loaded module."
+        )
+    hooked = [key for key, weight in module.named_parameters() if private.has_gradient_hooks(weight)]
+    if hooked and weights:
+        warnings.warn(
+            f"The gradient hook on {hooked[0]} does not carry over. Hook the split model's parameters.",
+            FxshardWarning,
+            stacklevel=2,
         )
     skeleton = hollow_copy(module, dtype)
     _rebuild_buffers(name, skeleton, seed, warn=weights)

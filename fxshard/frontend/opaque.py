@@ -1,7 +1,7 @@
 """Modules that can't be traced run as they are, behind one node with declared result shapes."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,18 +27,21 @@ class OpaqueCall:
     template: Template
     names: tuple[str, ...]
     random: bool
+    written: tuple[int, ...] = ()  # the arguments that it changes in place, which follow its results
     __name__ = "opaque_call"
 
-    def run(self, tensors: Any) -> tuple[Template, list[torch.Tensor]]:
+    def run(self, tensors: Any) -> tuple[Template, list[torch.Tensor], list[torch.Tensor]]:
+        """The results, and the arguments as the module leaves them."""
         split = len(tensors) - len(self.names)
-        # The graph is functional, and the module may write to its arguments.
-        args, kwargs = rebuild(self.template, (x.clone() for x in tensors[:split]), {})
+        given = [x.clone() for x in tensors[:split]]  # the graph is functional
+        args, kwargs = rebuild(self.template, iter(given), {})
         found: list[Leaf] = []
         made = functional_call(self.module, dict(zip(self.names, tensors[split:])), args, kwargs)
-        return flatten(made, found, []), [leaf.value for leaf in found]
+        return flatten(made, found, []), [leaf.value for leaf in found], given
 
     def __call__(self, shapes: Any, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        _, made = self.run(tensors)
+        _, made, given = self.run(tensors)
+        made += [given[i] for i in self.written]
         if [list(x.shape) for x in made] != [list(size) for size in shapes]:
             raise FxshardError(
                 f"{self.path} can't be traced, and its results' shapes depend on their values."
@@ -47,6 +50,7 @@ class OpaqueCall:
 
 
 def _trial(call: OpaqueCall, tensors: list[Any], tracing: Tracing, sizes: dict[str, int]) -> Any:
+    """A run on made-up values: the results' template, the results, and the arguments that it wrote to."""
     rng = torch.Generator().manual_seed(0)
     values = []
     for x in tensors:
@@ -55,8 +59,13 @@ def _trial(call: OpaqueCall, tensors: list[Any], tracing: Tracing, sizes: dict[s
             values.append((0.1 * torch.randn(size[-1:], generator=rng)).to(x.dtype).expand(size))
         else:
             values.append(torch.ones(size, dtype=x.dtype))
-    with torch.random.fork_rng([]), torch.no_grad():
-        return call.run(values)
+    with torch.random.fork_rng([]), private.with_autograd(), torch.set_grad_enabled(tracing.grad):
+        values = [each.requires_grad_(x.requires_grad) for each, x in zip(values, tensors)]
+        template, made, given = call.run(values)
+    if any(map(private.has_gradient_hooks, given)):  # which would miss the caller's other uses of it
+        raise NeedsValues("it hooks the gradient of its argument")
+    written = {i for i, x in enumerate(given) if private.writes_to(x) or not torch.equal(x, values[i])}
+    return template, made, written
 
 
 def call_opaque(
@@ -74,7 +83,7 @@ def call_opaque(
     own = dict(traced.named_parameters()) | dict(traced.named_buffers())
     call = OpaqueCall(path, plain, template, tuple(own), plain.training)
     with private.untraced():
-        tensors = tracing.lift([*(leaf.value for leaf in found), *own.values()])
+        tensors = tracing.operands(tracing.lift([*(leaf.value for leaf in found), *own.values()]))
         trials = [
             recorder.sizes,
             {name: size + 1 + i for i, (name, size) in enumerate(recorder.sizes.items())},
@@ -84,7 +93,8 @@ def call_opaque(
         trials[1] = {
             name: int(evaluate(known.get(name, size), trials[1])) for name, size in trials[1].items()
         }
-        (made, first), (again, second) = (_trial(call, tensors, tracing, sizes) for sizes in trials)
+        runs = [_trial(call, tensors, tracing, sizes) for sizes in trials]
+        (made, first, wrote), (again, second, more) = runs
         dims = [size for x in tensors for size in x.shape if not isinstance(size, int)]
         options = {concrete([symbolic(d)] * 1, trials[0]) + concrete([symbolic(d)], trials[1]): d
                    for d in [*(a * b for a in dims for b in dims), *dims]}  # fmt: skip
@@ -97,11 +107,15 @@ def call_opaque(
             made = None
         if made != again:
             raise NeedsValues("it can't be traced, and its results' shapes don't follow from its arguments'")
+        call = replace(call, written=tuple(sorted(wrote | more)))
+        shapes += [list(tensors[i].shape) for i in call.written]
         several = recorder.add(call, (symbolic(shapes), *nodes(tensors)), {}, None)
         parts = [
             recorder.add(operator.getitem, (several, i), {}, recorder.spec_of(size, x.dtype))
-            for i, (size, x) in enumerate(zip(shapes, first))
+            for i, (size, x) in enumerate(zip(shapes, [*first, *(tensors[i] for i in call.written)]))
         ]
-        results = [wrap(recorder, part) for part in parts]
+        results = [wrap(recorder, part) for part in parts[: len(first)]]
+        for i, part in zip(call.written, parts[len(first) :]):
+            tracing.write(tracing.lift(found[i].value), part)
     tracing.notes["opaque", f"{type(plain).__name__} can't be traced, so it runs whole, as it is."] = None
     return rebuild(made, iter(results), {})

@@ -21,6 +21,8 @@ from fxshard.core.graph import (
     info,
     is_random,
     leaves,
+    needing_grad,
+    starts_autograd,
     substitute,
 )
 from fxshard.core.sizes import evaluate, plain
@@ -78,6 +80,7 @@ class Recorder:
         self.constants: dict[str, torch.Tensor] = {}
         self.measured: dict[str, tuple[Node, int | None]] = {}
         self.expected: list[tuple[Node, Any]] = []  # values on which the model branched
+        self.trainable: set[str] | None = None  # the weights' names; None if the call needs no gradients
         self._specs: dict[Any, Spec] = {}
         self._inferred: dict[Any, Any] = {}
         self._made: dict[Any, Node] = {}
@@ -169,6 +172,12 @@ class Recorder:
                 else:
                     raise NeedsValues("it reads a random value")
         return values[node]
+
+    def learns(self, node: Node) -> bool:
+        """Whether autograd would follow this node."""
+        if self.trainable is None or info(node).free:
+            return False
+        return node in needing_grad(self.graph, lambda start: starts_autograd(start, self.trainable or set()))
 
     def measure(self, node: Node, dim: int | None, example: int) -> Any:
         """A size that follows from the inputs' values."""

@@ -16,10 +16,11 @@ from fxshard.core.private import tree_leaves, tree_map_only
 from fxshard.core.request import Request, Workload
 from fxshard.core.sizes import symbols
 from fxshard.frontend.examples import example_inputs, example_length, length_limit
+from fxshard.frontend.running import Call
 from fxshard.frontend.source import Source
 from fxshard.frontend.tasks import transformers_model
 from fxshard.frontend.trace_cache import cached_trace
-from fxshard.frontend.tracing import Call, NoLoss, describe_call
+from fxshard.frontend.tracing import NoLoss, describe_call
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 log = logging.getLogger("fxshard")

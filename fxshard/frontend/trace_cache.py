@@ -16,8 +16,9 @@ from torch import nn
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import Trace
 from fxshard.core.textfile import write_text
+from fxshard.frontend.running import Call
 from fxshard.frontend.trace_format import NotStorable, from_data, to_data
-from fxshard.frontend.tracing import Call, trace
+from fxshard.frontend.tracing import trace
 
 FORMAT = 1
 MOST_ENTRIES = 200

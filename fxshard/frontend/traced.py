@@ -55,6 +55,28 @@ class Traced(torch.Tensor):
         with private.untraced():
             return example.clone().numpy()
 
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        """As in a real run, since a model may hook or branch on it."""
+        if self.node is None and self.root is None:
+            return vars(self).get("learns", False)
+        return super().requires_grad or self.recorder.learns(read(self))
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        if self.node is not None and self.requires_grad:
+            raise NeedsValues("it looks at autograd's graph")
+
+    def register_hook(self, hook: Any) -> Any:
+        raise NeedsValues("it hooks a gradient")
+
+    def retain_grad(self) -> None:
+        pass
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()

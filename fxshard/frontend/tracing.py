@@ -1,28 +1,22 @@
 """Traces one call of a model without its weights."""
 
-import contextlib
-import random
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from fxshard.core import private
 from fxshard.core.errors import FxshardError, Untraceable
-from fxshard.core.graph import Trace, info
-from fxshard.frontend import habits
-from fxshard.frontend.dispatch import Tracing, place
+from fxshard.core.graph import Trace, ancestors, info
+from fxshard.frontend import attributes
+from fxshard.frontend.dispatch import place
 from fxshard.frontend.finishing import finish
 from fxshard.frontend.guards import Guards
-from fxshard.frontend.opaque import call_opaque
 from fxshard.frontend.recorder import Recorder, symbolic
-from fxshard.frontend.structure import Leaf, Template, flatten, rebuild, without_caches
-from fxshard.frontend.traced import Traced, read, wrap
+from fxshard.frontend.running import Call, run_model
+from fxshard.frontend.structure import Leaf, Template, flatten
+from fxshard.frontend.traced import Traced, read
 
 # With more than this share of the weights in one untraceable module, there is little left to split.
 MOST_OPAQUE_SHARE = 0.5
@@ -32,18 +26,8 @@ class NoLoss(FxshardError):
     """A training step was asked of a call that returns no loss."""
 
 
-@dataclass(frozen=True)
-class Call:
-    """Everything that shapes a trace, besides the model."""
-
-    template: Template  # of (args, kwargs)
-    leaves: Sequence[Leaf]
-    entry: str = ""  # the submodule that is called
-    grad: bool = False
-    autocast: tuple[str, torch.dtype] | None = None  # device kind and dtype
-    # The leaves that are cache entries on the ranks, with the dimension that is cut.
-    held: Mapping[int, int | None] = field(default_factory=dict)
-    loss_only: bool = False
+class _Stateful(Untraceable):
+    pass
 
 
 @dataclass(frozen=True)
@@ -73,10 +57,11 @@ def trace(skeleton: nn.Module, call: Call) -> Traces:
         recorder = Recorder()
         try:
             return _attempt(skeleton, call, recorder, opaque, default_cache)
-        except FxshardError:
-            raise
         except Exception as error:
-            if default_cache and getattr(getattr(skeleton, "config", None), "use_cache", False):
+            caches = default_cache and getattr(getattr(skeleton, "config", None), "use_cache", False)
+            if isinstance(error, FxshardError) and not (caches and isinstance(error, _Stateful)):
+                raise
+            if caches:
                 default_cache = False
                 continue
             modules = [skeleton.get_submodule(path) for path in recorder.modules]
@@ -97,110 +82,38 @@ def trace(skeleton: nn.Module, call: Call) -> Traces:
             opaque.add(type(culprit))
 
 
-def _inputs(recorder: Recorder, call: Call) -> tuple[list[Any], list[tuple[int, int | None, str]]]:
-    """Traced twins of the call's leaves, and where each symbol's value is found."""
-    shared: dict[Any, Any] = {}
-    twins: list[Any] = []
-    slots: list[tuple[int, int | None, str]] = []
-    rows = next((len(x.value) for x in call.leaves if isinstance(x.value, torch.Tensor) and x.value.dim()), 0)
-
-    def size(leaf: int, dim: int | None, example: int) -> Any:
-        # Sizes share a symbol only where they surely mean the same; guards join the others.
-        key: Any = (dim, example) if call.leaves[leaf].cached else (leaf, dim, example)
-        key = "rows" if dim == 0 and example == rows else key
-        if key not in shared:
-            shared[key] = recorder.symbol(example)
-        if example > 1:
-            slots.append((leaf, dim, symbolic(shared[key]).name))
-        return shared[key]
-
-    for i, (example, name, _) in enumerate(call.leaves):
-        if not isinstance(example, torch.Tensor):
-            twins.append(size(i, None, example))
-            continue
-        spec = recorder.spec_of([size(i, dim, n) for dim, n in enumerate(example.shape)], example.dtype)
-        if i in call.held:
-            if (cut := call.held[i]) is not None:
-                private.require(spec.size[cut] == example.shape[cut])
-            twins.append(Traced(recorder, spec, None))
-            twins[-1].stored = partial(recorder.add, f"state_{i}", (), {}, spec, role="state")
-            continue
-        free = not (call.grad and example.requires_grad)
-        node = recorder.add(name if name.isidentifier() else "input", (), {}, spec, free=free)
-        node.meta["leaf"] = i
-        recorder.values[node] = example.detach().cpu()
-        twins.append(wrap(recorder, node))
-    return twins, slots
-
-
-def _install(model: nn.Module, recorder: Recorder) -> dict[str, Traced]:
-    """Replace the model's tensors by traced ones. Returns the buffers."""
-    twins: dict[int, Traced] = {}
-    for name, weight in model.named_parameters():
-        spec = recorder.spec_of(weight.shape, weight.dtype)
-        twin = twins[id(weight)] = Traced(recorder, spec, None)
-        twin.stored = partial(recorder.add, name, (), {}, spec, role="weight")
-        vars(twin)["_is_param"] = True
-    buffers = {
-        name: wrap(recorder, recorder.constant(buffer, name)) for name, buffer in model.named_buffers()
-    }
-    twins |= {id(buffer): buffers[name] for name, buffer in model.named_buffers()}
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            private.set_parameter(module, name, twins[id(weight)])
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            private.set_buffer(module, name, twins[id(buffer)])
-    return buffers
-
-
-def _follow_modules(model: nn.Module, skeleton: nn.Module, tracing: Tracing, opaque: set[type]) -> None:
-    stack = tracing.recorder.modules
-    for path, module in model.named_modules():
-        module.register_forward_pre_hook(lambda *_, path=path: stack.append(path), prepend=True)
-        module.register_forward_hook(lambda *_: stack.__delitem__(-1))
-        if type(module) in opaque:
-            plain = habits.copy_without_tensors(skeleton.get_submodule(path))
-            module.forward = partial(call_opaque, tracing, path, plain, module)  # type: ignore[method-assign]
-
-
-@contextlib.contextmanager
-def _no_host_randomness() -> Iterator[None]:
-    def states() -> Any:
-        return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
-
-    before = states()
-    yield
-    if states() != before:
-        raise Untraceable(
-            "The model draws from Python's or NumPy's random numbers, which a trace would freeze. "
-            "Draw with torch, or turn that feature off."
-        )
+def _check_two_calls(
+    skeleton: nn.Module, call: Call, opaque: set[type], default_cache: bool
+) -> list[tuple[str, str]]:
+    """Every call of a graph is the model's first. Refuses a model whose second call reads its first."""
+    recorder = Recorder()
+    first = run_model(skeleton, call, recorder, opaque, default_cache)
+    inputs = set(recorder.graph.find_nodes(op="placeholder"))
+    try:
+        second = run_model(skeleton, call, recorder, opaque, default_cache, first)
+    except Exception:  # the model may rightly refuse the same input twice
+        return []
+    found: list[Leaf] = []
+    flatten(second.result, found, [])
+    used = ancestors(read(leaf.value) for leaf in found if isinstance(leaf.value, Traced))
+    if used & inputs:
+        name = ".".join(filter(None, first.changed[0]))
+        raise _Stateful(f"The model keeps values between calls, as in {name}. Hold them in a buffer.")
+    held = attributes.snapshot(second.model)
+    counters = [".".join(filter(None, key)) for key in second.changed if type(held[key][0]) in (int, float)]
+    return [
+        ("frozen-attribute", f"{name} changes with each call. In the split model every call is the first.")
+        for name in counters[:1]
+    ]
 
 
 def _attempt(
     skeleton: nn.Module, call: Call, recorder: Recorder, opaque: set[type], default_cache: bool
 ) -> Traces:
-    model = habits.copy_without_tensors(skeleton)
-    notes = habits.prepare(model, default_cache)
-    tracing = Tracing(recorder, call.grad, call.autocast is not None and call.autocast[0] == "cuda")
-    twins, slots = _inputs(recorder, call)
-    buffers = _install(model, recorder)
-    _follow_modules(model, skeleton, tracing, opaque)
-    caches: dict[int, Any] = {}
-    args, kwargs = rebuild(call.template, iter(twins), caches)
-    passed = [caches[number] for number in sorted(caches)]
-    with (
-        _no_host_randomness(),
-        habits.patched(call.grad),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(call.grad),
-        torch.autocast("cpu", call.autocast and call.autocast[1], enabled=bool(call.autocast)),
-        private.keeping_composite_ops(),
-        tracing,
-    ):
-        result = model.get_submodule(call.entry)(*args, **kwargs)
-    if not passed and not kwargs.get("use_cache"):
-        result = without_caches(result)
+    run = run_model(skeleton, call, recorder, opaque, default_cache)
+    model, tracing, twins, slots, buffers = run.model, run.tracing, run.twins, run.slots, run.buffers
+    notes = _check_two_calls(skeleton, call, opaque, default_cache) if run.changed else []
+    result, passed = run.result, run.passed
     found: list[Leaf] = []
     template = flatten((_loss(result) if call.loss_only else result, passed), found, list(passed))
     made: dict[Any, int] = {}  # (node, role) -> index

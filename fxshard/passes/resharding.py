@@ -71,14 +71,14 @@ class Builder:
             if have is PARTIAL:
                 return self._derive(collectives.all_reduce, x, (GROUP,), WHOLE)
             return (
-                self._derive(collectives.leave, x, (self.rank, GROUP), WHOLE, True) if self._follows(x) else x
+                self._derive(collectives.leave, x, (self.rank, GROUP), WHOLE, True) if self.follows(x) else x
             )
         whole = self.convert(x, WHOLE)
         if wanted is PARTIAL:
             return self._derive(collectives.once, whole, (self.rank, GROUP), PARTIAL)
-        return self._derive(collectives.enter, whole, (GROUP,), COPIES, True) if self._follows(x) else whole
+        return self._derive(collectives.enter, whole, (GROUP,), COPIES, True) if self.follows(x) else whole
 
-    def _follows(self, x: Node) -> bool:
+    def follows(self, x: Node) -> bool:
         """Whether autograd may follow this tensor."""
         about = info(x)
         dtype = about.value.dtype  # type: ignore[union-attr]

@@ -4,6 +4,7 @@ Layouts flow forward. Where an op can't work on the layout that it is given, a c
 so any layout of the weights gives the right numbers; a poor one only costs traffic.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -83,6 +84,8 @@ def _can_stay(state: Node) -> bool:
 
 
 def _lower(low: _Lowering, node: Node, xs: list[Node]) -> Node:
+    if low.grad and low.ranks > 1 and _has_own_backward(node):
+        return _with_whole_gradient(low, node, xs)
     have = [layout(x) for x in xs]
     if all(each is WHOLE for each in have):
         return low.emit(node, xs, WHOLE)
@@ -96,6 +99,20 @@ def _lower(low: _Lowering, node: Node, xs: list[Node]) -> Node:
         return low.emit(node, xs, layout(xs[0]))
     special = _SPECIAL.get(node.target)
     return (special and special(low, node, xs)) or _by_rule(low, node, xs)
+
+
+def _has_own_backward(node: Node) -> bool:
+    """An opaque module, an op from outside torch, or a result of one."""
+    target: Any = operands(node)[0].target if node.target is operator.getitem else node.target
+    return hasattr(target, "random") or getattr(target, "namespace", "aten") != "aten"
+
+
+def _with_whole_gradient(low: _Lowering, node: Node, xs: list[Node]) -> Node:
+    """Such a backward pass may clip or round, so the ranks' shares of the gradient are summed before it."""
+    made = low.emit(node, [low.convert(x, WHOLE) for x in xs], WHOLE)
+    if info(made).value is None or not low.follows(made):
+        return made
+    return low.convert(low.convert(made, PARTIAL), WHOLE)
 
 
 def _keep_partial(low: _Lowering, node: Node, xs: list[Node]) -> Node | None:

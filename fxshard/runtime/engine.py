@@ -12,9 +12,9 @@ from fxshard.core.errors import FxshardError
 from fxshard.core.graph import BATCH, results, value
 from fxshard.core.plan import Plan
 from fxshard.core.sizes import concrete, evaluate
+from fxshard.frontend.running import Call
 from fxshard.frontend.source import Source
 from fxshard.frontend.structure import Dropped, Leaf, flatten, rebuild
-from fxshard.frontend.tracing import Call
 from fxshard.passes.layout import Cut, layout
 from fxshard.runtime import distributed, faults, in_process
 from fxshard.runtime.budget import overrun

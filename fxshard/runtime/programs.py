@@ -4,17 +4,18 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxshard.core.errors import FxshardWarning
-from fxshard.core.graph import Trace, info, is_random, needing_grad
+from fxshard.core.graph import Trace, info, is_random, needing_grad, starts_autograd
 from fxshard.core.plan import Plan
 from fxshard.frontend.guards import match
-from fxshard.frontend.tracing import Call, Traces, trace
+from fxshard.frontend.running import Call
+from fxshard.frontend.tracing import Traces, trace
 from fxshard.passes.layout import Layout, weight_layout
 from fxshard.passes.localise import RankGraph, localise
 from fxshard.passes.lockstep import Runner, lockstep
@@ -57,9 +58,7 @@ class Program:
 
     @cached_property
     def learning(self) -> set[Any]:
-        def starts(node: Any) -> bool:
-            return node.target in self.trainable if node.op == "get_attr" else not info(node).free
-
+        starts = partial(starts_autograd, trainable=self.trainable)
         return needing_grad(self.trace.graph, starts) if self.trace.grad else set()
 
     @cached_property

@@ -17,6 +17,7 @@ import transformers
 import fxshard
 from benchmarks.memory import measure, proc_counter
 from fxshard.runtime import faults
+from tests.frontend.test_autograd_habits import FUNCTIONS, Model
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split
 from tests.op_cases import CASES, check_case
 from tests.runtime.test_generation import SEARCHES, assert_same_tokens, prompts
@@ -45,6 +46,16 @@ def training(folder):
         assert_near(sharded.clip_grad_norm_(1.0), torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0))
     with pytest.raises(fxshard.FxshardError, match="train_step"):
         sharded(**batch(kind, labels=True)).loss.backward()
+
+
+def own_backward(folder):
+    model = Model(FUNCTIONS["clips large gradients"])
+    x = torch.ones(4, 8)
+    sharded = split(model, tp=4, mode="train", example_inputs=(x,)).train()
+    sharded.train_step(x)
+    model(x).backward()
+    for name, grad in sharded.full_gradients().items():
+        assert_near(grad, model.get_parameter(name).grad)
 
 
 def nodes(folder):

@@ -27,6 +27,7 @@ def test_two_nodes_train_generate_save_and_disagree(tmp_path):
         "zero_saving_and_resuming",
         "generation",
         "nodes",
+        "own_backward",
         "disagreement",
     ]
     flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
