@@ -9,7 +9,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy import functions as size_functions
 
@@ -122,3 +122,13 @@ def divide_hooks(outer: torch.nn.Module, inner: torch.nn.Module) -> None:
     for hooks in (outer._forward_pre_hooks, outer._backward_pre_hooks, outer._backward_hooks):
         hooks.clear()
     inner._forward_hooks.clear()
+
+
+def active_mode() -> TorchDispatchMode | None:
+    """Of this thread."""
+    return _get_current_dispatch_mode()
+
+
+def python_source_of(scripted: Any) -> Any:
+    """The function that `torch.jit.script` was given, or None."""
+    return getattr(scripted, "_torchdynamo_inline", None)

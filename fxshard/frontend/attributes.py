@@ -35,6 +35,10 @@ def carry_over(source: nn.Module, target: nn.Module, keys: list[tuple[str, str]]
         vars(target.get_submodule(path))[name] = vars(source.get_submodule(path))[name]
 
 
+def dotted(key: tuple[str, str]) -> str:
+    return ".".join(filter(None, key))
+
+
 def _contents(item: Any) -> list[Any]:
     found = private.tree_leaves(item) if isinstance(item, list | tuple | dict) else [item]
     return [each for each in found if isinstance(each, torch.Tensor) or type(each) in (int, float)]

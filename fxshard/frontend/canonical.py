@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxshard.core import ops, private
 from fxshard.core.graph import aten
-from fxshard.frontend.recorder import CPU, Recorder, symbolic
+from fxshard.frontend.recorder import CPU, NeedsValues, Recorder, symbolic
 from fxshard.frontend.traced import Traced, read, view, wrap, write
 
 Arguments = dict[str, Any]
@@ -286,6 +286,28 @@ def _batch_norm(recorder: Recorder, op: Any, a: Arguments) -> Any:
     for name, new in zip(("running_mean", "running_var"), statistics):
         write(a[name], read(new))
     return result
+
+
+@rewrites("instance_norm")
+def _instance_norm(recorder: Recorder, op: Any, a: Arguments) -> Any:
+    if a["use_input_stats"] and a["running_mean"] is not None:  # a write that its schema does not declare
+        raise NeedsValues("instance_norm updates its running statistics; set track_running_stats=False")
+    return NotImplemented
+
+
+@rewrites("embedding")
+def _embedding(recorder: Recorder, op: Any, a: Arguments) -> Any:
+    """Gradients are always dense."""
+    return record(recorder, op, *list(a.values())[:-1]) if a["sparse"] else NotImplemented
+
+
+@rewrites("cross_entropy_loss")
+def _cross_entropy(recorder: Recorder, op: Any, a: Arguments) -> Any:
+    """For soft targets, some versions of torch's shape function fix the size of the batch."""
+    x, target = a["self"], a["target"]
+    if not a["reduction"] or target.dtype != x.dtype or symbolic(target.shape) != symbolic(x.shape):
+        return NotImplemented
+    return record(recorder, op, *a.values(), infer=lambda x, *_: x.new_empty(()))
 
 
 def _attention_result(query: Any, key: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:

@@ -76,6 +76,9 @@ class Tracing(private.TorchDispatchMode):
             self._lifted[id(arg)] = arg, wrap(self.recorder, self.recorder.constant(arg.cpu()))
         return self._lifted[id(arg)][1]
 
+    def wrote_to(self, real: Any) -> bool:
+        return id(real) in self._lifted and self._lifted[id(real)][1].writes > 0
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.grad and private.inside_custom_function():  # its `apply` was bound before the trace began
             raise NeedsValues("it calls a function that has a backward pass of its own")

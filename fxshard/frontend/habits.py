@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -13,11 +14,13 @@ from torch import nn
 from fxshard.core import ops, private
 from fxshard.core.errors import Untraceable
 from fxshard.frontend.canonical import record
+from fxshard.frontend.dispatch import Tracing
 from fxshard.frontend.recorder import NeedsValues
 from fxshard.frontend.traced import Traced
 
 # Of the input and of its gradient. A backward pass that clips or rounds shows only at some scales.
 _SCALES = ((3.0, 1.0), (1e-3, 1e20), (1e3, 1e-20))
+_PATCHING = threading.RLock()
 
 
 def prepare(model: nn.Module, default_cache: bool) -> list[tuple[str, str]]:
@@ -101,30 +104,66 @@ def _backward_is_the_derivative(function: Any, args: tuple[Any, ...], apply: Any
     return True
 
 
-@contextlib.contextmanager
-def patched(grad: bool) -> Iterator[None]:
-    from transformers.integrations import sdpa_attention
+def _active() -> Tracing | None:
+    """The patches below are seen by every thread, and by opaque modules in their trial runs."""
+    mode = private.active_mode()
+    return mode if isinstance(mode, Tracing) else None
 
-    original = vars(torch.autograd.Function)["apply"]  # a class method, written in Python or in C
 
+def _inlining_functions(original: Any) -> Any:
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return original.__get__(None, function)(*args, **kwargs)
+        return original.__get__(None, function)(*args, **kwargs)  # a class method, in Python or in C
 
     def inlined(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(arg, Traced) for arg in (*args, *kwargs.values())):
+        tracing = _active()
+        if not tracing or kwargs or not any(isinstance(arg, Traced) for arg in args):
             return apply(function, *args, **kwargs)
-        if kwargs:
-            raise NeedsValues(f"{function.__name__} is called with keywords")
-        learns = grad and any(isinstance(arg, Traced) and arg.is_floating_point() for arg in args)
+        learns = tracing.grad and any(isinstance(arg, Traced) and arg.is_floating_point() for arg in args)
         if learns and not _backward_is_the_derivative(function, args, apply):
             raise NeedsValues(f"{function.__name__} has a backward pass of its own")
         return _forward(function, args)
 
-    # Left grouped, key heads are repeated by each rank for its own query heads, if its kernel needs it.
-    with (
-        mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *args: True),
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(inlined)),
-    ):
+    return classmethod(inlined)
+
+
+def _inlining_scripts(original: Any) -> Any:
+    """TorchScript would fix every size that it reads."""
+
+    def call(scripted: Any, *args: Any, **kwargs: Any) -> Any:
+        source = _active() and private.python_source_of(scripted)
+        return source(*args, **kwargs) if source else original(scripted, *args, **kwargs)
+
+    return call
+
+
+def _refusing_seeds(original: Any) -> Any:
+    def seed(*args: Any, **kwargs: Any) -> Any:
+        if _active():
+            raise NeedsValues("it seeds the random generator")
+        return original(*args, **kwargs)
+
+    return seed
+
+
+def _always_grouped(original: Any) -> Any:
+    """Left grouped, key heads are repeated by each rank for its own query heads, if its kernel needs it."""
+    return lambda *args: bool(_active()) or original(*args)
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    from transformers.integrations import sdpa_attention
+
+    patches = [
+        (torch.autograd.Function, "apply", _inlining_functions),
+        (torch.jit.ScriptFunction, "__call__", _inlining_scripts),
+        (torch, "manual_seed", _refusing_seeds),
+        (torch.random, "manual_seed", _refusing_seeds),
+        (sdpa_attention, "use_gqa_in_sdpa", _always_grouped),
+    ]
+    with _PATCHING, contextlib.ExitStack() as stack:
+        for owner, name, wrapped in patches:
+            stack.enter_context(mock.patch.object(owner, name, wrapped(vars(owner)[name])))
         yield
 
 

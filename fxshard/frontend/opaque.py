@@ -62,6 +62,8 @@ def _trial(call: OpaqueCall, tensors: list[Any], tracing: Tracing, sizes: dict[s
     with torch.random.fork_rng([]), private.with_autograd(), torch.set_grad_enabled(tracing.grad):
         values = [each.requires_grad_(x.requires_grad) for each, x in zip(values, tensors)]
         template, made, given = call.run(values)
+    if any(map(private.writes_to, values[len(given) :])):
+        raise NeedsValues("it can't be traced, and writes to its weights or buffers")
     if any(map(private.has_gradient_hooks, given)):  # which would miss the caller's other uses of it
         raise NeedsValues("it hooks the gradient of its argument")
     written = {i for i, x in enumerate(given) if private.writes_to(x) or not torch.equal(x, values[i])}

@@ -31,8 +31,11 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 CPU = torch.device("cpu")
 
 
-class NeedsValues(Exception):
-    """What happens next depends on values that follow from the weights."""
+class NeedsValues(BaseException):
+    """What happens next depends on values that follow from the weights.
+
+    No `Exception`, or a model that catches those would be traced along its fallback.
+    """
 
 
 @dataclass(frozen=True, eq=False)

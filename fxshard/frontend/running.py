@@ -154,7 +154,7 @@ def run_model(
     passed = [caches[number] for number in sorted(caches)]
     with (
         _no_host_randomness(),
-        habits.patched(call.grad),
+        habits.patched(),
         torch.inference_mode(False),
         torch.set_grad_enabled(call.grad),
         torch.autocast("cpu", call.autocast and call.autocast[1], enabled=bool(call.autocast)),

@@ -68,8 +68,18 @@ class Traced(torch.Tensor):
 
     @property
     def grad_fn(self) -> None:  # type: ignore[override]
-        if self.node is not None and self.requires_grad:
+        if not self.is_leaf:
             raise NeedsValues("it looks at autograd's graph")
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        return self.node is None or self.node.op != "call_function" or not self.recorder.learns(read(self))
+
+    def data_ptr(self) -> int:
+        """Good for telling tensors apart."""
+        if self.root is not None:
+            raise NeedsValues("it reads the address of a view")
+        return id(self)
 
     def register_hook(self, hook: Any) -> Any:
         raise NeedsValues("it hooks a gradient")

@@ -13,7 +13,7 @@ from fxshard.frontend import attributes
 from fxshard.frontend.dispatch import place
 from fxshard.frontend.finishing import finish
 from fxshard.frontend.guards import Guards
-from fxshard.frontend.recorder import Recorder, symbolic
+from fxshard.frontend.recorder import NeedsValues, Recorder, symbolic
 from fxshard.frontend.running import Call, run_model
 from fxshard.frontend.structure import Leaf, Template, flatten
 from fxshard.frontend.traced import Traced, read
@@ -57,7 +57,7 @@ def trace(skeleton: nn.Module, call: Call) -> Traces:
         recorder = Recorder()
         try:
             return _attempt(skeleton, call, recorder, opaque, default_cache)
-        except Exception as error:
+        except (Exception, NeedsValues) as error:
             caches = default_cache and getattr(getattr(skeleton, "config", None), "use_cache", False)
             if isinstance(error, FxshardError) and not (caches and isinstance(error, _Stateful)):
                 raise
@@ -85,26 +85,25 @@ def trace(skeleton: nn.Module, call: Call) -> Traces:
 def _check_two_calls(
     skeleton: nn.Module, call: Call, opaque: set[type], default_cache: bool
 ) -> list[tuple[str, str]]:
-    """Every call of a graph is the model's first. Refuses a model whose second call reads its first."""
+    """Every call of a graph is the model's first. Refuses a model whose second call reads its first.
+
+    Returns the numbers that go on changing.
+    """
     recorder = Recorder()
     first = run_model(skeleton, call, recorder, opaque, default_cache)
     inputs = set(recorder.graph.find_nodes(op="placeholder"))
     try:
         second = run_model(skeleton, call, recorder, opaque, default_cache, first)
-    except Exception:  # the model may rightly refuse the same input twice
+    except (Exception, NeedsValues):  # the model may rightly refuse the same input twice
         return []
     found: list[Leaf] = []
     flatten(second.result, found, [])
     used = ancestors(read(leaf.value) for leaf in found if isinstance(leaf.value, Traced))
     if used & inputs:
-        name = ".".join(filter(None, first.changed[0]))
+        name = attributes.dotted(first.changed[0])
         raise _Stateful(f"The model keeps values between calls, as in {name}. Hold them in a buffer.")
     held = attributes.snapshot(second.model)
-    counters = [".".join(filter(None, key)) for key in second.changed if type(held[key][0]) in (int, float)]
-    return [
-        ("frozen-attribute", f"{name} changes with each call. In the split model every call is the first.")
-        for name in counters[:1]
-    ]
+    return [key for key in second.changed if type(held[key][0]) in (int, float)]
 
 
 def _attempt(
@@ -112,7 +111,10 @@ def _attempt(
 ) -> Traces:
     run = run_model(skeleton, call, recorder, opaque, default_cache)
     model, tracing, twins, slots, buffers = run.model, run.tracing, run.twins, run.slots, run.buffers
-    notes = _check_two_calls(skeleton, call, opaque, default_cache) if run.changed else []
+    frozen = _check_two_calls(skeleton, call, opaque, default_cache) if run.changed else []
+    frozen += [key for key, held in attributes.snapshot(model).items() if any(map(tracing.wrote_to, held))]
+    message = "{} changes with each call. In the split model every call is the first."
+    notes = [("frozen-attribute", message.format(attributes.dotted(key))) for key in frozen[:1]]
     result, passed = run.result, run.passed
     found: list[Leaf] = []
     template = flatten((_loss(result) if call.loss_only else result, passed), found, list(passed))
@@ -131,8 +133,9 @@ def _attempt(
             sources.append(("result", made.setdefault((node, role), len(made))))
     stored = skeleton.state_dict().keys() if buffers else ()
     for name, twin in buffers.items():
-        # A module may also replace a buffer. One that no checkpoint holds is a cache, made again next time.
-        now: Any = model.get_buffer(name) if name in stored else twin
+        now: Any = model.get_buffer(name)  # a module may also replace a buffer
+        if name not in stored and not _carries_on(twin, now):
+            now = twin
         if now is not twin and (now is None or symbolic(now.shape) != symbolic(twin.shape)):
             raise Untraceable(f"The model changes the shape of its buffer {name} as it runs.")
         if now is not twin or twin.writes:
@@ -145,6 +148,13 @@ def _attempt(
         template,
         tuple((kind, renamed(each) if kind == "size" else each) for kind, each in sources),
     )
+
+
+def _carries_on(old: Traced, new: Any) -> bool:
+    """Whether a buffer that no checkpoint holds is state. Otherwise it is a cache, made again next time."""
+    if not isinstance(new, Traced) or not read(old).users:
+        return False
+    return not info(read(new)).free or read(old) in ancestors([read(new)])
 
 
 def _loss(result: Any) -> torch.Tensor:

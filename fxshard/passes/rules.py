@@ -234,7 +234,7 @@ def _index(node: Node, a: dict[str, Any]) -> Rule:
 @rules("embedding")
 def _embedding(node: Node, a: dict[str, Any]) -> Rule | None:
     ids = tuple(range(_rank(a["indices"])))
-    if a["scale_grad_by_freq"] or a["sparse"]:
+    if a["scale_grad_by_freq"]:
         return None
     return Rule((("row", "o"), ids), (*ids, "o"), frozenset({"row"}))
 

@@ -49,6 +49,7 @@ class Middle(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function, self.branches, self.triples = function, Branches(), Triples()
+        self.plain = torch.zeros(8)
 
     def forward(self, h):
         return self.function(self, h)
@@ -105,7 +106,22 @@ def lets_opaque_write(self, h):
     return h
 
 
+def catches_everything(self, h):
+    try:
+        return h * h.sum().item()
+    except Exception:
+        return h
+
+
+def seeds(self, h):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(3)
+        return h * torch.rand(8)
+
+
 FUNCTIONS = {
+    "asks for is_leaf": lambda self, h: h if h.is_leaf else h * 2,
+    "compares addresses": lambda self, h: h if h.data_ptr() == h.sin().data_ptr() else h * 2,
     "apply bound early": lambda self, h: reverse(h),
     "clips large gradients": lambda self, h: Clipped.apply(h) * 300,
     "asks for requires_grad": lambda self, h: h * 2 if h.requires_grad else h,
@@ -116,7 +132,7 @@ FUNCTIONS = {
     function.__name__: function
     for function in (
         hooks_its_own, clamps_unseen, fills_a_view_unseen, fills_a_constant, calls_opaque_unseen,
-        lets_opaque_write,
+        lets_opaque_write, catches_everything, seeds,
     )
 }  # fmt: skip
 
@@ -153,6 +169,16 @@ def test_a_backward_hook_runs():
     assert_same_training(model)
 
 
+def test_an_unsaved_buffer_that_is_replaced():
+    def averages(self, h):
+        self.average = 0.5 * self.average + h.detach().mean(0)
+        return h - self.average
+
+    model = Model(averages)
+    model.middle.register_buffer("average", torch.zeros(8), persistent=False)
+    assert_same_training(model)
+
+
 def hooks_its_argument(self, h):
     h.register_hook(torch.neg)
     return h
@@ -177,13 +203,46 @@ def test_a_value_that_is_only_stored_is_no_obstacle():
     assert_same_training(Model(stores))
 
 
-def test_a_counter_is_warned_of():
-    def counts(self, h):
-        self.calls = getattr(self, "calls", 0) + 1
-        return h
+def counts(self, h):
+    self.calls = getattr(self, "calls", 0) + 1
+    return h
 
-    with pytest.warns(fxshard.FxshardWarning, match="middle.calls"):
-        compiled(Model(counts)).train_step(torch.ones(4, 8))
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(counts, "middle.calls"), (lambda self, h: h + self.plain.add_(1), "middle.plain")]
+)
+def test_a_counter_is_warned_of(function, name):
+    with pytest.warns(fxshard.FxshardWarning, match=name):
+        compiled(Model(function)).train_step(torch.ones(4, 8))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.InstanceNorm1d(4, track_running_stats=True), nn.Embedding(4, 8, max_norm=0.5)], ids=repr
+)
+def test_layers_that_write_in_secret_are_refused(layer):
+    example = torch.ones(4, 8).long() if isinstance(layer, nn.Embedding) else torch.ones(3, 4, 8)
+    with pytest.raises(fxshard.FxshardError, match="Can't trace 0"):
+        split(nn.Sequential(layer, nn.Linear(8, 8)), tp=2, mode="train", example_inputs=(example,))
+
+
+def test_a_sparse_gradient_comes_dense():
+    model, ids = nn.Sequential(nn.Embedding(6, 8, sparse=True), nn.Linear(8, 8)), torch.tensor([[1, 5, 1]])
+    sharded = split(model, tp=2, mode="train", loop="backward", example_inputs=(ids,))
+    (sharded(ids).sum() + model(ids).sum()).backward()
+    assert_near(sharded.full_gradients()["0.weight"], model[0].weight.grad.to_dense())
+
+
+def scaled_by_its_length(x):
+    return x * x.size(0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_function_is_traced_through():
+    scripted = torch.jit.script(scaled_by_its_length)
+    model = Model(lambda self, h: scripted(h))
+    sharded = compiled(model)
+    assert "opaque" not in {finding.kind for finding in sharded.plan.findings}
+    assert_near(sharded(torch.ones(7, 8)), model(torch.ones(7, 8)))
 
 
 def test_a_hook_on_a_weight_is_warned_of():
