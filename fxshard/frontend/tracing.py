@@ -87,19 +87,20 @@ def _check_two_calls(
 ) -> list[tuple[str, str]]:
     """Every call of a graph is the model's first. Refuses a model whose second call reads its first.
 
-    Returns the numbers that go on changing.
+    Returns the attributes to warn of, such as numbers that go on changing.
     """
     recorder = Recorder()
     first = run_model(skeleton, call, recorder, opaque, default_cache)
     inputs = set(recorder.graph.find_nodes(op="placeholder"))
+    recorder.expected.clear()
     try:
         second = run_model(skeleton, call, recorder, opaque, default_cache, first)
-    except (Exception, NeedsValues):  # the model may rightly refuse the same input twice
-        return []
+    except (Exception, NeedsValues):  # what the first call left has sent it another way
+        return first.changed
     found: list[Leaf] = []
     flatten(second.result, found, [])
-    used = ancestors(read(leaf.value) for leaf in found if isinstance(leaf.value, Traced))
-    if used & inputs:
+    ends = [read(leaf.value) for leaf in found if isinstance(leaf.value, Traced)]
+    if inputs & ancestors([*ends, *(node for node, _ in recorder.expected)]):
         name = attributes.dotted(first.changed[0])
         raise _Stateful(f"The model keeps values between calls, as in {name}. Hold them in a buffer.")
     held = attributes.snapshot(second.model)

@@ -208,10 +208,20 @@ def counts(self, h):
     return h
 
 
+def branches_on_the_last_call(self, h):
+    before, self.mean = getattr(self, "mean", 0), h.detach().mean()
+    return h * 2 if before > 0 else h
+
+
 @pytest.mark.parametrize(
-    ("function", "name"), [(counts, "middle.calls"), (lambda self, h: h + self.plain.add_(1), "middle.plain")]
+    ("function", "name"),
+    [
+        (counts, "middle.calls"),
+        (branches_on_the_last_call, "middle.mean"),
+        (lambda self, h: h + self.plain.add_(1), "middle.plain"),
+    ],
 )
-def test_a_counter_is_warned_of(function, name):
+def test_state_that_stays_frozen_is_warned_of(function, name):
     with pytest.warns(fxshard.FxshardWarning, match=name):
         compiled(Model(function)).train_step(torch.ones(4, 8))
 
