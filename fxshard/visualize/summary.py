@@ -218,7 +218,7 @@ def layout_rows(plan: Plan, most: int) -> list[tuple[str, ...]]:
         return []
     others = [other for other in plan.alternatives if other.kind != "even-split"][:most]
     others += [other for other in plan.alternatives if other.kind == "even-split"]
-    rows = [row("this plan", plan, fullest(plan.ranks).peak_bytes, "")]
+    rows = [row("this plan", plan, max(rank.peak_bytes for rank in plan.ranks), "")]
     for other in others:
         reason = other.reason or ("" if other.fits else "does not fit")
         rows.append(row(other.kind.replace("even-split", "even split"), other, other.peak_bytes, reason))

@@ -13,7 +13,7 @@ from fxshard.options import parse_options
 from fxshard.visualize.commands import options_of, run_lines
 from fxshard.visualize.names import fold_modules, fold_ranks
 from fxshard.visualize.page import html_page
-from fxshard.visualize.summary import stage_rows
+from fxshard.visualize.summary import layout_rows, stage_rows
 from fxshard.visualize.timeline import timeline
 from tests.sample_plans import sample_plan
 
@@ -133,6 +133,11 @@ def test_a_row_of_several_stages_names_whole_layers():
     halves = [replace(stage, modules=(f"h.{i // 2}.{'am'[i % 2]}",)) for i, stage in enumerate(plan.stages)]
     rows = stage_rows(replace(plan, stages=tuple(halves)), most=8, most_modules=8)
     assert [row.modules for row in rows[:2]] == [["h.0", "h.1.a"], ["h.1.m", "h.2"]]
+
+
+def test_layouts_are_compared_by_their_highest_peak():
+    plan = sample_plan(gpus=4, memory="3x80GiB,1GiB")
+    assert layout_rows(plan, most=3)[0][-2] == "26.0 GiB"
 
 
 def test_equal_limits_are_printed_once():
