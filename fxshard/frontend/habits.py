@@ -156,11 +156,12 @@ def patched() -> Iterator[None]:
 
     patches = [
         (torch.autograd.Function, "apply", _inlining_functions),
-        (torch.jit.ScriptFunction, "__call__", _inlining_scripts),
         (torch, "manual_seed", _refusing_seeds),
         (torch.random, "manual_seed", _refusing_seeds),
         (sdpa_attention, "use_gqa_in_sdpa", _always_grouped),
     ]
+    if hasattr(torch.jit, "ScriptFunction"):  # torch is removing TorchScript
+        patches.append((torch.jit.ScriptFunction, "__call__", _inlining_scripts))
     with _PATCHING, contextlib.ExitStack() as stack:
         for owner, name, wrapped in patches:
             stack.enter_context(mock.patch.object(owner, name, wrapped(vars(owner)[name])))

@@ -246,6 +246,7 @@ def scaled_by_its_length(x):
     return x * x.size(0)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_function_is_traced_through():
     scripted = torch.jit.script(scaled_by_its_length)
