@@ -211,6 +211,11 @@ def _calibrate(
     print(f"Wrote {printable(gpu.name)}. Pass it as --gpu to plan for this machine.")
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # part of torch's CUDA builds; it prints a list of what is left
+        gc.freeze()
+
+
 def main(args: list[str] | None = None) -> None:
     """Always ends in SystemExit. A crash has its own status, so that it cannot pass for a verdict."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -219,7 +224,7 @@ def main(args: list[str] | None = None) -> None:
         # Nearly all that imports and planning allocate lives until the process ends, so looking for
         # garbage, then or on the way out, only costs seconds.
         gc.disable()
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
     try:
         app(args, prog_name="fxshard")
     except DoesNotFit as error:

@@ -48,6 +48,13 @@ def test_answers_that_need_no_torch(line, status, text):
     assert "typer" in imported and not {"torch", "transformers"} & imported
 
 
+def test_a_real_plan_ends_without_a_librarys_last_words(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
+    command = [sys.executable, "-m", "fxshard", "plan", tmp_path, "--gpus", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.splitlines()[-1].startswith("Searching layouts")
+
+
 def test_only_given_options_are_passed_on(run, tmp_path):
     def plan(model, **options):
         assert (model, options) == ("m", {"gpus": 4, "dtype": "bfloat16", "zero": 0})
