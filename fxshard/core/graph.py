@@ -162,6 +162,11 @@ def op_name(target: Any) -> str:
     return target.overloadpacket.__name__ if isinstance(target, OpOverload) else target.__name__
 
 
+def is_opaque(target: Any) -> bool:
+    """Whether a node calls a module that could not be traced."""
+    return not isinstance(target, OpOverload) and hasattr(target, "random")
+
+
 def is_random(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if target is aten.scaled_dot_product_attention.default:
         return arguments(target, args, kwargs)["dropout_p"] > 0

@@ -127,7 +127,8 @@ class Run:
     buffers: dict[str, Traced]
     passed: list[Any]  # caches
     result: Any
-    changed: list[tuple[str, str]]  # plain attributes
+    left: attributes.Attributes  # the modules' plain attributes afterwards
+    changed: list[tuple[str, str]]  # of those
 
 
 def run_model(
@@ -164,5 +165,5 @@ def run_model(
         result = model.get_submodule(call.entry)(*args, **kwargs)
     if not passed and not kwargs.get("use_cache"):
         result = without_caches(result)
-    changed = attributes.changed(before, attributes.snapshot(model))
-    return Run(model, tracing, twins, slots, buffers, passed, result, changed)
+    left = attributes.snapshot(model)
+    return Run(model, tracing, twins, slots, buffers, passed, result, left, attributes.changed(before, left))

@@ -103,8 +103,7 @@ def _check_two_calls(
     if inputs & ancestors([*ends, *(node for node, _ in recorder.expected)]):
         name = attributes.dotted(first.changed[0])
         raise _Stateful(f"The model keeps values between calls, as in {name}. Hold them in a buffer.")
-    held = attributes.snapshot(second.model)
-    return [key for key in second.changed if type(held[key][0]) in (int, float)]
+    return [key for key in second.changed if type(second.left[key][0]) in (int, float)]
 
 
 def _attempt(
@@ -113,7 +112,7 @@ def _attempt(
     run = run_model(skeleton, call, recorder, opaque, default_cache)
     model, tracing, twins, slots, buffers = run.model, run.tracing, run.twins, run.slots, run.buffers
     frozen = _check_two_calls(skeleton, call, opaque, default_cache) if run.changed else []
-    frozen += [key for key, held in attributes.snapshot(model).items() if any(map(tracing.wrote_to, held))]
+    frozen += [key for key, held in run.left.items() if any(map(tracing.wrote_to, held))]
     message = "{} changes with each call. In the split model every call is the first."
     notes = [("frozen-attribute", message.format(attributes.dotted(key))) for key in frozen[:1]]
     result, passed = run.result, run.passed

@@ -20,13 +20,13 @@ from fxshard.core.graph import (
     Trace,
     aten,
     info,
+    is_opaque,
     is_random,
     named,
     operands,
     results,
     shape,
 )
-from fxshard.core.private import OpOverload
 from fxshard.core.sizes import fold, symbols
 from fxshard.passes.layout import LOCAL_SHAPE, Cut, PerRank, layout, local_shape
 from fxshard.passes.resharding import GROUP
@@ -148,7 +148,7 @@ def _local_call(own: _Localiser, node: Node) -> tuple[Any, tuple[Any, ...], dict
         x, dim, (around, _, inner), ranges = args
         if around == 1 and isinstance(inner, int) and len(ranges) == 1 and isinstance(ranges[0][0], int):
             return aten.slice.Tensor, (x, dim, ranges[0][0] * inner, ranges[0][1] * inner), {}
-    if not isinstance(target, OpOverload) and hasattr(target, "random"):  # an opaque module
+    if is_opaque(target):
         name = f"opaque_{len(own.made.callables)}"
         own.made.callables[name] = target
         return operator.call, (own.given(f"callable:{name}"), *args), {}

@@ -14,7 +14,19 @@ import torch
 from torch.fx import Node
 
 from fxshard.core import ops
-from fxshard.core.graph import Info, Trace, Value, aten, info, is_random, named, op_name, operands, shape
+from fxshard.core.graph import (
+    Info,
+    Trace,
+    Value,
+    aten,
+    info,
+    is_opaque,
+    is_random,
+    named,
+    op_name,
+    operands,
+    shape,
+)
 from fxshard.core.graph import substitute as substituted
 from fxshard.core.ranges import common, count, merged, moved, overlap, owned, positions
 from fxshard.passes.experts import next_expert_layer, stored_weight
@@ -104,7 +116,7 @@ def _lower(low: _Lowering, node: Node, xs: list[Node]) -> Node:
 def _has_own_backward(node: Node) -> bool:
     """An opaque module, an op from outside torch, or a result of one."""
     target: Any = operands(node)[0].target if node.target is operator.getitem else node.target
-    return hasattr(target, "random") or getattr(target, "namespace", "aten") != "aten"
+    return is_opaque(target) or getattr(target, "namespace", "aten") != "aten"
 
 
 def _with_whole_gradient(low: _Lowering, node: Node, xs: list[Node]) -> Node:

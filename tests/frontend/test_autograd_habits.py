@@ -14,7 +14,7 @@ from tests.models import assert_near, split
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x
+        return x  # no op runs, so only autograd's own view of the input gives the function away
 
     @staticmethod
     def backward(ctx, grad):

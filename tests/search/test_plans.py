@@ -24,7 +24,8 @@ def kinds(plan):
 
 
 def even_split(plan):
-    return next(each for each in plan.alternatives if each.kind == "even-split")
+    (even,) = (each for each in plan.alternatives if each.kind == "even-split")
+    return even
 
 
 def test_a_vocabulary_that_outweighs_the_layers_gets_stages_to_itself():
