@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup test lint demo zoo test-versions
+.PHONY: setup test lint fuzz demo zoo test-versions
 
 setup: $(READY)
 
@@ -20,6 +20,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The random modules of the tests, and many more. SEED chooses others.
+SEED ?= 0
+PROGRAMS ?= 2000
+fuzz: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz.trials $(SEED) $(PROGRAMS)
 
 demo: $(READY)
 	$(BIN)/fxshard plan examples/t5-11b --gpus 8 --gpu v100-32gb --mode train --batch 8 --seq 128

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
 from fxshard.core.request import Request
@@ -50,9 +52,10 @@ def compile(
     world = join_world(devices)
     request = parse_options(**world.completed(options)) if saved is None else request_of(saved, options)
     placed = world.devices_for(request.cluster.gpus)
-    source = open_source(model, request, weights=True, seed=world.shared_seed())
-    chosen = checked(saved, source) if saved else plan_for(model, source, request, example_inputs)
-    return sharded_model(source, chosen, world, placed, example_inputs)
+    with torch.inference_mode(False):  # tensors made under it could never be trained or refreshed
+        source = open_source(model, request, weights=True, seed=world.shared_seed())
+        chosen = checked(saved, source) if saved else plan_for(model, source, request, example_inputs)
+        return sharded_model(source, chosen, world, placed, example_inputs)
 
 
 def open_source(model: Any, request: Request, weights: bool, seed: int = 0) -> Source:

@@ -19,7 +19,7 @@ from fxshard import __version__
 from fxshard.core import plan_format
 from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
-from fxshard.core.textfile import read_text, write_text
+from fxshard.core.textfile import as_path, read_text, write_text
 from fxshard.cost_model.hardware import gpu_names
 from fxshard.options import check_options
 from fxshard.visualize import summary
@@ -123,7 +123,7 @@ def _plan(
     """Find how to split a model. Needs no GPU and reads no weights."""
     given = check_options(**options)
     for flag, path in (("--output", output), ("--html", html)):
-        if path and path.is_dir():
+        if path and as_path(path, f"{flag} file").is_dir():
             raise FxshardError(f"{flag} needs a file name, and {path} is a folder.")
     try:
         with progress(verbose):
@@ -186,6 +186,7 @@ def _emit(
     """Write each rank's GraphModule as Python."""
     given = check_options(**options)
     plan = Plan.load(plan_file) if plan_file else None
+    output = as_path(output, "--output folder")
     if output.exists() and not output.is_dir():
         raise FxshardError(f"--output needs a folder, and {output} is a file.")
     with progress(verbose):

@@ -57,7 +57,7 @@ class Info:
 @dataclass(frozen=True)
 class Trace:
     graph: Graph  # returns a flat tuple of tensors
-    roles: tuple[str, ...]  # of the results: loss, output, state, or buffer:NAME
+    roles: tuple[str, ...]  # of the results: loss, output, state, or effect for what the call writes
     sizes: dict[str, int]  # the example's value of each symbol
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # buffers too
     # Symbols that depend on the inputs' values: a node's length in a dimension, or with None its item.
@@ -159,7 +159,16 @@ def named(node: Node) -> dict[str, Any]:
 
 @cache
 def op_name(target: Any) -> str:
-    return target.overloadpacket.__name__ if isinstance(target, OpOverload) else target.__name__
+    """Return the name that tables of ops use. Outside ATen it has its namespace, as in `mylib::mm`."""
+    if not isinstance(target, OpOverload):
+        return target.__name__
+    name = target.overloadpacket.__name__
+    return f"{target.namespace}::{name}" if is_custom(target) else name
+
+
+def is_custom(target: Any) -> bool:
+    """Return whether a node calls an op from outside ATen, of which only the schema is known."""
+    return isinstance(target, OpOverload) and target.namespace != "aten"
 
 
 def is_opaque(target: Any) -> bool:
@@ -173,6 +182,11 @@ def is_random(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     if isinstance(target, OpOverload):
         return torch.Tag.nondeterministic_seeded in target.tags
     return getattr(target, "random", False)
+
+
+def may_draw(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether an op needs a seed and must not be repeated. A custom op need not declare its draws."""
+    return is_random(target, args, kwargs) or is_custom(target)
 
 
 def needing_grad(graph: Graph, trainable: Callable[[Node], bool]) -> set[Node]:

@@ -46,7 +46,9 @@ class _ClassStatistics(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         logits, shift, index, mine = ctx.saved_tensors
-        result = (logits - shift).exp_().mul_(grad[1, :, None])
+        result = (logits - shift).exp_()
+        # A second derivative needs the exponentials as they are.
+        result = result * grad[1, :, None] if torch.is_grad_enabled() else result.mul_(grad[1, :, None])
         return result.scatter_add_(1, index, (grad[2] * mine)[:, None]), None, None
 
 
@@ -186,7 +188,9 @@ def label_weight(target: Tensor, weight: Tensor | None, ignore_index: int) -> Te
 
 def nearest_row(index: Tensor, start: int, rows: int, all_rows: int) -> Tensor:
     """Indices into a batch as indices into some of its rows. `among_rows` tells which are right."""
-    return (index % all_rows - start).clamp(0, rows - 1)
+    # An index outside the whole batch is left in, to fail as it does in the unsplit model.
+    outside = (index < -all_rows) | (index >= all_rows)
+    return torch.where(outside, index, (index % all_rows - start).clamp(0, rows - 1))
 
 
 def among_rows(index: Tensor, start: int, rows: int, all_rows: int) -> Tensor:

@@ -22,6 +22,11 @@ __all__ = [
     "tree_map_only",
 ]
 
+# The attributes in which torch keeps a module's parts, and the hooks that its calls run.
+BUFFERS, CHILDREN, PARAMETERS = "_buffers", "_modules", "_parameters"
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 untraced = _disable_current_modes
 
@@ -54,6 +59,11 @@ def expression(size: Any) -> Any:
     return size.node._expr
 
 
+def example_of(number: Any) -> Any:
+    """Return the value that a symbolic number has in the traced call, without making a guard of it."""
+    return number.node.hint
+
+
 def set_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
     module._parameters[name] = value
 
@@ -61,6 +71,21 @@ def set_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """Open to names that `add_module` refuses because the class has such an attribute."""
     return module._modules
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the dict in which a module keeps its buffers, those that are None included."""
+    return module._buffers
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the dict in which a module keeps its parameters, those that are None included."""
+    return module._parameters
+
+
+def state_metadata(state: Any) -> dict[str, dict[str, Any]]:
+    """Return what a state dict carries for each module besides its tensors, by the module's path."""
+    return getattr(state, "_metadata", None) or {}
 
 
 def plain_tensors() -> AbstractContextManager[Any]:
@@ -80,13 +105,16 @@ def require(condition: Any) -> None:
     torch._check(condition)
 
 
+def _decomposing_composite_ops() -> AbstractContextManager[Any]:
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+
+
 @contextmanager
 def with_autograd() -> Iterator[None]:
     """Undoes `keeping_composite_ops` for a while."""
-    keys = torch._C.DispatchKey
     with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        _decomposing_composite_ops(),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
         yield
@@ -94,11 +122,15 @@ def with_autograd() -> Iterator[None]:
 
 @contextmanager
 def inferring_shapes(mode: FakeTensorMode) -> Iterator[None]:
-    """Ops on fake tensors with symbolic sizes. A failure is ours to report, so torch does not log it."""
+    """Run ops on fake tensors with symbolic sizes. A failure is ours to report, so torch does not log it.
+
+    Composite ops decompose as they do in a real run. Below autograd they would meet decompositions that
+    no real run uses, and that of `nll_loss` takes an unreduced loss for a mean.
+    """
     log = logging.getLogger(FakeTensorMode.__module__)
     was, log.disabled = log.disabled, True
     try:
-        with mode, enable_python_dispatcher():
+        with mode, enable_python_dispatcher(), _decomposing_composite_ops():
             yield
     finally:
         log.disabled = was
@@ -110,7 +142,15 @@ def inside_custom_function() -> bool:
 
 
 def writes_to(x: torch.Tensor) -> int:
-    return x._version
+    """Return how often a tensor was written in place. Tensors made under inference mode keep no count."""
+    return 0 if x.is_inference() else x._version
+
+
+def witness_of_writes(x: torch.Tensor) -> torch.Tensor:
+    """Return an empty tensor that shares `x`'s count of writes, and does not keep its memory alive."""
+    witness = x.detach()
+    witness.data = x.new_empty(0)
+    return witness
 
 
 def has_gradient_hooks(x: torch.Tensor) -> bool:

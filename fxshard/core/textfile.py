@@ -1,6 +1,7 @@
 """Reading text files however an editor saved them, and writing them whole or not at all."""
 
 import codecs
+import contextlib
 import os
 import uuid
 from pathlib import Path
@@ -10,10 +11,23 @@ from fxshard.core.errors import FxshardError
 MAX_FILE_BYTES = 2**28  # far above any plan; stops a checkpoint that was named by mistake
 
 
+def as_path(path: object, what: str) -> Path:
+    """Return a user's path with `~` expanded. It need not exist, but the system must accept it."""
+    if not isinstance(path, str | os.PathLike):
+        raise FxshardError(f"The {what} must be given as a path, not as {path!r}.")
+    expanded = Path(os.fsdecode(os.path.expanduser(path)))
+    try:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            expanded.stat()
+    except (OSError, ValueError) as error:
+        raise FxshardError(f"Cannot use {path} as the {what}: {_reason(error)}.") from None
+    return expanded
+
+
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     """UTF-8, or the UTF-16 that PowerShell's `>` writes. `what` names the file in errors."""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(as_path(path, what), "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise FxshardError(f"Cannot read the {what} {path}: {_reason(error)}.") from None
@@ -29,7 +43,7 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
 def write_text(path: str | os.PathLike[str], text: str, what: str) -> None:
     """An interrupted write leaves the previous file as it was."""
     try:
-        target = Path(os.path.expanduser(path))
+        target = as_path(path, what)
         if target.exists() and not target.is_file():
             target.write_text(text, encoding="utf-8")  # renaming over a pipe or a device would remove it
         else:

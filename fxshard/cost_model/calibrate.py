@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fxshard.core.cluster import MATMUL_EFFICIENCY, Gpu
 from fxshard.core.errors import FxshardError
-from fxshard.core.textfile import write_text
+from fxshard.core.textfile import as_path, write_text
 from fxshard.core.units import spell_bytes
 from fxshard.cost_model import hardware
 
@@ -26,6 +26,7 @@ def calibrate(path: str | os.PathLike[str], seconds: float = 1.0) -> Gpu:
     """Time each figure for about `seconds`, on the first two GPUs or else two CPU processes."""
     if not 0 < seconds <= MAX_SECONDS:
         raise FxshardError(f"seconds must be above 0 and at most {MAX_SECONDS:g}, not {seconds}.")
+    as_path(path, "gpu profile")  # before the measurements, and not after them
     log.info("Looking for GPUs")
     devices = hardware.detect_devices()[:2]
     log.info("Timing matmuls, memory, launches and links on %s", devices[0].name if devices else "the CPU")

@@ -1,6 +1,5 @@
 """A trace's guards as a graph, so that emitted code refuses the inputs that it does not stand for."""
 
-import operator
 from typing import Any
 
 import sympy
@@ -64,7 +63,7 @@ def guard_graph(traces: Traces, call: Call) -> tuple[Graph, dict[str, Tensor]]:
         for name, (origin, along) in guards.measured.items():
             if origin is node:
                 sizes[name] = (
-                    call_of(operator.index, new[node])
+                    call_of(aten.item.default, new[node])
                     if along is None
                     else call_of(aten.sym_size.int, new[node], along)
                 )

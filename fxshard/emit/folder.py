@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from fxshard import api
 from fxshard.core.errors import FxshardError
 from fxshard.core.plan import Plan
+from fxshard.core.textfile import as_path
 from fxshard.emit.checks import guard_graph
 from fxshard.emit.printer import HEADER, function_source, inputs_source
 from fxshard.frontend.source import Source
@@ -37,14 +38,18 @@ def emit(
     **options: Any,
 ) -> list[Path]:
     """Write each rank's graph for the plan's mode, and with `weights` its shard. Returns the files."""
-    request = api.request_of(plan, options) if plan else parse_options(**options)
+    request = api.request_of(plan, options) if plan is not None else parse_options(**options)
     source = api.open_source(model, request, weights=weights)
-    plan = api.checked(plan, source) if plan else api.plan_for(model, source, request, example_inputs)
-    work, folder = plan.request.workload, Path(folder).expanduser()
+    plan = (
+        api.checked(plan, source)
+        if plan is not None
+        else api.plan_for(model, source, request, example_inputs)
+    )
+    work, folder = plan.request.workload, as_path(folder, "folder")
     programs = Programs(source.skeleton, plan, range(plan.tp), together=False)
     with in_mode(source.skeleton, work.mode == "train"):
         call = call_for(example_for(source, work, example_inputs), work, plan.request.cluster.gpu.kind)
-        entry, _ = programs.entry(call, None)
+        entry, _ = programs.entry(call)
     divided = plan.dp * plan.microbatches > 1 and not isinstance(entry.rowwise, str)
     program, names = (
         programs.program(entry, divided, ()),

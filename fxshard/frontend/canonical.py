@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxshard.core import ops, private
-from fxshard.core.graph import aten
-from fxshard.frontend.recorder import CPU, NeedsValues, Recorder, symbolic
-from fxshard.frontend.traced import Traced, read, view, wrap, write
+from fxshard.core.graph import aten, leaves
+from fxshard.frontend.recorder import CPU, NeedsValues, Recorder, Spec, symbolic
+from fxshard.frontend.traced import PARENT, Origin, Traced, as_view, read, view, wrap, write
 
 Arguments = dict[str, Any]
+_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 REWRITES: dict[str, Callable[[Recorder, Any, Arguments], Any]] = {}
 
 
@@ -28,8 +30,19 @@ def rewrites(names: str) -> Callable[[Any], Any]:
 
 
 def record(recorder: Recorder, op: Any, *args: Any, infer: Any = None, **kwargs: Any) -> Any:
+    """Record a call as it is. Results that share an operand's memory become views of it."""
     made = recorder.call(op, nodes(args), kwargs, infer)
-    return [wrap(recorder, node) for node in made] if isinstance(made, list) else wrap(recorder, made)
+    tensors = [leaf for leaf in leaves(args) if isinstance(leaf, Traced)]
+
+    def traced(node: Node, index: int | None) -> Traced:
+        if node.meta["viewed"] is None:
+            return wrap(recorder, node)
+        # Operands of one shape share a fake tensor, so that of several the viewed one can't be told.
+        parent = tensors[node.meta["viewed"] if index is None or len(tensors) != len(made) else index]
+        others = private.tree_map_only(Traced, lambda x: PARENT if x is parent else read(x), list(args))
+        return as_view(wrap(recorder, node), Origin(parent, op, tuple(others), kwargs, index))
+
+    return [traced(node, i) for i, node in enumerate(made)] if isinstance(made, list) else traced(made, None)
 
 
 def nodes(arg: Any) -> Any:
@@ -58,9 +71,15 @@ def cast(x: Traced, dtype: torch.dtype) -> Traced:
     return x if x.dtype == dtype else record(x.recorder, aten.to.dtype, x, dtype)
 
 
-def fresh(x: Traced) -> Traced:
-    """The same value in memory of its own. The graph is functional, so that needs no copy."""
-    return wrap(x.recorder, read(x))
+def fresh(x: Traced, spec: Spec | None = None) -> Traced:
+    """Return the same value in memory of its own, which is contiguous unless `spec` says otherwise.
+
+    The graph is functional, so it needs no copy.
+    """
+    recorder = x.recorder
+    copy = wrap(recorder, recorder.laid_out(read(x), spec or recorder.spec_of(x.shape, x.dtype)))
+    copy.is_copy = True
+    return copy
 
 
 @rewrites("view _unsafe_view reshape")
@@ -144,6 +163,15 @@ def _other_view(recorder: Recorder, op: Any, a: Arguments) -> Any:
     return view(x, op, tuple(rest))
 
 
+@rewrites("real imag")
+def _complex_part(recorder: Recorder, op: Any, a: Arguments) -> Any:
+    x = a["self"]
+    if not x.dtype.is_complex or x.spec.fake.is_conj():
+        return NotImplemented
+    pairs = view(x, aten.view_as_real.default, ())
+    return view(pairs, aten.select.int, (x.dim(), int(op is aten.imag.default)))
+
+
 @rewrites("cat concat concatenate")
 def _cat(recorder: Recorder, op: Any, a: Arguments) -> Any:
     # A cache starts as a one-dimensional empty tensor, which `cat` ignores.
@@ -194,7 +222,7 @@ def _index(recorder: Recorder, op: Any, a: Arguments) -> Any:
     chosen = [i + size if i < 0 else i for i in example.tolist()]
     if chosen != list(range(max(chosen[0], 0), min(chosen[-1] + 1, size))):
         return NotImplemented
-    recorder.expected.append((read(last), example))  # it may be a buffer, which can be loaded anew
+    recorder.expected.append((read(last), example.clone()))  # it may be a buffer, which can be loaded anew
     return fresh(_slice(a["self"], len(before), chosen[0], chosen[-1] + 1))
 
 
@@ -215,17 +243,22 @@ def _to(recorder: Recorder, op: Any, a: Arguments) -> Any:
     x = a["self"]
     dtype = a["other"].dtype if "other" in a else a["dtype"]
     x = cast(x, dtype if isinstance(dtype, torch.dtype) else x.dtype)
-    return fresh(x) if a.get("copy") or op is aten._to_copy.default else x
+    if not a.get("copy") and op is not aten._to_copy.default:
+        return x
+    return fresh(x, recorder.infer(aten.clone.default, [read(x)], {}))
 
 
-@rewrites("alias lift_fresh resolve_conj resolve_neg")
+@rewrites("alias resolve_conj resolve_neg")
 def _same(recorder: Recorder, op: Any, a: Arguments) -> Any:
-    return a["self"]
+    fake = a["self"].spec.fake
+    return NotImplemented if fake.is_conj() or fake.is_neg() else a["self"]
 
 
-@rewrites("clone lift_fresh_copy")
+@rewrites("clone lift_fresh lift_fresh_copy")
 def _clone(recorder: Recorder, op: Any, a: Arguments) -> Any:
-    return fresh(a["self"]) if a["self"].is_contiguous() else NotImplemented
+    """`lift_fresh` takes a tensor that the model has just made from data, and makes again in each call."""
+    stays = a["self"].is_contiguous() and a.get("memory_format") not in _CHANNELS_LAST
+    return fresh(a["self"], a["self"].spec) if stays or op is not aten.clone.default else NotImplemented
 
 
 @rewrites("detach")
@@ -250,7 +283,10 @@ def _new(recorder: Recorder, op: Any, a: Arguments) -> Any:
     """These take only a shape from their operand, so their result depends on no weight."""
     dtype = a["dtype"] or (a["self"].dtype if "self" in a else torch.get_default_dtype())
     size = a["size"] if "size" in a else a["self"].shape
-    return full(recorder, size, a.get("fill_value", int("ones" in str(op))), dtype)
+    made = full(recorder, size, a.get("fill_value", int("ones" in str(op))), dtype)
+    if "_like" in str(op) and not a["self"].is_contiguous():  # it takes its operand's order of dimensions
+        return wrap(recorder, recorder.laid_out(read(made), _result(recorder, op, a)))
+    return made
 
 
 @rewrites("rand_like randn_like")

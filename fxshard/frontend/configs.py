@@ -72,6 +72,9 @@ def read_generation_config(location: Location, settings: dict[str, Any]) -> Gene
 
 def check_settings(name: str, settings: dict[str, Any]) -> None:
     """Comes before the config is built, as some config classes loop over their layers."""
+    for key, kind, spelled in [("architectures", list | tuple, "a list"), ("auto_map", dict, "an object")]:
+        if not isinstance(settings.get(key) or None, kind | None):
+            raise FxshardError(f"{key} in the config of {name} must be {spelled}, not {settings[key]!r}.")
     for key, value in settings.items():
         if key == "quantization_config" and value:
             method = value.get("quant_method") if isinstance(value, dict) else None

@@ -1,5 +1,6 @@
 """The dispatch mode that turns each op a model runs into nodes."""
 
+import os
 import traceback
 from functools import cache
 from pathlib import Path
@@ -9,10 +10,10 @@ import torch
 from torch.fx import Node
 
 from fxshard.core import ops, private
-from fxshard.core.graph import ancestors, arguments, aten, info, is_random, leaves, op_name
+from fxshard.core.graph import ancestors, arguments, aten, info, is_custom, is_random, leaves, op_name
 from fxshard.frontend.canonical import REWRITES, cast, nodes, record
 from fxshard.frontend.recorder import NeedsValues, Recorder, run_node, symbolic
-from fxshard.frontend.traced import Traced, read, view, wrap, write
+from fxshard.frontend.traced import Traced, read, root_of, view, wrap, write
 
 _READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 _SIZED_BY_VALUES = {
@@ -29,18 +30,20 @@ _FLOAT32_ON_CUDA = {
     "layer_norm", "group_norm", "softmax", "log_softmax", "sum", "cumsum", "pow", "exp", "log", "rsqrt",
     "reciprocal", "softplus", "linalg_vector_norm",
 }  # fmt: skip
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
 
 def place(stack: traceback.StackSummary) -> str:
     """The innermost line that is the model's own."""
-    own = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)] or stack
+    own = [frame for frame in stack if not frame.filename.startswith(LIBRARIES)] or stack
     return f"{Path(own[-1].filename).name}:{own[-1].lineno} (`{own[-1].line}`)"
 
 
 @cache
 def _functional(op: Any) -> Any:
     """The op that returns what `op` writes in place."""
+    if is_custom(op):
+        raise NeedsValues(f"{op} writes in place")
     name = op_name(op)
     packet = getattr(aten, f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_"), None)
 
@@ -68,16 +71,20 @@ class Tracing(private.TorchDispatchMode):
         """Real tensors, such as a module's plain attributes, become constants."""
         if isinstance(arg, list | tuple):
             return [self.lift(item) for item in arg]
+        if isinstance(arg, Traced) and arg.recorder is not self.recorder:
+            arg = arg.after_its_trace()
         if not isinstance(arg, torch.Tensor) or isinstance(arg, Traced):
             return arg
         if arg.is_meta or arg.requires_grad:
             raise NeedsValues("it uses a weight that is not registered as a parameter")
         if id(arg) not in self._lifted:
-            self._lifted[id(arg)] = arg, wrap(self.recorder, self.recorder.constant(arg.cpu()))
+            self._lifted[id(arg)] = arg, wrap(self.recorder, self.recorder.constant(arg))
         return self._lifted[id(arg)][1]
 
-    def wrote_to(self, real: Any) -> bool:
-        return id(real) in self._lifted and self._lifted[id(real)][1].writes > 0
+    def written_constants(self) -> dict[str, Traced]:
+        """Return the twins of the real tensors that the model wrote to, by their names as constants."""
+        names = {id(real): name for name, real in self.recorder.constants.items()}
+        return {names[id(real)]: twin for real, twin in self._lifted.values() if twin.writes}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.grad and private.inside_custom_function():  # its `apply` was bound before the trace began
@@ -87,7 +94,7 @@ class Tracing(private.TorchDispatchMode):
         signature = private.schema(op)
         if not signature.is_mutable:
             return self._call(op, args, kwargs)
-        if "out" in kwargs or not signature.arguments[0].is_write:
+        if "out" in kwargs or any(argument.is_write for argument in signature.arguments[1:]):
             raise NeedsValues(f"{op} writes to an argument")
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise NeedsValues(f"{op} changes a tensor's shape in place")
@@ -96,7 +103,7 @@ class Tracing(private.TorchDispatchMode):
 
     def write(self, x: Traced, node: Node) -> None:
         # Under no_grad a write changes the values and leaves the gradient's path, which no graph can say.
-        if self.grad and not torch.is_grad_enabled() and (x if x.root is None else x.root).requires_grad:
+        if self.grad and not torch.is_grad_enabled() and root_of(x).requires_grad:
             raise NeedsValues("it writes under no_grad to a tensor that has a gradient")
         write(x, node)
 
@@ -145,7 +152,7 @@ class Tracing(private.TorchDispatchMode):
         if any(is_random(node.target, node.args, node.kwargs) for node in ancestors(inputs)):
             return self._most_likely(op, inputs)
         found = op(*(recorder.example(arg) if isinstance(arg, Node) else arg for arg in args), **kwargs)
-        if type(found) is int:
+        if type(found) in (int, float):
             return recorder.measure(inputs[0], None, found)
         recorder.expected.append((recorder.add(op, args, kwargs, None, free=True), found))
         return found
@@ -200,6 +207,12 @@ class Tracing(private.TorchDispatchMode):
             by_mask = index is not None and index.dtype == torch.bool
             indices += self._sized_by_values(aten.where.default, [index], {}) if by_mask else [index]
         return record(self.recorder, aten.index.Tensor, x, indices)
+
+
+def active_tracing() -> Tracing | None:
+    """Return this thread's trace. Other threads and opaque modules' trial runs see the patches too."""
+    mode = private.active_mode()
+    return mode if isinstance(mode, Tracing) else None
 
 
 def _each_float(arg: Any, change: Any) -> Any:

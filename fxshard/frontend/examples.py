@@ -70,7 +70,7 @@ def example_inputs(
         inputs = _text(source, model, batch, seq, padded and seq > 1, rng)
     else:
         shape = _image_shape(model) if main == "pixel_values" else _audio_shape(model, main, seq)
-        if shape is None:
+        if shape is None or min(shape) < 1:
             raise _unknown(source, f"its config gives no size for {main}")
         inputs = {main: torch.randn(batch, *shape, generator=rng).to(_input_dtype(model))}
     has_decoder = model.config.is_encoder_decoder and "decoder_input_ids" in _arguments(model)

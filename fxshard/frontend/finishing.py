@@ -1,7 +1,8 @@
 """Turns a recording into a trace: live nodes only, with sizes in terms of the fewest symbols."""
 
+import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,7 +11,7 @@ import sympy
 from torch.fx import Graph, Node
 
 from fxshard.core.graph import BATCH, Trace, Value, add_node, ancestors, aten, info, leaves, operands, value
-from fxshard.core.sizes import plain, product, symbol, symbols
+from fxshard.core.sizes import compiled, concrete, plain, product, symbol, symbols
 from fxshard.frontend.guards import Guards, needed_for
 from fxshard.frontend.recorder import Recorder
 
@@ -19,7 +20,40 @@ def _names(recorder: Recorder, rows: str | None) -> dict[sympy.Symbol, sympy.Sym
     """Readable symbols. The one that the inputs' first dimension came down to is the batch."""
     known = [each for each in recorder.shapes.var_to_range if each.name in recorder.sizes]
     batch = next((recorder.shapes.replace(each) for each in known if each.name == rows), None)
-    return {each: symbol(BATCH if each == batch else f"size_{i}") for i, each in enumerate(known)}
+    names = {}
+    for i, each in enumerate(known):
+        example = recorder.sizes[each.name]
+        if isinstance(example, float):
+            names[each] = sympy.Symbol(f"number_{i}", real=True)
+        elif example < 0:
+            names[each] = sympy.Symbol(f"number_{i}", integer=True)
+        else:
+            names[each] = symbol(BATCH if each == batch else f"size_{i}")
+    return names
+
+
+def _equal_symbols(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
+    """Solve the guards that torch has left unsolved, such as `rows * a == rows * b`, for their last symbol.
+
+    Which ones those are depends on the example's sizes, and a graph's form must not.
+    """
+    order = {name: position for position, name in enumerate(recorder.sizes)}
+    solved: dict[sympy.Expr, sympy.Expr] = {}
+    for condition in _torch_conditions(recorder):
+        if not isinstance(condition, sympy.Eq) or not condition.lhs.is_integer:
+            continue
+        difference = recorder.shapes.simplify(sympy.sympify(condition.lhs - condition.rhs)).xreplace(solved)
+        factors = sympy.Mul.make_args(sympy.factor(difference))
+        # A factor that is a size can't be the one that is zero.
+        zeros = [each for each in factors if each.free_symbols and not each.is_positive]
+        if len(zeros) != 1 or not zeros[0].is_polynomial():
+            continue
+        last = max(zeros[0].free_symbols, key=lambda each: order[each.name])
+        slope = zeros[0].diff(last)
+        if slope in (1, -1):
+            solution = sympy.expand(last - zeros[0] * slope)
+            solved = {old: new.xreplace({last: solution}) for old, new in solved.items()} | {last: solution}
+    return solved
 
 
 def _fixed_sizes(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
@@ -32,6 +66,8 @@ def _fixed_sizes(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
                 found[rest] = -constant
     reshapes = recorder.graph.find_nodes(op="call_function", target=aten.reshape.default)
     for pair in {(value(operands(node)[0]), value(node)) for node in reshapes}:
+        if 0 in concrete(pair[0].shape, recorder.sizes):  # any two empty shapes have as many elements
+            continue
         ours, theirs = (
             Counter(plain(recorder.shapes.simplify(sympy.sympify(n))) for n in each.shape) for each in pair
         )
@@ -41,7 +77,7 @@ def _fixed_sizes(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
                 [n for n in a if not isinstance(n, int)],
                 product(n for n in a if isinstance(n, int)),
             )
-            if len(unknown) == 1 and all(isinstance(n, int) for n in b) and known:
+            if len(unknown) == 1 and all(isinstance(n, int) for n in b):
                 found[unknown[0]] = sympy.Integer(product(b) // known)
     return found
 
@@ -52,12 +88,12 @@ def finish(
     checks: Sequence[Node],
     slots: Sequence[tuple[int, int | None, str]],
     rows: str | None,
+    numbers: Sequence[Any],
 ) -> tuple[Trace, Guards, Callable[[Any], Any]]:
-    """Returns the trace, its guards, and the renaming of sizes."""
+    """Return the trace, its guards, and the renaming of sizes. `numbers` are those that the call leaves."""
     names = _names(recorder, rows)
     spelled = {old.name: new.name for old, new in names.items()}
-
-    fixed = _fixed_sizes(recorder)
+    fixed = _equal_symbols(recorder) | _fixed_sizes(recorder)
 
     @cache
     def renamed(size: Any) -> Any:
@@ -66,7 +102,9 @@ def finish(
         size = recorder.shapes.simplify(size)
         while (simpler := sympy.sympify(size.xreplace(fixed))) != size:
             size = simpler
-        return plain(size.xreplace(names))
+        size = size.xreplace(names)
+        _check_computable([size])
+        return plain(size)
 
     @cache
     def revalued(old: Value | None) -> Value | None:
@@ -91,7 +129,9 @@ def finish(
     live |= ancestors(node for node, _ in measured.values())
     graph = Graph()
     for node in recorder.graph.nodes:
-        if node in live:
+        if node in live and node.target is aten.alias.default:
+            copies[node] = copies[operands(node)[0]]
+        elif node in live:
             about = replace(info(node), value=revalued(info(node).value))
             kwargs = {key: copied(arg) for key, arg in node.kwargs.items()}
             copies[node] = add_node(graph, node.target, tuple(copied(node.args)), about, **kwargs)
@@ -105,23 +145,44 @@ def finish(
         recorder.constants,
         {spelled[name]: (copies[node], dim) for name, (node, dim) in measured.items()},
     )
-    recording = Trace(recorder.graph, (), recorder.sizes, recorder.constants, recorder.measured)
-    return traced, _guards(recorder, recording, slots, spelled), renamed
+    _check_computable(map(renamed, numbers))
+    return traced, _guards(recorder, slots, spelled, fixed), renamed
 
 
-def _guards(recorder: Recorder, recording: Trace, slots: Any, spelled: dict[str, str]) -> Guards:
+def _torch_conditions(recorder: Recorder) -> list[sympy.Basic]:
     shapes = recorder.shapes
-    conditions = [guard.expr for guard in shapes.guards]
-    conditions += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
-    conditions += [sympy.Eq(old, new, evaluate=False) for old, new in shapes.replacements.items()]
-    conditions += [sympy.Ge(sympy.Symbol(name), 2) for name in recorder.measured]
+    checks = [check for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+    return [*(guard.expr for guard in shapes.guards), *(check.expr for check in checks)]
+
+
+def _guards(
+    recorder: Recorder, slots: Any, spelled: dict[str, str], substitutions: dict[sympy.Expr, sympy.Expr]
+) -> Guards:
+    conditions = [*_torch_conditions(recorder), *recorder.conditions]
+    equal = [*recorder.shapes.replacements.items(), *substitutions.items()]
+    conditions += [sympy.Eq(old, new, evaluate=False) for old, new in equal]
+    for name in recorder.measured:  # each must be the kind of number that its symbol stands for
+        example, measured = recorder.sizes[name], sympy.Symbol(name)
+        if isinstance(example, float):
+            conditions.append(sympy.Le(sympy.Abs(measured), sys.float_info.max))
+        else:
+            conditions.append(sympy.Ge(measured, 2) if example > 0 else sympy.Lt(measured, 0))
+    _check_computable(conditions)
     late = {each for each in conditions if symbols(each) & recorder.measured.keys()}
+    recording = Trace(recorder.graph, (), recorder.sizes, recorder.constants, recorder.measured)
     return Guards(
         tuple(slots),
         tuple(each for each in dict.fromkeys(conditions) if each not in late),
-        tuple(late),
+        tuple(each for each in dict.fromkeys(conditions) if each in late),
         dict(recorder.expected),
         needed_for([node for node, _ in recorder.expected], recording),
         recorder.measured,
         spelled,
     )
+
+
+def _check_computable(expressions: Iterable[Any]) -> None:
+    """Raise NotImplementedError now, while the call can still be traced with fixed sizes."""
+    for expression in expressions:
+        if isinstance(expression, sympy.Basic):
+            compiled(expression)

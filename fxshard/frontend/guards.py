@@ -1,6 +1,6 @@
 """Decides whether a trace stands for a call, and finds the call's sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +31,13 @@ def compute(
     for node in nodes:
         if node.op == "placeholder":
             values[node] = inputs[node.meta["leaf"]].cpu()
+        elif node.op == "get_attr":
+            values[node] = constants[node.target].cpu()
         else:
-            values[node] = constants[node.target] if node.op == "get_attr" else run_node(node, values, sizes)
+            values[node] = run_node(node, values, sizes)
         for name, (origin, dim) in measured.items():
             if origin is node:
-                sizes[name] = int(values[node]) if dim is None else values[node].shape[dim]
+                sizes[name] = values[node].item() if dim is None else values[node].shape[dim]
         yield node, values[node]
 
 
@@ -49,7 +51,7 @@ def _all_hold(conditions: Sequence[Size], sizes: dict[str, int]) -> bool:
 
 
 def match(
-    guards: Guards, inputs: Sequence[Any], shapes: Sequence[Any], constants: dict[str, torch.Tensor]
+    guards: Guards, inputs: Sequence[Any], shapes: Sequence[Any], constants: Mapping[str, torch.Tensor]
 ) -> dict[str, int] | None:
     """The value of each symbol, or None if the model would not do what was traced."""
     sizes: dict[str, int] = {}
@@ -70,5 +72,5 @@ def match(
             if _all_hold(guards.on_measured, sizes)
             else None
         )
-    except (RuntimeError, IndexError, ZeroDivisionError):
+    except (RuntimeError, IndexError, ArithmeticError, ValueError):
         return None  # an op whose own guard is still to come; tracing again reports a real fault

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -13,8 +14,10 @@ from torch import nn
 
 from fxshard.core import ops, private
 from fxshard.core.errors import Untraceable
+from fxshard.frontend import symbolic_numbers
 from fxshard.frontend.canonical import record
-from fxshard.frontend.dispatch import Tracing
+from fxshard.frontend.dispatch import active_tracing
+from fxshard.frontend.python_state import Snapshot
 from fxshard.frontend.recorder import NeedsValues
 from fxshard.frontend.traced import Traced
 
@@ -104,18 +107,12 @@ def _backward_is_the_derivative(function: Any, args: tuple[Any, ...], apply: Any
     return True
 
 
-def _active() -> Tracing | None:
-    """The patches below are seen by every thread, and by opaque modules in their trial runs."""
-    mode = private.active_mode()
-    return mode if isinstance(mode, Tracing) else None
-
-
 def _inlining_functions(original: Any) -> Any:
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         return original.__get__(None, function)(*args, **kwargs)  # a class method, in Python or in C
 
     def inlined(function: Any, *args: Any, **kwargs: Any) -> Any:
-        tracing = _active()
+        tracing = active_tracing()
         if not tracing or kwargs or not any(isinstance(arg, Traced) for arg in args):
             return apply(function, *args, **kwargs)
         learns = tracing.grad and any(isinstance(arg, Traced) and arg.is_floating_point() for arg in args)
@@ -130,7 +127,7 @@ def _inlining_scripts(original: Any) -> Any:
     """TorchScript would fix every size that it reads."""
 
     def call(scripted: Any, *args: Any, **kwargs: Any) -> Any:
-        source = _active() and private.python_source_of(scripted)
+        source = active_tracing() and private.python_source_of(scripted)
         return source(*args, **kwargs) if source else original(scripted, *args, **kwargs)
 
     return call
@@ -138,7 +135,7 @@ def _inlining_scripts(original: Any) -> Any:
 
 def _refusing_seeds(original: Any) -> Any:
     def seed(*args: Any, **kwargs: Any) -> Any:
-        if _active():
+        if active_tracing():
             raise NeedsValues("it seeds the random generator")
         return original(*args, **kwargs)
 
@@ -147,27 +144,29 @@ def _refusing_seeds(original: Any) -> Any:
 
 def _always_grouped(original: Any) -> Any:
     """Left grouped, key heads are repeated by each rank for its own query heads, if its kernel needs it."""
-    return lambda *args: bool(_active()) or original(*args)
+    return lambda *args: bool(active_tracing()) or original(*args)
 
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
     from transformers.integrations import sdpa_attention
 
-    patches = [
+    patches: list[symbolic_numbers.Patch] = [
         (torch.autograd.Function, "apply", _inlining_functions),
         (torch, "manual_seed", _refusing_seeds),
         (torch.random, "manual_seed", _refusing_seeds),
         (sdpa_attention, "use_gqa_in_sdpa", _always_grouped),
+        *symbolic_numbers.patches(),
     ]
     if hasattr(torch.jit, "ScriptFunction"):  # torch is removing TorchScript
         patches.append((torch.jit.ScriptFunction, "__call__", _inlining_scripts))
     with _PATCHING, contextlib.ExitStack() as stack:
         for owner, name, wrapped in patches:
-            stack.enter_context(mock.patch.object(owner, name, wrapped(vars(owner)[name])))
+            stack.enter_context(mock.patch.object(owner, name, wrapped(inspect.getattr_static(owner, name))))
         yield
 
 
 def copy_without_tensors(model: nn.Module) -> nn.Module:
-    """A copy of a module tree that shares its parameters and buffers."""
-    return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+    """Return a copy of a module tree that shares its parameters, its buffers and its other tensors."""
+    tensors = [item for item in Snapshot(model, through_code=False).items.values() if torch.is_tensor(item)]
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *tensors)})

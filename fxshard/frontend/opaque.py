@@ -13,6 +13,8 @@ from fxshard.core.errors import FxshardError
 from fxshard.core.sizes import concrete, evaluate
 from fxshard.frontend.canonical import nodes
 from fxshard.frontend.dispatch import Tracing
+from fxshard.frontend.habits import copy_without_tensors
+from fxshard.frontend.python_state import Snapshot, dotted
 from fxshard.frontend.recorder import NeedsValues, symbolic
 from fxshard.frontend.structure import Leaf, Template, flatten, rebuild
 from fxshard.frontend.traced import wrap
@@ -92,10 +94,16 @@ def call_opaque(
         ]
         # Symbols that the trace has found equal must stay so.
         known = {s.name: recorder.shapes.replace(s) for s in recorder.shapes.var_to_range}
-        trials[1] = {
-            name: int(evaluate(known.get(name, size), trials[1])) for name, size in trials[1].items()
-        }
-        runs = [_trial(call, tensors, tracing, sizes) for sizes in trials]
+        trials[1] = {name: evaluate(known.get(name, size), trials[1]) for name, size in trials[1].items()}
+        spare = replace(call, module=copy_without_tensors(plain))  # trial runs must leave no state behind
+        state = Snapshot(spare.module, through_code=False)
+        runs = [_trial(spare, tensors, tracing, sizes) for sizes in trials]
+        for address in state.changes_to(Snapshot(spare.module, through_code=False))[:1]:
+            message = (
+                f"{path}.{dotted(address)} changes with each call. The module can't be traced, so in the "
+                "split model it does not change as in the original."
+            )
+            tracing.notes["frozen-attribute", message] = None
         (made, first, wrote), (again, second, more) = runs
         dims = [size for x in tensors for size in x.shape if not isinstance(size, int)]
         options = {concrete([symbolic(d)] * 1, trials[0]) + concrete([symbolic(d)], trials[1]): d

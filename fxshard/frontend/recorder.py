@@ -1,5 +1,6 @@
 """Builds the graph: one node for each op, with shapes from fake tensors and values where they are known."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,8 +20,10 @@ from fxshard.core.graph import (
     ancestors,
     aten,
     info,
+    is_custom,
     is_random,
     leaves,
+    may_draw,
     needing_grad,
     starts_autograd,
     substitute,
@@ -46,6 +49,11 @@ class Spec:
     value: Value
     size: tuple[Any, ...]
     stride: tuple[Any, ...]
+
+
+def takes_symbol(number: int | float) -> bool:
+    """Return whether a number can be symbolic. Sizes of 0 and 1 broadcast and lay out differently."""
+    return math.isfinite(number) if isinstance(number, float) else number not in (0, 1)
 
 
 def symbolic(arg: Any) -> Any:
@@ -78,24 +86,39 @@ class Recorder:
         self.fake_mode = private.FakeTensorMode(shape_env=self.shapes)
         self.fake_mode.cache_enabled = False  # ours is enough, and filling it would double the time
         self.modules = [""]  # the paths of the modules being called
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, Any] = {}
         self.values: dict[Node, Any] = {}  # the example's, of inputs and constants and what was asked for
         self.constants: dict[str, torch.Tensor] = {}
         self.measured: dict[str, tuple[Node, int | None]] = {}
         self.expected: list[tuple[Node, Any]] = []  # values on which the model branched
+        self.conditions: list[sympy.Basic] = []  # guards on sizes that leave their symbols in the graph
         self.trainable: set[str] | None = None  # the weights' names; None if the call needs no gradients
         self._specs: dict[Any, Spec] = {}
         self._inferred: dict[Any, Any] = {}
         self._made: dict[Any, Node] = {}
 
-    def symbol(self, example: int) -> Any:
-        """A new size. Those below 2 stay numbers, since they broadcast and lay out differently."""
-        if example < 2:
+    def symbol(self, example: int | float) -> Any:
+        """Return a new symbolic number, or the example itself if it can't have a symbol."""
+        if not takes_symbol(example):
             return example
         origin = private.symbol_source(f"size{len(self.sizes)}")
-        symbol = self.shapes.create_symbol(example, origin, DimDynamic.DYNAMIC)
+        is_size = type(example) is int and example > 1
+        create = self.shapes.create_symbol if is_size else self.shapes.create_unspecified_symbol
+        symbol = create(example, origin, DimDynamic.DYNAMIC)
         self.sizes[symbol.name] = example
+        if isinstance(example, float):
+            return self.shapes.create_symfloatnode(symbol, hint=example, source=origin)
         return self.shapes.create_symintnode(symbol, hint=example, source=origin)
+
+    def pin(self, number: Any) -> Any:
+        """Return a symbolic number's example. The trace then stands only for calls that have this value."""
+        example = private.example_of(number)
+        expression = private.expression(number)
+        if isinstance(number, torch.SymBool):
+            self.conditions.append(expression if example else sympy.Not(expression))
+        else:
+            self.conditions.append(sympy.Eq(expression, example, evaluate=False))
+        return example
 
     def spec(self, fake: torch.Tensor) -> Spec:
         size, stride = tuple(fake.shape), fake.stride()
@@ -117,10 +140,25 @@ class Recorder:
         node.meta["spec"] = spec
         return node
 
+    def spec_with_strides(self, example: torch.Tensor) -> Spec:
+        """Return the spec of a tensor with exactly the example's sizes and strides."""
+        with private.untraced(), self.fake_mode:
+            return self.spec(torch.empty_strided(example.shape, example.stride(), dtype=example.dtype))
+
+    def laid_out(self, node: Node, spec: Spec) -> Node:
+        """Return a node's value with the strides that it has in a real run.
+
+        The graph leaves out copies, but strides decide which later results are views. The node that is
+        added here serves that inference alone, and finishing drops it.
+        """
+        if node.meta["spec"] is spec:
+            return node
+        return self.add(aten.alias.default, (node,), {}, spec, free=info(node).free, alias=True)
+
     def constant(self, tensor: torch.Tensor, name: str | None = None) -> Node:
         name = name or f"constant_{len(self.constants)}"
         node = self.add(name, (), {}, self.spec_of(tensor.shape, tensor.dtype), free=True, role="constant")
-        self.constants[name] = self.values[node] = tensor
+        self.constants[name], self.values[node] = tensor, tensor.cpu()
         return node
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], infer: Any = None) -> Any:
@@ -131,17 +169,20 @@ class Recorder:
         key = (op, _key(held), *((name, _key(arg)) for name, arg in named.items()))
         if key not in self._inferred:
             self._inferred[key] = self._infer(infer or op, args, kwargs, inputs)
-        specs, alias = self._inferred[key]
+        specs, viewed = self._inferred[key]
         free = all(info(node).free for node in inputs)
         # Masks and position tables are often built again by every block, and casts by every consumer.
-        repeat = (key, *inputs) if not is_random(op, tuple(held), named) else None
+        repeat = (key, *inputs) if not may_draw(op, tuple(held), named) else None
         if repeat in self._made:
             return self._made[repeat]
         if isinstance(specs, Spec):
-            result: Any = self.add(op, held, named, specs, free=free, alias=alias)
+            result: Any = self.add(op, held, named, specs, free=free, alias=viewed == 0)
+            result.meta["viewed"] = viewed
         else:
             several = self.add(op, held, named, None, free=free)
             result = [self.add(operator.getitem, (several, i), {}, s, free=free) for i, s in enumerate(specs)]
+            for part, operand in zip(result, viewed):
+                part.meta["viewed"] = operand
         if repeat:
             self._made[repeat] = result
         return result
@@ -154,11 +195,17 @@ class Recorder:
         return self._inferred[key][0]
 
     def _infer(self, op: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Node]) -> Any:
+        """Return the results' specs, and for each the position of the operand that it is a view of."""
         with private.inferring_shapes(self.fake_mode), torch.autocast("cpu", enabled=False):
             made = op(*substitute(tuple(args), lambda node: node.meta["spec"].fake), **kwargs)
+
+        def viewed(result: torch.Tensor) -> int | None:
+            shared = [private.share_storage(result, node.meta["spec"].fake) for node in inputs]
+            return shared.index(True) if any(shared) else _declared_view(op)
+
         if not isinstance(made, torch.Tensor):
-            return [self.spec(each) for each in made], False
-        return self.spec(made), bool(inputs) and private.share_storage(made, inputs[0].meta["spec"].fake)
+            return [self.spec(each) for each in made], [viewed(each) for each in made]
+        return self.spec(made), viewed(made)
 
     def example(self, node: Node, random: float | None = None) -> Any:
         """The value that a node has for the example. `random` replaces every uniform draw."""
@@ -182,15 +229,26 @@ class Recorder:
             return False
         return node in needing_grad(self.graph, lambda start: starts_autograd(start, self.trainable or set()))
 
-    def measure(self, node: Node, dim: int | None, example: int) -> Any:
-        """A size that follows from the inputs' values."""
+    def measure(self, node: Node, dim: int | None, example: int | float) -> Any:
+        """Return a number that follows from the inputs' values: a node's length in `dim`, or its item."""
         size = self.symbol(example)
-        if isinstance(size, int):
+        if not isinstance(size, SYMBOLIC):
             op, args = (aten.item.default, [node]) if dim is None else (aten.sym_size.int, [node, dim])
             self.expected.append((self.add(op, args, {}, None, free=True), size))
         else:
             self.measured[private.expression(size).name] = (node, dim)
         return size
+
+
+def _declared_view(op: Any) -> int | None:
+    """Return the position of the operand that a custom op's schema says its results are views of.
+
+    Its shape function may not show that. ATen's do, also where the schema says only "maybe" or nothing.
+    """
+    if not is_custom(op):
+        return None
+    tensors = [each for each in private.schema(op).arguments if isinstance(each.type, torch.TensorType)]
+    return next((position for position, each in enumerate(tensors) if each.alias_info is not None), None)
 
 
 def _key(arg: Any) -> Any:

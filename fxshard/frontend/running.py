@@ -1,6 +1,7 @@
 """Runs a throwaway copy of the model on traced tensors."""
 
 import contextlib
+import enum
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +14,21 @@ from torch import nn
 
 from fxshard.core import private
 from fxshard.core.errors import Untraceable
-from fxshard.frontend import attributes, habits
+from fxshard.frontend import habits
 from fxshard.frontend.dispatch import Tracing
 from fxshard.frontend.opaque import call_opaque
-from fxshard.frontend.recorder import Recorder, symbolic
-from fxshard.frontend.structure import Leaf, Template, rebuild, without_caches
+from fxshard.frontend.python_state import Address, Snapshot
+from fxshard.frontend.recorder import SYMBOLIC, Recorder
+from fxshard.frontend.structure import Leaf, Template, is_cache, rebuild, without_caches
 from fxshard.frontend.traced import Traced, wrap
+
+
+class Symbols(enum.Enum):
+    """Which of a call's sizes and varying numbers the model sees as symbols."""
+
+    ALL = enum.auto()
+    BATCH = enum.auto()
+    NONE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -26,13 +36,17 @@ class Call:
     """Everything that shapes a trace, besides the model."""
 
     template: Template  # of (args, kwargs)
-    leaves: Sequence[Leaf]
+    leaves: Sequence[Leaf]  # the template's, and then those of `attributes`
     entry: str = ""  # the submodule that is called
     grad: bool = False
     autocast: tuple[str, torch.dtype] | None = None  # device kind and dtype
     # The leaves that are cache entries on the ranks, with the dimension that is cut.
     held: Mapping[int, int | None] = field(default_factory=dict)
     loss_only: bool = False
+    same_as: Mapping[int, int] = field(default_factory=dict)  # for a tensor passed again, its first leaf
+    attributes: Mapping[Address, int] = field(default_factory=dict)  # the leaves of those that vary
+    strided: bool = False  # inputs have their real strides, and are otherwise taken to be contiguous
+    symbols: Symbols = Symbols.ALL
 
 
 def _inputs(recorder: Recorder, call: Call) -> tuple[list[Any], list[tuple[int, int | None, str]]]:
@@ -42,17 +56,22 @@ def _inputs(recorder: Recorder, call: Call) -> tuple[list[Any], list[tuple[int, 
     slots: list[tuple[int, int | None, str]] = []
     rows = next((len(x.value) for x in call.leaves if isinstance(x.value, torch.Tensor) and x.value.dim()), 0)
 
-    def size(leaf: int, dim: int | None, example: int) -> Any:
+    def size(leaf: int, dim: int | None, example: Any) -> Any:
         # Sizes share a symbol only where they surely mean the same; guards join the others.
         key: Any = (dim, example) if call.leaves[leaf].cached else (leaf, dim, example)
         key = "rows" if dim == 0 and example == rows else key
         if key not in shared:
             shared[key] = recorder.symbol(example)
-        if example > 1:
-            slots.append((leaf, dim, symbolic(shared[key]).name))
-        return shared[key]
+        if not isinstance(shared[key], SYMBOLIC):
+            return example
+        slots.append((leaf, dim, private.expression(shared[key]).name))
+        is_symbol = call.symbols is Symbols.ALL or (call.symbols is Symbols.BATCH and key == "rows")
+        return shared[key] if is_symbol else _fixed(shared[key])
 
     for i, (example, name, _) in enumerate(call.leaves):
+        if i in call.same_as:
+            twins.append(twins[call.same_as[i]])
+            continue
         if not isinstance(example, torch.Tensor):
             twins.append(size(i, None, example))
             continue
@@ -63,12 +82,28 @@ def _inputs(recorder: Recorder, call: Call) -> tuple[list[Any], list[tuple[int, 
             twins.append(Traced(recorder, spec, None))
             twins[-1].stored = partial(recorder.add, f"state_{i}", (), {}, spec, role="state")
             continue
+        spec = recorder.spec_with_strides(example) if call.strided else spec
         free = not (call.grad and example.requires_grad)
         node = recorder.add(name if name.isidentifier() else "input", (), {}, spec, free=free)
         node.meta["leaf"] = i
         recorder.values[node] = example.detach().cpu()
         twins.append(wrap(recorder, node))
     return twins, slots
+
+
+def _fixed(number: Any) -> int | float:
+    """Return a symbolic number as a real one. The conversion makes a guard of its value."""
+    return float(number) if isinstance(number, torch.SymFloat) else int(number)
+
+
+def _set_varying_attributes(model: nn.Module, numbers: Mapping[Address, Any], opaque: set[type]) -> None:
+    state = Snapshot(model, through_code=False)
+    unseen = [Snapshot(module, through_code=False) for module in model.modules() if type(module) in opaque]
+    # An opaque module runs with the real numbers that it has now.
+    fixed = {id(holder) for snapshot in unseen for holder in snapshot.holders.values()}
+    for address, number in numbers.items():
+        is_fixed = id(state.holders[address[:-1]]) in fixed
+        state.assign(address, _fixed(number) if is_fixed else number)
 
 
 def _install(model: nn.Module, recorder: Recorder) -> dict[str, Traced]:
@@ -124,11 +159,12 @@ class Run:
     tracing: Tracing
     twins: list[Any]
     slots: list[tuple[int, int | None, str]]
-    buffers: dict[str, Traced]
+    model_buffers: dict[str, Traced]  # as they were before the call, each under its first name
+    buffers_by_alias: dict[str, Any]  # the same under all their names
     passed: list[Any]  # caches
     result: Any
-    left: attributes.Attributes  # the modules' plain attributes afterwards
-    changed: list[tuple[str, str]]  # of those
+    before: Snapshot
+    after: Snapshot
 
 
 def run_model(
@@ -137,22 +173,30 @@ def run_model(
     recorder: Recorder,
     opaque: set[type],
     default_cache: bool,
-    after: Run | None = None,
+    left: Mapping[Address, Any] | None = None,
 ) -> Run:
+    """Run the call, as the model's first or with the attributes that an earlier call has `left`."""
     model = habits.copy_without_tensors(skeleton)
+    twins, slots = _inputs(recorder, call)
+    if call.attributes:
+        _set_varying_attributes(model, {at: twins[leaf] for at, leaf in call.attributes.items()}, opaque)
     tracing = Tracing(recorder, call.grad, call.autocast is not None and call.autocast[0] == "cuda")
     tracing.notes |= dict.fromkeys(habits.prepare(model, default_cache))
     if call.grad:
         recorder.trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
-    twins, slots = _inputs(recorder, call)
     buffers = _install(model, recorder)
+    by_alias = dict(model.named_buffers(remove_duplicate=False))
     _follow_modules(model, skeleton, tracing, opaque)
-    if after:
-        attributes.carry_over(after.model, model, after.changed)
-    before = attributes.snapshot(model)
+    if left:
+        state = Snapshot(model, through_code=False)
+        for address, value in left.items():
+            state.assign(address, value)
+    before = Snapshot(model, through_code=False)
     caches: dict[int, Any] = {}
     args, kwargs = rebuild(call.template, iter(twins), caches)
     passed = [caches[number] for number in sorted(caches)]
+    arguments = {f"argument {i + 1}": arg for i, arg in enumerate(args)} | kwargs
+    given = Snapshot(arguments)
     with (
         _no_host_randomness(),
         habits.patched(),
@@ -165,5 +209,11 @@ def run_model(
         result = model.get_submodule(call.entry)(*args, **kwargs)
     if not passed and not kwargs.get("use_cache"):
         result = without_caches(result)
-    left = attributes.snapshot(model)
-    return Run(model, tracing, twins, slots, buffers, passed, result, left, attributes.changed(before, left))
+    for address in given.changes_to(Snapshot(arguments)):
+        if not any(is_cache(given.items.get(address[:depth])) for depth in range(len(address))):
+            message = (
+                f"The model changes {address[0]} as it runs. The split model does not do that in each call."
+            )
+            tracing.notes["frozen-attribute", message] = None
+    after = Snapshot(model, through_code=False)
+    return Run(model, tracing, twins, slots, buffers, by_alias, passed, result, before, after)

@@ -19,6 +19,7 @@ from fxshard.frontend.private_loading import (
     kept_in_float32,
     placement_hooks,
 )
+from fxshard.frontend.structure import check_dense
 from fxshard.frontend.ties import aliases
 
 
@@ -95,11 +96,16 @@ def check_module(module: nn.Module) -> None:
         if settings:
             method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
             raise quantised(name, str(getattr(method, "value", method) or "quantization_config"))
+        if isinstance(part, getattr(torch.jit, "ScriptModule", ())):  # torch is removing TorchScript
+            raise FxshardError(f"{name} is or holds a TorchScript module. Pass the module that was scripted.")
         if "quantized" in type(part).__module__.split("."):
             raise quantised(name, type(part).__module__)
-    for key, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter):
+    for key, tensor in named_tensors(module).items():
+        if nn.parameter.is_lazy(tensor):
             raise FxshardError(f"{key} of {name} has no shape yet. Run the module once first.")
+        if type(tensor.data) is torch.Tensor:
+            check_dense(tensor, f"{key} of {name}")
+    for key, parameter in module.named_parameters():
         if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool:
             raise quantised(name, f"{key} is {str(parameter.dtype).removeprefix('torch.')}")
         if type(parameter.data) is not torch.Tensor:

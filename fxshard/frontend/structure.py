@@ -1,22 +1,31 @@
 """Takes a call's arguments and results apart into tensors and a template, and puts them together again."""
 
 import dataclasses
+import enum
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fxshard.core.errors import FxshardError
+from fxshard.frontend.python_state import Identity, Snapshot, describe_scalar
 
 Template = tuple[Any, ...]
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, slice, type)
+_PLAIN = (bool, int, str, type(None), torch.dtype, type, enum.Enum)
 
 
 class Leaf(NamedTuple):
     value: Any  # a tensor, or a number that changes from call to call
     name: str
     cached: bool  # part of a cache
+
+
+class Varying(NamedTuple):
+    """Marks a number among the arguments that is to be a symbol in the trace."""
+
+    number: int | float
 
 
 class _NotKept(FxshardError, AttributeError):
@@ -63,9 +72,16 @@ def flatten(
     if cls is int and cached and item > 1 and ("length" in name or "seen" in name):
         found.append(Leaf(item, name, cached))  # a cache's count of its tokens
         return ("leaf",)
+    if cls is Varying:
+        found.append(Leaf(item.number, name, cached))
+        return ("leaf",)
+    if issubclass(cls, float | np.generic):
+        return ("opaque", _ByState(item, describe_scalar(item)))
+    if cls is slice:
+        return ("sequence", _sliced, tuple(flatten(x, found, caches, name) for x in _bounds(item)))
     if isinstance(item, _PLAIN):
         return ("plain", cls, item)
-    if isinstance(item, torch.Tensor | torch.SymInt):
+    if isinstance(item, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
         found.append(Leaf(item, name, cached))
         return ("leaf",)
     if isinstance(item, torch.device):
@@ -81,8 +97,10 @@ def flatten(
         kind, fields, cached = "cache", vars(item), True
     elif dataclasses.is_dataclass(item) and not cached:
         kind, number, fields = "object", 0, vars(item)
-    elif cached or callable(item) or cls is Dropped:
-        return ("opaque", _ByIdentity(item))
+    elif cached or cls is Dropped:
+        return ("opaque", Identity(item))
+    elif callable(item):
+        return ("opaque", _ByState(item, frozenset(Snapshot(item).descriptions.items())))
     else:
         raise FxshardError(
             f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers."
@@ -92,6 +110,11 @@ def flatten(
         for key, each in fields.items()
     ]
     return (kind, cls, tuple(fields), tuple(parts), number)
+
+
+def check_dense(tensor: torch.Tensor, name: str) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise FxshardError(f"{name or 'An input'} is sparse, nested or quantised. Make it a dense tensor.")
 
 
 def leaf_names(template: Template, name: str = "") -> Iterator[str]:
@@ -105,6 +128,14 @@ def leaf_names(template: Template, name: str = "") -> Iterator[str]:
             yield from leaf_names(each, key if isinstance(key, str) else name)
 
 
+def _bounds(span: slice) -> tuple[Any, ...]:
+    return span.start, span.stop, span.step
+
+
+def _sliced(bounds: list[Any]) -> slice:
+    return slice(*bounds)
+
+
 class _Defaulting(NamedTuple):
     factory: Any
 
@@ -112,18 +143,20 @@ class _Defaulting(NamedTuple):
         return defaultdict(self.factory, fields)
 
 
-class _ByIdentity:
-    def __init__(self, item: Any) -> None:
-        self.item = item
+class _ByState:
+    """Stands for an argument that is passed on as it is, and is equal for another in the same state."""
+
+    def __init__(self, item: Any, state: Hashable) -> None:
+        self.item, self.state = item, state
 
     def __hash__(self) -> int:
-        return id(self.item)
+        return hash(self.state)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.item is self.item
+        return isinstance(other, _ByState) and other.state == self.state
 
     def __repr__(self) -> str:
-        return type(self.item).__name__
+        return repr(self.item) if isinstance(self.item, float | np.generic) else type(self.item).__name__
 
 
 def rebuild(template: Template, values: Iterator[Any], caches: dict[int, Any]) -> Any:

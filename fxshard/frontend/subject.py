@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +18,7 @@ from fxshard.core.sizes import symbols
 from fxshard.frontend.examples import example_inputs, example_length, length_limit
 from fxshard.frontend.running import Call
 from fxshard.frontend.source import Source
+from fxshard.frontend.structure import Leaf, check_dense, flatten
 from fxshard.frontend.tasks import transformers_model
 from fxshard.frontend.trace_cache import cached_trace
 from fxshard.frontend.tracing import NoLoss, describe_call
@@ -37,9 +38,19 @@ class Subject:
 
 
 def as_example(given: Any) -> Example:
+    example = _as_arguments(given)
+    leaves: list[Leaf] = []
+    flatten(example, leaves, [])
+    for leaf in leaves:
+        if isinstance(leaf.value, Tensor):
+            check_dense(leaf.value, leaf.name)
+    return example
+
+
+def _as_arguments(given: Any) -> Example:
     if isinstance(given, Tensor):
         return (given,), {}
-    if hasattr(given, "keys"):
+    if isinstance(given, Mapping):
         return (), dict(given)
     if isinstance(given, tuple | list):
         return tuple(given), {}

@@ -105,6 +105,8 @@ def _function(name: str) -> Any:
 
 def _tree(size: Any) -> Any:
     if size.is_Symbol:
+        if size != symbol(size.name):  # a number that is no size
+            raise NotStorable
         return size.name
     if size.is_Rational or size.is_Float:
         return ["Rational", int(size.p), int(size.q)] if size.is_Rational else float(size)

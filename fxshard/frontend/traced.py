@@ -4,22 +4,45 @@ They claim to be ordinary CPU tensors, so a model takes the branches of a real r
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from fxshard.core import private
+from fxshard.core.errors import FxshardError
 from fxshard.core.graph import aten, info
 from fxshard.frontend.recorder import CPU, NeedsValues, Recorder, Spec
 
 
+class Origin(NamedTuple):
+    """How a view is made from its parent, so that it can be made again after a write."""
+
+    parent: "Traced"
+    op: Any
+    args: tuple[Any, ...]  # as the recorder takes them, with PARENT in the parent's place
+    kwargs: dict[str, Any]
+    result: int | None = None  # which of the op's results it is, if there are several
+
+    def applied_to(self, node: Node) -> Node:
+        def filled(arg: Any) -> Any:
+            return [filled(item) for item in arg] if isinstance(arg, list) else node if arg is PARENT else arg
+
+        made = self.parent.recorder.call(self.op, filled(list(self.args)), self.kwargs)
+        return made if self.result is None else made[self.result]
+
+
+PARENT = object()
+
+
 class Traced(torch.Tensor):
     recorder: Recorder
+    spec: Spec  # as in a real run; its node may have other strides
     node: Node | None  # None for a weight or cache entry, which `stored` reads before each use
     stored: Callable[[], Node]
     root: "Traced | None"  # for a view: the tensor whose memory it shares
-    origin: tuple["Traced", Any, tuple[Any, ...]]  # for a view: its parent, and the op that made it
+    origin: Origin  # for a view
+    is_copy: bool  # a copy that the graph leaves out, so that its node is that of the original
     writes: int  # of a root: how many it had; of a view: how many of those its node reflects
 
     __torch_function__ = private.NO_TORCH_FUNCTION
@@ -28,6 +51,7 @@ class Traced(torch.Tensor):
     def __new__(cls: Any, recorder: Recorder, spec: Spec, node: Node | None) -> "Traced":
         self = private.tensor_without_data(cls, spec.size, spec.stride, spec.value.dtype, CPU)
         self.recorder, self.node, self.root, self.writes = recorder, node, None, 0
+        self.spec, self.is_copy = spec, False
         return self
 
     def __init__(self, recorder: Recorder, spec: Spec, node: Node | None) -> None:
@@ -35,7 +59,18 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError("a traced tensor was kept beyond its trace")
+        args, kwargs = private.tree_map_only(Traced, Traced.after_its_trace, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def after_its_trace(self) -> torch.Tensor:
+        """Return the value of a tensor that the model has kept outside itself, as in a table of masks."""
+        try:
+            return self.recorder.example(read(self))
+        except NeedsValues:
+            raise FxshardError(
+                "This tensor was stored while the model was traced, so it has no values. Return it from "
+                "forward() instead."
+            ) from None
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Traced({tuple(self.shape)}, {self.dtype})"
@@ -43,12 +78,15 @@ class Traced(torch.Tensor):
     def known(self) -> torch.Tensor:
         """The example's value; the graph then holds only for inputs that give the same."""
         node = read(self)
-        example = self.recorder.example(node)
+        with private.untraced():  # the caller may write to its tensor later
+            example = self.recorder.example(node).clone()
         self.recorder.expected.append((node, example))
         return example
 
     def tolist(self) -> Any:
-        return self.known().tolist()
+        example = self.known()
+        with private.untraced():
+            return example.tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         example = self.known()
@@ -101,45 +139,79 @@ def wrap(recorder: Recorder, node: Node) -> Traced:
     return Traced(recorder, node.meta["spec"], node)
 
 
+def root_of(tensor: Traced) -> Traced:
+    """Return the tensor that owns this one's memory."""
+    return tensor if tensor.root is None else tensor.root
+
+
+def as_view(result: Traced, origin: Origin) -> Traced:
+    result.root, result.origin = root_of(origin.parent), origin
+    result.writes = result.root.writes
+    return result
+
+
 def view(parent: Traced, op: Any, args: tuple[Any, ...], always: bool = True) -> Traced:
     """`op(parent, *args)`. Unless `always`, it is a view only if the strides allow one."""
     node = parent.recorder.call(op, (read(parent), *args), {})
     result = wrap(parent.recorder, node)
-    if always or info(node).alias:
-        result.root = parent if parent.root is None else parent.root
-        result.origin, result.writes = (parent, op, args), result.root.writes
-    return result
+    return as_view(result, Origin(parent, op, (PARENT, *args), {})) if always or info(node).alias else result
 
 
 def read(tensor: Traced) -> Node:
     if tensor.root is not None and tensor.writes != tensor.root.writes:
-        parent, op, args = tensor.origin
-        tensor.node, tensor.writes = tensor.recorder.call(op, (read(parent), *args), {}), tensor.root.writes
+        tensor.node, tensor.writes = tensor.origin.applied_to(read(tensor.origin.parent)), tensor.root.writes
     return tensor.stored() if tensor.node is None else tensor.node
 
 
 def write(tensor: Traced, node: Node) -> None:
     """Give a tensor a new value, and with it every tensor that shares its memory."""
-    if tensor.root is None:
-        if isinstance(tensor, torch.nn.Parameter):
-            raise NeedsValues("it writes to a weight")
-        tensor.node = node
-        tensor.writes += 1
+    if tensor.root is not None:
+        write(tensor.origin.parent, _parent_after_write(tensor, node))
         return
-    parent, op, args = tensor.origin
-    call = tensor.recorder.call
-    if op is aten.slice.Tensor:
-        whole = call(aten.slice_scatter.default, (read(parent), node, *args), {})
-    elif op is aten.select.int:
-        whole = call(aten.select_scatter.default, (read(parent), node, *args), {})
-    elif op is aten.diagonal.default:
-        whole = call(aten.diagonal_scatter.default, (read(parent), node, *args), {})
-    elif op is aten.permute.default:
-        whole = call(op, (node, [args[0].index(dim) for dim in range(parent.dim())]), {})
-    elif op in (aten.reshape.default, aten.expand.default) and tensor.numel() == parent.numel():
-        whole = call(aten.reshape.default, (node, list(parent.shape)), {})
-    elif op is aten.detach.default and (info(node).free or not torch.is_grad_enabled()):
-        whole = node
-    else:
+    if isinstance(tensor, torch.nn.Parameter):
+        raise NeedsValues("it writes to a weight")
+    tensor.node = tensor.recorder.laid_out(node, tensor.spec)
+    tensor.writes += 1
+
+
+_SCATTERS = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+    aten.diagonal.default: aten.diagonal_scatter.default,
+}
+_INVERSES = {
+    aten.view_as_complex.default: aten.view_as_real.default,
+    aten.view_as_real.default: aten.view_as_complex.default,
+}
+
+
+def _parent_after_write(tensor: Traced, node: Node) -> Node:
+    """Return the value that a view's parent has once the view holds `node`."""
+    origin, call = tensor.origin, tensor.recorder.call
+    parent, op, args = origin.parent, origin.op, origin.args[1:]
+    if op in _SCATTERS:
+        return call(_SCATTERS[op], (read(parent), node, *args), {})
+    if op in _INVERSES:
+        return call(_INVERSES[op], (call(aten.contiguous.default, (node,), {}),), {})
+    if op is aten.permute.default:
+        return call(op, (node, [args[0].index(dim) for dim in range(parent.dim())]), {})
+    if op in (aten.reshape.default, aten.expand.default) and tensor.numel() == parent.numel():
+        return call(aten.reshape.default, (node, list(parent.shape)), {})
+    if op is aten.detach.default:
+        # The values would change and the gradient's path stay, which no graph can say.
+        if parent.recorder.learns(read(parent)):
+            raise NeedsValues("it writes through .data or detach() to a tensor that has a gradient")
+        return node if info(node).free else call(op, (node,), {})
+    fake = tensor.spec.fake
+    only_selects = tensor.dtype == parent.dtype and not fake.is_conj() and not fake.is_neg()
+    if not only_selects or op in (aten.expand.default, aten.unfold.default):  # whose elements overlap
         raise NeedsValues(f"it writes through a view made by {op}")
-    write(parent, whole)
+    # Any other view picks some of its parent's elements. The same view of their positions tells which.
+    positions = call(aten.arange.default, (parent.numel(),), {"device": CPU})
+    picked = origin.applied_to(call(aten.reshape.default, (positions, list(parent.shape)), {}))
+    old, index, new = (call(aten.reshape.default, (x, [n]), {}) for x, n in [
+        (read(parent), parent.numel()), (picked, tensor.numel()), (node, tensor.numel())
+    ])  # fmt: skip
+    return call(
+        aten.reshape.default, (call(aten.scatter.src, (old, 0, index, new), {}), list(parent.shape)), {}
+    )

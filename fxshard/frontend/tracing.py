@@ -6,17 +6,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Node
 
+from fxshard.core import private
 from fxshard.core.errors import FxshardError, Untraceable
-from fxshard.core.graph import Trace, ancestors, info
-from fxshard.frontend import attributes
+from fxshard.core.graph import Trace, aten, info, operands
+from fxshard.frontend import effects
 from fxshard.frontend.dispatch import place
+from fxshard.frontend.effects import Stateful, Write
 from fxshard.frontend.finishing import finish
 from fxshard.frontend.guards import Guards
+from fxshard.frontend.python_state import Address, dotted
 from fxshard.frontend.recorder import NeedsValues, Recorder, symbolic
-from fxshard.frontend.running import Call, run_model
+from fxshard.frontend.running import Call, Run, Symbols, run_model
 from fxshard.frontend.structure import Leaf, Template, flatten
-from fxshard.frontend.traced import Traced, read
+from fxshard.frontend.traced import Traced, read, root_of
 
 # With more than this share of the weights in one untraceable module, there is little left to split.
 MOST_OPAQUE_SHARE = 0.5
@@ -24,10 +28,6 @@ MOST_OPAQUE_SHARE = 0.5
 
 class NoLoss(FxshardError):
     """A training step was asked of a call that returns no loss."""
-
-
-class _Stateful(Untraceable):
-    pass
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ class Traces:
     template: Template  # of (result, the caches passed in)
     # For each of that template's leaves: ("result", index), ("input", leaf) or ("size", expression).
     sources: tuple[tuple[str, Any], ...]
+    writes: tuple[Write, ...]
+    assignments: dict[Address, Any]  # the attributes that the call sets, to constants or expressions
+    unkept: tuple[Address, ...]  # the attributes in which the model would have stored tensors
 
 
 def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any], **how: Any) -> Call:
@@ -47,6 +50,18 @@ def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any], **how: Any) -> 
 
 
 def trace(skeleton: nn.Module, call: Call) -> Traces:
+    """Trace with as many symbols as the model's code can take. The others are fixed by guards."""
+    *hopeful, last = [Symbols.NONE] if call.strided else Symbols
+    for symbols in hopeful:
+        try:
+            return _around_opaque_modules(skeleton, replace(call, symbols=symbols))
+        except Untraceable as error:
+            if error.__cause__ is None:  # a refusal of the whole model, which sizes have no part in
+                raise
+    return _around_opaque_modules(skeleton, replace(call, symbols=last))
+
+
+def _around_opaque_modules(skeleton: nn.Module, call: Call) -> Traces:
     """Where a module can't be followed it becomes an opaque call, and the trace starts again."""
     opaque: set[type] = set()
     first: Untraceable | None = None
@@ -59,7 +74,7 @@ def trace(skeleton: nn.Module, call: Call) -> Traces:
             return _attempt(skeleton, call, recorder, opaque, default_cache)
         except (Exception, NeedsValues) as error:
             caches = default_cache and getattr(getattr(skeleton, "config", None), "use_cache", False)
-            if isinstance(error, FxshardError) and not (caches and isinstance(error, _Stateful)):
+            if isinstance(error, FxshardError) and not (caches and isinstance(error, Stateful)):
                 raise
             if caches:
                 default_cache = False
@@ -82,79 +97,103 @@ def trace(skeleton: nn.Module, call: Call) -> Traces:
             opaque.add(type(culprit))
 
 
-def _check_two_calls(
-    skeleton: nn.Module, call: Call, opaque: set[type], default_cache: bool
-) -> list[tuple[str, str]]:
-    """Every call of a graph is the model's first. Refuses a model whose second call reads its first.
-
-    Returns the attributes to warn of, such as numbers that go on changing.
-    """
-    recorder = Recorder()
-    first = run_model(skeleton, call, recorder, opaque, default_cache)
-    inputs = set(recorder.graph.find_nodes(op="placeholder"))
-    recorder.expected.clear()
-    try:
-        second = run_model(skeleton, call, recorder, opaque, default_cache, first)
-    except (Exception, NeedsValues):  # what the first call left has sent it another way
-        return first.changed
-    found: list[Leaf] = []
-    flatten(second.result, found, [])
-    ends = [read(leaf.value) for leaf in found if isinstance(leaf.value, Traced)]
-    if inputs & ancestors([*ends, *(node for node, _ in recorder.expected)]):
-        name = attributes.dotted(first.changed[0])
-        raise _Stateful(f"The model keeps values between calls, as in {name}. Hold them in a buffer.")
-    return [key for key in second.changed if type(second.left[key][0]) in (int, float)]
-
-
 def _attempt(
     skeleton: nn.Module, call: Call, recorder: Recorder, opaque: set[type], default_cache: bool
 ) -> Traces:
     run = run_model(skeleton, call, recorder, opaque, default_cache)
-    model, tracing, twins, slots, buffers = run.model, run.tracing, run.twins, run.slots, run.buffers
-    frozen = _check_two_calls(skeleton, call, opaque, default_cache) if run.changed else []
-    frozen += [key for key, held in run.left.items() if any(map(tracing.wrote_to, held))]
-    message = "{} changes with each call. In the split model every call is the first."
-    notes = [("frozen-attribute", message.format(attributes.dotted(key))) for key in frozen[:1]]
-    result, passed = run.result, run.passed
-    found: list[Leaf] = []
-    template = flatten((_loss(result) if call.loss_only else result, passed), found, list(passed))
-    made: dict[Any, int] = {}  # (node, role) -> index
-    sources: list[tuple[str, Any]] = []
-    unchanged = {id(twin): i for i, twin in enumerate(twins) if not getattr(twin, "writes", 0)}
-    for each, name, cached in found:
-        if not isinstance(each, torch.Tensor):
-            sources.append(("size", symbolic(each)))
-        elif id(each) in unchanged:
-            sources.append(("input", unchanged[id(each)]))
-        else:
-            node = read(tracing.lift(each))
-            role = "loss" if name == "loss" or call.loss_only else "output"
-            role = "state" if cached and not info(node).free else role
-            sources.append(("result", made.setdefault((node, role), len(made))))
-    stored = skeleton.state_dict().keys() if buffers else ()
-    for name, twin in buffers.items():
-        now: Any = model.get_buffer(name)  # a module may also replace a buffer
-        if name not in stored and not _carries_on(twin, now):
-            now = twin
-        if now is not twin and (now is None or symbolic(now.shape) != symbolic(twin.shape)):
-            raise Untraceable(f"The model changes the shape of its buffer {name} as it runs.")
-        if now is not twin or twin.writes:
-            made[read(tracing.lift(now)), f"buffer:{name}"] = 0
-    rows = next((name for leaf, dim, name in slots if dim == 0), None)
-    traced, guards, renamed = finish(recorder, list(made), tracing.checks, slots, rows)
+    changed = effects.changed_attributes(run)
+    assignments = effects.assignments(run, changed)
+    notes = list(run.tracing.notes)
+    if assignments is None:
+        spare = Recorder()  # the second call's nodes and guards must stay out of the trace
+        first = run_model(skeleton, call, spare, opaque, default_cache)
+        frozen = effects.frozen_attribute(
+            first, lambda left: run_model(skeleton, call, spare, opaque, default_cache, left)
+        )
+        if frozen:
+            message = f"{dotted(frozen)} changes with each call. In the split model every call is the first."
+            notes.insert(0, ("frozen-attribute", message))
+    returned: list[Leaf] = []
+    result = _loss(run.result) if call.loss_only else run.result
+    template = flatten((result, run.passed), returned, list(run.passed))
+    ends, sources = _results(run, call, returned)
+    writes = []
+    for target, key, node in effects.written_tensors(run, call):
+        writes.append(Write(target, key, len(ends)))
+        ends.append((node, "effect"))
+    rows = next((name for _, dim, name in run.slots if dim == 0), None)
+    numbers = [*(each for kind, each in sources if kind == "size"), *(assignments or {}).values()]
+    traced, guards, renamed = finish(recorder, ends, run.tracing.checks, run.slots, rows, numbers)
+    stored = [at for at in changed if isinstance(run.after.items.get(at), Traced)]
     return Traces(
-        replace(traced, grad=call.grad, notes=(*notes, *tracing.notes)),
+        replace(traced, grad=call.grad, notes=tuple(notes)),
         guards,
         template,
         tuple((kind, renamed(each) if kind == "size" else each) for kind, each in sources),
+        tuple(writes),
+        {address: renamed(value) for address, value in (assignments or {}).items()},
+        tuple(dict.fromkeys(map(run.after.attribute_of, stored))),
     )
 
 
-def _carries_on(old: Traced, new: Any) -> bool:
-    """Whether a buffer that no checkpoint holds is state. Otherwise it is a cache, made again next time."""
-    if not isinstance(new, Traced) or not read(old).users:
+def _results(run: Run, call: Call, returned: list[Leaf]) -> tuple[list[tuple[Node, str]], list[Any]]:
+    """Return the graph's results with their roles, and the source of each leaf that the model returns."""
+    ends: dict[tuple[Node, str], int] = {}
+    sources: list[tuple[str, Any]] = []
+    unchanged = {id(twin): i for i, twin in enumerate(run.twins) if not getattr(twin, "writes", 0)}
+    memory = _ResultMemory(run)
+    for item, name, cached in returned:
+        if not isinstance(item, torch.Tensor):
+            sources.append(("size", symbolic(item)))
+        elif id(item) in unchanged:
+            sources.append(("input", unchanged[id(item)]))
+        else:
+            tensor = run.tracing.lift(item)
+            if cached and not info(node := read(tensor)).free:
+                end = node, "state"
+            else:
+                end = memory.node_for(tensor), "loss" if name == "loss" or call.loss_only else "output"
+            sources.append(("result", ends.setdefault(end, len(ends))))
+    return list(ends), sources
+
+
+class _ResultMemory:
+    """Gives results memory of their own wherever they have it in a real run.
+
+    The graph leaves out copies and computes equal values once. That can't be seen inside it, but a caller
+    may write to a result.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._recorder = run.tracing.recorder
+        self._inputs = {id(twin) for twin in run.twins}
+        self._owners: dict[Node, int] = {}  # for a node that has memory, the first tensor that claimed it
+        self._nodes: dict[int, tuple[Traced, Node]] = {}
+
+    def node_for(self, tensor: Traced) -> Node:
+        if id(tensor) not in self._nodes:
+            node = read(tensor)
+            if self._needs_copy(root_of(tensor), node):
+                node = self._recorder.add(aten.clone.default, (node,), {}, tensor.spec, free=info(node).free)
+            self._nodes[id(tensor)] = tensor, node
+        return self._nodes[id(tensor)][1]
+
+    def _needs_copy(self, root: Traced, node: Node) -> bool:
+        while _may_be_view(node):
+            node = operands(node)[0]
+        if node.op == "placeholder":
+            return id(root) not in self._inputs or root.writes > 0
+        is_one_of_several_views = node.meta.get("viewed") is not None
+        if node.op == "get_attr" or is_one_of_several_views or (root.is_copy and not root.writes):
+            return True
+        return self._owners.setdefault(node, id(root)) != id(root)
+
+
+def _may_be_view(node: Node) -> bool:
+    """A reshape, for one, is a view on some ranks or for some sizes, and a copy otherwise."""
+    if not isinstance(node.target, private.OpOverload) or node.target is aten.to.dtype:
         return False
-    return not info(read(new)).free or read(old) in ancestors([read(new)])
+    return info(node).alias or any(each.alias_info for each in private.schema(node.target).returns)
 
 
 def _loss(result: Any) -> torch.Tensor:

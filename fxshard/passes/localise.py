@@ -21,7 +21,7 @@ from fxshard.core.graph import (
     aten,
     info,
     is_opaque,
-    is_random,
+    may_draw,
     named,
     operands,
     results,
@@ -103,7 +103,7 @@ def localise(trace: Trace, part: Part, rank: int) -> RankGraph:
             own.new[node] = own.given(f"{info(node).role}:{node.target}", str(node.target))
         else:
             target, args, kwargs = _local_call(own, node)
-            seed = _seed(own, node, streams[node]) if is_random(node.target, node.args, node.kwargs) else None
+            seed = _seed(own, node, streams[node]) if may_draw(node.target, node.args, node.kwargs) else None
             made = [own.call(ops.reseed, *seed)] if seed else []
             own.new[node] = own.call(target, *args, **kwargs)
             made += [own.new[node], *([own.call(ops.restore, seed[0], made[0])] if seed else [])]
@@ -116,8 +116,8 @@ def localise(trace: Trace, part: Part, rank: int) -> RankGraph:
 
 def _seed(own: _Localiser, node: Node, stream: int) -> tuple[Any, ...]:
     """Ranks draw alike for a tensor that they share, and apart for their parts of one."""
-    made = info(node).value
-    by_rows = made is None or any(BATCH in symbols(size) for size in made.shape)
+    tensors = [node] if info(node).value else node.users
+    by_rows = any(BATCH in symbols(size) for tensor in tensors for size in shape(tensor))
     first_row = own.given(f"size:{FIRST_ROW}", FIRST_ROW) if by_rows else 0
     part = own.rank if isinstance(layout(node), Cut) else 0
     return own.given("device"), own.given("seed"), stream, part, first_row

@@ -10,13 +10,29 @@ import torch
 from torch.fx import Graph, Node
 
 from fxshard.core import ops
-from fxshard.core.graph import ALL_ROWS, BATCH, FIRST_ROW, Info, Value, add_node, aten, info, operands, shape
+from fxshard.core.graph import (
+    ALL_ROWS,
+    BATCH,
+    FIRST_ROW,
+    Info,
+    Value,
+    add_node,
+    aten,
+    info,
+    may_draw,
+    operands,
+    shape,
+)
 from fxshard.core.sizes import Size, product, ratio, symbol
 from fxshard.passes.layout import through_reshape
 from fxshard.passes.rules import rule_of
 
 OWN, EVERY, FIRST = symbol(BATCH), symbol(ALL_ROWS), symbol(FIRST_ROW)
 _TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)
+
+
+class Coupled(Exception):
+    """An op mixes the rows of a batch."""
 
 
 @dataclass(frozen=True)
@@ -27,16 +43,26 @@ class Rows:
     inner: Size
 
 
-def _of_whole_batch(size: Size) -> Size:
+def of_whole_batch(size: Size) -> Size:
     return size.xreplace({OWN: EVERY}) if isinstance(size, sympy.Basic) else size
 
 
 @cache
 def revalued(old: Value | None, dim: int | None) -> Value | None:
-    """With all dimensions but `dim` sized for the whole batch."""
+    """Return a value with a microbatch's rows in `dim`. Wherever else the batch counts, it is the whole."""
     return old and Value(
-        tuple(n if i == dim else _of_whole_batch(n) for i, n in enumerate(old.shape)), old.dtype
+        tuple(
+            product((OWN, _share(n, OWN))) if i == dim else of_whole_batch(n) for i, n in enumerate(old.shape)
+        ),
+        old.dtype,
     )
+
+
+def _share(size: Size, divisor: Size) -> Size:
+    quotient = ratio(size, divisor)
+    if quotient is None:
+        raise Coupled(f"a size of {size} equals a multiple of the batch's size only by chance")
+    return of_whole_batch(quotient)
 
 
 class RowBuilder:
@@ -52,7 +78,7 @@ class RowBuilder:
         def changed(arg: Any) -> Any:
             if isinstance(arg, list | tuple):
                 return [changed(item) for item in arg]
-            return next(feed) if isinstance(arg, Node) else arg if naive else _of_whole_batch(arg)
+            return next(feed) if isinstance(arg, Node) else arg if naive else of_whole_batch(arg)
 
         about = info(node)
         made = about.value if naive else revalued(about.value, dim)
@@ -97,6 +123,8 @@ class RowBuilder:
 
     def _by_rows(self, node: Node, rows: Rows) -> Node | None:
         xs = operands(node)
+        if may_draw(node.target, node.args, node.kwargs):  # one draw serves all its uses
+            return None
         if node.target is aten.full.default:
             return self.copy(node, [], rows.dim)
         if node.target is aten.reshape.default:
@@ -112,8 +140,8 @@ class RowBuilder:
         return self.copy(node, parts, rows.dim)
 
     def _taken(self, node: Node, rows: Rows) -> Node:
-        around = _of_whole_batch(ratio(shape(node)[rows.dim], product((OWN, rows.inner))))
-        args = self.whole(node), rows.dim, [around, EVERY, rows.inner], [[FIRST, FIRST + OWN]]
+        around = _share(shape(node)[rows.dim], product((OWN, rows.inner)))
+        args = self.whole(node), rows.dim, [around, EVERY, of_whole_batch(rows.inner)], [[FIRST, FIRST + OWN]]
         about = info(node)
         made = Info(revalued(about.value, rows.dim), about.module, about.free, alias=around == 1)
         return add_node(self.graph, ops.take, args, made)

@@ -5,8 +5,10 @@ microbatches' losses, and their gradients, add up to the whole batch's.
 """
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -18,8 +20,10 @@ from fxshard.core.graph import (
     BATCH,
     DEVICE,
     FIRST_ROW,
+    Info,
     Trace,
-    ancestors,
+    Value,
+    add_node,
     aten,
     drop_dead,
     info,
@@ -30,9 +34,11 @@ from fxshard.core.graph import (
     shape,
     value,
 )
+from fxshard.core.private import OpOverload, schema
 from fxshard.core.sizes import product, ratio, symbols
+from fxshard.passes.balancing import balancing_nodes, has_rows
 from fxshard.passes.layout import through_reshape
-from fxshard.passes.row_builder import EVERY, FIRST, OWN, RowBuilder, Rows, revalued
+from fxshard.passes.row_builder import EVERY, FIRST, OWN, Coupled, RowBuilder, Rows, of_whole_batch, revalued
 from fxshard.passes.rules import Rule, result_shape, rule_of
 
 _CLASS_LOSSES = {"cross_entropy_loss", "nll_loss_nd", "nll_loss"}
@@ -41,16 +47,23 @@ _LOSSES = _CLASS_LOSSES | {
     "binary_cross_entropy_with_logits",
 }  # fmt: skip
 _LINEAR = {"reshape", "permute", "select", "slice", "neg", "clone", "contiguous", "sum", "mean", "detach"}
+_FINITE_TESTS = (aten.isinf.default, aten.isnan.default, aten.isfinite.default)
+_LOGIC = {
+    "__or__",
+    "bitwise_or",
+    "logical_or",
+    "__and__",
+    "bitwise_and",
+    "logical_and",
+    "bitwise_not",
+    "logical_not",
+}
 _NONE, _MEAN, _SUM = range(3)  # ATen's reductions
 BALANCING = (
     "balancing-loss",
     "The experts' balancing loss is taken in each microbatch and averaged, so it differs a little from the "
     "whole batch's. With microbatches=1 and dp=1 it is exact.",
 )
-
-
-class Coupled(Exception):
-    """An op mixes the rows of a batch."""
 
 
 class Merge(Enum):
@@ -77,8 +90,7 @@ class _Splitting(RowBuilder):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.state: dict[Node, Any] = {}
-        layers = [node for node in trace.graph.nodes if node.target is ops.expert_linear]
-        self.routing = ancestors(operands(node)[1] for node in layers)
+        self.balancing = balancing_nodes(trace.graph)
         self._naive: dict[Node, Node] = {}
 
     def of(self, node: Node) -> Any:
@@ -121,10 +133,13 @@ def split_rows(trace: Trace) -> Rowwise:
         state = build.of(node)
         if isinstance(state, _Picked) or role == "state":
             raise Coupled("the model returns a cache, or rows chosen from the whole batch")
+        if state is Merge.ESTIMATE and (has_rows(node) or role == "effect"):
+            raise Coupled("the model returns or stores a statistic of its routers' scores")
         summed = role == "loss" and state is Merge.SAME and value(node).dtype.is_floating_point
         summed |= state is Merge.ESTIMATE
         ends.append(build.as_sum(node) if summed else build.whole(node))
-        merges.append(Merge.SUM if summed else state)
+        merge = Rows(state.dim, of_whole_batch(state.inner)) if isinstance(state, Rows) else state
+        merges.append(Merge.SUM if summed else merge)
     build.graph.output(tuple(ends))
     drop_dead(build.graph)
     notes = trace.notes + (BALANCING,) * (Merge.ESTIMATE in build.state.values())
@@ -137,7 +152,8 @@ def _follow(build: _Splitting, node: Node) -> tuple[Node, Any] | None:
     states = [build.of(x) for x in xs]
     moving = [(i, state) for i, state in enumerate(states) if state is not Merge.SAME]
     if not moving:
-        return _first_rows(build, node) or (build.copy(node, [build.whole(x) for x in xs]), Merge.SAME)
+        first = _first_rows(build, node) if node.target is not operator.getitem else None
+        return first or (build.copy(node, [build.whole(x) for x in xs]), Merge.SAME)
     if any(isinstance(state, Merge) for _, state in moving):
         return _linear(build, node) if Merge.SUM in states else None
     (i, state), name = moving[0], op_name(node.target)
@@ -145,10 +161,8 @@ def _follow(build: _Splitting, node: Node) -> tuple[Node, Any] | None:
         return build.copy(node, [build.new[xs[0]]], _own_dim(state)), state
     if name == "reshape":
         return _reshape(build, node, state)
-    if name in ("any", "all") and not shape(node) and op_name(xs[0].target) in ("isinf", "isnan", "isfinite"):
-        return build.copy(
-            node, [build.new[xs[0]]]
-        ), Merge.SAME  # each microbatch watches for its own overflow
+    if name in ("any", "all") and not shape(node) and xs[0].target in _FINITE_TESTS:
+        return _overflow_flag(build, node)
     if name in _LOSSES:
         return _loss(build, node, i, state)
     if name == "ctc_loss":
@@ -198,6 +212,8 @@ def _along(build: _Splitting, node: Node, rule: Rule, label: Any, state: Any) ->
         return build.copy(node, xs, _own_dim(state)), state
     if isinstance(state, _Picked) or rule.added or op_name(node.target) in ("embedding", "expert_linear"):
         return None
+    if value(node).dtype == torch.bool:  # flags do not add up
+        return None
     made = build.copy(node, xs)
     if op_name(node.target) == "mean":
         made = build.call(
@@ -222,67 +238,96 @@ def _linear(build: _Splitting, node: Node) -> tuple[Node, Any] | None:
     states = [build.of(x) for x in xs]
     if not all(isinstance(state, Merge) for state in states):
         return None
+    if any(state is Merge.ESTIMATE and has_rows(x) for x, state in zip(xs, states)):
+        return None
     if name == "cat" or (node.target in (aten.add.Tensor, aten.sub.Tensor) and len(xs) == 2):
-        if not all(value(x).dtype.is_floating_point for x in xs):
+        if not all(value(x).dtype.is_floating_point or state is Merge.SUM for x, state in zip(xs, states)):
             return None
         return build.copy(node, [build.as_sum(x) for x in xs]), Merge.SUM
-    if (
-        name in ("add", "sub")
-        and len(xs) == 1
-        and node.args[0] is xs[0]
-        and value(node).dtype.is_floating_point
-    ):
+    if name in ("add", "sub", "rsub") and len(xs) == 1 and node.args[0] is xs[0]:
+        if not value(node).dtype.is_floating_point:
+            return None
         made = build.copy(node, [build.new[xs[0]]])
         made.update_arg(1, made.args[1] * OWN / EVERY)
         return made, Merge.SUM
-    divides = name == "div" and not node.kwargs and states[0] is Merge.SUM
-    keeps = (
-        name in _LINEAR or name == "mul" or divides or (name == "to" and value(node).dtype.is_floating_point)
-    )
-    if not keeps or states.count(Merge.SAME) != len(xs) - 1:
+    divides = name == "div" and not node.kwargs and node.args[0] is xs[0] and states[0] is Merge.SUM
+    if not (name in _LINEAR or name in ("mul", "to") or divides) or states.count(Merge.SAME) != len(xs) - 1:
+        return None
+    before, after = value(xs[states.index(Merge.SUM)]).dtype, value(node).dtype
+    if not (after.is_floating_point or after.is_complex or before == after):  # such a cast truncates
         return None
     return build.copy(node, [build.whole(x) for x in xs]), Merge.SUM
 
 
 def _estimate(build: _Splitting, node: Node) -> tuple[Node, Any] | None:
-    """A statistic of the routers' scores, which is the one thing that may differ between microbatches."""
-    sources = [x for x in operands(node) if not info(x).free]
-    if not build.routing or node in build.routing or not all(_from_routers(build, x) for x in sources):
+    """Compute a step of the balancing loss as if the microbatch were the batch."""
+    xs = operands(node)
+    if node not in build.balancing or any(build.of(x) is Merge.SUM for x in xs):
         return None
-    return build.copy(node, [build.naive(x) for x in operands(node)], naive=True), Merge.ESTIMATE
+    return build.copy(node, [build.naive(x) for x in xs], naive=True), Merge.ESTIMATE
 
 
-def _from_routers(build: _Splitting, x: Node) -> bool:
-    if x in build.routing or build.of(x) is Merge.ESTIMATE:
-        return not info(x).role
-    sources = [each for each in x.all_input_nodes if not info(each).free]
-    return (
-        bool(sources)
-        and isinstance(build.of(x), Rows)
-        and all(_from_routers(build, each) for each in sources)
-    )
+def _overflow_flag(build: _Splitting, node: Node) -> tuple[Node, Any] | None:
+    """A test for values that are not finite is the whole batch's as long as no microbatch has one.
+
+    That is enough where the flag is only checked at run time. Models also compute with it to survive an
+    overflow in float16; there a check is added. Any other use needs the whole batch.
+    """
+    (test,) = operands(node)
+    is_only_checked = all(each.target is ops.expect or _is_logic(each) for each in _users(node))
+    if not is_only_checked and value(operands(test)[0]).dtype != torch.float16:
+        return None
+    flag = build.copy(node, [build.new[test]])
+    if not is_only_checked:
+        module = info(node).module
+        args = flag, op_name(test.target) == "isfinite", module or "the model"
+        add_node(build.graph, ops.expect, args, Info(None, module))
+    return flag, Merge.SAME
+
+
+def _users(flag: Node) -> Iterator[Node]:
+    """Yield a flag's users, and theirs where they only combine flags."""
+    for user in flag.users:
+        yield user
+        if _is_logic(user):
+            yield from _users(user)
+
+
+def _is_logic(node: Node) -> bool:
+    return node.op == "call_function" and op_name(node.target) in _LOGIC
 
 
 def _loss(build: _Splitting, node: Node, i: int, state: Any) -> tuple[Node, Any] | None:
     a, xs, module = named(node), operands(node), info(node).module
-    labels: tuple[Any, ...] = tuple(range(len(shape(xs[0]))))
-    sides = [labels[len(labels) - len(shape(x)) :] for x in xs]
     by_index = op_name(node.target) in _CLASS_LOSSES and not value(xs[1]).dtype.is_floating_point
     if op_name(node.target) in _CLASS_LOSSES:
-        scores, labels = (0, None, *labels[2:]), (0, *labels[2:])
+        size = shape(xs[0])
+        labels: tuple[Any, ...] = (0, *range(2, len(size)))
+        scores = (0, None, *labels[1:])
         sides = [scores, labels if by_index else scores, (None,)][: len(xs)]
+    else:  # one loss for each element, after broadcasting
+        aligned = zip_longest(*(reversed(shape(x)) for x in xs), fillvalue=1)
+        size = tuple(next((n for n in sizes if n != 1), 1) for sizes in aligned)[::-1]
+        labels = tuple(range(len(size)))
+        sides = [labels[len(labels) - len(shape(x)) :] for x in xs]
     sides = [
         tuple(None if n == 1 else label for label, n in zip(side, shape(x))) for side, x in zip(sides, xs)
     ]
-    if len(shape(xs[0])) != len(sides[0]) or (label := sides[i][state.dim]) is None:
+    if len(size) <= max(labels) or (label := sides[i][state.dim]) is None:
         return None
     parts = _operands(build, node, Rule(tuple(sides), labels), label, state)
     if parts is None or (by_index and not all(info(x).free for x in xs[1:])):
         return None
     feed, dtype = iter(parts), value(node).dtype
-    args = [next(feed) if isinstance(arg, Node) else arg for arg in (a | {"reduction": _NONE}).values()]
-    each = build.call(node.target, tuple(args), [shape(parts[0])[dim] for dim in labels], dtype, module)
+    assert isinstance(node.target, OpOverload)
+    unreduced = a | {"reduction": _NONE}
+    positional = [unreduced[each.name] for each in schema(node.target).arguments if not each.kwarg_only]
+    args = [next(feed) if isinstance(arg, Node) else of_whole_batch(arg) for arg in positional]
     state = replace(state, dim=labels.index(label))
+    losses = Value(tuple(size[dim] for dim in labels), dtype)
+    own = revalued(losses, _own_dim(state))
+    assert own is not None
+    each = build.call(node.target, tuple(args), own.shape, dtype, module, **node.kwargs)
     if a["reduction"] == _NONE:
         return each, state
     if isinstance(state, _Picked):
@@ -292,7 +337,7 @@ def _loss(build: _Splitting, node: Node, i: int, state: Any) -> tuple[Node, Any]
     wide = torch.promote_types(dtype, torch.float32)  # a sum overflows half precision where a mean does not
     made = _sum(build, each, wide)
     if a["reduction"] == _MEAN:
-        count: Any = product(revalued(value(xs[0]), None).shape[dim] for dim in labels)  # type: ignore[union-attr]
+        count: Any = of_whole_batch(product(losses.shape))
         if by_index:
             counted = build.whole(xs[1]), a["weight"] and build.whole(a["weight"]), a["ignore_index"]
             count = build.call(ops.label_weight, counted, (), dtype if a["weight"] else torch.long, module)

@@ -20,12 +20,14 @@ from fxshard.core.graph import (
     Value,
     aten,
     info,
+    is_custom,
     is_opaque,
     is_random,
     named,
     op_name,
     operands,
     shape,
+    value,
 )
 from fxshard.core.graph import substitute as substituted
 from fxshard.core.ranges import common, count, merged, moved, overlap, owned, positions
@@ -116,7 +118,7 @@ def _lower(low: _Lowering, node: Node, xs: list[Node]) -> Node:
 def _has_own_backward(node: Node) -> bool:
     """An opaque module, an op from outside torch, or a result of one."""
     target: Any = operands(node)[0].target if node.target is operator.getitem else node.target
-    return is_opaque(target) or getattr(target, "namespace", "aten") != "aten"
+    return is_opaque(target) or is_custom(target)
 
 
 def _with_whole_gradient(low: _Lowering, node: Node, xs: list[Node]) -> Node:
@@ -135,7 +137,7 @@ def _keep_partial(low: _Lowering, node: Node, xs: list[Node]) -> Node | None:
     if any(isinstance(each, Cut) for each in have):
         return None
     name, first = op_name(node.target), xs[have.index(PARTIAL)]
-    if name in _LINEAR and have == [PARTIAL]:
+    if name in _LINEAR and have == [PARTIAL] and value(node).dtype == value(first).dtype:
         if name == "dropout":  # the mask follows the memory layout
             xs = [low.add(aten.contiguous.default, (first,), replace(info(first), alias=True), PARTIAL)]
         return low.emit(node, xs, PARTIAL)
@@ -211,6 +213,8 @@ def _by_rule(low: _Lowering, node: Node, xs: list[Node]) -> Node:
     if not rule or not chosen or chosen[0] in ("row", "expert"):
         return _uncut(low, node, xs)
     label, along = chosen
+    if label in rule.summed and value(node).dtype == torch.bool:  # flags do not add up
+        return _uncut(low, node, xs)
     if label in rule.summed or is_random(node.target, node.args, node.kwargs):
         along = _disjoint(along)  # an element is summed, or drawn for, once
     xs = _operands_along(low, rule, xs, label, along)

@@ -1,12 +1,14 @@
 """Checkpoints for resuming, under any plan.
 
-    checkpoint.json       the format, the model's fingerprint, and which folder below is current
+    checkpoint.json       the format, the model's fingerprint, the current folder below and its checksums
     state-N/              torch.distributed.checkpoint's files: weights, buffers, optimizer tensors
     state-N/training.pt   hyperparameters, step counters and the random state
 
-A save fills a new folder, and then replaces checkpoint.json in one step.
+A save fills a new folder, and then replaces checkpoint.json in one step. A load checks everything on
+every rank before it changes anything.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -21,18 +23,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fxshard.core.errors import FxshardError
+from fxshard.core.textfile import as_path
 from fxshard.frontend.location import first_line, read_json
 from fxshard.runtime import optimizer_state
 from fxshard.runtime.optimizer_state import Piece
-from fxshard.runtime.pieces import Extent, Part, read_parts, share_out, write_parts
+from fxshard.runtime.pieces import Extent, Part, check_parts, read_parts, share_out, write_parts
 from fxshard.runtime.staging import cannot_save, publish, staging
 
 __all__ = ["FORMAT", "Piece", "load_checkpoint", "save_checkpoint"]
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "checkpoint.json"
 _TRAINING = "training.pt"
 _STATE = re.compile(r"state-(\d+)")
+_STATE_FILE = re.compile(r"\.metadata|__\d+_\d+\.distcp|training\.pt")
 T = TypeVar("T")
 
 
@@ -45,7 +49,8 @@ def save_checkpoint(
     group: dist.ProcessGroup | None,
 ) -> None:
     """Every rank of `group` calls this, with a folder that they all see. A failure is raised on all."""
-    root = Path(folder).expanduser()
+    root = as_path(folder, "checkpoint folder")
+    _check_optimizer(optimizer)
     leads = group is None or group.rank() == 0
     parts = _model_parts(pieces, buffers)
 
@@ -57,6 +62,9 @@ def save_checkpoint(
         parts.extend(state)
         return summary, [extent for extent, _ in parts]
 
+    def own_checksums() -> dict[str, str]:
+        return {name: _checksum(state / name) for name in _own_share(_files_in(state), group)}
+
     summaries, extents = zip(*_together(group, survey, failed))
     shares = share_out(list(extents))[0 if group is None else group.rank()]
     present = [summary for summary in summaries if summary]
@@ -65,7 +73,10 @@ def save_checkpoint(
     try:
         _together(group, lambda: _check_shared(state), failed)
         _together(group, lambda: write_parts(state, parts, shares, group), failed)
-        _together(group, lambda: _commit(state, training, fingerprint) if leads else None, failed)
+        _together(group, lambda: _write_training(state, training) if leads else None, failed)
+        by_rank = _together(group, own_checksums, failed)
+        checksums = dict(sorted(pair for own in by_rank for pair in own.items()))
+        _together(group, lambda: _commit(state, checksums, fingerprint) if leads else None, failed)
     finally:
         if leads:
             _sweep(root)
@@ -80,28 +91,60 @@ def load_checkpoint(
     group: dist.ProcessGroup | None,
 ) -> None:
     """Load in place, and take up the random state. Without an optimizer, its state is passed over."""
-    root = Path(folder).expanduser()
+    root = as_path(folder, "checkpoint folder")
+    _check_optimizer(optimizer)
 
     def failed(error: Exception) -> FxshardError:
         return FxshardError(
             f"Can't load the checkpoint in {root}: {first_line(error)} It may be damaged; use another."
         )
 
+    def verify() -> tuple[Path, bool]:
+        state, checksums = _current(root, fingerprint)
+        for name, saved in _own_share(sorted(checksums.items()), group):
+            if _checksum(state / name) != saved:
+                raise ValueError(f"{state.name}/{name} has changed since it was saved")
+        return state, bool(checksums)
+
+    def prepare() -> None:
+        training.update(torch.load(state / _TRAINING, map_location="cpu", weights_only=True))
+        torch.Generator().set_state(training["random"]["cpu"])  # which raises if it is no such state
+        if optimizer is not None:
+            if training["optimizer"] is None:
+                raise FxshardError(
+                    f"{root} was saved without an optimizer. Pass none to load the weights alone."
+                )
+            optimizer_dict, tensors = optimizer_state.prepare(optimizer, pieces, training["optimizer"])
+            packed.update(optimizer_dict)
+            parts.extend(tensors)
+        check_parts(state, parts, read=not is_verified)
+
     def load() -> None:
-        state = _current(root, fingerprint)
-        training = torch.load(state / _TRAINING, map_location="cpu", weights_only=True)
-        parts = _model_parts(pieces, buffers)
-        if optimizer is None:
-            read_parts(state, parts)
-        elif training["optimizer"] is None:
-            raise FxshardError(f"{root} was saved without an optimizer. Pass none to load the weights alone.")
-        else:
-            packed, tensors = optimizer_state.prepare(optimizer, pieces, training["optimizer"])
-            read_parts(state, parts + tensors)
+        read_parts(state, parts)
+        if optimizer is not None:
             optimizer_state.restore(optimizer, packed)
         _set_random(pieces, training["random"])
 
+    parts = _model_parts(pieces, buffers)
+    training: dict[str, Any] = {}
+    packed: dict[str, Any] = {}
+    state, is_verified = _together(group, verify, failed)[0 if group is None else group.rank()]
+    _together(group, prepare, failed)
     _together(group, load, failed)
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise FxshardError(f"optimizer must be a torch optimizer or None, not a {type(optimizer).__name__}.")
+
+
+def _own_share(items: list[T], group: dist.ProcessGroup | None) -> list[T]:
+    return items if group is None else items[group.rank() :: group.size()]
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _model_parts(pieces: list[Piece], buffers: dict[str, Tensor]) -> list[Part]:
@@ -143,12 +186,17 @@ def _check_shared(state: Path) -> None:
         raise FxshardError(f"Not every rank sees {state.parent}. Save to a folder that all machines share.")
 
 
-def _commit(state: Path, training: dict[str, Any], fingerprint: str) -> None:
+def _write_training(state: Path, training: dict[str, Any]) -> None:
     with staging(state.parent) as stage:
         torch.save(training, stage / _TRAINING)
-        manifest = {"format": FORMAT, "fingerprint": fingerprint, "state": state.name}
+        publish({stage / _TRAINING: state / _TRAINING})
+
+
+def _commit(state: Path, checksums: dict[str, str], fingerprint: str) -> None:
+    with staging(state.parent) as stage:
+        manifest = {"format": FORMAT, "fingerprint": fingerprint, "state": state.name, "sha256": checksums}
         (stage / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        publish({stage / _TRAINING: state / _TRAINING, stage / _MANIFEST: state.parent / _MANIFEST})
+        publish({stage / _MANIFEST: state.parent / _MANIFEST})
 
 
 def _sweep(root: Path) -> None:
@@ -162,7 +210,8 @@ def _sweep(root: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _current(root: Path, fingerprint: str) -> Path:
+def _current(root: Path, fingerprint: str) -> tuple[Path, dict[str, str]]:
+    """Return the folder of the latest save, and its files' checksums. Format 1 has none."""
     if not (root / _MANIFEST).is_file():
         raise FxshardError(f"{root} has no {_MANIFEST}. Give a folder that save_checkpoint wrote.")
     manifest = read_json(root / _MANIFEST)
@@ -178,7 +227,19 @@ def _current(root: Path, fingerprint: str) -> Path:
         )
     if not _STATE.fullmatch(manifest["state"]):
         raise ValueError(f"{_MANIFEST} names no state folder")
-    return root / manifest["state"]
+    state = root / manifest["state"]
+    if manifest["format"] == 1:
+        return state, {}
+    checksums = manifest.get("sha256", {})
+    if strange := checksums.keys() ^ set(_files_in(state)):
+        raise ValueError(f"{state.name}/{min(strange)} is missing or has no checksum")
+    return state, checksums
+
+
+def _files_in(state: Path) -> list[str]:
+    """Return the names of a save's files, without those that a file browser or a copy may have added."""
+    names = (path.name for path in state.iterdir())
+    return sorted(name for name in names if _STATE_FILE.fullmatch(name))
 
 
 def _cuda_devices(pieces: list[Piece]) -> list[int]:

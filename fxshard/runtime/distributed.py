@@ -45,7 +45,7 @@ class _Rank:
             work.wait()
 
     def transfers(self, action: Action) -> list[Transfer]:
-        m, job, learning = action.microbatch, self.job, self.job.program.learning
+        m, job, learning = action.microbatch, self.job, self.job.program.behind_loss
         if action.kind == "recv_forward":
             self.received[m] = [job.empty(node, self.rows[m], self.rank) for node in self.part.received]
             return [(dist.irecv, x, self.stage - 1) for x in self.received[m]]
@@ -66,7 +66,7 @@ class _Rank:
     def forward(self, m: int) -> None:
         received = list(self.received.get(m, ())) if self.training else self.received.pop(m, [])
         for x, node in zip(received if self.training else (), self.part.received):
-            x.requires_grad_(node in self.job.program.learning)
+            x.requires_grad_(node in self.job.program.behind_loss)
         (made,) = self.job.run(self.replica, self.stage, self.rows[m], [received])
         for i, x in zip(self.part.results, made[len(self.part.sent) :]):
             if isinstance(self.found[i], dict):

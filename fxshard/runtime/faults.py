@@ -1,17 +1,16 @@
-"""Under torchrun: notices ranks that disagree, fail or vanish, and ends the job with the cause."""
+"""Under torchrun: notices ranks that fail or vanish, and ends the job with the cause."""
 
 import atexit
 import os
+import socket
 import sys
 import threading
 import time
 import weakref
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from fxshard.core.errors import FxshardError
@@ -19,46 +18,16 @@ from fxshard.core.private import default_store
 from fxshard.runtime.world import World
 
 BEAT_S = 1.0
-SILENCE_S = 15.0  # after which a rank counts as dead
-_SAMPLED_ELEMENTS = 2**16
-
-
-def checksum(values: Sequence[Any], floats: bool) -> int:
-    total = 0
-    for x in values:
-        if isinstance(x, torch.Tensor) and (floats or not x.is_floating_point()):
-            sample = x.detach().flatten()[:: x.numel() // _SAMPLED_ELEMENTS + 1]
-            total = zlib.crc32(
-                sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data,
-                total,
-            )
-    return total
-
-
-def agree_on(world: World, subject: str, value: str, hint: str) -> None:
-    values = world.from_all(value)
-    if other := next((rank for rank, each in enumerate(values) if each != values[0]), None):
-        raise FxshardError(
-            f"Rank {other} and rank 0 disagree on {subject}: {values[other]} against {values[0]}. {hint}"
-        )
-
-
-def agree_on_call(world: World, call: str, content: int, seed: int) -> int:
-    """Checks that all ranks make one call, before any of them waits for a tensor. Returns rank 0's seed."""
-    mine = torch.tensor([zlib.crc32(call.encode()), content, seed])
-    theirs = [torch.empty_like(mine) for _ in range(world.size)]
-    dist.all_gather(theirs, mine, group=world.control)
-    calls, contents, seeds = zip(*(each.tolist() for each in theirs))
-    hint = "Every rank makes the same calls with the same global batch; the model divides it."
-    if len(set(calls)) > 1:
-        agree_on(world, "the call or the batch's shape", call, hint)
-    if len(set(contents)) > 1:
-        agree_on(world, "the batch's values", f"checksum {content:08x}", hint)
-    return seeds[0]
+SILENCE_S = 15.0  # after which a rank counts as dead, unless its process answers
+ANSWER_S = 3.0
 
 
 class Watchdog:
-    """A rank that waits on NCCL never learns that its peer is gone, so ranks watch each other."""
+    """A rank that waits on NCCL never learns that its peer is gone, so ranks watch each other.
+
+    A rank's heartbeat comes from a Python thread, which a long call into C holds up. So each rank also has
+    a store of its own, whose server needs no interpreter, and a silent rank is asked there.
+    """
 
     def __init__(self, world: World) -> None:
         assert world.rank is not None
@@ -66,6 +35,8 @@ class Watchdog:
         self._store = dist.PrefixStore(
             world.from_all(f"fxshard-{time.time_ns()}")[0], default_store().clone()
         )
+        self._server = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+        self._addresses = world.from_all((socket.gethostname(), self._server.port))
         self._calls = 0
         self._inside = False
         self._heard = (-1, time.monotonic())
@@ -111,10 +82,26 @@ class Watchdog:
                     return cause
                 time.sleep(BEAT_S)
             silent = [rank for rank in range(size) if self._store.add(f"beat-{rank}", 0) == before[rank]]
-            if silent:
-                self._post(f"rank {silent[0]} has died.")
-                return f"rank {silent[0]} has died."
+            if (dead := next((rank for rank in silent if not self._answers(rank)), None)) is not None:
+                self._post(f"rank {dead} has died.")
+                return f"rank {dead} has died."
         return "another rank has died, or its machine is out of reach."
+
+    def _answers(self, rank: int) -> bool:
+        """Return whether a rank's process runs, whatever its interpreter is doing."""
+        host, port = self._addresses[rank]
+        host = "localhost" if host == socket.gethostname() else host
+        answered = threading.Event()
+
+        def ask() -> None:
+            with suppress(RuntimeError, OSError):
+                socket.create_connection((host, port), ANSWER_S).close()  # torch would log each retry
+                dist.TCPStore(host, port, timeout=timedelta(seconds=ANSWER_S)).add("asked", 1)
+                answered.set()
+
+        # A stopped process still takes the connection, and then torch waits without a limit.
+        threading.Thread(target=ask, daemon=True).start()
+        return answered.wait(ANSWER_S)
 
     def check(self) -> str | None:
         """Why the job can't go on, if this rank is stuck in a call."""
@@ -123,7 +110,11 @@ class Watchdog:
         if beats != self._heard[0] or not self._inside:
             self._heard = beats, now
         if now - self._heard[1] > SILENCE_S:
-            self._post(f"rank {self.watched} has not answered for {SILENCE_S:.0f} seconds.")
+            # This rank's own interpreter may be what was held up, so a second question follows.
+            if self._answers(self.watched) or self._answers(self.watched):
+                self._heard = beats, now
+            else:
+                self._post(f"rank {self.watched} has not answered for {SILENCE_S:.0f} seconds.")
         cause = self._posted() if self._inside else None
         # Where all ranks meet one error, each gets a moment to raise it for itself.
         again, self._blamed = self._blamed == self._calls, self._calls if cause else None

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fxshard.core import private
 from fxshard.core.errors import FxshardError
 from fxshard.frontend.habits import copy_without_tensors
+from fxshard.frontend.python_state import SCALARS
 from fxshard.frontend.tasks import transformers_model
-from fxshard.runtime import faults
+from fxshard.runtime.agreement import SAME_CALLS, agree_on, checksum
 from fxshard.runtime.engine import Engine
 
 _DYNAMIC = (None, "dynamic", "dynamic_full")
@@ -21,7 +23,7 @@ _REFUSED = ("custom_generate", "dola_layers", "penalty_alpha", "assistant_early_
 _REFUSED_CACHES = ("Static", "Quant", "Offload", "Paged")
 
 
-def make_driver(engine: Engine) -> nn.Module:
+def _make_driver(engine: Engine) -> nn.Module:
     driver = copy_without_tensors(engine.skeleton)
     model: Any = transformers_model(driver)
     if model is None or not model.can_generate():
@@ -35,7 +37,7 @@ def make_driver(engine: Engine) -> nn.Module:
     def on_the_ranks(original: Callable[..., Any], path: str) -> Callable[..., Any]:
         @functools.wraps(original)  # generate() reads the signature
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return engine.call(args, kwargs, path)
+            return engine.call(args, kwargs, path, generating=True)
 
         return forward
 
@@ -104,25 +106,40 @@ def _stop_together(engine: Engine, model: Any) -> None:
     model._get_stopping_criteria = lambda *args, **kwargs: FirstRankDecides(original(*args, **kwargs))
 
 
-def generate(engine: Engine, driver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _agree_on_request(engine: Engine, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Later steps compare only tokens, and ranks with other settings would wait for each other."""
+    config = kwargs.get("generation_config") or model.generation_config
+    # The first rank alone decides when time is up.
+    settings = {key: x for key, x in sorted((config.to_dict() | kwargs).items()) if key != "max_time"}
+    values = [x for x in private.tree_leaves((args, settings)) if type(x) is Tensor or isinstance(x, SCALARS)]
+    plain = [x for x in values if x is not None and not isinstance(x, torch.device)]
+    with engine.guarded():
+        agree_on(
+            engine.world, "generate()'s inputs or settings", f"checksum {checksum(plain):08x}", SAME_CALLS
+        )
+
+
+def generate(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with engine.exclusive():
+        engine.prepare()
+        state = engine.programs.state
+        state.refresh()
+        if engine.driver is None or engine.driver[0] != (state.number, state.varying):
+            engine.driver = (state.number, state.varying), _make_driver(engine)
+        driver: Any = engine.driver[1]
     model: Any = transformers_model(driver)
     own: Any = transformers_model(engine.skeleton)
     model.generation_config, model.config = own.generation_config, own.config
     _check(model, kwargs)
     args = tuple(x.to(engine.device) if isinstance(x, Tensor) else x for x in args)
     kwargs = {key: x.to(engine.device) if isinstance(x, Tensor) else x for key, x in kwargs.items()}
-    engine.weights.refresh()
-    was, engine.generating = engine.generating, True
-    try:
-        if engine.world.rank is None:
-            return driver.generate(*args, **kwargs)
+    if engine.world.rank is None:
+        return driver.generate(*args, **kwargs)
+    with engine.exclusive():
+        _agree_on_request(engine, model, args, kwargs)
         with _in_step(engine, model, kwargs):
             made = driver.generate(*args, **kwargs | {"synced_gpus": False})
         with engine.guarded():
             tokens = made if isinstance(made, Tensor) else made["sequences"]
-            faults.agree_on(
-                engine.world, "the tokens", f"checksum {faults.checksum([tokens], False):08x}", ""
-            )
-        return made
-    finally:
-        engine.generating = was
+            agree_on(engine.world, "the tokens", f"checksum {checksum([tokens]):08x}", "")
+    return made

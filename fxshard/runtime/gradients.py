@@ -51,13 +51,19 @@ class _Shared(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sums: "GradientSums", names: list[str], *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.sums, ctx.names = sums, names
+        ctx.set_materialize_grads(False)
         return tuple(weight.view_as(weight) for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        own = [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
-        ctx.sums.complete(dict(zip(ctx.names, own)))
-        return None, None, *own
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        """A weight outside the loss has no gradient on any rank, since all run the same graph."""
+        own = {
+            name: grad.clone(memory_format=torch.contiguous_format)
+            for name, grad in zip(ctx.names, grads)
+            if grad is not None
+        }
+        ctx.sums.complete(own)
+        return None, None, *map(own.get, ctx.names)
 
 
 class GradientSums:

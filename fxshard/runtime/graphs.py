@@ -20,15 +20,15 @@ def graph_module(
             attributes[node.target] = constant(program.trace.constants[node.target])
     module = GraphModule(attributes, made.graph, "Rank")
     for name, weight in weights.items():
-        attach(module, name, weight)
+        _attach(module, name, weight)
     return module
 
 
-def attach(root: nn.Module, name: str, weight: Tensor, kind_at: Any = lambda path: nn.Module) -> None:
-    """Put a parameter at a dotted path, making the modules on the way with `kind_at(path)`."""
+def _attach(root: nn.Module, name: str, weight: Tensor) -> None:
+    """Put a parameter at a dotted path, making the modules on the way."""
     *parents, last = name.split(".")
-    for depth, part in enumerate(parents, 1):
+    for part in parents:
         if part not in children(root):
-            children(root)[part] = kind_at(".".join(parents[:depth]))()
+            children(root)[part] = nn.Module()
         root = children(root)[part]
     set_parameter(root, last, weight)

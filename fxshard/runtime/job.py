@@ -38,6 +38,7 @@ class Job:
     sizes: dict[str, int]
     seed: int
     weights: Mapping[int, Mapping[str, Tensor]]
+    constants: Mapping[str, Tensor]
     constant: Callable[[Tensor, torch.device], Tensor]
     states: dict[int, dict[str, Tensor]]  # by rank; each is handed over once
     group: Any = None
@@ -77,7 +78,7 @@ class Job:
                 elif kind == "input":
                     feed[key] = self.inputs[int(name)].to(device)
                 elif kind == "constant":
-                    feed[key] = self.constant(self.program.trace.constants[name], device)
+                    feed[key] = self.constant(self.constants[name], device)
                 elif kind == "callable":
                     feed[key] = compiled.callables[rank % self.plan.tp].get(name)
         return self._feeds[rank]

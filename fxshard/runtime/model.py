@@ -4,16 +4,17 @@ import functools
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 from transformers import PreTrainedModel
 
+from fxshard.core import private
 from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.plan import Plan
 from fxshard.frontend.source import Source
@@ -21,65 +22,75 @@ from fxshard.frontend.subject import call_for, example_for, in_mode
 from fxshard.frontend.tasks import transformers_model
 from fxshard.runtime import generation, whole
 from fxshard.runtime.engine import Engine
-from fxshard.runtime.graphs import attach, graph_module
+from fxshard.runtime.graphs import graph_module
+from fxshard.runtime.optimizers import make_optimizer, watch_optimizers
+from fxshard.runtime.proxies import Proxy, Tree
 from fxshard.runtime.saving import MAX_SHARD_BYTES, write_pretrained
 from fxshard.runtime.world import World, place_of
 
 Folder = str | os.PathLike[str]
+_MADE_ANEW = ("_engine", "_original", "_path", "_example_inputs", "source", "plan", "graphs")
 
 
-class Loaded(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-class _Norm(nn.LayerNorm):
-    """Holds a LayerNorm's weights. Trainer leaves them out of weight decay by this class."""
-
-    def __init__(self) -> None:
-        nn.Module.__init__(self)
-
-    def extra_repr(self) -> str:
-        return ""
-
-
-class ShardedModel(nn.Module):
+class ShardedModel(Proxy):
     """Called like the original. Under torchrun every rank makes the same calls, and gets the same results."""
 
-    def __init__(self, source: Source, engine: Engine, example_inputs: Any) -> None:
-        nn.Module.__init__(self)
-        self.source, self._engine, self._example_inputs = source, engine, example_inputs
-        self.training = source.skeleton.training
-        self.plan: Plan = engine.plan
-        norms = {path for path, module in source.skeleton.named_modules() if isinstance(module, nn.LayerNorm)}
-        for name, piece in engine.weights.pieces.items():
-            attach(self, name, piece.parameter, lambda path: _Norm if path in norms else nn.Module)
+    source: Source
+    plan: Plan
+    _example_inputs: Any
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._engine.call(args, kwargs)
+    def __init__(self, source: Source, engine: Engine, example_inputs: Any) -> None:
+        self._stand_for(engine, "", Tree(engine))
+        vars(self).update(source=source, plan=engine.plan, _example_inputs=example_inputs)
+        watch_optimizers(engine)
+        if engine.world.rank is not None:
+            _refuse_wrappers()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Copies and pickles make the tree anew, and then take what was attached to this model itself."""
+        made_anew = {
+            *_MADE_ANEW,
+            private.BUFFERS,
+            private.UNSAVED_BUFFERS,
+            private.PARAMETERS,
+            private.CHILDREN,
+        }
+        attached = {name: item for name, item in vars(self).items() if name not in made_anew}
+        return _model_of, (self._engine, self.source, self._example_inputs), attached
+
+    def __setstate__(self, attached: dict[str, Any]) -> None:
+        vars(self).update(attached)
+        for name, item in attached.items():
+            if isinstance(item, nn.Module | nn.Parameter):
+                self._add_part(name, item)
 
     def train_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """Forward and backward on the plan's schedule. Adds to `.grad`, and returns the batch's loss."""
+        self._warn_of_hooks("train_step")
         return self._engine.call(args, kwargs, step=True)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """As in transformers."""
-        if "driver" not in vars(self):  # kept out of the module tree
-            vars(self)["driver"] = generation.make_driver(self._engine)
-        return generation.generate(self._engine, vars(self)["driver"], args, kwargs)
+        self._warn_of_hooks("generate")
+        return generation.generate(self._engine, args, kwargs)
+
+    def _warn_of_hooks(self, method: str) -> None:
+        if any(vars(self)[hooks] for hooks in private.CALL_HOOKS):
+            self._engine.programs.tell(
+                f"Hooks on the split model run when it is called, but not in {method}()."
+            )
 
     @cached_property
     def graphs(self) -> dict[int, GraphModule]:
         """The graphs of this process's ranks, for the plan's mode."""
         engine, work = self._engine, self.plan.request.workload
         example = example_for(self.source, work, self._example_inputs, max(2, self.plan.dp))
-        with in_mode(engine.skeleton, work.mode == "train"):
-            call = call_for(example, work, engine.device.type)
-            program = engine.compiled(call, work.mode == "train")[1]
+        with engine.exclusive(), in_mode(engine.skeleton, work.mode == "train"):
+            program = engine.compiled(call_for(example, work, engine.device.type))[1]
         return {
             rank: graph_module(
                 program, *place_of(self.plan, rank)[1:], engine.weights.local[rank],
-                functools.partial(engine.constant, device=device),
+                functools.partial(engine.constants.on, device=device),
             )
             for rank, device in engine.devices.items()
         }  # fmt: skip
@@ -89,39 +100,25 @@ class ShardedModel(nn.Module):
         """Where results are returned. Inputs may be anywhere."""
         return self._engine.device
 
-    def train(self, mode: bool = True) -> Self:
-        if self._engine.mode is not mode:
-            super().train(mode)
-            self._engine.skeleton.train(mode)
-            self._engine.mode = mode
-        return self
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        """Behind `to`, `cuda` and `half`. The ranks stay on their devices."""
-        for dtype in {weight.dtype for weight in self.parameters()}:
-            if fn(torch.empty(0, dtype=dtype)).dtype != dtype:
-                raise FxshardError(
-                    "A split model keeps the dtype that it was planned for. Pass dtype= to compile()."
-                )
-        return self
-
     def make_optimizer(
         self, cls: type[torch.optim.Optimizer], params: Iterable[Any] | None = None, **kwargs: Any
     ) -> Any:
         """The optimizer as budgeted, with ZeRO-1 where planned. `params` may give parameter groups."""
-        from fxshard.runtime.optimizers import make_optimizer
-
         return make_optimizer(self._engine, cls, params, kwargs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips by the whole model's norm, and returns it."""
         engine = self._engine
+        try:
+            max_norm, norm_type = float(max_norm), float(norm_type)
+        except (TypeError, ValueError):
+            raise FxshardError(
+                f"clip_grad_norm_() takes numbers, not {max_norm!r} and {norm_type!r}."
+            ) from None
         if engine.world.rank is None:
             return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
         with engine.guarded():
-            norm = engine.sums.norm(
-                engine.weights.local[engine.world.rank], float(norm_type), engine.world.control
-            )
+            norm = engine.sums.norm(engine.weights.local[engine.world.rank], norm_type, engine.world.control)
         nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm.to(self.device))
         return norm.to(self.device)
 
@@ -134,20 +131,6 @@ class ShardedModel(nn.Module):
         """Each of the original's parameters' gradient, on the CPU, on every rank; zeros where it has none."""
         with self._engine.guarded():
             return dict(whole.whole_tensors(self._engine, grads=True))
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """In one process, as `full_state_dict`. Under torchrun, this rank's slices."""
-        if self._engine.world.rank is not None:
-            return super().state_dict(*args, **kwargs)
-        found = kwargs.get("destination") if kwargs.get("destination") is not None else {}
-        found.update({kwargs.get("prefix", "") + key: x for key, x in self.full_state_dict().items()})  # type: ignore[union-attr]
-        return found
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """Takes the original's keys and shapes."""
-        return Loaded(*whole.load_whole(self._engine, state_dict, strict))
 
     def save_pretrained(
         self, save_directory: Folder, max_shard_size: int | str = MAX_SHARD_BYTES, **kwargs: Any
@@ -177,7 +160,6 @@ class ShardedModel(nn.Module):
         from fxshard.runtime.checkpoint import load_checkpoint
 
         self._checkpoint(load_checkpoint, folder, optimizer)
-        self._engine.buffers_changed()
 
     def _checkpoint(self, action: Any, folder: Folder, optimizer: Any) -> None:
         engine = self._engine
@@ -214,7 +196,9 @@ class _ShardedPreTrained(ShardedModel, PreTrainedModel):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
-        except AttributeError:
+        except AttributeError as error:
+            if isinstance(error, FxshardError):
+                raise
             found = (
                 getattr(transformers_model(vars(self)["source"].skeleton), name)
                 if "source" in vars(self)
@@ -231,6 +215,9 @@ class _ShardedPreTrained(ShardedModel, PreTrainedModel):  # type: ignore[misc]
         message = "The plan decides what is recomputed. For everything, compile with recompute='full'."
         warnings.warn(message, FxshardWarning, stacklevel=2)
 
+    def enable_input_require_grads(self) -> None:
+        """Do nothing, since recomputation here needs no input with a gradient."""
+
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise FxshardError("A split model can't be resized. Resize the original, and compile that.")
 
@@ -239,7 +226,12 @@ def sharded_model(
     source: Source, plan: Plan, world: World, devices: dict[int, torch.device], example: Any
 ) -> ShardedModel:
     engine = Engine(source, plan, world, devices)
-    source = replace(source, read=None)  # which would keep the original's weights alive
+    return _model_of(
+        engine, replace(source, read=None), example
+    )  # a reader keeps the original's weights alive
+
+
+def _model_of(engine: Engine, source: Source, example: Any) -> ShardedModel:
     inner: Any = transformers_model(source.skeleton)
     if inner is None:
         return ShardedModel(source, engine, example)
@@ -258,3 +250,20 @@ def sharded_model(
         "__module__": __name__,
     }
     return type(type(inner).__name__, (_ShardedPreTrained,), namespace)(source, engine, example)
+
+
+@functools.cache
+def _refuse_wrappers() -> None:
+    """Stop DDP as it takes a split model, before it gives every rank the first one's slices."""
+
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is None or not isinstance(parent, nn.parallel.DistributedDataParallel):
+            return
+        for module in child.modules():
+            if isinstance(module, Proxy) and module._engine.plan.tp * module._engine.plan.pp > 1:
+                raise FxshardError(
+                    "A split model can't be wrapped in DistributedDataParallel: its ranks hold different "
+                    "weights, and it sums their gradients itself. Call it directly, with dp= for replicas."
+                )
+
+    nn.modules.module.register_module_module_registration_hook(check)

@@ -77,6 +77,13 @@ def read_parts(path: Path, parts: list[Part]) -> None:
         dcp.load({}, storage_reader=dcp.FileSystemReader(path), planner=_Loader(chunks), no_dist=True)
 
 
+def check_parts(path: Path, parts: list[Part], read: bool) -> None:
+    """Raise what `read_parts` would, and change nothing. Without `read`, only the index is consulted."""
+    chunks = [chunk for part in parts for chunk in _chunks(part, part[0])]
+    with _plain_errors(), torch.no_grad():
+        dcp.load({}, storage_reader=dcp.FileSystemReader(path), planner=_Trial(chunks, read), no_dist=True)
+
+
 def _cover(extents: list[Extent]) -> list[Extent | None]:
     """Disjoint shares of one tensor that fill it; the earlier holders take what they can."""
     key, shape = extents[0].key, extents[0].shape
@@ -144,11 +151,31 @@ class _Loader(dcp.DefaultLoadPlanner):
             stored = self.metadata.state_dict_metadata.get(key)
             if not isinstance(stored, dcp.TensorStorageMetadata) or tuple(stored.size) != chunks[0].shape:
                 raise ValueError(f"it holds no {key} of the shape {chunks[0].shape}")
-            items += create_read_items_for_chunk_list(key, stored, [chunk.box for chunk in chunks])
+            found = create_read_items_for_chunk_list(key, stored, [chunk.box for chunk in chunks])
+            if sum(item.lengths.numel() for item in found) != sum(chunk.view.numel() for chunk in chunks):
+                raise ValueError(f"it lacks some of {key}")
+            items += found
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self.chunks[index.fqn][index.index or 0].view
+
+
+class _Trial(_Loader):
+    """Reads each stored chunk into memory that is dropped at once."""
+
+    def __init__(self, chunks: list[_Chunk], read: bool) -> None:
+        super().__init__(chunks)
+        self.read = read
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        plan = super().create_local_plan()
+        return plan if self.read else dcp.LoadPlan([])
+
+    def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
+        return torch.empty(
+            read_item.lengths, dtype=self.lookup_tensor(read_item.dest_index).dtype, device="cpu"
+        )
 
 
 @contextmanager

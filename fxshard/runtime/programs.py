@@ -2,19 +2,35 @@
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
+from torch.fx import Node
 
 from fxshard.core.errors import FxshardWarning
-from fxshard.core.graph import Trace, info, is_random, needing_grad, starts_autograd
+from fxshard.core.graph import (
+    Trace,
+    info,
+    is_random,
+    leaves,
+    may_draw,
+    needing_grad,
+    op_name,
+    results,
+    starts_autograd,
+)
 from fxshard.core.plan import Plan
+from fxshard.frontend.effects import Target
 from fxshard.frontend.guards import match
+from fxshard.frontend.python_state import SCALARS, dotted
 from fxshard.frontend.running import Call
+from fxshard.frontend.structure import Leaf
 from fxshard.frontend.tracing import Traces, trace
 from fxshard.passes.layout import Layout, weight_layout
 from fxshard.passes.localise import RankGraph, localise
@@ -24,10 +40,12 @@ from fxshard.passes.row_builder import Rows
 from fxshard.passes.rows import Coupled, Merge, Rowwise, split_rows
 from fxshard.passes.shard import shard
 from fxshard.passes.stages import Part, split_stages
+from fxshard.runtime.agreement import checksum
 from fxshard.runtime.held import Held
+from fxshard.runtime.model_state import ModelState
 
 log = logging.getLogger("fxshard")
-MOST_TRACES = 32  # of one kind of call
+MOST_TRACES = 64  # that are kept
 
 States = tuple[tuple[int, int, Layout], ...]  # the leaf, stage and layout of each cache entry
 
@@ -52,18 +70,63 @@ class Program:
 
     @cached_property
     def random(self) -> bool:
-        return any(
-            is_random(n.target, n.args, n.kwargs) for n in self.trace.graph.nodes if n.op == "call_function"
-        )
+        return any(is_random(node.target, node.args, node.kwargs) for node in self._calls)
 
     @cached_property
-    def learning(self) -> set[Any]:
+    def takes_seed(self) -> bool:
+        return any(may_draw(node.target, node.args, node.kwargs) for node in self._calls)
+
+    @property
+    def _calls(self) -> list[Node]:
+        return [node for node in self.trace.graph.nodes if node.op == "call_function"]
+
+    @cached_property
+    def learning(self) -> set[Node]:
         starts = partial(starts_autograd, trainable=self.trainable)
         return needing_grad(self.trace.graph, starts) if self.trace.grad else set()
 
     @cached_property
+    def behind_loss(self) -> set[Node]:
+        """The nodes that get a gradient in a training step."""
+        ends = zip(results(self.trace.graph), self.trace.roles)
+        reached = {node for node, role in ends if role == "loss"} & self.learning
+        for node in reversed(self.trace.graph.nodes):
+            if node in reached:
+                reached.update(self.learning.intersection(node.all_input_nodes))
+        return reached
+
+    @cached_property
     def learning_weights(self) -> set[str]:
-        return {node.target for node in self.learning if info(node).role == "weight"}
+        return {str(node.target) for node in self.learning if info(node).role == "weight"}
+
+    @cached_property
+    def weights_behind_loss(self) -> set[str]:
+        return {str(node.target) for node in self.behind_loss if info(node).role == "weight"}
+
+    @cached_property
+    def symbols(self) -> list[sympy.Symbol]:
+        """The sizes and numbers that the graph's ops take, in the order of their first use."""
+        expressions = [x for node in self._calls for x in _arguments(node) if isinstance(x, sympy.Basic)]
+        return list(dict.fromkeys(each for x in expressions for each in sympy.ordered(x.free_symbols)))
+
+    @cached_property
+    def digest(self) -> int:
+        """A checksum of the ops and their arguments, in which all Python state that the trace read shows.
+
+        Symbols count by their order, since their names also depend on numbers that the trace did not read.
+        """
+        numbered = {each: sympy.Symbol(f"s{i}", **each.assumptions0) for i, each in enumerate(self.symbols)}
+        spell = cache(lambda expression: str(expression.xreplace(numbered)))
+
+        def spelled(node: Node) -> Iterator[str]:
+            yield op_name(node.target) if node.op == "call_function" else str(node.target)
+            for argument in _arguments(node):
+                if isinstance(argument, sympy.Basic):
+                    yield spell(argument)
+                elif isinstance(argument, (*SCALARS, Node)):
+                    yield str(argument)
+
+        return checksum(list(spelled(node)) for node in self.trace.graph.nodes)
 
     @cached_property
     def result_stages(self) -> dict[int, int]:
@@ -91,6 +154,10 @@ class Program:
         return self._stages[index]
 
 
+def _arguments(node: Node) -> Iterator[Any]:
+    return leaves([node.args, list(node.kwargs.values())])
+
+
 @dataclass(eq=False)
 class Entry:
     """A trace, and what was compiled from it."""
@@ -107,7 +174,7 @@ class Entry:
             return str(error)
 
 
-def _kind_of(leaf: Any, grad: bool) -> Any:
+def _kind_of(leaf: Any, call: Call) -> object:
     """What a trace fixes of an input. Sizes from 2 up are symbols."""
     if isinstance(leaf, Held):
         return (
@@ -115,58 +182,93 @@ def _kind_of(leaf: Any, grad: bool) -> Any:
             tuple([min(n, 2) for n in leaf.whole_shape]),
             getattr(leaf.placed, "dim", -1),
         )
-    if isinstance(leaf, torch.Tensor):
-        return leaf.dtype, tuple([min(n, 2) for n in leaf.shape]), grad and leaf.requires_grad
-    return None
+    if not isinstance(leaf, torch.Tensor):
+        return type(leaf), type(leaf) is int and leaf < 0
+    strides = leaf.stride() if call.strided else None
+    return leaf.dtype, tuple([min(n, 2) for n in leaf.shape]), call.grad and leaf.requires_grad, strides
 
 
 class Programs:
     def __init__(self, skeleton: nn.Module, plan: Plan, members: Sequence[int], together: bool) -> None:
         self.skeleton, self.plan, self.members, self.together = skeleton, plan, members, together
         self.trainable = {name for name, weight in skeleton.named_parameters() if weight.requires_grad}
+        self.state = ModelState(skeleton)
         self.traced = 0
         self._layouts: Mapping[str, Layout] = {
             name: weight_layout(each) for name, each in plan.weights.items()
         }
-        self._entries: dict[Any, list[Entry]] = {}
+        self._entries: dict[Hashable, list[Entry]] = {}  # by the kind of call, the latest used last
         self._told: set[str] = set()
-        configs = (vars(module).get("config") for module in skeleton.modules())
-        self._configs = [
-            vars(each) for each in {id(c): c for c in configs if hasattr(c, "__dict__")}.values()
-        ]
-        self._settings = [dict(each) for each in self._configs]
 
     def tell(self, message: str) -> None:
         if message not in self._told:
             self._told.add(message)
             warnings.warn(message, FxshardWarning, stacklevel=2)
 
-    def entry(self, call: Call, mode: object) -> tuple[Entry, dict[str, int]]:
-        """A trace that stands for the call, and the call's sizes. `mode` tells training flags apart."""
-        if self._configs != self._settings:  # the user has changed the config
-            self._settings = [dict(each) for each in self._configs]
-            self._entries.clear()
-        inputs = [leaf.value for leaf in call.leaves]
-        kinds = tuple([_kind_of(leaf, call.grad) for leaf in inputs])
-        entries = self._entries.setdefault(
-            (call.template, kinds, call.entry, call.grad, call.autocast, call.loss_only, mode), []
+    def entry(self, call: Call) -> tuple[Entry, dict[str, int]]:
+        """Return a trace that stands for the call in the model's present state, and the call's sizes."""
+        self.state.refresh()
+        numbers = [Leaf(number, "", False) for number in self.state.varying.values()]
+        attributes = {address: len(call.leaves) + i for i, address in enumerate(self.state.varying)}
+        call = replace(call, leaves=[*call.leaves, *numbers], attributes=attributes)
+        entry, sizes = self._matching(call) or self._traced(call)
+        written = [
+            call.leaves[write.key].value for write in entry.traces.writes if write.target is Target.INPUT
+        ]
+        if not all(tensor.is_contiguous() for tensor in written):  # which of its writes reach the caller?
+            call = replace(call, strided=True)
+            entry, sizes = self._matching(call) or self._traced(call)
+        return entry, sizes
+
+    def _kind(self, call: Call) -> Hashable:
+        """Return all that a trace fixes of a call without a guard."""
+        inputs = tuple([_kind_of(leaf.value, call) for leaf in call.leaves])
+        how = call.entry, call.grad, call.autocast, call.loss_only, torch.get_default_dtype()
+        return (
+            call.template,
+            inputs,
+            tuple(call.same_as.items()),
+            tuple(call.attributes),
+            how,
+            self.state.number,
         )
+
+    def _matching(self, call: Call) -> tuple[Entry, dict[str, int]] | None:
+        kind = self._kind(call)
+        if kind not in self._entries:
+            return None
+        entries = self._entries[kind] = self._entries.pop(kind)
+        inputs = [leaf.value for leaf in call.leaves]
         shapes = [x.whole_shape if isinstance(x, Held) else getattr(x, "shape", x) for x in inputs]
         for entry in reversed(entries):
-            if (
-                sizes := match(entry.traces.guards, inputs, shapes, entry.traces.trace.constants)
-            ) is not None:
+            if (sizes := match(entry.traces.guards, inputs, shapes, self.constants(entry))) is not None:
                 return entry, sizes
+        return None
+
+    def _traced(self, call: Call) -> tuple[Entry, dict[str, int]]:
         log.info("Tracing a new kind of call")
         self.traced += 1
-        entries.append(Entry(trace(self.skeleton, call)))
-        if len(entries) > MOST_TRACES:
-            del entries[0]
+        entry = Entry(trace(self.skeleton, call))
+        for address in self.state.ignore_changes_by_tracing()[:1]:
             self.tell(
-                "The model branches on its inputs' sizes or values, so most calls are traced anew, "
-                "which is slow."
+                f"The model changes {dotted(address)} as it runs. The split model does that only when it "
+                "traces a call, and does not follow it."
             )
-        return entries[-1], entries[-1].traces.trace.sizes
+        self._entries.setdefault(self._kind(call), []).append(entry)
+        if sum(map(len, self._entries.values())) > MOST_TRACES:
+            unused, entries = next(iter(self._entries.items()))
+            del entries[0]
+            if not entries:
+                del self._entries[unused]
+            self.tell(
+                "The model branches on its inputs' sizes or values, or on state that keeps changing, so "
+                "most calls are traced anew, which is slow."
+            )
+        return entry, entry.traces.trace.sizes
+
+    def constants(self, entry: Entry) -> Mapping[str, torch.Tensor]:
+        """Return a trace's constants, with the buffers that the model has now."""
+        return ChainMap(self.state.buffers, entry.traces.trace.constants)
 
     def program(self, entry: Entry, divided: bool, states: States) -> Program:
         if (divided, states) not in entry.programs:

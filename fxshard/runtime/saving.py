@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fxshard.core.errors import FxshardError
+from fxshard.core.textfile import as_path
 from fxshard.core.units import parse_bytes
 from fxshard.frontend.exporting import stored_form, write_adapter, write_configs
 from fxshard.frontend.private_loading import has_adapter
@@ -31,7 +32,7 @@ def write_pretrained(
     max_shard_size: int | str = MAX_SHARD_BYTES,
 ) -> None:
     """`tensors` gives each parameter and persistent buffer once, under its first name, in any order."""
-    folder = Path(folder).expanduser()
+    folder = as_path(folder, "folder")
     limit = parse_bytes(str(max_shard_size))
     if not limit:
         raise FxshardError(

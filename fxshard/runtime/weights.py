@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxshard.core.errors import FxshardError
 from fxshard.core.plan import Placement, Plan, Ranges
 from fxshard.core.ranges import common, count, owned, positions
 from fxshard.frontend.source import Source
@@ -25,11 +26,15 @@ class _Run:
     length: int
     owner: nn.Parameter
     offset: int
-    is_view: bool  # the owner is this very memory
+    is_view: bool  # the owner was made as a view of this very memory
 
 
 def _part(x: Tensor, dim: int | None, start: int, length: int) -> Tensor:
     return x if dim is None or x.shape[dim] == length else x.narrow(dim, start, length)
+
+
+def _kind(weight: Tensor) -> tuple[Any, ...]:
+    return weight.shape, weight.dtype, weight.device
 
 
 class _Mirror(torch.autograd.Function):
@@ -81,6 +86,7 @@ class Weights:
                 self._own(
                     name, name, ranges_of(placement, holders[0] % plan.tp), self.local[holders[0]][name]
                 )
+        self._kinds = {label: _kind(piece.parameter) for label, piece in self.pieces.items()}
 
     def _own(self, label: str, name: str, ranges: Ranges, parameter: nn.Parameter) -> Piece:
         placement = self.plan.weights[name]
@@ -119,14 +125,32 @@ class Weights:
                 ]
 
     def refresh(self) -> None:
-        """Always all of them: a fused optimizer changes a weight without changing its version."""
+        """Copy the owners to all mirrors. A fused optimizer changes a weight without changing its version."""
         for (rank, name), runs in self._mirrors.items():
             dim, local = self.plan.weights[name].dim, self.local[rank][name].data
             for run in runs:
-                if not run.is_view:
-                    _part(local, dim, run.start, run.length).copy_(
-                        _part(run.owner.data, dim, run.offset, run.length)
-                    )
+                mirror = _part(local, dim, run.start, run.length)
+                owner = _part(run.owner.data, dim, run.offset, run.length)
+                if not (run.is_view and mirror.data_ptr() == owner.data_ptr()):  # `p.data = x` ends a view
+                    mirror.copy_(owner)
+
+    def check(self) -> None:
+        """Refuse a parameter whose `data` was replaced by a tensor that the graphs can't take."""
+        for label, piece in self.pieces.items():
+            if (now := _kind(piece.parameter)) != self._kinds[label]:
+                raise FxshardError(
+                    f"The data of {label} was replaced by a tensor of another shape, dtype or device: "
+                    f"{now}, not {self._kinds[label]}. Make such changes before compile()."
+                )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy gives each parameter its own memory, so the owners that were views become so again."""
+        vars(self).update(state)
+        self.refresh()
+        for (rank, name), runs in self._mirrors.items():
+            for run in (run for run in runs if run.is_view):
+                dim, local = self.plan.weights[name].dim, self.local[rank][name].data
+                run.owner.data = _part(local, dim, run.start, run.length)
 
     def for_call(self, grad: bool) -> dict[int, dict[str, Tensor]]:
         """Each rank's weights. With `grad`, the mirrors among them lead autograd to their owners."""

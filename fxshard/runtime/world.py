@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,6 +85,8 @@ def _device(name: Any) -> torch.device:
 def join_world(devices: Sequence[Any] | None) -> World:
     if isinstance(devices, str | int | torch.device):
         raise FxshardError(f"devices needs one entry for each rank, such as [{str(devices)!r}] * gpus.")
+    if devices is not None and not (isinstance(devices, Iterable) and (devices := list(devices))):
+        raise FxshardError("devices must list a device for each rank, such as ['cuda:0', 'cuda:1'].")
     running = dist.is_available() and dist.is_initialized()
     launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
     size = dist.get_world_size() if running else launched

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from fxshard.core.graph import info, value
+from fxshard.core.errors import FxshardError
+from fxshard.core.graph import info, results, value
 from fxshard.core.paths import largest_modules
 from fxshard.core.plan import Crossing, Generation, Memory, ModelInfo, Placement, Plan, Rank, Stage
 from fxshard.core.request import Request
@@ -32,6 +33,10 @@ def make_plan(
     def pricer_of(traced: Subject) -> Pricer:
         return Pricer(traced, request.cluster.gpu, request.workload.mode == "generate")
 
+    if not results(subject.trace.graph):
+        raise FxshardError(
+            f"{model.name} computes no tensor from these inputs, so there is nothing to split."
+        )
     pricer = pricer_of(subject)
     outcome = search(pricer, request)
     best, setting = outcome.best, outcome.best.setting

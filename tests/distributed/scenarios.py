@@ -1,7 +1,10 @@
 """What each rank of a job runs: scenarios.py FOLDER NAME... Starting ranks is slow, so a job runs several."""
 
+import copy
+import ctypes
 import gc
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -10,18 +13,22 @@ from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
+from torch import nn
 
 import fxshard
 from benchmarks.memory import measure, proc_counter
 from fxshard.runtime import faults
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model
+from tests.fuzz.trials import in_float64, trial
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split
 from tests.op_cases import CASES, check_case
 from tests.runtime.test_generation import SEARCHES, assert_same_tokens, prompts
 from tests.runtime.test_training import Dropping
+from tests.small_modules import Small, assert_same_calls, compiled, rows
 
 RANK = int(os.environ["RANK"])
 
@@ -146,6 +153,74 @@ def disagreement(folder):
     assert_same_outputs(sharded, model, batch("llama"))
 
 
+def other_values(folder):
+    """Each way for ranks to differ raises on all of them, and leaves the model sound."""
+    model = Small(lambda self, x, scale=1.0: self.mlp(x) * scale * self.gain, gain=1.0)
+    sharded, large = compiled(model, tp=2, dp=2), torch.zeros(2**15, 3, 4)
+    large[-1, 1, 1] = RANK
+    with pytest.raises(fxshard.FxshardError, match="the batch's values"):
+        sharded(large)
+    for step in range(5):  # first as a constant of the graph, and then as a symbol
+        with pytest.raises(fxshard.FxshardError, match="other arguments"):
+            sharded(rows(), step + RANK / 7 + 2)
+    sharded.gain = RANK
+    with pytest.raises(fxshard.FxshardError, match="attributes"):
+        sharded(rows())
+    sharded.gain, sharded.unread = 1.0, RANK
+    with pytest.raises(fxshard.FxshardError, match="state dict's values"):
+        sharded.load_state_dict({key: x + RANK for key, x in model.state_dict().items()})
+    assert_same_calls(model, sharded=sharded)
+    with pytest.raises(fxshard.FxshardError, match="generate"):
+        split(build("llama"), tp=4).generate(**batch("llama"), max_new_tokens=2 + RANK)
+
+
+def other_weights(folder):
+    def built(seed):
+        model = Small(lambda self, x: self.mlp(x) * self.table + self.plain)
+        torch.manual_seed(seed)
+        model.mlp[0].reset_parameters()
+        model.table, model.plain = torch.rand(2, 4)
+        return model
+
+    with pytest.warns(fxshard.FxshardWarning, match="rank 0's values"):
+        sharded = compiled(built(RANK), tp=2, dp=2)
+    assert_same_calls(built(0), sharded=sharded)
+    other = build("llama")
+    other.model.norm.weight.data += RANK
+    other.config.save_pretrained(folder / f"machine-{RANK}")
+    safetensors.torch.save_file(other.state_dict(), folder / f"machine-{RANK}" / "model.safetensors")
+    with pytest.raises(fxshard.FxshardError, match=r"values of model\.norm\.weight"):
+        split(folder / f"machine-{RANK}", tp=4)
+
+
+def as_an_object(folder):
+    model = Small()
+    sharded = compiled(model, tp=2, dp=2)
+    with pytest.raises(fxshard.FxshardError, match="DistributedDataParallel"):
+        nn.parallel.DistributedDataParallel(nn.Sequential(sharded))
+    with pytest.raises(fxshard.FxshardError, match="create_graph"):
+        torch.autograd.grad(sharded(rows()).sum(), list(sharded.parameters()), create_graph=True)
+    with pytest.raises(fxshard.FxshardError, match="pickled"):
+        pickle.dumps(sharded)
+    parent = nn.ModuleDict({"net": sharded})
+    second, slices = copy.deepcopy(sharded), copy.deepcopy(parent.state_dict())
+    for weight in sharded.parameters():
+        weight.data = weight.data * 0
+    assert_same_calls(Small(), sharded=second)
+    parent.load_state_dict(slices)
+    assert_same_calls(model, sharded=sharded)
+    with pytest.raises(fxshard.FxshardError, match="slices of rank"):
+        parent.load_state_dict(from_all(slices)[(RANK + 1) % 4])
+    with pytest.warns(fxshard.FxshardWarning, match="LBFGS's update of one rank's weights differs"):
+        pipeline = compiled(Small(), pp=2, dp=2)
+        pipeline.make_optimizer(torch.optim.LBFGS)
+
+
+def random_modules(folder):
+    with in_float64():
+        assert sum(trial(seed)["matched"] for seed in range(100, 108)) >= 30
+
+
 def loading(folder):
     """The folder holds a checkpoint in several files. Its new head must come out alike on all ranks."""
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
@@ -205,6 +280,14 @@ def raises(folder):
         _failing(lambda: 1 / 0)
     except ZeroDivisionError:
         time.sleep(60)
+
+
+def holds_the_interpreter(folder):
+    faults.SILENCE_S = 2
+    sharded = compiled(Small(), tp=2)
+    if RANK == 0:
+        ctypes.PyDLL(None).sleep(7)
+    assert_same_calls(Small(), sharded=sharded)
 
 
 def freezes(folder):

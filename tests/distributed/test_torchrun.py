@@ -42,6 +42,15 @@ def test_two_nodes_train_generate_save_and_disagree(tmp_path):
             node.terminate()
 
 
+def test_ranks_that_differ_copies_and_random_modules(tmp_path):
+    names = ["other_values", "other_weights", "as_an_object", "random_modules"]
+    assert torchrun(4, SCENARIOS, tmp_path, *names).count("scenario done") == 4 * len(names)
+
+
+def test_a_rank_in_a_long_call_into_c_is_not_taken_for_dead(tmp_path):
+    assert torchrun(2, SCENARIOS, tmp_path, "holds_the_interpreter").count("scenario done") == 2
+
+
 def test_host_memory_when_loading_and_the_forecast(tmp_path):
     model = build("llama", hidden_size=768, intermediate_size=2048, num_hidden_layers=6)
     model.save_pretrained(tmp_path, max_shard_size="40MB")

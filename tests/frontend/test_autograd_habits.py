@@ -213,12 +213,22 @@ def branches_on_the_last_call(self, h):
     return h * 2 if before > 0 else h
 
 
+def counts_beside_a_tensor(self, h):
+    self.latest = h.detach()
+    return counts(self, h)
+
+
+def warms_up_beside_a_tensor(self, h):
+    factor, self.is_warm, self.latest = 1 + getattr(self, "is_warm", False), True, h.detach()
+    return h * factor
+
+
 @pytest.mark.parametrize(
     ("function", "name"),
     [
-        (counts, "middle.calls"),
+        (counts_beside_a_tensor, "middle.calls"),
+        (warms_up_beside_a_tensor, "middle.is_warm"),
         (branches_on_the_last_call, "middle.mean"),
-        (lambda self, h: h + self.plain.add_(1), "middle.plain"),
     ],
 )
 def test_state_that_stays_frozen_is_warned_of(function, name):

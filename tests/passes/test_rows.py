@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 
 import fxshard
-from tests.models import assert_near, split
+from tests.models import assert_near, build, split
+from tests.small_modules import Small, assert_same_calls, compiled, rows, without_warnings
 
 WEIGHTS = torch.tensor([1.0, 3.0, 0.5])
 LOSSES = {
@@ -68,3 +70,83 @@ def test_losses_that_couple_rows(name):
     assert "coupled-rows" in {finding.kind for finding in plan.findings}
     with pytest.raises(fxshard.FxshardError, match="dp=1"):
         fxshard.plan(Head(COUPLED[name]), gpus=2, dp=2, mode="train", example_inputs=example())
+
+
+def flagged(self, x):
+    y = self.mlp(x)
+    return torch.where(y.isnan().any(), 0, y).nan_to_num()
+
+
+EXACT = {
+    "unreduced": lambda self, x: F.cross_entropy(self.mlp(x).mT, x.argmax(-1), reduction="none"),
+    "count of unreduced": lambda self, x: (each := EXACT["unreduced"](self, x)).sum() / each.numel(),
+    "batchmean": lambda self, x: F.kl_div(self.mlp(x), x, reduction="batchmean", log_target=True),
+    "broadcast": lambda self, x: F.kl_div(self.mlp(x)[:, :1], x.softmax(-1), reduction="mean"),
+    "integer sums": lambda self, x: (self.mlp(x) > 0).sum() - (self.mlp(x) > 0.3).sum((0, 1)),
+    "one minus a mean": lambda self, x: 1 - self.mlp(x).mean(),
+}
+WHOLE = {
+    "a number divided by a mean": lambda self, x: torch.div(1.0, self.mlp(x).square().mean()),
+    "an integer sum and a number": lambda self, x: (self.mlp(x) > 0).sum() + 1,
+    "a truncated sum": lambda self, x: self.mlp(x).detach().sum((0, 1)).sum(dtype=torch.long),
+    "flags that are summed": lambda self, x: (self.mlp(x) > 0).sum(0, dtype=torch.bool),
+    "a returned flag": lambda self, x: self.mlp(x).isnan().any(),
+    "a flag in use": flagged,
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_reductions_that_are_exact(name):
+    with without_warnings():
+        sharded = assert_same_calls(Small(EXACT[name]), rows(), rows(9, 2), dp=2, microbatches=2)
+    assert sharded.plan.microbatches == 2
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_reductions_that_leave_the_batch_whole(name):
+    spoiled = rows()
+    spoiled[-1, 0, 0] = torch.nan if "flag" in name else 1
+    model = Small(WHOLE[name])
+    sharded = compiled(model, gpus=1, microbatches=2)
+    assert "coupled-rows" in {finding.kind for finding in sharded.plan.findings}
+    assert_close(sharded(spoiled), model(spoiled))
+
+
+def test_a_guard_against_overflow_divides_the_batch_and_is_checked():
+    model = Small(flagged).half()
+    sharded, x = compiled(model, rows().half(), gpus=1, microbatches=2), rows().half()
+    assert sharded.plan.microbatches == 2
+    assert_close(sharded(x), model(x))
+    x[-1] = torch.nan
+    with pytest.raises(fxshard.FxshardError, match="not finite"):
+        sharded(x)
+
+
+DRAWS = {
+    "bernoulli": lambda x: torch.bernoulli(torch.full(x.shape, 0.5)),
+    "dropout": lambda x: F.dropout(x),
+    "in place": lambda x: torch.empty_like(x).uniform_(),
+    "with its mask": lambda x: torch.native_dropout(x, 0.5, True)[0],
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_random_tensor_is_one_draw_across_its_uses(name):
+    model = Small(lambda self, x: (noise := DRAWS[name](x), self.mlp(noise) * noise))
+    noise, y = compiled(model, tp=2, pp=2, dp=2, microbatches=2)(rows())
+    assert_close(y, model.mlp(noise) * noise)
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = build("mixtral").model
+
+    def forward(self, input_ids):
+        first = self.model(input_ids, output_hidden_states=True).hidden_states
+        return first[1].mean(0).square().sum() + first[-1].mean()
+
+
+def test_only_the_balancing_loss_is_estimated_in_a_mixture_of_experts():
+    model, ids = Centred(), torch.randint(50, (4, 5))
+    assert_near(compiled(model, ids, gpus=1, microbatches=2).train_step(ids), model(ids))

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -17,7 +18,7 @@ from torch import nn
 from fxshard import FxshardError
 from fxshard.runtime.checkpoint import Piece, load_checkpoint, save_checkpoint
 
-SAMPLE = Path(__file__).parents[1] / "data" / "checkpoint-format-1"
+SAMPLES = Path(__file__).parents[1] / "data"
 SHAPES = {"table": (6, 4), "bias": (5,), "scale": ()}
 WHOLE = [(name, None, ()) for name in SHAPES]
 ROWS = [
@@ -100,8 +101,38 @@ def test_adafactor_needs_whole_weights(tmp_path):
             action(tmp_path)
 
 
-def test_format_1_stays_readable():
-    assert_resumes(SAMPLE, COLUMNS)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_stays_readable(version):
+    assert_resumes(SAMPLES / f"checkpoint-format-{version}", COLUMNS)
+
+
+def assert_refused_unchanged(folder):
+    run, untouched = Run(COLUMNS, steps=5), Run(COLUMNS, steps=5)
+    random_state = torch.get_rng_state()
+    with pytest.raises(FxshardError):
+        run.load(folder)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    for each in (run, untouched):
+        each.step()
+    torch.testing.assert_close(*([piece.parameter for piece in each.pieces] for each in (run, untouched)))
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "training.pt", "../checkpoint.json"])
+def test_a_flipped_bit_is_noticed(tmp_path, name):
+    Run(ROWS, steps=2).save(tmp_path)
+    file = tmp_path / "state-1" / name
+    saved = file.read_bytes()
+    for position in range(5, len(saved) - 1, len(saved) // 7):
+        file.write_bytes(saved[:position] + bytes([saved[position] ^ 2]) + saved[position + 1 :])
+        assert_refused_unchanged(tmp_path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_refused_load_changes_nothing(tmp_path, version):
+    shutil.copytree(SAMPLES / f"checkpoint-format-{version}", tmp_path, dirs_exist_ok=True)
+    (file,) = tmp_path.rglob("*.distcp")
+    file.write_bytes(file.read_bytes()[:-200])
+    assert_refused_unchanged(tmp_path)
 
 
 def test_refusals(tmp_path):
@@ -117,7 +148,7 @@ def test_refusals(tmp_path):
     next(tmp_path.rglob("*.distcp")).write_bytes(b"")
     with pytest.raises(FxshardError, match="damaged"):
         Run(WHOLE).load(tmp_path)
-    (tmp_path / "checkpoint.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "checkpoint.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(FxshardError, match="Upgrade"):
         Run(WHOLE).load(tmp_path)
 

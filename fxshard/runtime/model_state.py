@@ -1,0 +1,104 @@
+"""Follows the Python state of the model that is traced, as its user and its own calls change it."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxshard.frontend.python_state import Address, Snapshot, describe_scalar
+from fxshard.frontend.recorder import takes_symbol
+from fxshard.frontend.structure import Varying
+
+# A number that has had this many values is taken to go on changing. With two it may be a switch.
+VALUES_UNTIL_VARYING = 3
+MOST_STATES = 64  # that are told apart; an older one gets a new number, and so new traces
+
+
+class NumberHistory:
+    """Tells the numbers that change from call to call, which become symbols, from those that stay."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, set[object]] = {}
+
+    def varies(self, place: Hashable, number: Any) -> bool:
+        """Note the value that a number has now, and return whether it is to be a symbol."""
+        if type(number) not in (int, float):
+            return False
+        seen = self._seen.setdefault(place, set())
+        if len(seen) < VALUES_UNTIL_VARYING:
+            seen.add(describe_scalar(number))
+        return len(seen) == VALUES_UNTIL_VARYING and takes_symbol(number)
+
+    def marked(self, argument: Any, place: Address = ()) -> Any:
+        """Return a call's arguments with each number that varies marked as such."""
+        if type(argument) is dict:
+            return {key: self.marked(item, (*place, key)) for key, item in argument.items()}
+        if type(argument) in (list, tuple):
+            return type(argument)([self.marked(item, (*place, i)) for i, item in enumerate(argument)])
+        return Varying(argument) if self.varies(place, argument) else argument
+
+
+class ModelState:
+    """After `refresh`, `number` is the same only for states in which the model gives the same trace."""
+
+    number: int
+    varying: dict[Address, int | float]  # the attributes that traces take as symbols
+    buffers: dict[str, Tensor]
+
+    def __init__(self, skeleton: nn.Module) -> None:
+        self.skeleton = skeleton
+        self._history = NumberHistory()
+        self._numbers: OrderedDict[Hashable, int] = OrderedDict()
+        self._counter = itertools.count()
+        self._ignored: set[Address] = set()
+        self._unkept: set[tuple[int, Hashable]] = set()  # the id of a module, and an attribute of it
+        self._describe()
+
+    def refresh(self) -> None:
+        if not self._snapshot.is_current():
+            self._describe()
+
+    def ignore_changes_by_tracing(self) -> list[Address]:
+        """Stop following what the model's code has just changed outside the model, and return that.
+
+        A trace runs on a copy of the model, which shares closures and globals with it. A list there that
+        grows with each trace would otherwise outdate every trace as it is made.
+        """
+        if self._snapshot.is_current():
+            return []
+        changed = self._snapshot.changes_to(Snapshot(self.skeleton, ignored=self._ignored))
+        self._ignored.update(changed)
+        self._describe()
+        return changed
+
+    def assign(self, values: Mapping[Address, Any]) -> None:
+        """Set the attributes that a call sets."""
+        for address, value in values.items():
+            self._snapshot.assign(address, value)
+
+    def drop(self, addresses: Iterable[Address]) -> None:
+        """Note the attributes in which a call of the original would have stored tensors."""
+        self._unkept |= {(id(self._snapshot.items.get(at[:-1])), at[-1]) for at in addresses}
+
+    def is_dropped(self, module: nn.Module, name: str) -> bool:
+        return (id(module), name) in self._unkept
+
+    def restore(self, module: nn.Module, name: str) -> None:
+        self._unkept.discard((id(module), name))
+
+    def _describe(self) -> None:
+        snapshot = self._snapshot = Snapshot(self.skeleton, ignored=self._ignored)
+        self.varying = {
+            address: item
+            for address, item in snapshot.items.items()
+            if address[:-1] in snapshot.holders and self._history.varies(address, item)
+        }
+        self.buffers = dict(self.skeleton.named_buffers())
+        key = frozenset((snapshot.descriptions | dict.fromkeys(self.varying, Varying)).items())
+        self.number = self._numbers[key] = (
+            self._numbers.pop(key) if key in self._numbers else next(self._counter)
+        )
+        if len(self._numbers) > MOST_STATES:
+            self._numbers.popitem(last=False)

@@ -1,0 +1,185 @@
+"""Compares random modules with their split models: python -m tests.fuzz.trials FIRST_SEED COUNT
+
+Each is split under a random layout, at times with its weights cut where no search would cut them, and is
+called with other shapes than the example's. It also runs under torchrun.
+"""
+
+import copy
+import os
+import random
+import sys
+import traceback
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+import fxshard
+from fxshard.core.ranges import merged
+from tests.fuzz.programs import WIDTH, build, make_batch, random_program
+
+PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
+LENGTHS = [0, 1, 1, 2, 2, 2, 3, 3, 4, 5, WIDTH, WIDTH, 7, 9]
+CALLS = 6
+TOLERANCE = 1e-8  # of a tensor's largest value, in float64
+
+
+@contextmanager
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def random_plan(rng, model, example):
+    """Replicas and stages give way to tensor parallelism where the module can't have them."""
+    layouts = [(tp, pp, dp) for tp in (1, 2, 3, 4) for pp in (1, 2, 3) for dp in (1, 2, 3)]
+    tp, pp, dp = rng.choice([each for each in layouts if PROCESSES in (1, each[0] * each[1] * each[2])])
+    options = {"mode": "train", "batch": 9, "microbatches": rng.randint(1, 3), "example_inputs": example}
+    options["recompute"] = rng.choice(["none", "full"])
+    for layout in ({"tp": tp, "pp": pp, "dp": dp}, {"tp": tp * dp, "pp": pp, "dp": 1}):
+        try:
+            plan = fxshard.plan(model, **layout, **options)
+            break
+        except fxshard.FxshardError:
+            pass
+    else:
+        plan = fxshard.plan(
+            model, tp=tp * pp * dp, pp=1, dp=1, **options | {"batch": None, "microbatches": 1}
+        )
+    if plan.tp == 1 or rng.random() < 0.5:
+        return plan
+    return replace(
+        plan, weights={name: cut_anyhow(rng, each, plan.tp) for name, each in plan.weights.items()}
+    )
+
+
+def cut_anyhow(rng, placement, ranks):
+    """The ranges may be uneven, empty or overlapping."""
+    dim = rng.randrange(len(placement.shape))
+    size = placement.shape[dim]
+    edges = [0, *sorted(rng.randint(0, size) for _ in range(ranks - 1)), size]
+    ranges = [merged([(start, min(stop + rng.choice([0, 0, 1]), size))]) for start, stop in pairwise(edges)]
+    return replace(placement, dim=dim, ranges=tuple(ranges))
+
+
+def run(model, how, batch):
+    """Return all that a call gives and changes, by name."""
+    batch = copy.deepcopy(batch)
+    model.train(how != "eval").zero_grad()
+    is_split = isinstance(model, fxshard.ShardedModel)
+    if how == "step" and is_split:
+        result = {"loss": model.train_step(**batch)}
+    else:
+        with torch.set_grad_enabled(how != "eval"):
+            result = model(**batch)
+        if how == "step":
+            result.pop("tensors")
+            result["loss"].backward()
+        elif how == "backward":
+            (result["loss"] + result["tensors"][0].cos().sum()).backward()
+        elif how == "twice":
+            weights = [weight for weight in model.parameters() if weight.requires_grad]
+            slopes = torch.autograd.grad(result["loss"], weights, create_graph=True, allow_unused=True)
+            sum(slope.square().sum() for slope in slopes if slope is not None).backward()
+    seen = {"loss": result["loss"], "x after the call": batch["x"], "y after the call": batch["y"]}
+    seen |= {f"tensor {i}": x for i, x in enumerate(result.get("tensors", ()))}
+    seen |= {name: torch.tensor(getattr(model, name)) for name in ("calls", "is_warm")}
+    seen |= model.full_state_dict() if is_split else model.state_dict()
+    gradients = model.full_gradients() if is_split else {name: w.grad for name, w in model.named_parameters()}
+    seen |= {f"gradient of {name}": grad for name, grad in gradients.items()}
+    return {name: None if x is None else x.detach().clone() for name, x in seen.items()}
+
+
+def assert_same(got, want):
+    is_finite = all(x is None or x.isfinite().all() for x in want.values())
+    for name, x in want.items():
+        if name.startswith("gradient") and not is_finite:  # which of them an infinity reaches is chance
+            continue
+        expected = torch.zeros_like(got[name]) if x is None else x
+        scale = max(expected.double().nan_to_num(0, 0, 0).abs().max().item(), 1) if expected.numel() else 1
+        message = f"{name}: {{}}".format
+        torch.testing.assert_close(
+            got[name], expected, rtol=0, atol=TOLERANCE * scale, equal_nan=True, msg=message
+        )
+    return is_finite
+
+
+def assert_no_stray_gradients(split, plain):
+    """Weight decay tells a gradient of zeros from none."""
+    unused = {name for name, weight in plain.named_parameters() if weight.grad is None}
+    for label, weight in split.named_parameters():
+        assert weight.grad is None or label.partition(".rank")[0] not in unused, f"{label} has a gradient"
+
+
+def trial(seed):
+    """Return how many calls matched, were refused, or were invalid for the plain module too."""
+    rng, counts = random.Random(seed), Counter()
+    source = random_program(seed)
+    plain = build(source)
+    example = make_batch(rng, *rng.choice([(3, 7), (5, 4)]))
+    where = "compiling"
+    try:
+        split = fxshard.compile(plain, random_plan(rng, plain, example), example_inputs=example)
+        hows = (
+            ["eval", "step"]
+            + ["backward"] * (PROCESSES == 1 or split.plan.pp == 1)
+            + ["twice"] * (PROCESSES == 1)
+        )
+        hows = rng.sample(hows, 2)  # so that later calls meet the graphs of earlier ones
+        for _ in range(CALLS):
+            how, size = rng.choice(hows), (rng.choice(LENGTHS), rng.choice(LENGTHS))
+            batch, where = make_batch(rng, *size), f"{how} on {size} under {split.plan}"
+            plain.gain = split.gain = rng.choice([plain.gain, rng.random()])
+            before = copy.deepcopy(plain)
+            try:
+                want = run(plain, how, batch)
+            except (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError):
+                counts["invalid"], plain = counts["invalid"] + 1, before
+                continue
+            try:
+                got = run(split, how, batch)
+            except fxshard.FxshardError as error:
+                counts["refused", 0 in size, str(error)], plain = 1, before
+                continue
+            counts["matched"] += 1
+            if not assert_same(got, want):
+                break
+            if how != "twice":
+                assert_no_stray_gradients(split, plain)
+            for model in (plain, split):  # so that a stale copy of a weight shows
+                torch.optim.SGD(model.parameters(), lr=1e-4).step()
+    except fxshard.FxshardError as error:
+        counts["refused", False, str(error)] = 1
+    except Exception as error:
+        error.add_note(f"Seed {seed}, {where}:\n{source}")
+        raise
+    return counts
+
+
+def main(first, count):
+    totals = Counter()
+    for seed in range(first, first + count):
+        try:
+            counts = trial(seed)
+        except Exception:
+            totals["FAILED programs"] += 1
+            print(traceback.format_exc(limit=-4), flush=True)
+            continue
+        for outcome, number in counts.items():
+            if isinstance(outcome, tuple):
+                print(f"Seed {seed} refused{' an empty batch' * outcome[1]}: {outcome[2]}", flush=True)
+            totals[f"{outcome[0] if isinstance(outcome, tuple) else outcome} calls"] += number
+    print(f"{count} programs: {dict(totals)}")
+    return bool(totals["FAILED programs"])
+
+
+if __name__ == "__main__":
+    with in_float64():
+        sys.exit(main(*map(int, sys.argv[1:])))
