@@ -59,7 +59,9 @@ def _result(recorder: Recorder, op: Any, a: Arguments) -> Any:
 
 
 def reshape(x: Traced, size: Sequence[Any], always: bool = False) -> Traced:
-    return x if symbolic(size) == symbolic(x.shape) else view(x, aten.reshape.default, (list(size),), always)
+    if symbolic(size) == symbolic(x.shape):
+        return x
+    return view(x, aten.reshape.default, (list(size),), always or x.recorder.can_view(x.spec, size))
 
 
 def expand(x: Traced, size: Sequence[Any]) -> Traced:
@@ -163,10 +165,22 @@ def _other_view(recorder: Recorder, op: Any, a: Arguments) -> Any:
     return view(x, op, tuple(rest))
 
 
+@rewrites("conj _conj")
+def _conjugate(recorder: Recorder, op: Any, a: Arguments) -> Any:
+    """torch only flags a conjugate, and some ops refuse that flag. The graph computes it at once."""
+    x = a["self"]
+    return view(x, aten.conj_physical.default, ()) if x.dtype.is_complex else x
+
+
+@rewrites("mH adjoint matrix_H")
+def _adjoint(recorder: Recorder, op: Any, a: Arguments) -> Any:
+    return _conjugate(recorder, op, {"self": _permute(recorder, op, a)})
+
+
 @rewrites("real imag")
 def _complex_part(recorder: Recorder, op: Any, a: Arguments) -> Any:
     x = a["self"]
-    if not x.dtype.is_complex or x.spec.fake.is_conj():
+    if not x.dtype.is_complex:
         return NotImplemented
     pairs = view(x, aten.view_as_real.default, ())
     return view(pairs, aten.select.int, (x.dim(), int(op is aten.imag.default)))
@@ -250,8 +264,7 @@ def _to(recorder: Recorder, op: Any, a: Arguments) -> Any:
 
 @rewrites("alias resolve_conj resolve_neg")
 def _same(recorder: Recorder, op: Any, a: Arguments) -> Any:
-    fake = a["self"].spec.fake
-    return NotImplemented if fake.is_conj() or fake.is_neg() else a["self"]
+    return a["self"]
 
 
 @rewrites("clone lift_fresh lift_fresh_copy")

@@ -28,7 +28,7 @@ from fxshard.core.graph import (
     starts_autograd,
     substitute,
 )
-from fxshard.core.sizes import evaluate, plain
+from fxshard.core.sizes import concrete, evaluate, plain
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 CPU = torch.device("cpu")
@@ -95,6 +95,7 @@ class Recorder:
         self.trainable: set[str] | None = None  # the weights' names; None if the call needs no gradients
         self._specs: dict[Any, Spec] = {}
         self._inferred: dict[Any, Any] = {}
+        self._viewable: dict[Any, bool] = {}
         self._made: dict[Any, Node] = {}
 
     def symbol(self, example: int | float) -> Any:
@@ -144,6 +145,18 @@ class Recorder:
         """Return the spec of a tensor with exactly the example's sizes and strides."""
         with private.untraced(), self.fake_mode:
             return self.spec(torch.empty_strided(example.shape, example.stride(), dtype=example.dtype))
+
+    def can_view(self, spec: Spec, size: Sequence[Any]) -> bool:
+        """Return whether a reshape is a view for the example. On symbolic sizes torch may not see that."""
+        key = spec, tuple(symbolic(size))
+        if key not in self._viewable:
+            old, strides, new = (
+                concrete(symbolic(each), self.sizes) for each in (spec.size, spec.stride, size)
+            )
+            with private.untraced():
+                example = torch.empty_strided(old, strides, device="meta")
+                self._viewable[key] = private.share_storage(example, example.reshape(new))
+        return self._viewable[key]
 
     def laid_out(self, node: Node, spec: Spec) -> Node:
         """Return a node's value with the strides that it has in a real run.

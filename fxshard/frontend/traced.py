@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fxshard.core import private
 from fxshard.core.errors import FxshardError
-from fxshard.core.graph import aten, info
+from fxshard.core.graph import aten, info, op_name
 from fxshard.frontend.recorder import CPU, NeedsValues, Recorder, Spec
 
 
@@ -182,6 +182,7 @@ _SCATTERS = {
 _INVERSES = {
     aten.view_as_complex.default: aten.view_as_real.default,
     aten.view_as_real.default: aten.view_as_complex.default,
+    aten.conj_physical.default: aten.conj_physical.default,
 }
 
 
@@ -202,9 +203,8 @@ def _parent_after_write(tensor: Traced, node: Node) -> Node:
         if parent.recorder.learns(read(parent)):
             raise NeedsValues("it writes through .data or detach() to a tensor that has a gradient")
         return node if info(node).free else call(op, (node,), {})
-    fake = tensor.spec.fake
-    only_selects = tensor.dtype == parent.dtype and not fake.is_conj() and not fake.is_neg()
-    if not only_selects or op in (aten.expand.default, aten.unfold.default):  # whose elements overlap
+    overlaps = op in (aten.expand.default, aten.unfold.default)
+    if overlaps or tensor.dtype != parent.dtype or op_name(op) == "_neg_view":
         raise NeedsValues(f"it writes through a view made by {op}")
     # Any other view picks some of its parent's elements. The same view of their positions tells which.
     positions = call(aten.arange.default, (parent.numel(),), {"device": CPU})
