@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 
 import fxshard
-from fxshard.frontend.examples import example_inputs
+from fxshard.frontend.example_inputs import example_inputs
 
 
 @dataclass(frozen=True)

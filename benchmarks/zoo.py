@@ -25,10 +25,10 @@ from transformers.models.auto import modeling_auto
 import fxshard
 import fxshard.api
 import fxshard.runtime.model
-from fxshard.frontend.examples import example_inputs
-from fxshard.frontend.loading import open_model
-from fxshard.frontend.reference import without_randomness
-from fxshard.frontend.tasks import TASKS
+from fxshard.frontend.example_inputs import example_inputs
+from fxshard.frontend.load.open_model import open_model
+from fxshard.frontend.load.reference_model import without_randomness
+from fxshard.frontend.load.tasks import TASKS
 from fxshard.verify import compare
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"

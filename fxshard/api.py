@@ -13,12 +13,12 @@ from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
 from fxshard.core.request import Request
 from fxshard.core.units import format_bytes
-from fxshard.frontend.examples import length_limit
-from fxshard.frontend.loading import describe, open_model
-from fxshard.frontend.source import Source
-from fxshard.frontend.subject import Subject, resolve, subject_of
+from fxshard.frontend.example_inputs import length_limit
+from fxshard.frontend.load.open_model import describe, open_model
+from fxshard.frontend.load.source import Source
+from fxshard.frontend.workload import TracedWorkload, resolve, trace_workload
 from fxshard.options import check_options, parse_options
-from fxshard.search.planning import make_plan
+from fxshard.search.planner import make_plan
 
 if TYPE_CHECKING:
     from fxshard.runtime.model import ShardedModel
@@ -66,11 +66,11 @@ def open_source(model: Any, request: Request, weights: bool, seed: int = 0) -> S
 
 
 def plan_for(model: Any, source: Source, request: Request, example_inputs: Any) -> Plan:
-    def retrace(changed: Request) -> Subject:
-        return subject_of(open_source(model, changed, weights=False), changed, example_inputs)[0]
+    def retrace(changed: Request) -> TracedWorkload:
+        return trace_workload(open_source(model, changed, weights=False), changed, example_inputs)[0]
 
     with _collector_paused():
-        subject, request = subject_of(source, resolve(source, request, example_inputs), example_inputs)
+        subject, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
         limit = length_limit(source) if source.task == "causal-lm" else None
         found = make_plan(describe(source), subject, request, retrace, limit)
     if found.fits:
@@ -101,7 +101,7 @@ def request_of(saved: Plan, options: dict[str, Any]) -> Request:
 
 
 def checked(saved: Plan, source: Source) -> Plan:
-    shapes = {name: tuple(weight.shape) for name, weight in source.skeleton.named_parameters()}
+    shapes = {name: tuple(weight.shape) for name, weight in source.meta_model.named_parameters()}
     placed = {name: placement.shape for name, placement in saved.weights.items()}
     if describe(source).fingerprint != saved.model.fingerprint or shapes != placed:
         raise FxshardError(

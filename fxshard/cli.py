@@ -20,7 +20,7 @@ from fxshard.core import plan_format
 from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
 from fxshard.core.textfile import as_path, read_text, write_text
-from fxshard.cost_model.hardware import gpu_names
+from fxshard.cost_model.hardware.profiles import gpu_names
 from fxshard.options import check_options
 from fxshard.visualize import summary
 from fxshard.visualize.names import counted, printable
@@ -205,7 +205,7 @@ def _calibrate(
 ) -> None:
     """Measure this machine's speeds and write a profile to pass as --gpu."""
     with progress():
-        from fxshard.cost_model.calibrate import calibrate
+        from fxshard.cost_model.hardware.calibrate import calibrate
 
         gpu = calibrate(output, seconds)
     print(read_text(output, "gpu profile"))

@@ -16,7 +16,7 @@ from fxshard.core.cluster import Cluster
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Pins, Request, Workload
 from fxshard.core.units import format_bytes, parse_bytes
-from fxshard.cost_model import hardware
+from fxshard.cost_model.hardware import profiles
 
 Options = dict[str, Any]
 
@@ -43,12 +43,12 @@ def parse_options(**options: Any) -> Request:
     """None means not given. Imports torch only to detect GPUs, when `gpu` or `gpus` is left open."""
     given = check_options(**options)
     gpus = given.get("gpus") or _world_size()
-    devices = () if gpus and "gpu" in given else hardware.detect_devices()
+    devices = () if gpus and "gpu" in given else profiles.detect_devices()
     gpus = gpus or len(devices) or _implied_gpus(given)
     _check_layout(given, gpus)
     devices = () if "gpu" in given else devices[:gpus]
     assumed = [name for name in ("gpu", "batch", "seq", "dtype", "task") if name not in given]
-    if devices and all(map(hardware.has_profile, devices)):
+    if devices and all(map(profiles.has_profile, devices)):
         assumed.remove("gpu")
     return Request(
         cluster=_cluster(given, gpus, devices),
@@ -77,8 +77,8 @@ def _fields_of(cls: type, given: Options) -> Options:
     return {field.name: given[field.name] for field in fields(cls) if field.name in given}
 
 
-def _cluster(given: Options, gpus: int, devices: tuple[hardware.Device, ...]) -> Cluster:
-    gpu = hardware.find_gpu(given["gpu"]) if "gpu" in given else hardware.profile_of(devices)
+def _cluster(given: Options, gpus: int, devices: tuple[profiles.Device, ...]) -> Cluster:
+    gpu = profiles.find_gpu(given["gpu"]) if "gpu" in given else profiles.profile_of(devices)
     limits = given.get("memory") or tuple(device.memory_bytes for device in devices) or (gpu.memory_bytes,)
     if len(limits) != gpus:  # one for all, or this machine stands for others that it cannot see
         limits = (min(limits),) * gpus
@@ -154,9 +154,9 @@ def _word(name: str, value: object) -> str | None:
 def _gpu(name: str, value: object) -> str | os.PathLike[str]:
     if not isinstance(value, str | os.PathLike) or str(value).strip() in map(str, range(1025)):
         raise FxshardError(
-            f"{name} names a profile, such as {hardware.DEFAULT_GPU}, not {value!r}. The count is gpus."
+            f"{name} names a profile, such as {profiles.DEFAULT_GPU}, not {value!r}. The count is gpus."
         )
-    hardware.find_gpu(value)
+    profiles.find_gpu(value)
     return value
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from fxshard import api
 from fxshard.core.errors import FxshardError
 from fxshard.core.plan import Plan
-from fxshard.core.private import tree_map_only
-from fxshard.frontend.examples import example_inputs as inputs_for
-from fxshard.frontend.reference import reference_model, without_randomness
-from fxshard.frontend.structure import Leaf, flatten
-from fxshard.frontend.subject import Example, as_example
+from fxshard.core.torch_private import tree_map_only
+from fxshard.frontend.example_inputs import example_inputs as inputs_for
+from fxshard.frontend.load.reference_model import reference_model, without_randomness
+from fxshard.frontend.trace.pytree import Leaf, flatten
+from fxshard.frontend.workload import Example, as_example
 from fxshard.runtime.model import ShardedModel
 
 log = logging.getLogger("fxshard")
@@ -61,7 +61,7 @@ def verify(model: Any, plan: Plan | None = None, *, example_inputs: Any = None, 
     reference = reference_model(
         model, sharded.source, sharded.full_state_dict, options.get("trust_remote_code", False)
     )
-    without_randomness(sharded.source.skeleton)
+    without_randomness(sharded.source.meta_model)
     log.info("Comparing")
     return Verdict(sharded.plan, tuple(compare(sharded, reference, example_inputs)))
 

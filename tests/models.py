@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import fxshard
-from fxshard.frontend.reference import without_randomness
-from fxshard.frontend.tasks import TASKS
+from fxshard.frontend.load.reference_model import without_randomness
+from fxshard.frontend.load.tasks import TASKS
 
 VOCAB = 101
 _IDS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

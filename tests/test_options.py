@@ -3,8 +3,8 @@ import torch
 
 from fxshard import FxshardError, FxshardWarning
 from fxshard.core.request import Pins, Workload
-from fxshard.cost_model import hardware
-from fxshard.cost_model.hardware import Device
+from fxshard.cost_model.hardware import profiles
+from fxshard.cost_model.hardware.profiles import Device
 from fxshard.options import check_options, parse_options
 from fxshard.runtime.world import node_size
 
@@ -15,7 +15,7 @@ GIB = 2**30
 def devices(monkeypatch):
     present = []
     monkeypatch.delenv("WORLD_SIZE", raising=False)
-    monkeypatch.setattr(hardware, "detect_devices", lambda: tuple(present))
+    monkeypatch.setattr(profiles, "detect_devices", lambda: tuple(present))
     return present
 
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fxshard
-from fxshard.core.private import FakeTensorMode
 from fxshard.core.ranges import merged
-from fxshard.frontend.loading import open_model
+from fxshard.core.torch_private import FakeTensorMode
+from fxshard.frontend.load.open_model import open_model
 from fxshard.runtime.model import sharded_model
 from fxshard.runtime.world import World
 from tests.models import (

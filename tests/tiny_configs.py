@@ -4,8 +4,8 @@ import torch
 import transformers
 from torch import nn
 
-from fxshard.frontend.loading import open_model
-from fxshard.frontend.tasks import TASKS
+from fxshard.frontend.load.open_model import open_model
+from fxshard.frontend.load.tasks import TASKS
 
 _ENCODER = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 24}
 _TEXT = _ENCODER | {"vocab_size": 50, "max_position_embeddings": 20}

@@ -51,7 +51,7 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
     return _AllReduce.apply(x, group) if x.requires_grad else _summed(x, group)
 
 
-def enter(x: Tensor, group: Group) -> Tensor:
+def copy_to_tensor_group(x: Tensor, group: Group) -> Tensor:
     """A whole tensor as an operand of split ops: its gradient is summed over the ranks."""
     return _Enter.apply(x, group) if x.requires_grad and group is not None else x
 
@@ -66,7 +66,7 @@ class _Blocked(torch.autograd.Function):
         return torch.zeros_like(grad)
 
 
-def leave(x: Tensor, rank: int, group: Group) -> Tensor:
+def keep_first_gradient(x: Tensor, rank: int, group: Group) -> Tensor:
     """Every rank's copy of a tensor to the whole: the first rank alone passes the gradient on."""
     return x if rank == 0 or group is None else _Blocked.apply(x)
 
@@ -81,7 +81,7 @@ class _Zeroed(torch.autograd.Function):
         return grad
 
 
-def once(x: Tensor, rank: int, group: Group) -> Tensor:
+def replicate_to_partial(x: Tensor, rank: int, group: Group) -> Tensor:
     """A whole tensor, such as a bias, as partial sums: the first rank alone adds it."""
     if rank == 0:
         return x
@@ -145,3 +145,6 @@ def join(xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ran
 
 # The collectives that send in the forward pass, and what each does given all ranks' tensors at once.
 TOGETHER: dict[Any, Callable[..., Tensor]] = {all_reduce: total, all_gather: join}
+
+# Emitted code of release 0.1 calls these names.
+enter, leave, once = copy_to_tensor_group, keep_first_gradient, replicate_to_partial

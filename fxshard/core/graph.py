@@ -8,6 +8,7 @@ entries are read anew before each use, which is what ties a place in the graph t
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cache
 from typing import Any
 
@@ -15,8 +16,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fxshard.core import ops
-from fxshard.core.private import OpOverload, schema
 from fxshard.core.sizes import Size, Sizes, concrete, product
+from fxshard.core.torch_private import OpOverload, schema
 
 aten = torch.ops.aten
 BATCH = "batch"  # the rows that a graph works on
@@ -43,21 +44,37 @@ class Value:
         return product(concrete(self.shape, sizes)) * self.dtype.itemsize
 
 
+class Stored(StrEnum):
+    """What a `get_attr` node reads."""
+
+    WEIGHT = "weight"
+    CACHE = "state"
+    CONSTANT = "constant"  # buffers too
+
+
+class ResultRole(StrEnum):
+    LOSS = "loss"
+    OUTPUT = "output"
+    CACHE = "state"  # it stays on the ranks
+    EFFECT = "effect"  # the new value of a tensor that the call writes
+
+
 @dataclass(frozen=True)
 class Info:
     """What is known of a node, under `node.meta["info"]`."""
 
     value: Value | None  # None for an op with several results, which `getitem` nodes take apart
     module: str
-    free: bool = False  # follows from the inputs and constants alone, so any rank can compute it
+    parameter_free: bool = False  # follows from the inputs and constants alone, so any rank can compute it
     alias: bool = False  # shares its first operand's memory
-    role: str = ""  # weight, state or constant, for `get_attr`
+    stored: Stored | None = None  # for `get_attr`
+    leaf: int | None = None  # for a placeholder: its position among the call's tensors and numbers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trace:
     graph: Graph  # returns a flat tuple of tensors
-    roles: tuple[str, ...]  # of the results: loss, output, state, or effect for what the call writes
+    roles: tuple[ResultRole, ...]
     sizes: dict[str, int]  # the example's value of each symbol
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # buffers too
     # Symbols that depend on the inputs' values: a node's length in a dimension, or with None its item.
@@ -77,6 +94,12 @@ def info(node: Node) -> Info:
     return node.meta["info"]
 
 
+def leaf_of(placeholder: Node) -> int:
+    leaf = info(placeholder).leaf
+    assert leaf is not None
+    return leaf
+
+
 def value(node: Node) -> Value:
     return node.meta["info"].value
 
@@ -86,7 +109,7 @@ def shape(node: Node) -> tuple[Size, ...]:
 
 
 def add_node(graph: Graph, target: Any, args: tuple[Any, ...], about: Info, **kwargs: Any) -> Node:
-    kind = "call_function" if callable(target) else "get_attr" if about.role else "placeholder"
+    kind = "call_function" if callable(target) else "get_attr" if about.stored else "placeholder"
     # Unique names spare fx its search for one, which is most of the cost of making a node.
     node = graph.create_node(kind, target, args, kwargs, name=f"n{len(graph.nodes)}")
     node.meta["info"] = about
@@ -189,7 +212,7 @@ def may_draw(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     return is_random(target, args, kwargs) or is_custom(target)
 
 
-def needing_grad(graph: Graph, trainable: Callable[[Node], bool]) -> set[Node]:
+def requiring_grad(graph: Graph, trainable: Callable[[Node], bool]) -> set[Node]:
     """The nodes that autograd follows, given the weights and inputs that it starts from."""
     found: set[Node] = set()
     for node in graph.nodes:
@@ -206,4 +229,4 @@ def needing_grad(graph: Graph, trainable: Callable[[Node], bool]) -> set[Node]:
 
 def starts_autograd(node: Node, trainable: set[str]) -> bool:
     """Of a weight or an input."""
-    return node.target in trainable if node.op == "get_attr" else not info(node).free
+    return node.target in trainable if node.op == "get_attr" else not info(node).parameter_free

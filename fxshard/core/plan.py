@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
 
 if TYPE_CHECKING:
@@ -141,6 +142,11 @@ class Plan:
     @property
     def gpus(self) -> int:
         return self.tp * self.pp * self.dp
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The mesh of each stage."""
+        return Pipeline.uniform(self.tp, self.pp, self.dp)
 
     @property
     def mode(self) -> str:

@@ -1,67 +1,147 @@
-"""The pipeline schedule, as lists of actions that the executors and the report read."""
+"""The instruction stream: what each stage does in one call, and in what order.
+
+The interpreter runs these streams, and the simulator prices them, draws them and shows them free of deadlock.
+All ranks of a stage run the same stream.
+"""
 
 from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Payload(StrEnum):
+    ACTIVATIONS = "activations"
+    GRADIENTS = "gradients"
 
 
 @dataclass(frozen=True)
-class Action:
-    """`forward` or `backward` computes; `send_*` and `recv_*` move that pass's tensors."""
-
-    kind: str
+class Forward:
+    stage: int
     microbatch: int
 
 
-# Transfers in one step are posted together, and the stage waits for all of them.
-Step = tuple[Action, ...]
+@dataclass(frozen=True)
+class Backward:
+    """Run a microbatch's backward pass, which frees what its forward pass has kept."""
+
+    stage: int
+    microbatch: int
 
 
-def one_f_one_b(stage: int, stages: int, microbatches: int, backward: bool = True) -> list[Step]:
-    """A stage's steps. It holds at most `stages - stage` microbatches at once.
+@dataclass(frozen=True)
+class Send:
+    """Post a transfer to the stage `peer`. It starts at the next `Wait`."""
 
-    Neighbours that send to each other post the send with the matching receive, so the order is
+    stage: int
+    microbatch: int
+    peer: int
+    payload: Payload
+
+
+@dataclass(frozen=True)
+class Receive:
+    """Post a transfer from the stage `peer`. It starts at the next `Wait`."""
+
+    stage: int
+    microbatch: int
+    peer: int
+    payload: Payload
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Start the transfers that were posted, all at once, and wait until they are done."""
+
+    stage: int
+
+
+@dataclass(frozen=True)
+class ReduceGradients:
+    """Sum the gradients of the weights that several ranks hold."""
+
+    stage: int
+
+
+@dataclass(frozen=True)
+class GatherResults:
+    """Merge the microbatches' results, and hand the whole batch's to the caller."""
+
+    stage: int
+
+
+Instruction = Forward | Backward | Send | Receive | Wait | ReduceGradients | GatherResults
+Stream = tuple[Instruction, ...]
+Schedule = tuple[Stream, ...]  # by stage
+
+
+def microbatches_in_flight(stage: int, stages: int, microbatches: int) -> int:
+    """Return the most microbatches whose activations a stage holds at once under 1F1B."""
+    return min(stages - stage, microbatches)
+
+
+class _StreamWriter:
+    """Writes a stage's stream, and leaves out what names a stage or a microbatch that does not exist."""
+
+    def __init__(self, stage: int, stages: int, microbatches: int) -> None:
+        self.stage, self.stages, self.microbatches = stage, stages, microbatches
+        self.instructions: list[Instruction] = []
+
+    def compute(self, kind: type[Forward | Backward], microbatch: int) -> None:
+        if microbatch < self.microbatches:
+            self.instructions.append(kind(self.stage, microbatch))
+
+    def exchange(self, *transfers: tuple[type[Send | Receive], Payload, int]) -> None:
+        posted = []
+        for kind, payload, microbatch in transfers:
+            is_with_next_stage = (kind is Send) == (payload is Payload.ACTIVATIONS)
+            peer = self.stage + 1 if is_with_next_stage else self.stage - 1
+            if 0 <= peer < self.stages and microbatch < self.microbatches:
+                posted.append(kind(self.stage, microbatch, peer, payload))
+        if posted:
+            self.instructions += [*posted, Wait(self.stage)]
+
+    def forward_pass(self, microbatch: int) -> None:
+        self.exchange((Receive, Payload.ACTIVATIONS, microbatch))
+        self.compute(Forward, microbatch)
+        self.exchange((Send, Payload.ACTIVATIONS, microbatch))
+
+
+def forward_only(stage: int, stages: int, microbatches: int) -> Stream:
+    """Return a stage's stream for a call without a backward pass."""
+    writer = _StreamWriter(stage, stages, microbatches)
+    for microbatch in range(microbatches):
+        writer.forward_pass(microbatch)
+    return (*writer.instructions, GatherResults(stage))
+
+
+def one_f_one_b(stage: int, stages: int, microbatches: int) -> Stream:
+    """Return a stage's stream for a training step under 1F1B (Narayanan et al. 2021, "PipeDream-Flush").
+
+        stage 0   F0 F1 F2       B0 F3 B1    B2    B3
+        stage 1      F0 F1    B0 F2 B1 F3 B2    B3
+        stage 2         F0 B0 F1 B1 F2 B2 F3 B3
+
+    Neighbours that send to each other post the send together with the matching receive. So the order is
     safe where a send blocks until it is received and nothing is matched by tags, as on NCCL.
     """
-    steps: list[Step] = []
-    has_peer = {
-        "recv_forward": stage > 0,
-        "send_backward": stage > 0,
-        "send_forward": stage < stages - 1,
-        "recv_backward": stage < stages - 1,
-    }
-
-    def add(*wanted: tuple[str, int]) -> None:
-        step = tuple(Action(k, m) for k, m in wanted if has_peer.get(k, True) and m < microbatches)
-        if step:
-            steps.append(step)
-
-    ahead = min(stages - stage - 1, microbatches) if backward else microbatches
-    for m in range(ahead):
-        add(("recv_forward", m))
-        add(("forward", m))
-        add(("send_forward", m))
-    if not backward:
-        return steps
-    add(("recv_forward", ahead))
-    for m in range(microbatches):
-        add(("forward", m + ahead))
-        add(("send_forward", m + ahead), ("recv_backward", m))
-        add(("backward", m))
-        add(("send_backward", m), ("recv_forward", m + ahead + 1))
-    return steps
+    writer = _StreamWriter(stage, stages, microbatches)
+    warmup = min(stages - stage - 1, microbatches)
+    for microbatch in range(warmup):
+        writer.forward_pass(microbatch)
+    writer.exchange((Receive, Payload.ACTIVATIONS, warmup))
+    for oldest in range(microbatches):
+        newest = oldest + warmup
+        writer.compute(Forward, newest)
+        writer.exchange((Send, Payload.ACTIVATIONS, newest), (Receive, Payload.GRADIENTS, oldest))
+        writer.compute(Backward, oldest)
+        writer.exchange((Send, Payload.GRADIENTS, oldest), (Receive, Payload.ACTIVATIONS, newest + 1))
+    return (*writer.instructions, ReduceGradients(stage), GatherResults(stage))
 
 
-def in_dependency_order(stages: int, microbatches: int, backward: bool = True) -> list[tuple[int, Action]]:
-    """Every stage's computing actions, interleaved so that one thread can run them all."""
-    queues = []
-    for stage in range(stages):
-        steps = one_f_one_b(stage, stages, microbatches, backward)
-        queues.append([step[0] for step in reversed(steps) if step[0].kind in ("forward", "backward")])
-    done: dict[tuple[int, Action], None] = {}
-    while any(queues):
-        for stage in reversed(range(stages)):
-            if queues[stage]:
-                action = queues[stage][-1]
-                source = stage - 1 if action.kind == "forward" else stage + 1
-                if not 0 <= source < stages or (source, action) in done:
-                    done[stage, queues[stage].pop()] = None
-    return list(done)
+def forward_then_backward(stage: int, stages: int, microbatches: int) -> Stream:
+    """Return what a stage does in an ordinary loop, where autograd runs the backward passes afterwards."""
+    writer = _StreamWriter(stage, stages, microbatches)
+    for microbatch in reversed(range(microbatches)):
+        writer.exchange((Receive, Payload.GRADIENTS, microbatch))
+        writer.compute(Backward, microbatch)
+        writer.exchange((Send, Payload.GRADIENTS, microbatch))
+    return (*forward_only(stage, stages, microbatches), *writer.instructions, ReduceGradients(stage))

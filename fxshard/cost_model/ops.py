@@ -21,7 +21,8 @@ _KEEP_NOTHING = {
     "add", "sub", "rsub", "neg", "reshape", "permute", "expand", "slice", "select", "cat", "sum", "mean",
     "to", "clone", "contiguous", "detach", "getitem", "take", "pad", "constant_pad_nd", "slice_scatter",
     "tril", "triu", "select_scatter", "cumsum", "flip", "roll", "unfold", "all_reduce", "all_gather",
-    "enter", "leave", "once", "dropout", "cross_entropy_loss", "class_statistics", "ctc_loss",
+    "copy_to_tensor_group", "keep_first_gradient", "replicate_to_partial", "dropout",
+    "cross_entropy_loss", "class_statistics", "ctc_loss",
 }  # fmt: skip
 _KEEP_RESULT = {"softmax", "log_softmax", "tanh", "sigmoid", "exp", "relu", "rsqrt", "sqrt", "reciprocal"}
 _KEEP_INDICES = {"where", "masked_fill", "embedding", "embedding_range", "index", "index_select"}

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxshard.core import ops
-from fxshard.core.graph import DEVICE, aten
+from fxshard.core.graph import DEVICE, aten, leaf_of
+from fxshard.core.local_graph import Feed, FeedKind, LocalInfo, set_local_info
 from fxshard.core.sizes import fold
-from fxshard.frontend.running import Call
-from fxshard.frontend.tracing import Traces
+from fxshard.frontend.trace.run_model import Call
+from fxshard.frontend.trace.tracer import TracedCall
 
 
-def guard_graph(traces: Traces, call: Call) -> tuple[Graph, dict[str, Tensor]]:
+def guard_graph(traces: TracedCall, call: Call) -> tuple[Graph, dict[str, Tensor]]:
     """It takes the call's tensors on the CPU, and returns (symbol, size) pairs. With its constants."""
     graph, guards = Graph(), traces.guards
     inputs = [graph.placeholder(leaf.name if leaf.name.isidentifier() else "input") for leaf in call.leaves]
@@ -31,7 +32,7 @@ def guard_graph(traces: Traces, call: Call) -> tuple[Graph, dict[str, Tensor]]:
     def constant(name: str, value: Tensor) -> Node:
         constants[name] = value
         node = graph.create_node("get_attr", name)
-        node.meta["key"] = f"constant:{name}"
+        set_local_info(node, LocalInfo(feed=Feed(FeedKind.CONSTANT, name)))
         return node
 
     def local(arg: Any) -> Any:
@@ -56,7 +57,7 @@ def guard_graph(traces: Traces, call: Call) -> tuple[Graph, dict[str, Tensor]]:
         else:
             target = str(node.target)
             new[node] = (
-                inputs[node.meta["leaf"]]
+                inputs[leaf_of(node)]
                 if node.op == "placeholder"
                 else constant(target, traces.trace.constants[target])
             )

@@ -12,17 +12,19 @@ from torch.fx import GraphModule
 
 from fxshard import api
 from fxshard.core.errors import FxshardError
+from fxshard.core.graph import ResultRole
 from fxshard.core.plan import Plan
 from fxshard.core.textfile import as_path
 from fxshard.emit.checks import guard_graph
 from fxshard.emit.printer import HEADER, function_source, inputs_source
-from fxshard.frontend.source import Source
-from fxshard.frontend.structure import leaf_names
-from fxshard.frontend.subject import call_for, example_for, in_mode
-from fxshard.frontend.tracing import Traces
+from fxshard.frontend.load.source import Source
+from fxshard.frontend.trace.pytree import leaf_names
+from fxshard.frontend.trace.tracer import TracedCall
+from fxshard.frontend.workload import call_for, example_for, in_mode
 from fxshard.options import parse_options
-from fxshard.runtime.programs import Program, Programs
-from fxshard.runtime.staging import publish, staging
+from fxshard.passes.lower import batch_coupling
+from fxshard.runtime.checkpoint.atomic import publish, staging
+from fxshard.runtime.program_cache import Program, Programs
 from fxshard.runtime.world import place_of
 
 log = logging.getLogger("fxshard")
@@ -46,11 +48,11 @@ def emit(
         else api.plan_for(model, source, request, example_inputs)
     )
     work, folder = plan.request.workload, as_path(folder, "folder")
-    programs = Programs(source.skeleton, plan, range(plan.tp), together=False)
-    with in_mode(source.skeleton, work.mode == "train"):
+    programs = Programs(source.meta_model, plan, range(plan.tp), together=False)
+    with in_mode(source.meta_model, work.mode == "train"):
         call = call_for(example_for(source, work, example_inputs), work, plan.request.cluster.gpu.kind)
         entry, _ = programs.entry(call)
-    divided = plan.dp * plan.microbatches > 1 and not isinstance(entry.rowwise, str)
+    divided = plan.dp * plan.microbatches > 1 and not batch_coupling(entry.traces.trace)
     program, names = (
         programs.program(entry, divided, ()),
         _unique([leaf.name or "input" for leaf in call.leaves]),
@@ -114,7 +116,7 @@ def _shard(source: Source, plan: Plan, rank: int) -> dict[str, Tensor]:
     }
 
 
-def _rank_source(program: Program, traces: Traces, stage: int, member: int) -> str:
+def _rank_source(program: Program, traces: TracedCall, stage: int, member: int) -> str:
     made, part = program.graph(stage, member), program.parts[stage]
     blocks = []
     for name, block in made.callables.items():
@@ -125,7 +127,7 @@ def _rank_source(program: Program, traces: Traces, stage: int, member: int) -> s
         blocks.append(function_source(name, block.graph, reads_tensors=False))
     leaves = _unique([name or "output" for name in leaf_names(traces.template)])
     named = {at: name for name, (kind, at) in zip(leaves, traces.sources) if kind == "result"}
-    results = [named.get(i) if program.trace.roles[i] != "state" else None for i in part.results]
+    results = [named.get(i) if program.trace.roles[i] is not ResultRole.CACHE else None for i in part.results]
     facts = (
         f"{inputs_source(made.graph)}RECEIVED = {len(part.received)}\n"
         f"# It returns this many tensors for the next stage, and then its results.\n"

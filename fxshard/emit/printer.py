@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxshard.core.private import OpOverload
+from fxshard.core.local_graph import FeedKind, feed_of, local_info
+from fxshard.core.torch_private import OpOverload
 from fxshard.visualize.names import printable
 
 HEADER = """import math
@@ -15,7 +16,8 @@ import operator
 
 import torch
 
-from fxshard.core import collectives, ops
+from fxshard.core import collectives
+from fxshard.core import ops
 
 aten = torch.ops.aten
 """
@@ -40,7 +42,7 @@ def _literal(arg: Any) -> str:
     if isinstance(arg, Node):
         if arg.op != "get_attr":
             return _name(arg)
-        return str(arg.target) if arg.meta["key"].startswith("callable:") else f"tensors[{arg.target!r}]"
+        return str(arg.target) if feed_of(arg).kind is FeedKind.CALLABLE else f"tensors[{arg.target!r}]"
     if isinstance(arg, list):
         return f"[{', '.join(map(_literal, arg))}]"
     if isinstance(arg, tuple):
@@ -69,15 +71,19 @@ def function_source(name: str, graph: Graph, reads_tensors: bool = True) -> str:
         if node.op == "output":
             lines.append(f"    return {_literal(node.args[0])}")
         elif node.op == "call_function":
-            if node.meta.get("module", module) != module:
-                module = node.meta["module"]
+            if (path := local_info(node).module) not in (None, module):
+                module = str(path)
                 lines += ["", f"    # {printable(module) or 'the model'}"]
-            done = [_name(x) for x in node.all_input_nodes if last_use[x] is node and "module" in x.meta]
+            done = [
+                _name(x)
+                for x in node.all_input_nodes
+                if last_use[x] is node and local_info(x).module is not None
+            ]
             line = f"{_name(node)} = " * bool(node.users) + _expression(node)
             lines.append(f"    {line}" + f"; del {', '.join(done)}" * bool(done))
     return "\n".join(lines) + "\n"
 
 
 def inputs_source(graph: Graph) -> str:
-    keys = [node.meta["key"] for node in graph.nodes if node.op == "placeholder"]
+    keys = [str(feed_of(node)) for node in graph.nodes if node.op == "placeholder"]
     return f"# What each argument after the tensors is.\nINPUTS = {keys!r}\n"

@@ -22,7 +22,9 @@ def balancing_nodes(graph: Graph) -> set[Node]:
     products: set[Node] = set()
     later: set[Node] = set()
     for node in graph.nodes:
-        sources = [x for x in operands(node) if not info(x).free] if node.op == "call_function" else []
+        sources = (
+            [x for x in operands(node) if not info(x).parameter_free] if node.op == "call_function" else []
+        )
         if node in scores or not sources or not all(x in scores or x in derived for x in sources):
             continue
         derived.add(node)
@@ -44,7 +46,7 @@ def _router_scores(graph: Graph) -> set[Node]:
     pending = [operands(layer)[1] for layer in graph.find_nodes(op="call_function", target=ops.expert_linear)]
     while pending:
         node = pending.pop()
-        if node.op == "call_function" and not info(node).free and node not in scores:
+        if node.op == "call_function" and not info(node).parameter_free and node not in scores:
             scores.add(node)
             if op_name(node.target) not in _MATRIX_PRODUCTS:
                 pending += operands(node)

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from fxshard.core import ops
-from fxshard.core.graph import aten, info, operands, shape
+from fxshard.core.graph import Stored, aten, info, operands, shape
 from fxshard.core.sizes import product
 from fxshard.passes.rules import is_pointwise
 
@@ -43,4 +43,4 @@ def stored_weight(node: Node) -> tuple[Node, list[int]] | None:
         if node.target is aten.permute.default:
             order = [node.args[1][dim] for dim in order]  # type: ignore[index, misc]
         node = operands(node)[0]
-    return (node, order) if info(node).role == "weight" else None
+    return (node, order) if info(node).stored is Stored.WEIGHT else None

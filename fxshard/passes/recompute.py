@@ -6,27 +6,28 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from fxshard.core import ops
-from fxshard.passes.localise import RankGraph
+from fxshard.core.local_graph import Feed, FeedKind, LocalInfo, local_info, set_local_info
+from fxshard.passes.to_local import RankGraph
 
 
 def outline_regions(rank: RankGraph) -> RankGraph:
-    regions: dict[int, list[Node]] = {}
+    regions: dict[int | None, list[Node]] = {}
     for node in rank.graph.nodes:
-        if node.meta.get("region") is not None:
-            regions.setdefault(node.meta["region"], []).append(node)
+        if (number := local_info(node).region) is not None:
+            regions.setdefault(number, []).append(node)
     if not regions:
         return rank
     made = RankGraph(Graph(), dict(rank.callables))
     new: dict[Node, Node] = {}
     for node in rank.graph.nodes:
-        region = regions.get(node.meta.get("region"))
+        region = regions.get(local_info(node).region)
         if region is None:
             new[node] = made.graph.node_copy(node, new.__getitem__)
         elif node is region[-1]:  # what lies between a region's nodes never depends on them
             name = f"recomputed_{len(made.callables)}"
             made.callables[name], taken, given = _extract(region)
             block = made.graph.create_node("get_attr", name)
-            block.meta["key"] = f"callable:{name}"
+            set_local_info(block, LocalInfo(feed=Feed(FeedKind.CALLABLE, name)))
             call = made.graph.call_function(ops.recompute, (block, *(new[x] for x in taken)))
             new |= {x: made.graph.call_function(operator.getitem, (call, i)) for i, x in enumerate(given)}
     return made

@@ -13,8 +13,8 @@ import torch
 from torch.fx import Node
 
 from fxshard.core.graph import aten, info, named, op_name, operands, shape
-from fxshard.core.private import OpOverload
 from fxshard.core.sizes import Size
+from fxshard.core.torch_private import OpOverload
 
 Labels = tuple[Hashable | None, ...]
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from fxshard.core.units import format_bytes
-from fxshard.cost_model.loads import loads_of
-from fxshard.cost_model.profile import profile_of
-from fxshard.cost_model.spans import Holdings, spans_of
-from fxshard.cost_model.stage import Setting, Totals, stage_costs
+from fxshard.cost_model.graph_arrays import profile_of
+from fxshard.cost_model.node_costs import loads_of
+from fxshard.cost_model.segment_costs import Holdings, spans_of
+from fxshard.cost_model.stage_costs import Setting, Totals, stage_costs
 from fxshard.runtime.job import Job
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fxshard.core import private
+from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.sizes import evaluate
-from fxshard.frontend.effects import Target
-from fxshard.frontend.tracing import Traces
-from fxshard.runtime.held import Held
+from fxshard.frontend.trace.effects import Target
+from fxshard.frontend.trace.tracer import TracedCall
+from fxshard.runtime.generation.kv_cache import CacheHandle
 from fxshard.runtime.model_state import ModelState
 
 
@@ -23,7 +23,7 @@ class Effects:
     """
 
     def __init__(
-        self, traces: Traces, inputs: Sequence[Any], constants: Mapping[str, Tensor], state: ModelState
+        self, traces: TracedCall, inputs: Sequence[Any], constants: Mapping[str, Tensor], state: ModelState
     ) -> None:
         self._traces, self._state = traces, state
         self.inputs_to_read, self.constants_to_read = list(inputs), constants
@@ -53,14 +53,14 @@ class Effects:
                 path, _, name = write.key.rpartition(".")
                 with torch.inference_mode(False):  # a later call may train with it
                     kept = new.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-                private.set_buffer(self._state.skeleton.get_submodule(path), name, kept)
+                torch_private.set_buffer(self._state.meta_model.get_submodule(path), name, kept)
         self._state.assign({at: evaluate(value, sizes) for at, value in self._traces.assignments.items()})
         self._state.drop(self._traces.unkept)
 
 
 def _check_apart(written: Sequence[Tensor], read: Sequence[Any]) -> None:
     """Refuse a write that another of the call's tensors would see, since a trace takes them to be apart."""
-    tensors = [x for x in read if isinstance(x, Tensor) and not isinstance(x, Held) and x.numel()]
+    tensors = [x for x in read if isinstance(x, Tensor) and not isinstance(x, CacheHandle) and x.numel()]
     by_storage: dict[int, list[Tensor]] = {}
     for tensor in tensors:
         by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)

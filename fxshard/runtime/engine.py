@@ -10,25 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxshard.core import private
+from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
-from fxshard.core.graph import BATCH, results, value
+from fxshard.core.graph import BATCH, ResultRole, results, value
 from fxshard.core.plan import Plan
+from fxshard.core.sharding import Shard, sharding_of
 from fxshard.core.sizes import concrete, evaluate
-from fxshard.frontend.running import Call
-from fxshard.frontend.source import Source
-from fxshard.frontend.structure import Dropped, Leaf, check_dense, flatten, rebuild
-from fxshard.frontend.ties import aliases
-from fxshard.passes.layout import Cut, layout
-from fxshard.runtime import agreement, distributed, faults, in_process
+from fxshard.frontend.load.source import Source
+from fxshard.frontend.load.tied_weights import aliases
+from fxshard.frontend.trace.pytree import Dropped, Leaf, check_dense, flatten, rebuild
+from fxshard.frontend.trace.run_model import Call
+from fxshard.passes.lower import batch_coupling
+from fxshard.runtime.backends import agreement, distributed, watchdog
+from fxshard.runtime.backends import local as in_process
 from fxshard.runtime.budget import overrun
 from fxshard.runtime.effects import DeviceConstants, Effects
-from fxshard.runtime.gradients import GradientSums
-from fxshard.runtime.held import Held
+from fxshard.runtime.generation.kv_cache import CacheHandle
 from fxshard.runtime.job import Job
 from fxshard.runtime.model_state import NumberHistory
-from fxshard.runtime.programs import Entry, Program, Programs
-from fxshard.runtime.weights import Weights
+from fxshard.runtime.params.grad_sync import GradientSums
+from fxshard.runtime.params.store import Weights
+from fxshard.runtime.program_cache import Entry, Program, Programs
 from fxshard.runtime.world import World, make_groups
 
 
@@ -61,9 +63,9 @@ def _refuse_second_derivative(grad: Tensor) -> None:
 
 class Engine:
     def __init__(self, source: Source, plan: Plan, world: World, devices: dict[int, torch.device]) -> None:
-        self.skeleton, self.plan, self.world, self.devices = source.skeleton, plan, world, devices
+        self.meta_model, self.plan, self.world, self.devices = source.meta_model, plan, world, devices
         self.device = next(iter(devices.values()))
-        self.aliases = aliases(source.skeleton)
+        self.aliases = aliases(source.meta_model)
         self.holder = f"rank {world.rank} of {self._layout()}"
         kinds = [kind for each in world.from_all(list(map(_kind, devices.values()))) for kind in each]
         self._mixed_group = any(len(set(kinds[i : i + plan.tp])) > 1 for i in range(0, len(kinds), plan.tp))
@@ -72,7 +74,7 @@ class Engine:
             self._agree_on_plan()
             self.groups = make_groups(plan, world.rank, self.device)
             self.sums = GradientSums(plan, world.rank, self.groups)
-            self._guarded = faults.Watchdog(world).collective_call
+            self._guarded = watchdog.Watchdog(world).collective_call
             source = agreement.with_first_ranks_values(source, world)
         self.weights = Weights(source, plan, devices)
         if world.rank is not None and source.loadable:
@@ -84,7 +86,7 @@ class Engine:
     def _start_afresh(self) -> None:
         plan, rank = self.plan, self.world.rank
         members = range(plan.tp) if rank is None else [rank % plan.tp]
-        self.programs = Programs(self.skeleton, plan, members, together=rank is None)
+        self.programs = Programs(self.meta_model, plan, members, together=rank is None)
         self.constants = DeviceConstants()
         self.driver: tuple[Any, nn.Module] | None = None  # for generate(), with the state that it was made in
         self._numbers = NumberHistory()
@@ -109,14 +111,14 @@ class Engine:
         memo[id(self.plan)] = self.plan
         state = {name: vars(self)[name] for name in self._lasting}
         with self.exclusive(), torch.inference_mode(False):
-            state |= {name: copy.deepcopy(state[name], memo) for name in ("skeleton", "weights")}
+            state |= {name: copy.deepcopy(state[name], memo) for name in ("meta_model", "weights")}
         copied = object.__new__(Engine)
         copied.__setstate__(state)
         return copied
 
     def _layout(self) -> str:
         plan = self.plan
-        dtypes = [weight.dtype for weight in self.skeleton.parameters()]
+        dtypes = [weight.dtype for weight in self.meta_model.parameters()]
         facts = plan.weights, plan.recomputed, plan.zero, plan.request.workload.autocast, dtypes
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
         degrees = f"tp={plan.tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
@@ -145,14 +147,14 @@ class Engine:
     def note_copies(self, tensors: Collection[Any]) -> None:
         """Watch the tensors of a state dict, to which the user of a plain model may write to change it."""
         self._warn_of_lost_writes()
-        witnesses = [private.witness_of_writes(x) for x in tensors if isinstance(x, Tensor)]
-        self._copies_given = [(witness, private.writes_to(witness)) for witness in witnesses]
+        witnesses = [torch_private.witness_of_writes(x) for x in tensors if isinstance(x, Tensor)]
+        self._copies_given = [(witness, torch_private.writes_to(witness)) for witness in witnesses]
 
     def forget_copies(self) -> None:
         self._copies_given = []
 
     def _warn_of_lost_writes(self) -> None:
-        if any(private.writes_to(witness) != writes for witness, writes in self._copies_given):
+        if any(torch_private.writes_to(witness) != writes for witness, writes in self._copies_given):
             self.programs.tell(
                 "A tensor from state_dict() was written in place. It is a copy, so the model has not "
                 "changed. Write to parameters(), or call load_state_dict()."
@@ -175,13 +177,13 @@ class Engine:
         plan = self.plan
         entry, sizes = self.programs.entry(call)
         states = tuple(
-            (i, x.stage, x.placed) for i in call.held if isinstance(x := call.leaves[i].value, Held)
+            (i, x.stage, x.placed) for i in call.held if isinstance(x := call.leaves[i].value, CacheHandle)
         )
         divided = plan.dp * plan.microbatches > 1 and sizes.get(BATCH, 0) >= plan.dp
-        divided &= not (generating or states or "state" in entry.traces.trace.roles)
-        if divided and isinstance(entry.rowwise, str):
+        divided &= not (generating or states or ResultRole.CACHE in entry.traces.trace.roles)
+        if divided and (coupling := batch_coupling(entry.traces.trace)):
             self.programs.tell(
-                f"This call's batch is not divided, and may need more memory than planned: {entry.rowwise}."
+                f"This call's batch is not divided, and may need more memory than planned: {coupling}."
             )
             divided = False
         return entry, self.programs.program(entry, divided, states), sizes
@@ -206,9 +208,9 @@ class Engine:
         template = flatten(arguments, leaves, caches)
         inputs = [leaf.value for leaf in leaves]
         held = {
-            i: x.placed.dim if isinstance(x.placed, Cut) else None
+            i: x.placed.dim if isinstance(x.placed, Shard) else None
             for i, x in enumerate(inputs)
-            if isinstance(x, Held)
+            if isinstance(x, CacheHandle)
         }
         wants_grad = step or torch.is_grad_enabled()
         grad = wants_grad and (step or self.world.rank is None or self.plan.pp == 1)
@@ -253,7 +255,7 @@ class Engine:
 
     def _check_inputs(self, leaves: list[Leaf], grad: bool) -> None:
         for x, name, _ in leaves:
-            if isinstance(x, Tensor) and not isinstance(x, Held):
+            if isinstance(x, Tensor) and not isinstance(x, CacheHandle):
                 check_dense(x, name)
                 if x.is_meta:
                     raise FxshardError(
@@ -309,11 +311,13 @@ class Engine:
         states: dict[int, dict[str, Tensor]] = {}
         kept = {id(inputs[at]) for kind, at in found.traces.sources if kind == "input"}
         for i, x in enumerate(inputs):
-            if isinstance(x, Held):
+            if isinstance(x, CacheHandle):
                 for rank, part in x.parts.items():
                     states.setdefault(rank, {})[f"state:state_{i}"] = part
         for x in inputs if generating else ():  # one entry may be in the cache twice
-            if isinstance(x, Held) and id(x) not in kept:  # or the old cache would live beside the new one
+            if (
+                isinstance(x, CacheHandle) and id(x) not in kept
+            ):  # or the old cache would live beside the new one
                 x.parts = {}
         return states
 
@@ -321,7 +325,7 @@ class Engine:
         work = self.plan.request.workload
         size = sum(x.numel() for x in job.inputs if isinstance(x, Tensor))
         if (
-            self.skeleton.training
+            self.meta_model.training
             and (work.mode, work.loop) != ("train", "backward")
             and size > self._largest_checked
         ):
@@ -350,9 +354,11 @@ class Engine:
         """The leaves of what the model returns."""
         trace, stages = job.program.trace, job.program.result_stages
         for i, (node, role) in enumerate(zip(results(trace.graph), trace.roles)):
-            if role == "state":
+            if role is ResultRole.CACHE:
                 size = concrete(value(node).shape, job.sizes)
-                made[i] = Held(size, value(node).dtype, self.device, stages[i], layout(node), made[i])
+                made[i] = CacheHandle(
+                    size, value(node).dtype, self.device, stages[i], sharding_of(node), made[i]
+                )
         lookups = {
             "result": made.__getitem__,
             "input": inputs.__getitem__,
@@ -368,5 +374,7 @@ def _repeated(leaves: list[Leaf]) -> dict[int, int]:
         (i, leaf.value) for i, leaf in enumerate(leaves) if not leaf.cached and torch.is_tensor(leaf.value)
     ]
     return {
-        i: first[id(x)] for i, x in tensors if first.setdefault(id(x), i) != i and not isinstance(x, Held)
+        i: first[id(x)]
+        for i, x in tensors
+        if first.setdefault(id(x), i) != i and not isinstance(x, CacheHandle)
     }

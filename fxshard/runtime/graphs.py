@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fxshard.core.private import children, set_parameter
-from fxshard.runtime.programs import Program
+from fxshard.core.local_graph import feed_of
+from fxshard.core.torch_private import children, set_parameter
+from fxshard.runtime.program_cache import Program
 
 
 def graph_module(
@@ -16,8 +17,10 @@ def graph_module(
     made = program.graph(stage, member)
     attributes: dict[str, Any] = {**made.callables, **weights}
     for node in made.graph.find_nodes(op="get_attr"):
-        if node.meta["key"].startswith("constant:"):
+        if str(feed_of(node)).startswith("constant:"):
             attributes[node.target] = constant(program.trace.constants[node.target])
+    for node in made.graph.find_nodes(op="placeholder"):
+        node.meta["key"] = str(feed_of(node))  # by which callers of a rank's graph tell its arguments
     module = GraphModule(attributes, made.graph, "Rank")
     for name, weight in weights.items():
         _attach(module, name, weight)

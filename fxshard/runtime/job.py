@@ -11,11 +11,11 @@ from torch.fx import Node
 
 from fxshard.core.graph import ALL_ROWS, BATCH, FIRST_ROW, aten, results, shape, value
 from fxshard.core.plan import Plan
+from fxshard.core.sharding import local_shape, sharding_of
 from fxshard.core.sizes import concrete, evaluate
-from fxshard.passes.layout import layout, local_shape
-from fxshard.passes.row_builder import Rows
-from fxshard.passes.rows import Merge
-from fxshard.runtime.programs import Program
+from fxshard.passes.microbatch import Merge
+from fxshard.passes.microbatch_builder import BatchShard
+from fxshard.runtime.program_cache import Program
 from fxshard.runtime.world import rank_at
 
 Span = tuple[int, int]  # rows of the batch
@@ -59,7 +59,7 @@ class Job:
 
     def empty(self, node: Node, rows: Span, rank: int) -> Tensor:
         """Room for a rank's part of a node's result."""
-        size = concrete(local_shape(shape(node), layout(node), rank % self.plan.tp), self.sizes_at(rows))
+        size = concrete(local_shape(shape(node), sharding_of(node), rank % self.plan.tp), self.sizes_at(rows))
         return torch.empty(size, dtype=value(node).dtype, device=self.devices[rank])
 
     def ranks(self, replica: int, stage: int) -> list[int]:
@@ -112,11 +112,11 @@ class Collector:
         self._value: Tensor | None = None
 
     def add(self, rows: Span, x: Tensor) -> None:
-        if rows == self.span or (self._value is None and not isinstance(self.merge, Rows)):
+        if rows == self.span or (self._value is None and not isinstance(self.merge, BatchShard)):
             self._value = x.to(self.device)
         elif self.merge is Merge.SUM:
             self._value = self._value + x.to(self.device)  # type: ignore[operator]
-        elif isinstance(self.merge, Rows):
+        elif isinstance(self.merge, BatchShard):
             dim = self.merge.dim
             x = x.unflatten(dim, self.job.factors(self.result, rows))
             if x.requires_grad:
@@ -129,7 +129,7 @@ class Collector:
             aten.copy_(whole.narrow(dim + 1, rows[0] - self.span[0], rows[1] - rows[0]), x)
 
     def merged(self) -> Tensor:
-        if isinstance(self.merge, Rows) and self._parts:
+        if isinstance(self.merge, BatchShard) and self._parts:
             dim = self.merge.dim
             return torch.cat([self._parts[rows] for rows in sorted(self._parts)], dim + 1).flatten(
                 dim, dim + 2

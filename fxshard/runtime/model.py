@@ -14,18 +14,19 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from transformers import PreTrainedModel
 
-from fxshard.core import private
+from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.plan import Plan
-from fxshard.frontend.source import Source
-from fxshard.frontend.subject import call_for, example_for, in_mode
-from fxshard.frontend.tasks import transformers_model
-from fxshard.runtime import generation, whole
+from fxshard.frontend.load.source import Source
+from fxshard.frontend.load.tasks import transformers_model
+from fxshard.frontend.workload import call_for, example_for, in_mode
+from fxshard.runtime.checkpoint.pretrained import MAX_SHARD_BYTES, write_pretrained
 from fxshard.runtime.engine import Engine
+from fxshard.runtime.generation import loop
 from fxshard.runtime.graphs import graph_module
-from fxshard.runtime.optimizers import make_optimizer, watch_optimizers
-from fxshard.runtime.proxies import Proxy, Tree
-from fxshard.runtime.saving import MAX_SHARD_BYTES, write_pretrained
+from fxshard.runtime.params import state_dict
+from fxshard.runtime.params.optimizers import make_optimizer, watch_optimizers
+from fxshard.runtime.submodules import Proxy, Tree
 from fxshard.runtime.world import World, place_of
 
 Folder = str | os.PathLike[str]
@@ -50,10 +51,10 @@ class ShardedModel(Proxy):
         """Copies and pickles make the tree anew, and then take what was attached to this model itself."""
         made_anew = {
             *_MADE_ANEW,
-            private.BUFFERS,
-            private.UNSAVED_BUFFERS,
-            private.PARAMETERS,
-            private.CHILDREN,
+            torch_private.BUFFERS,
+            torch_private.UNSAVED_BUFFERS,
+            torch_private.PARAMETERS,
+            torch_private.CHILDREN,
         }
         attached = {name: item for name, item in vars(self).items() if name not in made_anew}
         return _model_of, (self._engine, self.source, self._example_inputs), attached
@@ -72,10 +73,10 @@ class ShardedModel(Proxy):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """As in transformers."""
         self._warn_of_hooks("generate")
-        return generation.generate(self._engine, args, kwargs)
+        return loop.generate(self._engine, args, kwargs)
 
     def _warn_of_hooks(self, method: str) -> None:
-        if any(vars(self)[hooks] for hooks in private.CALL_HOOKS):
+        if any(vars(self)[hooks] for hooks in torch_private.CALL_HOOKS):
             self._engine.programs.tell(
                 f"Hooks on the split model run when it is called, but not in {method}()."
             )
@@ -85,7 +86,7 @@ class ShardedModel(Proxy):
         """The graphs of this process's ranks, for the plan's mode."""
         engine, work = self._engine, self.plan.request.workload
         example = example_for(self.source, work, self._example_inputs, max(2, self.plan.dp))
-        with engine.exclusive(), in_mode(engine.skeleton, work.mode == "train"):
+        with engine.exclusive(), in_mode(engine.meta_model, work.mode == "train"):
             program = engine.compiled(call_for(example, work, engine.device.type))[1]
         return {
             rank: graph_module(
@@ -125,12 +126,12 @@ class ShardedModel(Proxy):
     def full_state_dict(self) -> dict[str, Tensor]:
         """The original's keys and shapes, on the CPU, on every rank."""
         with self._engine.guarded():
-            return whole.full_state_dict(self._engine)
+            return state_dict.full_state_dict(self._engine)
 
     def full_gradients(self) -> dict[str, Tensor]:
         """Each of the original's parameters' gradient, on the CPU, on every rank; zeros where it has none."""
         with self._engine.guarded():
-            return dict(whole.whole_tensors(self._engine, grads=True))
+            return dict(state_dict.whole_tensors(self._engine, grads=True))
 
     def save_pretrained(
         self, save_directory: Folder, max_shard_size: int | str = MAX_SHARD_BYTES, **kwargs: Any
@@ -140,10 +141,10 @@ class ShardedModel(Proxy):
             raise FxshardError("save_pretrained() of a split model takes neither push_to_hub nor variant.")
         engine, problem = self._engine, None
         with engine.guarded():
-            tensors = whole.whole_tensors(engine, everywhere=False)
+            tensors = state_dict.whole_tensors(engine, everywhere=False)
             try:
                 if not engine.world.rank:
-                    write_pretrained(save_directory, engine.skeleton, tensors, max_shard_size)
+                    write_pretrained(save_directory, engine.meta_model, tensors, max_shard_size)
             except FxshardError as error:
                 problem = error
             deque(tensors if engine.world.rank is not None else (), 0)  # the other ranks send all theirs
@@ -152,18 +153,18 @@ class ShardedModel(Proxy):
 
     def save_checkpoint(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Weights, optimizer state and random state, for `load_checkpoint` under this plan or another."""
-        from fxshard.runtime.checkpoint import save_checkpoint
+        from fxshard.runtime.checkpoint.resume import save_checkpoint
 
         self._checkpoint(save_checkpoint, folder, optimizer)
 
     def load_checkpoint(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None) -> None:
-        from fxshard.runtime.checkpoint import load_checkpoint
+        from fxshard.runtime.checkpoint.resume import load_checkpoint
 
         self._checkpoint(load_checkpoint, folder, optimizer)
 
     def _checkpoint(self, action: Any, folder: Folder, optimizer: Any) -> None:
         engine = self._engine
-        pieces, buffers = list(engine.weights.pieces.values()), whole.stored_buffers(engine)
+        pieces, buffers = list(engine.weights.pieces.values()), state_dict.stored_buffers(engine)
         with engine.guarded():
             action(folder, pieces, buffers, optimizer, self.plan.model.fingerprint, engine.world.control)
 
@@ -171,8 +172,8 @@ class ShardedModel(Proxy):
 def _shared(name: str) -> property:
     """An attribute that lives on the model which is traced."""
     return property(
-        lambda self: getattr(transformers_model(self.source.skeleton), name),
-        lambda self, value: setattr(transformers_model(self.source.skeleton), name, value),
+        lambda self: getattr(transformers_model(self.source.meta_model), name),
+        lambda self, value: setattr(transformers_model(self.source.meta_model), name, value),
     )
 
 
@@ -200,7 +201,7 @@ class _ShardedPreTrained(ShardedModel, PreTrainedModel):  # type: ignore[misc]
             if isinstance(error, FxshardError):
                 raise
             found = (
-                getattr(transformers_model(vars(self)["source"].skeleton), name)
+                getattr(transformers_model(vars(self)["source"].meta_model), name)
                 if "source" in vars(self)
                 else None
             )
@@ -232,7 +233,7 @@ def sharded_model(
 
 
 def _model_of(engine: Engine, source: Source, example: Any) -> ShardedModel:
-    inner: Any = transformers_model(source.skeleton)
+    inner: Any = transformers_model(source.meta_model)
     if inner is None:
         return ShardedModel(source, engine, example)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fxshard.frontend.python_state import Address, Snapshot, describe_scalar
-from fxshard.frontend.recorder import takes_symbol
-from fxshard.frontend.structure import Varying
+from fxshard.frontend.trace.python_state import Address, Snapshot, describe_scalar
+from fxshard.frontend.trace.pytree import Varying
+from fxshard.frontend.trace.recorder import takes_symbol
 
 # A number that has had this many values is taken to go on changing. With two it may be a switch.
 VALUES_UNTIL_VARYING = 3
@@ -47,8 +47,8 @@ class ModelState:
     varying: dict[Address, int | float]  # the attributes that traces take as symbols
     buffers: dict[str, Tensor]
 
-    def __init__(self, skeleton: nn.Module) -> None:
-        self.skeleton = skeleton
+    def __init__(self, meta_model: nn.Module) -> None:
+        self.meta_model = meta_model
         self._history = NumberHistory()
         self._numbers: OrderedDict[Hashable, int] = OrderedDict()
         self._counter = itertools.count()
@@ -68,7 +68,7 @@ class ModelState:
         """
         if self._snapshot.is_current():
             return []
-        changed = self._snapshot.changes_to(Snapshot(self.skeleton, ignored=self._ignored))
+        changed = self._snapshot.changes_to(Snapshot(self.meta_model, ignored=self._ignored))
         self._ignored.update(changed)
         self._describe()
         return changed
@@ -89,13 +89,13 @@ class ModelState:
         self._unkept.discard((id(module), name))
 
     def _describe(self) -> None:
-        snapshot = self._snapshot = Snapshot(self.skeleton, ignored=self._ignored)
+        snapshot = self._snapshot = Snapshot(self.meta_model, ignored=self._ignored)
         self.varying = {
             address: item
             for address, item in snapshot.items.items()
             if address[:-1] in snapshot.holders and self._history.varies(address, item)
         }
-        self.buffers = dict(self.skeleton.named_buffers())
+        self.buffers = dict(self.meta_model.named_buffers())
         key = frozenset((snapshot.descriptions | dict.fromkeys(self.varying, Varying)).items())
         self.number = self._numbers[key] = (
             self._numbers.pop(key) if key in self._numbers else next(self._counter)

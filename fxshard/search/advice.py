@@ -13,7 +13,7 @@ from fxshard.core.choices import MAX_GPUS, MAX_TOKENS
 from fxshard.core.plan import Advice, Finding
 from fxshard.core.request import Pins, Request
 from fxshard.core.units import format_seconds, spell_bytes, spell_limits
-from fxshard.cost_model.stage import OPTIMIZER_STATE
+from fxshard.cost_model.stage_costs import OPTIMIZER_STATE
 from fxshard.search import fitting, layouts
 from fxshard.search.pricing import Priced, Pricer
 

@@ -8,7 +8,7 @@ import numpy as np
 from fxshard.core.graph import info
 from fxshard.core.plan import Alternative
 from fxshard.core.units import format_bytes
-from fxshard.cost_model.stage import Setting
+from fxshard.cost_model.stage_costs import Setting
 from fxshard.search import fitting
 from fxshard.search.layouts import Outcome
 from fxshard.search.pricing import Priced, Pricer
@@ -45,7 +45,7 @@ def _even_split(pricer: Pricer, best: Priced) -> Priced | None:
     pins = replace(request.pins, recompute=request.pins.recompute or "none")
     setting = Setting(replace(request, pins=pins), 1, pp, gpus // pp, 1, 0)
     firsts: dict[str, int] = {}
-    for k, anchor in enumerate(pricer.lowered(setting).profile.gaps.anchors):
+    for k, anchor in enumerate(pricer.lowered(setting).profile.gaps.reads):
         if layer := re.match(r"(.*?\.)??\d+(?=\.|$)", info(anchor).module):
             firsts.setdefault(layer[0], k)
     starts = list(firsts.values())

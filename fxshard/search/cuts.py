@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxshard.cost_model.profile import Array
+from fxshard.cost_model.graph_arrays import Array
 
 _ROUNDING = 1 + 1e-9
 # Partial choices kept for each place. More than this many only arise from near ties in deep models.

@@ -10,7 +10,7 @@ from fxshard.core.choices import DEFAULT_GPUS_PER_NODE
 from fxshard.core.graph import aten, info, op_name
 from fxshard.core.plan import Finding
 from fxshard.core.units import format_bytes
-from fxshard.passes.rows import BALANCING
+from fxshard.passes.microbatch import BALANCING
 from fxshard.passes.rules import rule_of
 from fxshard.search.pricing import Priced, Pricer
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxshard.cost_model.profile import Array
-from fxshard.cost_model.spans import Spans
-from fxshard.cost_model.stage import Setting, stage_costs
-from fxshard.passes.stages import NEVER
+from fxshard.cost_model.graph_arrays import Array
+from fxshard.cost_model.segment_costs import Spans
+from fxshard.cost_model.stage_costs import Setting, stage_costs
+from fxshard.passes.pipeline import NEVER
 from fxshard.search import cuts
 from fxshard.search.cuts import StageTables
 from fxshard.search.pricing import Lowered, Priced, Pricer, rounds

@@ -8,8 +8,8 @@ from functools import partial
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
-from fxshard.cost_model.links import link_among, ring_share
-from fxshard.cost_model.stage import Setting, optimizer_bytes, optimizer_seconds
+from fxshard.cost_model.network import link_among, ring_share
+from fxshard.cost_model.stage_costs import Setting, optimizer_bytes, optimizer_seconds
 from fxshard.search import fitting
 from fxshard.search.pricing import Priced, Pricer, rounds
 

@@ -9,17 +9,16 @@ from functools import cached_property
 import numpy as np
 
 from fxshard.core.cluster import Gpu
-from fxshard.core.graph import ALL_ROWS, BATCH, Trace, Value, results, value
+from fxshard.core.graph import ALL_ROWS, BATCH, ResultRole, Trace, Value, results, value
 from fxshard.core.ranges import count, overlap
-from fxshard.cost_model.loads import Loads, generating, loads_of
-from fxshard.cost_model.profile import Array, Profile, profile_of
-from fxshard.cost_model.spans import Holdings, Spans, spans_of
-from fxshard.cost_model.stage import Setting, StageCosts, Totals, stage_costs, step_seconds
-from fxshard.frontend.subject import Subject, input_lengths
-from fxshard.passes.axes import Axes, find_axes
-from fxshard.passes.layout import cut
-from fxshard.passes.rows import Coupled, split_rows
-from fxshard.passes.shard import shard
+from fxshard.core.sharding import make_shard
+from fxshard.cost_model.graph_arrays import Array, Profile, profile_of
+from fxshard.cost_model.node_costs import Loads, generating, loads_of
+from fxshard.cost_model.segment_costs import Holdings, Spans, spans_of
+from fxshard.cost_model.stage_costs import Setting, StageCosts, Totals, stage_costs, step_seconds
+from fxshard.frontend.workload import TracedWorkload, input_lengths
+from fxshard.passes.factor_analysis import FactorAnalysis, analyse_factors
+from fxshard.passes.lower import batch_coupling, lower, microbatched
 from fxshard.search.shares import Shares, deal_evenly, deal_shares
 
 log = logging.getLogger("fxshard")
@@ -85,21 +84,18 @@ def rounds(setting: Setting) -> Array:
 
 
 class Pricer:
-    def __init__(self, subject: Subject, gpu: Gpu, generates: bool) -> None:
+    def __init__(self, subject: TracedWorkload, gpu: Gpu, generates: bool) -> None:
         self.subject, self.gpu = subject, gpu
-        self.trace: Trace = subject.trace
-        self.coupling: str | None = None  # why the batch can't be divided
-        try:
-            self.trace = subject.trace if generates else split_rows(subject.trace).trace
-        except Coupled as error:
-            self.coupling = str(error)
+        self.coupling = None if generates else batch_coupling(subject.trace)  # why the batch can't be divided
+        self.divides_batch = not generates and self.coupling is None
+        self.trace: Trace = microbatched(subject.trace).trace if self.divides_batch else subject.trace
         self._lowered: dict[tuple[float, ...], Lowered] = {}
         self._products_s: dict[object, float] = {}
         self._loads: dict[object, Loads] = {}
 
     @cached_property
-    def axes(self) -> Axes:
-        return find_axes(self.subject.trace)
+    def axes(self) -> FactorAnalysis:
+        return analyse_factors(self.subject.trace)
 
     def _room(self, setting: Setting) -> tuple[float, ...]:
         """Between stages, cuts make up for GPUs of different sizes; within the only stage, shares do."""
@@ -138,11 +134,17 @@ class Pricer:
             if name not in self.axes.dims and len(weight.shape) > 1 and math.prod(weight.shape) >= typical:
                 shares.weights[name] = 0, deal_evenly(weight.shape[0], room)
         layouts = {
-            name: cut(dim, weights[name].shape[dim], 1, held) for name, (dim, held) in shares.weights.items()
+            name: make_shard(dim, weights[name].shape[dim], 1, held)
+            for name, (dim, held) in shares.weights.items()
         }
-        profile = profile_of(shard(self.trace, layouts, ranks), ranks, set(self.subject.trainable), self.gpu)
+        profile = profile_of(
+            lower(self.subject.trace, ranks, layouts, self.divides_batch).trace,
+            ranks,
+            set(self.subject.trainable),
+            self.gpu,
+        )
         read: dict[str, list[int]] = {}
-        for k, anchor in enumerate(profile.gaps.anchors):
+        for k, anchor in enumerate(profile.gaps.reads):
             read.setdefault(str(anchor.target), []).append(k)
         uses, neighbour = {}, 0
         for name in weights:
@@ -222,7 +224,7 @@ class Pricer:
         sizes = self.sizes(setting)
         sizes[BATCH] = sizes[ALL_ROWS]
         ends: list[Value] = [
-            value(x) for x, r in zip(results(self.trace.graph), self.trace.roles) if r != "state"
+            value(x) for x, r in zip(results(self.trace.graph), self.trace.roles) if r is not ResultRole.CACHE
         ]
         return Totals(
             sum(each.nbytes(sizes) for each in ends), work.new_tokens if work.mode == "generate" else 1

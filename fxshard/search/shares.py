@@ -8,9 +8,9 @@ from itertools import accumulate, pairwise
 
 from fxshard.core.plan import Ranges
 from fxshard.core.ranges import common, merged
-from fxshard.passes.axes import Axes, Axis
+from fxshard.core.sharding import RankRanges
+from fxshard.passes.factor_analysis import FactorAnalysis, ShardableFactor
 from fxshard.passes.factors import Dim, selected
-from fxshard.passes.layout import Held
 
 _MOST_LEFT_WHOLE = 0.08  # of the weights; beyond it, axes that send more for what they save are cut too
 _EFFICIENT_WIDTH = 128  # a narrower matrix leaves part of a GPU's tiles empty
@@ -19,27 +19,27 @@ _KEY_COPIES_GAIN = 1.15  # key heads are copied only if that shortens the longes
 
 @dataclass(frozen=True)
 class Deal:
-    axis: Axis
+    axis: ShardableFactor
     shares: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Shares:
-    weights: dict[str, tuple[int, Held]]  # the dimension that is cut, and each rank's ranges of it
+    weights: dict[str, tuple[int, RankRanges]]  # the dimension that is cut, and each rank's ranges of it
     deals: tuple[Deal, ...]
 
 
-def _elements(axis: Axis) -> int:
+def _elements(axis: ShardableFactor) -> int:
     return sum(use.elements for use in axis.uses)
 
 
-def _worth(axis: Axis, ranks: int) -> float:
+def _worth(axis: ShardableFactor, ranks: int) -> float:
     """The weights that the fullest rank is spared, for each element sent."""
     longest = math.ceil(axis.size / ranks)
     return _elements(axis) * (1 - longest / axis.size) / (axis.traffic + 1)
 
 
-def _prefer_experts(axes: Sequence[Axis], ranks: int) -> set[Axis]:
+def _prefer_experts(axes: Sequence[ShardableFactor], ranks: int) -> set[ShardableFactor]:
     """The axes inside experts that lose to dealing whole experts. Both send the same, so time decides."""
     by_weight = {use.weight: axis for axis in axes if axis.kind == "experts" for use in axis.uses}
     losers = set()
@@ -55,7 +55,7 @@ def _prefer_experts(axes: Sequence[Axis], ranks: int) -> set[Axis]:
     return losers
 
 
-def choose_axes(found: Axes, ranks: int) -> list[Axis]:
+def choose_axes(found: FactorAnalysis, ranks: int) -> list[ShardableFactor]:
     """Best first, skipping an axis if one of its weights is already cut another way."""
     sizes = {name: math.prod(dim.size for dim in dims) for name, dims in found.dims.items()}
     total = sum(sizes.values())
@@ -64,7 +64,7 @@ def choose_axes(found: Axes, ranks: int) -> list[Axis]:
     ranked = sorted((a for a in found.axes if a not in losers), key=lambda axis: -_worth(axis, ranks))
     dims: dict[str, int] = {}
     taken: set[tuple[str, int]] = set()
-    free: list[Axis] = []
+    free: list[ShardableFactor] = []
     for axis in ranked:
         uses = {(use.weight, use.term) for use in axis.uses}
         wanted = {use.weight: dims.get(use.weight, use.dim) for use in axis.uses}
@@ -75,7 +75,7 @@ def choose_axes(found: Axes, ranks: int) -> list[Axis]:
             taken |= uses
             free.append(axis)
 
-    def pairs_up(axis: Axis) -> bool:  # as in Megatron: cut by columns, then by rows
+    def pairs_up(axis: ShardableFactor) -> bool:  # as in Megatron: cut by columns, then by rows
         matrices = {use.weight for use in axis.uses if len(found.dims[use.weight]) > 1}
         return axis.sums and len(matrices) > 1 and _elements(axis) >= typical / 2
 
@@ -104,7 +104,7 @@ def _deal(units: int, room: Sequence[float], load: Sequence[float]) -> list[int]
     return shares
 
 
-def _unit(axis: Axis, ranks: int) -> int:
+def _unit(axis: ShardableFactor, ranks: int) -> int:
     if axis.group:
         whole_groups = math.ceil(axis.factor.size / ranks) * axis.group.size
         return axis.group.size if whole_groups <= _KEY_COPIES_GAIN * math.ceil(axis.size / ranks) else 1
@@ -112,7 +112,7 @@ def _unit(axis: Axis, ranks: int) -> int:
     return next(unit for unit in (64, 8, 1) if unit == 1 or axis.size >= 32 * unit * ranks)
 
 
-def _boxes(axis: Axis, start: int, stop: int) -> list[Mapping[Dim, Ranges]]:
+def _boxes(axis: ShardableFactor, start: int, stop: int) -> list[Mapping[Dim, Ranges]]:
     if axis.group is None:
         return [{axis.factor: ((start, stop),)}] if stop > start else []
     size = axis.group.size
@@ -122,10 +122,10 @@ def _boxes(axis: Axis, start: int, stop: int) -> list[Mapping[Dim, Ranges]]:
     ]
 
 
-def deal_shares(found: Axes, room: Sequence[float]) -> Shares:
+def deal_shares(found: FactorAnalysis, room: Sequence[float]) -> Shares:
     ranks = len(room)
     load = [0.0] * ranks
-    weights: dict[str, tuple[int, Held]] = {}
+    weights: dict[str, tuple[int, RankRanges]] = {}
     deals = []
     order = {name: i for i, name in enumerate(found.dims)}
     # In running order, so that every stage's remainders are spread.
@@ -149,6 +149,6 @@ def deal_shares(found: Axes, room: Sequence[float]) -> Shares:
     return Shares(weights, tuple(deals))
 
 
-def deal_evenly(size: int, room: Sequence[float]) -> Held:
+def deal_evenly(size: int, room: Sequence[float]) -> RankRanges:
     edges = [0, *accumulate(_deal(size, room, [0] * len(room)))]
     return tuple(merged([span]) for span in pairwise(edges))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from fxshard.core.paths import largest_modules
+from fxshard.core.module_paths import largest_modules
 from fxshard.core.plan import Alternative, Crossing, Plan, Rank
 from fxshard.core.units import format_bytes, format_count, format_seconds
 from fxshard.visualize.names import counted, fold_modules, fold_ranks, short_name, span

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fxshard.core.plan import Plan
-from fxshard.core.schedule import Action, in_dependency_order
+from fxshard.runtime.backends.actions import Action, in_dependency_order
 
 MAX_ROWS = 16
 MAX_MICROBATCHES = 48

@@ -1,6 +1,6 @@
 import pytest
 
-from fxshard.core.schedule import in_dependency_order, one_f_one_b
+from fxshard.runtime.backends.actions import in_dependency_order, one_f_one_b
 
 PEER = {"send_forward": 1, "recv_backward": 1, "send_backward": -1, "recv_forward": -1}
 

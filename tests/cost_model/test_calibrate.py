@@ -1,12 +1,12 @@
 import pytest
 
 from fxshard import FxshardError
-from fxshard.cost_model import calibrate, hardware
-from fxshard.cost_model.hardware import Device, find_gpu
+from fxshard.cost_model.hardware import calibrate, profiles
+from fxshard.cost_model.hardware.profiles import Device, find_gpu
 
 
 def test_two_cpu_ranks_write_a_profile(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "detect_devices", tuple)
+    monkeypatch.setattr(profiles, "detect_devices", tuple)
     gpu, assumed = calibrate.calibrate(tmp_path / "here.toml", seconds=0.02), find_gpu("cpu")
     assert gpu == find_gpu(tmp_path / "here.toml")
     assert (gpu.kind, gpu.overhead_bytes) == ("cpu", 0)
@@ -34,7 +34,7 @@ def test_a_gpu_without_a_profile_gets_one(tmp_path):
 def test_a_rank_that_dies_is_reported(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise SystemExit('no driver')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(hardware, "detect_devices", tuple)
+    monkeypatch.setattr(profiles, "detect_devices", tuple)
     with pytest.raises(FxshardError, match=r"failed on rank \d.*no driver"):
         calibrate.calibrate(tmp_path / "here.toml")
     assert not (tmp_path / "here.toml").exists()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from fxshard import FxshardError
-from fxshard.cost_model.hardware import Device, detect_devices, find_gpu, gpu_names
+from fxshard.cost_model.hardware.profiles import Device, detect_devices, find_gpu, gpu_names
 
 SAMPLE = Path(__file__).parents[1] / "data" / "profile-format-1.toml"
 

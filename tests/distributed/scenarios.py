@@ -21,7 +21,7 @@ from torch import nn
 
 import fxshard
 from benchmarks.memory import measure, proc_counter
-from fxshard.runtime import faults
+from fxshard.runtime.backends import watchdog
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model
 from tests.fuzz.trials import in_float64, trial
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split
@@ -283,7 +283,7 @@ def raises(folder):
 
 
 def holds_the_interpreter(folder):
-    faults.SILENCE_S = 2
+    watchdog.SILENCE_S = 2
     sharded = compiled(Small(), tp=2)
     if RANK == 0:
         ctypes.PyDLL(None).sleep(7)
@@ -291,7 +291,7 @@ def holds_the_interpreter(folder):
 
 
 def freezes(folder):
-    faults.SILENCE_S = 3
+    watchdog.SILENCE_S = 3
     _failing(lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fxshard import FxshardError
-from fxshard.frontend.examples import example_inputs, example_length, length_limit
+from fxshard.frontend.example_inputs import example_inputs, example_length, length_limit
 from tests.tiny_configs import config, opened, tiny
 
 

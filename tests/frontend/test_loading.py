@@ -14,14 +14,14 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fxshard import FxshardWarning
-from fxshard.frontend.loading import describe, fingerprint
+from fxshard.frontend.load.open_model import describe, fingerprint
 from tests.tiny_configs import config, opened, tiny, with_own_head
 
 
 def assert_holds(source, model):
-    assert fingerprint(source.skeleton) == fingerprint(model)
+    assert fingerprint(source.meta_model) == fingerprint(model)
     for name, weight in model.named_parameters():
-        own = source.skeleton.get_parameter(name)
+        own = source.meta_model.get_parameter(name)
         assert own.is_meta and own.dtype == weight.dtype and own.requires_grad == weight.requires_grad
         torch.testing.assert_close(source.read(name, None, ()), weight.detach(), rtol=0, atol=0)
         for dim, size in enumerate(weight.shape):
@@ -29,11 +29,11 @@ def assert_holds(source, model):
                 index = torch.tensor([i for span in ranges for i in range(*span)], dtype=torch.long)
                 piece = source.read(name, dim, ranges)
                 assert piece.is_contiguous() and torch.equal(piece, weight.index_select(dim, index))
-    assert_same_buffers(source.skeleton, model)
+    assert_same_buffers(source.meta_model, model)
 
 
-def assert_same_buffers(skeleton, model):
-    torch.testing.assert_close(dict(skeleton.named_buffers()), dict(model.named_buffers()), rtol=0, atol=0)
+def assert_same_buffers(meta_model, model):
+    torch.testing.assert_close(dict(meta_model.named_buffers()), dict(model.named_buffers()), rtol=0, atol=0)
 
 
 def edit_config(folder, **changes):
@@ -61,7 +61,7 @@ def test_a_folder_gives_what_from_pretrained_gives(tmp_path, model_type, task, d
     model.save_pretrained(tmp_path, max_shard_size="8kB")
     source = opened(tmp_path, weights=True, dtype=dtype)
     assert_holds(source, type(model).from_pretrained(tmp_path, dtype=dtype))
-    assert source.task == task and source.loadable and not source.skeleton.training
+    assert source.task == task and source.loadable and not source.meta_model.training
     planned = opened(str(tmp_path), dtype=dtype)
     assert planned.read is None and describe(planned) == describe(source)
 
@@ -84,9 +84,9 @@ def test_a_head_stored_apart_is_untied_whatever_t5_config_says(tmp_path, said_ti
     model.save_pretrained(tmp_path)
     edit_config(tmp_path, tie_word_embeddings=said_tied)
     assert_holds(opened(tmp_path, weights=True), model)
-    assert fingerprint(opened(tmp_path).skeleton) == fingerprint(model)
+    assert fingerprint(opened(tmp_path).meta_model) == fingerprint(model)
     (tmp_path / "model.safetensors").unlink()
-    assert (fingerprint(opened(tmp_path).skeleton) == fingerprint(model)) != said_tied
+    assert (fingerprint(opened(tmp_path).meta_model) == fingerprint(model)) != said_tied
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -98,7 +98,7 @@ def test_equal_tables_are_tied_only_if_the_config_says_so(tmp_path, tied):
         {key: value.clone() for key, value in model.state_dict().items()}, tmp_path / "model.safetensors"
     )
     assert_holds(opened(tmp_path, weights=True), model)
-    assert fingerprint(opened(tmp_path).skeleton) == fingerprint(model)
+    assert fingerprint(opened(tmp_path).meta_model) == fingerprint(model)
 
 
 def test_a_checkpoint_that_contradicts_its_config_wins(tmp_path):
@@ -128,10 +128,10 @@ def test_generation_settings_come_from_the_checkpoint(tmp_path):
     model = tiny("gpt2", "causal-lm")
     model.generation_config.num_beams = 3
     model.save_pretrained(tmp_path)
-    assert opened(tmp_path).skeleton.generation_config.num_beams == 3
+    assert opened(tmp_path).meta_model.generation_config.num_beams == 3
     (tmp_path / "generation_config.json").unlink()
     edit_config(tmp_path, num_beams=4)
-    assert opened(tmp_path).skeleton.generation_config.num_beams == 4
+    assert opened(tmp_path).meta_model.generation_config.num_beams == 4
 
 
 def test_a_config_saved_on_windows(tmp_path):
@@ -140,8 +140,8 @@ def test_a_config_saved_on_windows(tmp_path):
     path.parent.mkdir()
     path.write_text(model.config.to_json_string(), encoding="utf-8-sig", newline="\r\n")
     source = opened(path)
-    assert source.task == "masked-lm" and fingerprint(source.skeleton) == fingerprint(model)
-    assert_same_buffers(source.skeleton, model)
+    assert source.task == "masked-lm" and fingerprint(source.meta_model) == fingerprint(model)
+    assert_same_buffers(source.meta_model, model)
 
 
 def test_a_module_is_copied_and_left_alone():
@@ -151,8 +151,8 @@ def test_a_module_is_copied_and_left_alone():
     before = copy.deepcopy(model)
     source = opened(model, weights=True)
     assert_holds(source, model)
-    assert [m.training for m in source.skeleton.modules()] == [m.training for m in model.modules()]
-    source.skeleton.config.problem_type = "regression"
+    assert [m.training for m in source.meta_model.modules()] == [m.training for m in model.modules()]
+    source.meta_model.config.problem_type = "regression"
     source.read("transformer.wte.weight", None, ()).zero_()
     assert model.config == before.config and not source.loadable
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
@@ -174,8 +174,8 @@ def test_a_module_is_converted_as_if_loaded_in_that_dtype(tmp_path, model_type, 
 def test_buffers_are_rebuilt_for_meta_modules_and_configs(model_type, task):
     model, settings = tiny(model_type, task), config(model_type)
     on_meta = copy.deepcopy(model).to("meta")
-    assert_same_buffers(opened(on_meta).skeleton, model)
-    assert_same_buffers(opened(settings, dtype="bfloat16").skeleton, model)
+    assert_same_buffers(opened(on_meta).meta_model, model)
+    assert_same_buffers(opened(settings, dtype="bfloat16").meta_model, model)
     assert all(buffer.is_meta for buffer in on_meta.buffers()) and settings == config(model_type)
 
 
@@ -184,7 +184,7 @@ def test_a_device_map_stays_with_the_original():
     accelerate.dispatch_model(model, {"": "cpu"}, force_hooks=True)
     source = opened(model, weights=True)
     assert_holds(source, model)
-    assert "forward" in vars(model) and not any("forward" in vars(m) for m in source.skeleton.modules())
+    assert "forward" in vars(model) and not any("forward" in vars(m) for m in source.meta_model.modules())
 
 
 def test_lora():
@@ -203,7 +203,7 @@ def test_a_plain_module():
     source = opened(model, weights=True)
     assert_holds(source, model)
     assert source.task is None and fingerprint(model) != untied
-    assert source.skeleton.scale.item() == 2 and source.skeleton.scale is not model.scale
+    assert source.meta_model.scale.item() == 2 and source.meta_model.scale is not model.scale
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from torch import nn
 
 from fxshard import FxshardError, FxshardWarning
-from fxshard.frontend.loading import fingerprint
+from fxshard.frontend.load.open_model import fingerprint
 from tests.tiny_configs import config, opened, tiny, with_own_head
 
 
@@ -99,7 +99,7 @@ def test_planning_from_the_hub_asks_for_headers_and_no_weights(tmp_path, monkeyp
         return_value=huggingface_hub.parse_local_safetensors_file_metadata(tmp_path / "hub/model.safetensors")
     )
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
-    assert fingerprint(opened("someone/model").skeleton) == fingerprint(model)
+    assert fingerprint(opened("someone/model").meta_model) == fingerprint(model)
     header.side_effect = ConnectionError("No connection")
     with pytest.warns(FxshardWarning, match="config alone"):
         opened("someone/model")

@@ -105,7 +105,7 @@ def test_a_branch_on_a_changing_number():
 
 
 def test_only_so_many_traces_are_kept(monkeypatch):
-    monkeypatch.setattr("fxshard.runtime.programs.MOST_TRACES", 3)
+    monkeypatch.setattr("fxshard.runtime.program_cache.MOST_TRACES", 3)
     sharded = compiled(Small(lambda self, x, text: self.mlp(x) * len(text)), rows(), "")
     with pytest.warns(UserWarning, match="traced anew"):
         for length in range(6):

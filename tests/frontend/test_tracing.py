@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxshard
-from fxshard.frontend import trace_cache
+from fxshard.frontend.trace import cache
 from tests.models import assert_near, assert_same_outputs, batch, build, split
 
 
@@ -112,8 +112,8 @@ def test_a_change_to_the_config_is_followed():
 def traces(monkeypatch, tmp_path):
     """The calls that missed the cache."""
     monkeypatch.setenv("FXSHARD_CACHE", str(tmp_path))
-    calls, trace = [], trace_cache.trace
-    monkeypatch.setattr(trace_cache, "trace", lambda *args: calls.append(args) or trace(*args))
+    calls, trace = [], cache.trace
+    monkeypatch.setattr(cache, "trace", lambda *args: calls.append(args) or trace(*args))
     return calls
 
 
@@ -156,7 +156,5 @@ def test_entries_are_whole_while_others_write_them(traces, tmp_path):
     (entry,) = tmp_path.iterdir()
     text = entry.read_text()
     with ThreadPoolExecutor(4) as pool:
-        found = pool.map(
-            lambda _: trace_cache.write_text(entry, text, "trace") or entry.read_text(), range(40)
-        )
+        found = pool.map(lambda _: cache.write_text(entry, text, "trace") or entry.read_text(), range(40))
     assert set(found) == {text}

@@ -8,18 +8,18 @@ from torch import nn
 
 from fxshard.core.graph import info, op_name
 from fxshard.core.plan import Placement
-from fxshard.frontend.skeleton import hollow_copy
-from fxshard.frontend.tracing import describe_call, trace
-from fxshard.passes.axes import find_axes
-from fxshard.passes.layout import Cut, cut, layout
-from fxshard.passes.localise import localise
+from fxshard.core.sharding import Shard, make_shard, sharding_of
+from fxshard.frontend.load.meta_model import meta_copy
+from fxshard.frontend.trace.tracer import describe_call, trace
+from fxshard.passes.factor_analysis import analyse_factors
+from fxshard.passes.microbatch import split_batch
+from fxshard.passes.pipeline import split_stages
+from fxshard.passes.propagate import propagate_shardings
 from fxshard.passes.recompute import outline_regions
-from fxshard.passes.rows import split_rows
-from fxshard.passes.shard import shard
-from fxshard.passes.stages import split_stages
+from fxshard.passes.to_local import to_local
 
 HELD = (((0, 4),), ((4, 7),))
-LAYOUTS = {"up.weight": cut(0, 7, 1, HELD), "down.weight": cut(1, 7, 1, HELD)}
+LAYOUTS = {"up.weight": make_shard(0, 7, 1, HELD), "down.weight": make_shard(1, 7, 1, HELD)}
 
 
 class Block(nn.Module):
@@ -35,7 +35,7 @@ class Block(nn.Module):
 
 def traced(*labels):
     call = describe_call((torch.ones(5, 3), *labels), {}, grad=True, loss_only=bool(labels))
-    return trace(hollow_copy(Block()), call).trace
+    return trace(meta_copy(Block()), call).trace
 
 
 def steps(nodes):
@@ -54,21 +54,23 @@ def test_the_trace_has_a_symbolic_batch():
 
 
 def test_the_width_is_one_axis():
-    (width,) = (axis for axis in find_axes(traced()).axes if axis.size == 7)
+    (width,) = (axis for axis in analyse_factors(traced()).axes if axis.size == 7)
     assert [(use.weight, use.dim) for use in width.uses] == [("up.weight", 0), ("down.weight", 1)]
 
 
 def test_sharding_takes_one_all_reduce_each_way():
     def spelled(where):
-        return f"cut({where.dim})" if isinstance(where, Cut) else where.value
+        return f"cut({where.dim})" if isinstance(where, Shard) else where.value
 
-    nodes = [node for node in shard(traced(), LAYOUTS, 2).graph.nodes if node.op == "call_function"]
-    assert "".join(f"{op_name(node.target)}: {spelled(layout(node))}\n" for node in nodes) == dedent("""\
+    nodes = [
+        node for node in propagate_shardings(traced(), LAYOUTS, 2).graph.nodes if node.op == "call_function"
+    ]
+    assert "".join(f"{op_name(node.target)}: {spelled(sharding_of(node))}\n" for node in nodes) == dedent("""\
         rms_norm: whole
-        enter: copies
+        copy_to_tensor_group: copies
         linear: cut(1)
         relu: cut(1)
-        once: partial
+        replicate_to_partial: partial
         linear: partial
         all_reduce: whole
         add: whole
@@ -76,7 +78,7 @@ def test_sharding_takes_one_all_reduce_each_way():
 
 
 def test_a_mean_over_rows_is_a_sum_over_the_whole_count():
-    graph = split_rows(traced(torch.zeros(5, dtype=torch.long))).trace.graph
+    graph = split_batch(traced(torch.zeros(5, dtype=torch.long))).trace.graph
     assert (
         steps(graph.nodes)
         == "take rms_norm linear relu linear add take cross_entropy_loss sum label_weight div"
@@ -84,7 +86,7 @@ def test_a_mean_over_rows_is_a_sum_over_the_whole_count():
 
 
 def test_a_cut_inside_the_block_carries_the_skip_connection():
-    first, middle, last = split_stages(shard(traced(), {}, 1), 1, 3, placed([0, 0, 2, 2]), {})
+    first, middle, last = split_stages(propagate_shardings(traced(), {}, 1), 1, 3, placed([0, 0, 2, 2]), {})
     assert (steps(first.nodes), steps(middle.nodes), steps(last.nodes)) == (
         "rms_norm linear relu",
         "",
@@ -94,8 +96,11 @@ def test_a_cut_inside_the_block_carries_the_skip_connection():
 
 
 def test_recomputation_stops_at_the_collective():
-    sharded = shard(traced(), LAYOUTS, 2)
+    sharded = propagate_shardings(traced(), LAYOUTS, 2)
     (part,) = split_stages(sharded, 2, 1, placed([0] * 4), {}, frozenset({0}))
-    rank = outline_regions(localise(sharded, part, 1))
+    rank = outline_regions(to_local(sharded, part, 1))
     assert steps(rank.graph.nodes) == "recompute getitem getitem all_reduce add"
-    assert steps(rank.callables["recomputed_0"].graph.nodes) == "rms_norm enter linear relu once linear"
+    assert (
+        steps(rank.callables["recomputed_0"].graph.nodes)
+        == "rms_norm copy_to_tensor_group linear relu replicate_to_partial linear"
+    )

@@ -1,8 +1,8 @@
 import pytest
 
 from fxshard.core.graph import op_name
-from fxshard.frontend.skeleton import hollow_copy
-from fxshard.frontend.tracing import describe_call, trace
+from fxshard.frontend.load.meta_model import meta_copy
+from fxshard.frontend.trace.tracer import describe_call, trace
 from fxshard.passes.rules import RULES
 from tests.op_cases import CASES, SHARES, Case, check_case
 
@@ -16,6 +16,6 @@ def test_outputs_gradients_and_collectives(name, shares):
 def test_every_rule_has_a_case():
     used = {RULES["expert_linear"]}  # which only the models with experts reach
     for function, shapes, _ in CASES.values():
-        graph = trace(hollow_copy(Case(function, shapes)), describe_call((1.5,), {})).trace.graph
+        graph = trace(meta_copy(Case(function, shapes)), describe_call((1.5,), {})).trace.graph
         used |= {RULES.get(op_name(node.target)) for node in graph.nodes if node.op == "call_function"}
     assert used >= set(RULES.values())

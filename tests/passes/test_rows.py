@@ -90,6 +90,7 @@ WHOLE = {
     "an integer sum and a number": lambda self, x: (self.mlp(x) > 0).sum() + 1,
     "a truncated sum": lambda self, x: self.mlp(x).detach().sum((0, 1)).sum(dtype=torch.long),
     "flags that are summed": lambda self, x: (self.mlp(x) > 0).sum(0, dtype=torch.bool),
+    "rows as classes": lambda self, x: F.cross_entropy(self.mlp(x).mean((1, 2)), torch.tensor(4)),
     "a returned flag": lambda self, x: self.mlp(x).isnan().any(),
     "a flag in use": flagged,
 }

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fxshard import FxshardError
-from fxshard.runtime.checkpoint import Piece, load_checkpoint, save_checkpoint
+from fxshard.runtime.checkpoint.resume import Piece, load_checkpoint, save_checkpoint
 
 SAMPLES = Path(__file__).parents[1] / "data"
 SHAPES = {"table": (6, 4), "bias": (5,), "scale": ()}

@@ -130,7 +130,10 @@ def test_half_precision(precision):
 def test_mixed_precision_adds_no_all_reduce():
     def sent(**precision):
         graph = split(build("llama"), gpus=2, tp=2, mode="train", **precision).graphs[0].graph
-        return sum(getattr(node.target, "__name__", "") in ("enter", "all_reduce") for node in graph.nodes)
+        return sum(
+            getattr(node.target, "__name__", "") in ("copy_to_tensor_group", "all_reduce")
+            for node in graph.nodes
+        )
 
     assert sent(autocast="bf16") == sent()
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fxshard import FxshardError
-from fxshard.frontend.loading import fingerprint
-from fxshard.frontend.ties import aliases
-from fxshard.runtime import saving
-from fxshard.runtime.saving import write_pretrained
+from fxshard.frontend.load.open_model import fingerprint
+from fxshard.frontend.load.tied_weights import aliases
+from fxshard.runtime.checkpoint import pretrained
+from fxshard.runtime.checkpoint.pretrained import write_pretrained
 from tests.tiny_configs import opened, tiny, with_own_head
 
 SHARDED, SINGLE = 4000, 10**9
@@ -27,7 +27,7 @@ def stream(model):
 
 
 def write(folder, model, size=SHARDED):
-    write_pretrained(folder, opened(model).skeleton, stream(model), max_shard_size=size)
+    write_pretrained(folder, opened(model).meta_model, stream(model), max_shard_size=size)
 
 
 def holds(folder, model):
@@ -103,7 +103,7 @@ def test_about_one_shard_is_held(tmp_path):
             assert sum(reference() is not None for reference in alive) <= 3 + 1
             yield name, tensor
 
-    write_pretrained(tmp_path, opened(model).skeleton, watched(), max_shard_size=3 * 1024)
+    write_pretrained(tmp_path, opened(model).meta_model, watched(), max_shard_size=3 * 1024)
 
 
 @pytest.mark.parametrize("old_size", [SHARDED, SINGLE])
@@ -139,7 +139,7 @@ def test_killed_at_any_point_it_leaves_one_whole_checkpoint(tmp_path, monkeypatc
 def test_a_full_disk_or_a_missing_tensor_changes_nothing(tmp_path, monkeypatch):
     old, new = tiny("llama", "causal-lm", seed=1), tiny("llama", "causal-lm", seed=2)
     write(tmp_path, old)
-    before, save_file = sorted(tmp_path.iterdir()), saving.save_file
+    before, save_file = sorted(tmp_path.iterdir()), pretrained.save_file
 
     def fills_up(tensors, path, **options):
         if path.name != "0":
@@ -147,8 +147,8 @@ def test_a_full_disk_or_a_missing_tensor_changes_nothing(tmp_path, monkeypatch):
         save_file(tensors, path, **options)
 
     with pytest.raises(FxshardError, match="without lm_head"):
-        write_pretrained(tmp_path, opened(new).skeleton, list(stream(new))[:-1])
-    monkeypatch.setattr(saving, "save_file", fills_up)
+        write_pretrained(tmp_path, opened(new).meta_model, list(stream(new))[:-1])
+    monkeypatch.setattr(pretrained, "save_file", fills_up)
     with pytest.raises(FxshardError, match="No space left"):
         write(tmp_path, new)
     assert holds(tmp_path, old) and sorted(tmp_path.iterdir()) == before

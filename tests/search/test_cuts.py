@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn, ones
 
 from fxshard.api import open_source
-from fxshard.cost_model.stage import Setting
-from fxshard.frontend.subject import resolve, subject_of
+from fxshard.cost_model.stage_costs import Setting
+from fxshard.frontend.workload import resolve, trace_workload
 from fxshard.options import parse_options
 from fxshard.search import cuts, fitting
 from fxshard.search.pricing import Pricer
@@ -72,7 +72,7 @@ def test_graphs(widths, stages, microbatches):
     example = (ones(64, widths[0]),)
     request = parse_options(gpus=stages, gpu="cpu", mode="train", recompute="none", slack=0.3)
     source = open_source(model, request, weights=False)
-    subject, request = subject_of(source, resolve(source, request, example), example)
+    subject, request = trace_workload(source, resolve(source, request, example), example)
     pricer, setting = (
         Pricer(subject, request.cluster.gpu, False),
         Setting(request, 1, stages, 1, microbatches, 0),

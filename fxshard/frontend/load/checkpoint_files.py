@@ -1,0 +1,157 @@
+"""Open a checkpoint's files, without reading their data."""
+
+import warnings
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub
+import torch
+from safetensors import SafetensorError, safe_open
+
+from fxshard.core.errors import FxshardError, FxshardWarning
+from fxshard.frontend.load.config import quantised
+from fxshard.frontend.load.hub import Location, fetch, first_line, present, read_json
+from fxshard.frontend.load.lazy_tensor import Lazy, deferred, held
+
+# In the order that from_pretrained prefers them.
+_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: dict[str, Lazy]  # under the checkpoint's own keys
+    pickled: bool  # .bin files, which list a tied weight under each of its names
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return next((t.dtype for t in self.tensors.values() if t.dtype.is_floating_point), None)
+
+
+def open_checkpoint(location: Location) -> Checkpoint:
+    """The weights, downloaded if need be."""
+    entry = next(filter(None, (fetch(location, name) for name in _ENTRIES)), None)
+    if entry is None:
+        fix = "Check the connection to the hub" if location.revision else "Put them beside config.json"
+        raise FxshardError(
+            f"Found no weights for {location.name} (model.safetensors or pytorch_model.bin). "
+            f"{fix}; a config alone can only be planned."
+        )
+    paths = []
+    for name in _files(entry):
+        path = fetch(location, name)
+        if path is None:
+            raise FxshardError(f"The checkpoint of {location.name} lacks {name}. Download or copy it again.")
+        paths.append(path)
+    return _open(paths)
+
+
+def peek_checkpoint(location: Location) -> Checkpoint | None:
+    """The checkpoint if all of it is on this machine."""
+    entry = next(filter(None, (present(location, name) for name in _ENTRIES)), None)
+    paths = [present(location, name) for name in _files(entry)] if entry else []
+    if not paths or not all(path and _can_be_mapped(path) for path in paths):
+        return None
+    return _open(list(filter(None, paths)))
+
+
+def hub_headers(location: Location) -> Checkpoint | None:
+    """Keys, shapes and dtypes from the first bytes of the hub's safetensors files."""
+    header = partial(
+        huggingface_hub.parse_safetensors_file_metadata, location.name, revision=location.revision
+    )
+    index = fetch(location, _ENTRIES[1])
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            headers = list(pool.map(header, _files(index) if index else _ENTRIES[:1]))
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        if getattr(getattr(error, "response", None), "status_code", None) != 404:
+            warnings.warn(
+                f"Can't read the checkpoint headers of {location.name}: {first_line(error)} "
+                "Its dtype and ties are taken from the config alone.",
+                FxshardWarning,
+                stacklevel=2,
+            )
+        return None
+    tensors = {
+        key: Lazy(tuple(info.shape), _dtype(location.name, info.dtype), ())
+        for file in headers
+        for key, info in sorted(file.tensors.items())
+    }
+    return Checkpoint(tensors, pickled=False)
+
+
+def _files(entry: Path) -> list[str]:
+    if entry.suffix != ".json":
+        return [entry.name]
+    weight_map = read_json(entry).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise FxshardError(f"{entry} needs a weight_map that names files in its folder. Download it again.")
+    return sorted(set(names))
+
+
+def _open(paths: list[Path]) -> Checkpoint:
+    tensors: dict[str, Lazy] = {}
+    for path in paths:
+        tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    return Checkpoint(tensors, pickled=paths[0].suffix != ".safetensors")
+
+
+def _open_safetensors(path: Path) -> dict[str, Lazy]:
+    try:
+        file = safe_open(path, framework="pt")
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise FxshardError(
+            f"{path} is truncated or damaged: {first_line(error)} Download or copy it again."
+        ) from error
+    slices = {key: file.get_slice(key) for key in sorted(file.keys())}
+    return {
+        key: deferred(entry.get_shape(), _dtype(str(path), entry.get_dtype()), partial(file.get_tensor, key))
+        for key, entry in slices.items()
+    }
+
+
+def _open_pickle(path: Path) -> dict[str, Lazy]:
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=_can_be_mapped(path))
+        return {key: held(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
+    except Exception as error:  # unpickling fails in many ways
+        raise FxshardError(
+            f"{path} is truncated or damaged, or holds code as well as tensors, which is never run. "
+            "Download it again, or convert it to safetensors."
+        ) from error
+
+
+def _can_be_mapped(path: Path) -> bool:
+    """Files from before torch 1.6 are no zip archives, and can only be read whole."""
+    return path.suffix == ".safetensors" or zipfile.is_zipfile(path)
+
+
+def _dtype(name: str, code: str) -> torch.dtype:
+    if code not in _DTYPES:  # the floats of eight bits and fewer
+        raise quantised(name, code)
+    return _DTYPES[code]

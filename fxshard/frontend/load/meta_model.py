@@ -1,0 +1,151 @@
+"""Make a model's structure without its weights, from a config or from a module."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from fxshard.core.errors import FxshardError
+from fxshard.frontend.hf_private import (
+    construct,
+    drop_hub_kernels,
+    drop_placement_hooks,
+    kept_in_float32,
+    placement_hooks,
+)
+from fxshard.frontend.load.config import quantised
+from fxshard.frontend.load.hub import first_line
+from fxshard.frontend.load.tied_weights import aliases
+from fxshard.frontend.trace.pytree import check_dense
+
+
+def build(name: str, cls: Any, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """The model on the meta device, with the dtypes that from_pretrained would give it."""
+    try:
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            if issubclass(cls, PreTrainedModel):
+                model = construct(cls, config, dtype)
+            else:
+                model = cls.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    except Exception as error:  # a constructor meets a bad setting in its own way
+        raise FxshardError(
+            f"Can't build {name} from its config: {first_line(error)} Check the config."
+        ) from error
+    if not all(weight.is_meta for weight in model.parameters()):  # torch.Tensor(n) ignores the default device
+        model = meta_copy(model)
+    kept = kept_in_float32(model, dtype)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if kept(key) and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+    return model.eval()
+
+
+def copy_with(module: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """A deep copy in which `replace` stands in for copying each tensor."""
+    memo: dict[int, Any] = {id(hook): None for hook in placement_hooks(module)}
+    for tensor in _tensors(module):
+        if id(tensor) not in memo:
+            value = replace(tensor)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            memo[id(tensor)] = nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+    try:
+        result = copy.deepcopy(module, memo)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise FxshardError(
+            f"Can't copy {type(module).__name__}: {first_line(error)} "
+            "Remove the attribute that copy.deepcopy fails on."
+        ) from error
+    drop_placement_hooks(result)
+    drop_hub_kernels(result)
+    return result
+
+
+def meta_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """A copy with parameters on the meta device, and every other tensor that has data on the CPU."""
+    dtypes = _dtypes(module, dtype) if dtype else {}
+
+    def replace(tensor: torch.Tensor) -> torch.Tensor:
+        wanted = dtypes.get(id(tensor), tensor.dtype)
+        if isinstance(tensor, nn.Parameter) or tensor.is_meta:
+            return torch.empty(tensor.shape, dtype=wanted, device="meta")
+        return tensor.detach().to("cpu", wanted, copy=True)
+
+    result = copy_with(module, replace)
+    for part in result.modules():
+        if dtype and isinstance(part, PreTrainedModel):
+            part.config.dtype = dtype
+    return result
+
+
+def set_buffers(model: nn.Module, values: dict[str, torch.Tensor]) -> None:
+    names = aliases(model)
+    for first, value in values.items():
+        for name in names[first]:
+            path, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(path), attribute, value)
+
+
+def check_module(module: nn.Module) -> None:
+    name = type(module).__name__
+    for part in module.modules():
+        settings = getattr(vars(part).get("config"), "quantization_config", None)
+        if settings:
+            method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
+            raise quantised(name, str(getattr(method, "value", method) or "quantization_config"))
+        if isinstance(part, getattr(torch.jit, "ScriptModule", ())):  # torch is removing TorchScript
+            raise FxshardError(f"{name} is or holds a TorchScript module. Pass the module that was scripted.")
+        if "quantized" in type(part).__module__.split("."):
+            raise quantised(name, type(part).__module__)
+    for key, tensor in named_tensors(module).items():
+        if nn.parameter.is_lazy(tensor):
+            raise FxshardError(f"{key} of {name} has no shape yet. Run the module once first.")
+        if type(tensor.data) is torch.Tensor:
+            check_dense(tensor, f"{key} of {name}")
+    for key, parameter in module.named_parameters():
+        if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool:
+            raise quantised(name, f"{key} is {str(parameter.dtype).removeprefix('torch.')}")
+        if type(parameter.data) is not torch.Tensor:
+            raise FxshardError(
+                f"{key} of {name} is a {type(parameter.data).__name__}, so it is quantised or split already. "
+                "Pass the model with plain weights."
+            )
+
+
+def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    yield from module.parameters()
+    yield from module.buffers()
+    for part in module.modules():
+        for value in vars(part).values():
+            items = value if isinstance(value, list | tuple) else [value]
+            yield from (item for item in items if isinstance(item, torch.Tensor))
+
+
+def _dtypes(module: nn.Module, dtype: torch.dtype) -> dict[int, torch.dtype]:
+    """By the id of each float tensor, the dtype that it would have had if loaded as `dtype`."""
+    dtypes = {id(tensor): dtype for tensor in _tensors(module) if tensor.is_floating_point()}
+    for model in outermost_models(module):
+        kept = kept_in_float32(model, dtype)
+        float32 = {key for key in model.state_dict() if kept(key)}
+        # Only the constructor knows which tensors follow the default dtype; a subclass's may need more
+        # than a config.
+        with suppress(FxshardError):
+            twin = build(type(model).__name__, type(model), copy.deepcopy(model.config), dtype, False)
+            float32 |= {key for key, tensor in named_tensors(twin).items() if tensor.dtype == torch.float32}
+        for key, tensor in named_tensors(model).items():
+            if key in float32 and tensor.is_floating_point():
+                dtypes[id(tensor)] = torch.float32
+    return dtypes
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def outermost_models(module: nn.Module) -> list[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in outermost_models(child)]

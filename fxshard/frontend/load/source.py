@@ -1,0 +1,23 @@
+"""A model as the rest of fxshard sees it: a structure without weights, and a way to read them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from fxshard.core.plan import Ranges
+
+# (parameter name, dim, ranges) -> those ranges of that dimension side by side, or all for dim None.
+# The result is contiguous, has the skeleton's dtype, and shares memory with nothing.
+Reader = Callable[[str, int | None, Ranges], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    # Our own copy. Parameters are on the meta device, with their ties, dtypes and requires_grad;
+    # buffers and plain tensor attributes are real, on the CPU.
+    meta_model: torch.nn.Module
+    read: Reader | None  # None when it was opened for planning alone
+    task: str | None  # None for a module that is not a transformers model
+    loadable: bool  # `name` opens it again

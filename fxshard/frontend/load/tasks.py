@@ -1,0 +1,105 @@
+"""The tasks, and which one a config or a module is for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from fxshard.core.errors import FxshardError
+from fxshard.frontend.hf_private import supports
+from fxshard.frontend.load.config import needs_remote_code
+
+
+@dataclass(frozen=True)
+class Task:
+    auto: str  # the Auto class
+    table: str  # transformers' table of the classes that it opens
+
+
+# Where a class or a config suits several tasks, the first wins.
+TASKS = {
+    "speech-seq2seq": Task("AutoModelForSpeechSeq2Seq", "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"),
+    "seq2seq": Task("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
+    "ctc": Task("AutoModelForCTC", "MODEL_FOR_CTC_MAPPING_NAMES"),
+    "masked-lm": Task("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING_NAMES"),
+    "causal-lm": Task("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
+    "image": Task("AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"),
+    "audio-classify": Task("AutoModelForAudioClassification", "MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES"),
+    "classify": Task("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"),
+    "token-classify": Task("AutoModelForTokenClassification", "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES"),
+    "question-answering": Task("AutoModelForQuestionAnswering", "MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES"),
+    "base": Task("AutoModel", "MODEL_MAPPING_NAMES"),
+}
+
+
+def check_task(task: str | None) -> None:
+    if task is not None and task not in TASKS:
+        raise FxshardError(f"Unknown task {task!r}. Choose from: {', '.join(sorted(TASKS))}.")
+
+
+def transformers_model(module: nn.Module) -> Any:
+    """The transformers model that `module` is, or wraps with PEFT; else None."""
+    unwrap = getattr(type(module), "get_base_model", None)
+    inner = unwrap(module) if unwrap else module
+    return inner if isinstance(inner, PreTrainedModel) else None
+
+
+def task_of_module(module: nn.Module, task: str | None) -> str | None:
+    model = transformers_model(module)
+    if model is None:
+        return None
+    found = [name for cls in type(model).__mro__ for name in _tasks_of(cls.__name__, model.config)]
+    if task and found and task not in found:
+        raise FxshardError(
+            f"{type(model).__name__} is a module for the task {found[0]}, not {task}. "
+            "Leave task out, or pass the model's name to get another head."
+        )
+    return task or next(iter(found), "base")
+
+
+def choose_class(
+    name: str, config: PreTrainedConfig, task: str | None, trust_remote_code: bool
+) -> tuple[str, Any]:
+    """The task, and the class to build: an Auto class, or the model's own where that is known."""
+    remote = getattr(config, "auto_map", None) or {}
+    architecture = str(next(iter(config.architectures or ()), ""))
+    found = _tasks_of(architecture, config)
+    own = None if trust_remote_code and remote else _own_class(architecture, config)
+    # A head that only pretraining uses gives way to the model's usual one.
+    if own and (task in found if task else not architecture.endswith("ForPreTraining")):
+        return task or next(iter(found), "base"), own
+    offered = [key for key, entry in TASKS.items() if entry.auto in remote or _is_built_in(key, config)]
+    task = task or next((key for key in [*found, *offered] if key in offered), None)
+    if task is None or task not in offered:
+        fix = f"Its tasks are: {', '.join(sorted(offered))}." if offered else "Build it and pass the module."
+        raise FxshardError(f"{name} ({config.model_type}) has no model for the task {task or 'base'}. {fix}")
+    if not trust_remote_code and not _is_built_in(task, config):
+        raise needs_remote_code(name)
+    return task, getattr(transformers, TASKS[task].auto)
+
+
+def _is_built_in(task: str, config: PreTrainedConfig) -> bool:
+    return supports(getattr(transformers, TASKS[task].auto), config)
+
+
+def _own_class(architecture: str, config: PreTrainedConfig) -> type | None:
+    cls = getattr(transformers, architecture, None) if architecture.isidentifier() else None
+    suits = isinstance(cls, type) and issubclass(cls, PreTrainedModel) and cls.config_class is type(config)
+    return cls if suits else None
+
+
+def _tasks_of(class_name: str, config: PreTrainedConfig) -> list[str]:
+    remote = getattr(config, "auto_map", None) or {}
+    found = []
+    for key, task in TASKS.items():
+        entries = getattr(modeling_auto, task.table).values()
+        listed = any(class_name in ((entry,) if isinstance(entry, str) else entry) for entry in entries)
+        # Classes from elsewhere are in no table, but follow the naming: AutoModelForCTC opens *ForCTC.
+        suffix = task.auto.removeprefix("AutoModel")
+        named = bool(suffix) and class_name.endswith(suffix)
+        if listed or named or str(remote.get(task.auto)).endswith(f".{class_name}"):
+            found.append(key)
+    return found

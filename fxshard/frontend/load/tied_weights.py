@@ -1,0 +1,66 @@
+"""Which weights are one: a config's ties, corrected by what its checkpoint holds."""
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxshard.core.errors import FxshardWarning
+from fxshard.frontend.load.lazy_tensor import Lazy, whole
+
+
+def aliases(model: nn.Module) -> dict[str, list[str]]:
+    """All the names of each parameter and buffer, under the first."""
+    names = defaultdict(list)
+    for listing in (model.named_parameters, model.named_buffers):
+        for name, tensor in listing(remove_duplicate=False):
+            names[id(tensor)].append(name)
+    return {group[0]: group for group in names.values()}
+
+
+def head_name(model: Any) -> str | None:
+    """The name of the output table, whether it is tied or not."""
+    head = model.get_output_embeddings()
+    if not isinstance(getattr(head, "weight", None), nn.Parameter):
+        return None
+    return next((f"{name}.weight" for name, module in model.named_modules() if module is head), None)
+
+
+def always_says_tied(config: Any) -> bool:
+    """Some config classes overwrite `tie_word_embeddings`, and leave the truth to the checkpoint."""
+    settings = config.to_dict() | {"tie_word_embeddings": False}
+    return bool(getattr(type(config).from_dict(settings), "tie_word_embeddings", False))
+
+
+def doubtful_head(model: Any) -> str | None:
+    """The name of the output table, if it is tied on the word of a config that can't say otherwise."""
+    name = head_name(model)
+    return name if name in model.all_tied_weights_keys and always_says_tied(model.config) else None
+
+
+def untie(model: Any, name: str) -> None:
+    path, _, attribute = name.rpartition(".")
+    tied = model.get_parameter(name)
+    setattr(model.get_submodule(path), attribute, nn.Parameter(torch.empty_like(tied), tied.requires_grad))
+    model.all_tied_weights_keys.pop(name, None)
+
+
+def untie_unequal(name: str, model: Any, found: dict[str, Lazy]) -> None:
+    """A checkpoint that contradicts its config wins, as in from_pretrained. No header can show that."""
+    for group in aliases(model).values():
+        stored = [key for key in group if key in found]
+        for key in stored[1:]:
+            if key in model.all_tied_weights_keys and not _equal(found[key], found[stored[0]]):
+                untie(model, key)
+                warnings.warn(
+                    f"The config of {name} ties {key} to {stored[0]}, but their stored values differ, so "
+                    "they stay apart. Set tie_word_embeddings to false in config.json for plans to know it.",
+                    FxshardWarning,
+                    stacklevel=2,
+                )
+
+
+def _equal(first: Lazy, second: Lazy) -> bool:
+    return torch.equal(whole(first), whole(second))

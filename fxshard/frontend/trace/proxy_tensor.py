@@ -1,0 +1,219 @@
+"""The tensors that a model sees while it is traced, and how writes to their views become functional.
+
+They claim to be ordinary CPU tensors, so a model takes the branches of a real run, fast paths included.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fxshard.core import torch_private
+from fxshard.core.errors import FxshardError
+from fxshard.core.graph import aten, info, op_name
+from fxshard.frontend.trace.recorder import CPU, NeedsValues, Recorder, Spec
+
+
+class Origin(NamedTuple):
+    """How a view is made from its parent, so that it can be made again after a write."""
+
+    parent: "ProxyTensor"
+    op: Any
+    args: tuple[Any, ...]  # as the recorder takes them, with PARENT in the parent's place
+    kwargs: dict[str, Any]
+    result: int | None = None  # which of the op's results it is, if there are several
+
+    def applied_to(self, node: Node) -> Node:
+        def filled(arg: Any) -> Any:
+            return [filled(item) for item in arg] if isinstance(arg, list) else node if arg is PARENT else arg
+
+        made = self.parent.recorder.call(self.op, filled(list(self.args)), self.kwargs)
+        return made if self.result is None else made[self.result]
+
+
+PARENT = object()
+
+
+class ProxyTensor(torch.Tensor):
+    recorder: Recorder
+    spec: Spec  # as in a real run; its node may have other strides
+    node: Node | None  # None for a weight or cache entry, which `stored` reads before each use
+    stored: Callable[[], Node]
+    root: "ProxyTensor | None"  # for a view: the tensor whose memory it shares
+    origin: Origin  # for a view
+    is_copy: bool  # a copy that the graph leaves out, so that its node is that of the original
+    writes: int  # of a root: how many it had; of a view: how many of those its node reflects
+
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(cls: Any, recorder: Recorder, spec: Spec, node: Node | None) -> "ProxyTensor":
+        self = torch_private.tensor_without_data(cls, spec.size, spec.stride, spec.value.dtype, CPU)
+        self.recorder, self.node, self.root, self.writes = recorder, node, None, 0
+        self.spec, self.is_copy = spec, False
+        return self
+
+    def __init__(self, recorder: Recorder, spec: Spec, node: Node | None) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = torch_private.tree_map_only(
+            ProxyTensor, ProxyTensor.after_its_trace, (args, kwargs or {})
+        )
+        return op(*args, **kwargs)
+
+    def after_its_trace(self) -> torch.Tensor:
+        """Return the value of a tensor that the model has kept outside itself, as in a table of masks."""
+        try:
+            return self.recorder.example(read(self))
+        except NeedsValues:
+            raise FxshardError(
+                "This tensor was stored while the model was traced, so it has no values. Return it from "
+                "forward() instead."
+            ) from None
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Traced({tuple(self.shape)}, {self.dtype})"
+
+    def known(self) -> torch.Tensor:
+        """The example's value; the graph then holds only for inputs that give the same."""
+        node = read(self)
+        with torch_private.untraced():  # the caller may write to its tensor later
+            example = self.recorder.example(node).clone()
+        self.recorder.expected.append((node, example))
+        return example
+
+    def tolist(self) -> Any:
+        example = self.known()
+        with torch_private.untraced():
+            return example.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        example = self.known()
+        with torch_private.untraced():
+            return example.clone().numpy()
+
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        """As in a real run, since a model may hook or branch on it."""
+        if self.node is None and self.root is None:
+            return vars(self).get("learns", False)
+        return super().requires_grad or self.recorder.learns(read(self))
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        if not self.is_leaf:
+            raise NeedsValues("it looks at autograd's graph")
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        return self.node is None or self.node.op != "call_function" or not self.recorder.learns(read(self))
+
+    def data_ptr(self) -> int:
+        """Good for telling tensors apart."""
+        if self.root is not None:
+            raise NeedsValues("it reads the address of a view")
+        return id(self)
+
+    def register_hook(self, hook: Any) -> Any:
+        raise NeedsValues("it hooks a gradient")
+
+    def retain_grad(self) -> None:
+        pass
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        if new is not self:  # `Module.to` assigns even where it changes nothing
+            raise NeedsValues("it replaces a tensor's data")
+
+
+def wrap(recorder: Recorder, node: Node) -> ProxyTensor:
+    return ProxyTensor(recorder, node.meta["spec"], node)
+
+
+def root_of(tensor: ProxyTensor) -> ProxyTensor:
+    """Return the tensor that owns this one's memory."""
+    return tensor if tensor.root is None else tensor.root
+
+
+def as_view(result: ProxyTensor, origin: Origin) -> ProxyTensor:
+    result.root, result.origin = root_of(origin.parent), origin
+    result.writes = result.root.writes
+    return result
+
+
+def view(parent: ProxyTensor, op: Any, args: tuple[Any, ...], always: bool = True) -> ProxyTensor:
+    """`op(parent, *args)`. Unless `always`, it is a view only if the strides allow one."""
+    node = parent.recorder.call(op, (read(parent), *args), {})
+    result = wrap(parent.recorder, node)
+    return as_view(result, Origin(parent, op, (PARENT, *args), {})) if always or info(node).alias else result
+
+
+def read(tensor: ProxyTensor) -> Node:
+    if tensor.root is not None and tensor.writes != tensor.root.writes:
+        tensor.node, tensor.writes = tensor.origin.applied_to(read(tensor.origin.parent)), tensor.root.writes
+    return tensor.stored() if tensor.node is None else tensor.node
+
+
+def write(tensor: ProxyTensor, node: Node) -> None:
+    """Give a tensor a new value, and with it every tensor that shares its memory."""
+    if tensor.root is not None:
+        write(tensor.origin.parent, _parent_after_write(tensor, node))
+        return
+    if isinstance(tensor, torch.nn.Parameter):
+        raise NeedsValues("it writes to a weight")
+    tensor.node = tensor.recorder.laid_out(node, tensor.spec)
+    tensor.writes += 1
+
+
+_SCATTERS = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+    aten.diagonal.default: aten.diagonal_scatter.default,
+}
+_INVERSES = {
+    aten.view_as_complex.default: aten.view_as_real.default,
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.conj_physical.default: aten.conj_physical.default,
+}
+
+
+def _parent_after_write(tensor: ProxyTensor, node: Node) -> Node:
+    """Return the value that a view's parent has once the view holds `node`."""
+    origin, call = tensor.origin, tensor.recorder.call
+    parent, op, args = origin.parent, origin.op, origin.args[1:]
+    if op in _SCATTERS:
+        return call(_SCATTERS[op], (read(parent), node, *args), {})
+    if op in _INVERSES:
+        return call(_INVERSES[op], (call(aten.contiguous.default, (node,), {}),), {})
+    if op is aten.permute.default:
+        return call(op, (node, [args[0].index(dim) for dim in range(parent.dim())]), {})
+    if op in (aten.reshape.default, aten.expand.default) and tensor.numel() == parent.numel():
+        return call(aten.reshape.default, (node, list(parent.shape)), {})
+    if op is aten.detach.default:
+        # The values would change and the gradient's path stay, which no graph can say.
+        if parent.recorder.learns(read(parent)):
+            raise NeedsValues("it writes through .data or detach() to a tensor that has a gradient")
+        return node if info(node).parameter_free else call(op, (node,), {})
+    overlaps = op in (aten.expand.default, aten.unfold.default)
+    if overlaps or tensor.dtype != parent.dtype or op_name(op) == "_neg_view":
+        raise NeedsValues(f"it writes through a view made by {op}")
+    # Any other view picks some of its parent's elements. The same view of their positions tells which.
+    positions = call(aten.arange.default, (parent.numel(),), {"device": CPU})
+    picked = origin.applied_to(call(aten.reshape.default, (positions, list(parent.shape)), {}))
+    old, index, new = (call(aten.reshape.default, (x, [n]), {}) for x, n in [
+        (read(parent), parent.numel()), (picked, tensor.numel()), (node, tensor.numel())
+    ])  # fmt: skip
+    return call(
+        aten.reshape.default, (call(aten.scatter.src, (old, 0, index, new), {}), list(parent.shape)), {}
+    )

@@ -1,0 +1,77 @@
+"""Makes symbolic numbers pass for real ones in a model's code, where they would differ in silence.
+
+Arithmetic and comparisons are torch's own. What a symbolic number can't do at all, such as be a key, raises,
+and the call is then traced with fixed sizes.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxshard.frontend.trace.dispatch_mode import LIBRARIES, active_tracing
+from fxshard.frontend.trace.recorder import SYMBOLIC
+
+Patch = tuple[Any, str, Callable[[Any], Any]]  # the owner, the attribute, and what wraps its value
+_REAL_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def patches() -> list[Patch]:
+    methods = {
+        "__repr__": _as_text(repr),
+        "__format__": _as_text(format),
+        "__getattribute__": _with_real_type,
+    }
+    return [
+        *((cls, name, wrap) for cls in SYMBOLIC for name, wrap in methods.items()),
+        (torch, "tensor", _keeping_symbols),
+        (torch, "as_tensor", _keeping_symbols),
+    ]
+
+
+def _is_asked_by_model() -> bool:
+    """Return whether the caller of a patched method is a model that is being traced, and not torch."""
+    if not active_tracing():
+        return False
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):  # an abstract base class asks
+        frame = frame.f_back
+    return not frame.f_code.co_filename.startswith(LIBRARIES)
+
+
+def _as_text(convert: Callable[..., str]) -> Callable[[Any], Any]:
+    """Text holds the number's digits, so the trace stands for that value alone."""
+
+    def wrap(original: Any) -> Any:
+        def as_text(number: Any, *spec: str) -> str:
+            if (tracing := active_tracing()) and _is_asked_by_model():
+                return convert(tracing.recorder.pin(number), *spec)
+            return original(number, *spec)
+
+        return as_text
+
+    return wrap
+
+
+def _with_real_type(original: Any) -> Any:
+    """`isinstance` asks an object for its `__class__` when its type gives no match."""
+
+    def attribute(number: Any, name: str) -> Any:
+        if name == "__class__" and _is_asked_by_model():
+            return _REAL_TYPES[type(number)]
+        return original(number, name)
+
+    return attribute
+
+
+def _keeping_symbols(original: Any) -> Any:
+    """torch would fix the number that a tensor is made from, which costs a trace for each value."""
+
+    def tensor(*args: Any, **kwargs: Any) -> Any:
+        is_number = len(args) == 1 and type(args[0]) in (torch.SymInt, torch.SymFloat)
+        if is_number and kwargs.keys() <= {"dtype", "device"} and active_tracing():
+            return torch.full((), args[0], **kwargs)
+        return original(*args, **kwargs)
+
+    return tensor

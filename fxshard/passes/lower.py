@@ -1,0 +1,84 @@
+"""The passes in order, from a trace to each rank's graph. The search and the runtime both use them."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fxshard.core.graph import Trace
+from fxshard.core.plan import Placement
+from fxshard.core.sharding import Sharding
+from fxshard.passes.microbatch import Merge, Microbatched, split_batch
+from fxshard.passes.microbatch_builder import BatchCoupled, BatchShard
+from fxshard.passes.pipeline import StageGraph, split_stages
+from fxshard.passes.propagate import propagate_shardings
+from fxshard.passes.recompute import outline_regions
+from fxshard.passes.to_local import RankGraph, to_local
+
+
+@dataclass(frozen=True)
+class StageAssignment:
+    """Which stages the stored tensors are on. The search has none yet: it prices every boundary at once."""
+
+    stages: int
+    weights: Mapping[str, Placement]
+    cache_entries: Mapping[str, int]
+    recomputed_blocks: frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    trace: Trace  # what a tensor group runs for one microbatch, with a sharding on every node
+    merges: tuple[BatchShard | Merge, ...]  # how the microbatches' results become the batch's
+    stages: tuple[StageGraph, ...]
+
+    def rank_graph(self, stage: int, tp_rank: int, outlined: bool = True) -> RankGraph:
+        """Return what one rank runs. Unless `outlined`, the regions to recompute are only marked."""
+        local = to_local(self.trace, self.stages[stage], tp_rank)
+        return outline_regions(local) if outlined else local
+
+
+def lower(
+    trace: Trace,
+    tp: int,
+    stored: Mapping[str, Sharding],
+    divide_batch: bool,
+    assignment: StageAssignment | None = None,
+) -> Lowered:
+    """Lower a trace for tensor groups of `tp` ranks, whose weights and cache entries are `stored` so."""
+    batch = microbatched(trace) if divide_batch else Microbatched(trace, (Merge.SAME,) * len(trace.roles))
+    sharded = propagate_shardings(batch.trace, stored, tp)
+    if assignment is None:
+        return Lowered(sharded, batch.merges, ())
+    stages = split_stages(
+        sharded,
+        tp,
+        assignment.stages,
+        assignment.weights,
+        assignment.cache_entries,
+        assignment.recomputed_blocks,
+    )
+    return Lowered(sharded, batch.merges, tuple(stages))
+
+
+# The first pass depends on no layout, so it runs once for each trace.
+_SPLIT_BATCHES: weakref.WeakKeyDictionary[Trace, Microbatched | str] = weakref.WeakKeyDictionary()
+
+
+def batch_coupling(trace: Trace) -> str | None:
+    """Return why a trace's batch can't be divided, or None if it can."""
+    if trace not in _SPLIT_BATCHES:
+        try:
+            _SPLIT_BATCHES[trace] = split_batch(trace)
+        except BatchCoupled as error:
+            _SPLIT_BATCHES[trace] = str(error)
+    outcome = _SPLIT_BATCHES[trace]
+    return outcome if isinstance(outcome, str) else None
+
+
+def microbatched(trace: Trace) -> Microbatched:
+    """Return the graph for one microbatch of a batch that can be divided."""
+    batch_coupling(trace)
+    outcome = _SPLIT_BATCHES[trace]
+    if isinstance(outcome, str):
+        raise BatchCoupled(outcome)
+    return outcome

@@ -1,0 +1,104 @@
+"""Under torchrun: makes sure that the ranks have one model, and make one call with the same values."""
+
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fxshard.core.errors import FxshardError, FxshardWarning
+from fxshard.core.ops import select_ranges
+from fxshard.core.plan import Ranges
+from fxshard.frontend.load.source import Source
+from fxshard.frontend.trace.python_state import Snapshot, dotted
+from fxshard.runtime.world import World
+
+SAME_CALLS = "Every rank makes the same calls with the same global batch; the model divides it."
+
+
+def checksum(values: Iterable[Any]) -> int:
+    """Return a checksum of every element of some tensors, and of the numbers and text among them."""
+    total = 0
+    for value in values:
+        if isinstance(value, Tensor):
+            dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            data = dense.flatten().as_strided((dense.numel(),), (1,)).view(torch.uint8)
+            total = zlib.crc32(data.numpy().data, total)
+        else:
+            total = zlib.crc32(repr(value).encode(), total)
+    return total
+
+
+def agree_on(world: World, subject: str, value: str, hint: str) -> None:
+    values = world.from_all(value)
+    if other := next((rank for rank, each in enumerate(values) if each != values[0]), None):
+        raise FxshardError(
+            f"Rank {other} and rank 0 disagree on {subject}: {values[other]} against {values[0]}. {hint}"
+        )
+
+
+def agree_on_call(world: World, facts: Mapping[str, str], seed: int) -> int:
+    """Check that all ranks make one call, before any of them waits for a tensor. Return rank 0's seed."""
+    mine = torch.tensor([seed, *(zlib.crc32(text.encode()) for text in facts.values())])
+    theirs = [torch.empty_like(mine) for _ in range(world.size)]
+    dist.all_gather(theirs, mine, group=world.control)
+    seeds, *digests = zip(*(each.tolist() for each in theirs))
+    for (subject, text), by_rank in zip(facts.items(), digests):
+        if len(set(by_rank)) > 1:
+            agree_on(world, subject, text, SAME_CALLS)
+    return seeds[0]
+
+
+def with_first_ranks_values(source: Source, world: World) -> Source:
+    """Return the model with rank 0's weights and buffers, as DDP would give it.
+
+    Ranks that build a model without a common seed get different ones, of which each would keep a slice.
+    """
+    assert source.read is not None
+    read, meta_model = source.read, source.meta_model
+    items = Snapshot(meta_model, through_code=False).items
+    tensors = {dotted(at): x for at, x in items.items() if isinstance(x, Tensor) and not x.is_meta}
+    # No rank reads a checkpoint's weights whole. Their copies are compared once they are loaded.
+    weights = [] if source.loadable else [name for name, _ in meta_model.named_parameters()]
+    own: dict[str, tuple[Any, ...]] = {name: (x.shape, x.dtype, checksum([x])) for name, x in tensors.items()}
+    own |= {name: (None, None, checksum([read(name, None, ())])) for name in weights}
+    first, *others = world.from_all(own)
+    differing = [name for name in first if any(other.get(name) != first[name] for other in others)]
+    received: dict[str, Tensor] = {}
+    for name in differing:
+        if any(other.get(name, ())[:2] != first[name][:2] for other in others):
+            raise FxshardError(f"The ranks disagree on the shape of {name}. Give every rank the same model.")
+        value = read(name, None, ()) if name in weights else tensors[name].detach().contiguous()
+        dist.broadcast(value, 0, world.control)
+        if name not in weights:
+            tensors[name].data = value
+        elif own[name] != first[name]:
+            received[name] = value
+    if differing:
+        message = f"The ranks built different models, as in {differing[0]}. All take rank 0's values."
+        warnings.warn(message, FxshardWarning, stacklevel=2)
+
+    def read_first_ranks(name: str, dim: int | None, ranges: Ranges) -> Tensor:
+        if name not in received:
+            return read(name, dim, ranges)
+        part = received[name] if dim is None else select_ranges(received[name], dim, ranges)
+        return part.clone(memory_format=torch.contiguous_format)
+
+    return replace(source, read=read_first_ranks)
+
+
+def agree_on_copies(world: World, parts: Mapping[tuple[str, Ranges], Tensor]) -> None:
+    """Check that the ranks which hold the same part of a weight have read the same values."""
+    holders: dict[tuple[str, Ranges], tuple[int, int]] = {}
+    for rank, sums in enumerate(world.from_all({key: checksum([part]) for key, part in parts.items()})):
+        for key, total in sums.items():
+            first, expected = holders.setdefault(key, (rank, total))
+            if total != expected:
+                raise FxshardError(
+                    f"Rank {rank} and rank {first} disagree on the values of {key[0]}. "
+                    "Give every machine the same checkpoint."
+                )

@@ -1,0 +1,182 @@
+"""An optimizer's state by the weights' names, so that other pieces of them can take it up."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fxshard.core.errors import FxshardError
+from fxshard.core.plan import Ranges
+from fxshard.runtime.checkpoint.dcp import Extent, Part
+
+# Not hyperparameters: these say which weights a group has, and which kernels suit their device.
+_LOCAL = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of a weight that one parameter holds: `ranges` of `dim` side by side, or all for None."""
+
+    name: str
+    shape: tuple[int, ...]  # whole
+    dim: int | None
+    ranges: Ranges
+    parameter: nn.Parameter
+
+    @property
+    def sliced(self) -> bool:
+        return tuple(self.parameter.shape) != tuple(self.shape)
+
+    def extent(self, key: str) -> Extent:
+        return Extent(key, tuple(self.shape), self.dim if self.sliced else None, self.ranges)
+
+
+def capture(optimizer: Optimizer, pieces: list[Piece]) -> tuple[dict[str, Any], list[Part]]:
+    """This process's summary (settings, counters, and what tensors there are), and the tensors."""
+    outer, inner = _unwrap(optimizer)
+    by_id = _pieces_of(outer, inner, pieces)
+    groups = [{k: _plain(k, v) for k, v in group.items() if k not in _LOCAL} for group in outer.param_groups]
+    group_of = {
+        by_id[id(weight)].name: number
+        for number, group in enumerate(outer.param_groups)
+        for weight in group["params"]
+        if id(weight) in by_id
+    }
+    scalars: dict[str, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    parts: list[Part] = []
+    for piece in by_id.values():
+        for key, value in inner.state.get(piece.parameter, {}).items() if piece.parameter.numel() else ():
+            if not isinstance(value, Tensor) or value.dim() == 0:
+                scalars.setdefault(piece.name, {})[key] = _plain(key, value)
+                continue
+            shape = tuple(piece.shape if value.shape == piece.parameter.shape else value.shape)
+            tensors.setdefault(piece.name, {})[key] = (shape, value.dtype)
+            parts.append((_extent(inner, piece, key, shape), value))
+    summary = {
+        "class": type(inner).__name__,
+        "groups": groups,
+        "settings": {name: groups[number] for name, number in group_of.items()},
+        "scalars": scalars,
+        "tensors": tensors,
+    }
+    return summary, parts
+
+
+def merge(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    """The whole model's summary, from those of the processes."""
+    merged = dict(summaries[0])
+    for field in ("settings", "scalars", "tensors"):
+        merged[field] = {name: entry for summary in summaries[::-1] for name, entry in summary[field].items()}
+    return merged
+
+
+def prepare(
+    optimizer: Optimizer, pieces: list[Piece], summary: dict[str, Any]
+) -> tuple[dict[str, Any], list[Part]]:
+    """A state dict for `restore`, and its tensors, still to be read. Changes nothing."""
+    outer, inner = _unwrap(optimizer)
+    if type(inner).__name__ != summary["class"]:
+        raise FxshardError(
+            f"The checkpoint holds the state of {summary['class']}, not of {type(inner).__name__}. "
+            "Use that optimizer, or pass none to load the weights alone."
+        )
+    by_id = _pieces_of(outer, inner, pieces)
+    packed = inner.state_dict()
+    packed["state"], parts = {}, []
+    for number, (group, entry) in enumerate(zip(inner.param_groups, packed["param_groups"])):
+        entry.update(_settings(outer, number, by_id, summary))
+        for weight, index in zip(group["params"], entry["params"]):
+            piece = by_id.get(id(weight))
+            if piece is None:
+                continue
+            state = {key: _plain(key, value) for key, value in summary["scalars"].get(piece.name, {}).items()}
+            for key, (shape, dtype) in summary["tensors"].get(piece.name, {}).items():
+                own = weight.shape if shape == tuple(piece.shape) else shape
+                # State that is there already is filled in place, or the GPU would hold it twice.
+                old = inner.state.get(weight, {}).get(key)
+                reusable = isinstance(old, Tensor) and old.shape == own
+                state[key] = old if reusable else torch.empty(own, dtype=dtype, device=weight.device)
+                parts.append((_extent(inner, piece, key, shape), state[key]))
+            if state:
+                packed["state"][index] = state
+    return packed, parts
+
+
+def restore(optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    outer, inner = _unwrap(optimizer)
+    inner.load_state_dict(packed)
+    for group, loaded in zip(outer.param_groups, inner.param_groups):
+        group.update({key: value for key, value in loaded.items() if key not in _LOCAL})
+
+
+def _unwrap(optimizer: Any) -> tuple[Optimizer, Optimizer]:
+    """The optimizer that has the groups and the one that has this process's state; ZeRO has two."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper
+    return optimizer, getattr(optimizer, "optim", optimizer)
+
+
+def _pieces_of(outer: Optimizer, inner: Optimizer, pieces: list[Piece]) -> dict[int, Piece]:
+    held = {id(weight) for group in outer.param_groups for weight in group["params"]}
+    by_id = {id(piece.parameter): piece for piece in pieces if id(piece.parameter) in held}
+    if any(state and weight.numel() and id(weight) not in by_id for weight, state in inner.state.items()):
+        raise FxshardError(
+            "The optimizer trains parameters that are not this model's. Give those an optimizer of their own."
+        )
+    for piece in by_id.values():
+        if piece.sliced and "adafactor" in type(inner).__name__.lower():
+            raise _not_elementwise(inner, piece)
+    return by_id
+
+
+def _extent(inner: Optimizer, piece: Piece, key: str, shape: tuple[int, ...]) -> Extent:
+    stored = f"optimizer/{piece.name}/{key}"
+    if shape == tuple(piece.shape):
+        return piece.extent(stored)
+    if piece.sliced:
+        raise _not_elementwise(inner, piece)
+    return Extent(stored, shape)
+
+
+def _settings(
+    outer: Optimizer, number: int, by_id: dict[int, Piece], summary: dict[str, Any]
+) -> dict[str, Any]:
+    """A group's hyperparameters follow its weights, since another plan may number its groups otherwise."""
+    names = [by_id[id(weight)].name for weight in outer.param_groups[number]["params"] if id(weight) in by_id]
+    known = [name for name in names if name in summary["settings"]]
+    if not known:
+        return summary["groups"][number] if len(summary["groups"]) == len(outer.param_groups) else {}
+    first = summary["settings"][known[0]]
+    for name in known:
+        if summary["settings"][name] is not first and summary["settings"][name] != first:
+            raise FxshardError(
+                f"{known[0]} and {name} are in one parameter group, but were saved with different settings. "
+                "Build the optimizer with the groups that it had."
+            )
+    return first
+
+
+def _plain(key: str, value: Any) -> Any:
+    """A copy that `torch.load` opens without running code."""
+    if isinstance(value, np.generic):  # schedulers often compute the rate with NumPy
+        return value.item()
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.detach().to("cpu", copy=True)
+    if type(value) in (tuple, list):
+        return type(value)(_plain(key, item) for item in value)
+    if value is None or type(value) in (bool, int, float, str, torch.dtype):
+        return value
+    raise FxshardError(
+        f"Can't save the optimizer's {key!r}, a {type(value).__name__}. "
+        "Use an optimizer whose settings and state are numbers and tensors, such as AdamW."
+    )
+
+
+def _not_elementwise(inner: Optimizer, piece: Piece) -> FxshardError:
+    return FxshardError(
+        f"{type(inner).__name__}'s state is not element-wise, and {piece.name} is sliced, so a checkpoint "
+        "can't hold it. Plan with tp=1, or use AdamW or SGD."
+    )

@@ -1,0 +1,259 @@
+"""Checkpoints for resuming, under any plan.
+
+    checkpoint.json       the format, the model's fingerprint, the current folder below and its checksums
+    state-N/              torch.distributed.checkpoint's files: weights, buffers, optimizer tensors
+    state-N/training.pt   hyperparameters, step counters and the random state
+
+A save fills a new folder, and then replaces checkpoint.json in one step. A load checks everything on
+every rank before it changes anything.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fxshard.core.errors import FxshardError
+from fxshard.core.textfile import as_path
+from fxshard.frontend.load.hub import first_line, read_json
+from fxshard.runtime.checkpoint import optimizer_state
+from fxshard.runtime.checkpoint.atomic import cannot_save, publish, staging
+from fxshard.runtime.checkpoint.dcp import Extent, Part, check_parts, read_parts, share_out, write_parts
+from fxshard.runtime.checkpoint.optimizer_state import Piece
+
+__all__ = ["FORMAT", "Piece", "load_checkpoint", "save_checkpoint"]
+
+FORMAT = 2
+_MANIFEST = "checkpoint.json"
+_TRAINING = "training.pt"
+_STATE = re.compile(r"state-(\d+)")
+_STATE_FILE = re.compile(r"\.metadata|__\d+_\d+\.distcp|training\.pt")
+T = TypeVar("T")
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    pieces: list[Piece],
+    buffers: dict[str, Tensor],
+    optimizer: Optimizer | None,
+    fingerprint: str,
+    group: dist.ProcessGroup | None,
+) -> None:
+    """Every rank of `group` calls this, with a folder that they all see. A failure is raised on all."""
+    root = as_path(folder, "checkpoint folder")
+    _check_optimizer(optimizer)
+    leads = group is None or group.rank() == 0
+    parts = _model_parts(pieces, buffers)
+
+    def failed(error: Exception) -> FxshardError:
+        return cannot_save(root, error)
+
+    def survey() -> tuple[dict[str, Any] | None, list[Extent]]:
+        summary, state = (None, []) if optimizer is None else optimizer_state.capture(optimizer, pieces)
+        parts.extend(state)
+        return summary, [extent for extent, _ in parts]
+
+    def own_checksums() -> dict[str, str]:
+        return {name: _checksum(state / name) for name in _own_share(_files_in(state), group)}
+
+    summaries, extents = zip(*_together(group, survey, failed))
+    shares = share_out(list(extents))[0 if group is None else group.rank()]
+    present = [summary for summary in summaries if summary]
+    training = {"optimizer": optimizer_state.merge(present) if present else None, "random": _random(pieces)}
+    state = root / _together(group, lambda: _begin(root) if leads else "", failed)[0]
+    try:
+        _together(group, lambda: _check_shared(state), failed)
+        _together(group, lambda: write_parts(state, parts, shares, group), failed)
+        _together(group, lambda: _write_training(state, training) if leads else None, failed)
+        by_rank = _together(group, own_checksums, failed)
+        checksums = dict(sorted(pair for own in by_rank for pair in own.items()))
+        _together(group, lambda: _commit(state, checksums, fingerprint) if leads else None, failed)
+    finally:
+        if leads:
+            _sweep(root)
+
+
+def load_checkpoint(
+    folder: str | os.PathLike[str],
+    pieces: list[Piece],
+    buffers: dict[str, Tensor],
+    optimizer: Optimizer | None,
+    fingerprint: str,
+    group: dist.ProcessGroup | None,
+) -> None:
+    """Load in place, and take up the random state. Without an optimizer, its state is passed over."""
+    root = as_path(folder, "checkpoint folder")
+    _check_optimizer(optimizer)
+
+    def failed(error: Exception) -> FxshardError:
+        return FxshardError(
+            f"Can't load the checkpoint in {root}: {first_line(error)} It may be damaged; use another."
+        )
+
+    def verify() -> tuple[Path, bool]:
+        state, checksums = _current(root, fingerprint)
+        for name, saved in _own_share(sorted(checksums.items()), group):
+            if _checksum(state / name) != saved:
+                raise ValueError(f"{state.name}/{name} has changed since it was saved")
+        return state, bool(checksums)
+
+    def prepare() -> None:
+        training.update(torch.load(state / _TRAINING, map_location="cpu", weights_only=True))
+        torch.Generator().set_state(training["random"]["cpu"])  # which raises if it is no such state
+        if optimizer is not None:
+            if training["optimizer"] is None:
+                raise FxshardError(
+                    f"{root} was saved without an optimizer. Pass none to load the weights alone."
+                )
+            optimizer_dict, tensors = optimizer_state.prepare(optimizer, pieces, training["optimizer"])
+            packed.update(optimizer_dict)
+            parts.extend(tensors)
+        check_parts(state, parts, read=not is_verified)
+
+    def load() -> None:
+        read_parts(state, parts)
+        if optimizer is not None:
+            optimizer_state.restore(optimizer, packed)
+        _set_random(pieces, training["random"])
+
+    parts = _model_parts(pieces, buffers)
+    training: dict[str, Any] = {}
+    packed: dict[str, Any] = {}
+    state, is_verified = _together(group, verify, failed)[0 if group is None else group.rank()]
+    _together(group, prepare, failed)
+    _together(group, load, failed)
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise FxshardError(f"optimizer must be a torch optimizer or None, not a {type(optimizer).__name__}.")
+
+
+def _own_share(items: list[T], group: dist.ProcessGroup | None) -> list[T]:
+    return items if group is None else items[group.rank() :: group.size()]
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _model_parts(pieces: list[Piece], buffers: dict[str, Tensor]) -> list[Part]:
+    parts: list[Part] = [(piece.extent(f"weights/{piece.name}"), piece.parameter) for piece in pieces]
+    return parts + [(Extent(f"buffers/{name}", tuple(value.shape)), value) for name, value in buffers.items()]
+
+
+def _together(
+    group: dist.ProcessGroup | None, step: Callable[[], T], failed: Callable[[Exception], FxshardError]
+) -> list[T]:
+    """Every rank's result. If one fails they all raise, so that none is left waiting."""
+    result, problem, cause = None, None, None
+    try:
+        result = step()
+    except Exception as error:
+        problem, cause = str(error if isinstance(error, FxshardError) else failed(error)), error
+    outcomes: list[Any] = [(result, problem)]
+    if group is not None:
+        outcomes = [None] * group.size()
+        dist.all_gather_object(outcomes, (result, problem), group=group)
+    for _, message in outcomes:
+        if message:
+            raise FxshardError(message) from cause
+    return [value for value, _ in outcomes]
+
+
+def _begin(root: Path) -> str:
+    root.mkdir(parents=True, exist_ok=True)
+    _sweep(root)
+    numbers = [int(match[1]) for path in root.iterdir() if (match := _STATE.fullmatch(path.name))]
+    name = f"state-{max(numbers, default=0) + 1}"
+    (root / name).mkdir()
+    (root / name / _TRAINING).touch()  # marks the folder as ours
+    return name
+
+
+def _check_shared(state: Path) -> None:
+    if not state.is_dir():
+        raise FxshardError(f"Not every rank sees {state.parent}. Save to a folder that all machines share.")
+
+
+def _write_training(state: Path, training: dict[str, Any]) -> None:
+    with staging(state.parent) as stage:
+        torch.save(training, stage / _TRAINING)
+        publish({stage / _TRAINING: state / _TRAINING})
+
+
+def _commit(state: Path, checksums: dict[str, str], fingerprint: str) -> None:
+    with staging(state.parent) as stage:
+        manifest = {"format": FORMAT, "fingerprint": fingerprint, "state": state.name, "sha256": checksums}
+        (stage / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        publish({stage / _MANIFEST: state.parent / _MANIFEST})
+
+
+def _sweep(root: Path) -> None:
+    """Remove the folders of saves that were replaced, failed or killed."""
+    try:
+        current = read_json(root / _MANIFEST)["state"] if (root / _MANIFEST).exists() else None
+    except (FxshardError, KeyError):
+        return  # there is no telling which one is wanted
+    for path in root.iterdir():
+        if _STATE.fullmatch(path.name) and path.name != current and (path / _TRAINING).exists():
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _current(root: Path, fingerprint: str) -> tuple[Path, dict[str, str]]:
+    """Return the folder of the latest save, and its files' checksums. Format 1 has none."""
+    if not (root / _MANIFEST).is_file():
+        raise FxshardError(f"{root} has no {_MANIFEST}. Give a folder that save_checkpoint wrote.")
+    manifest = read_json(root / _MANIFEST)
+    if manifest["format"] > FORMAT:
+        raise FxshardError(
+            f"The checkpoint in {root} has format {manifest['format']}, and this fxshard reads up to "
+            f"{FORMAT}. Upgrade fxshard."
+        )
+    if manifest["fingerprint"] != fingerprint:
+        raise FxshardError(
+            f"The checkpoint in {root} is of another model: the names, shapes or ties of the weights differ. "
+            "Compile the model that it was saved from."
+        )
+    if not _STATE.fullmatch(manifest["state"]):
+        raise ValueError(f"{_MANIFEST} names no state folder")
+    state = root / manifest["state"]
+    if manifest["format"] == 1:
+        return state, {}
+    checksums = manifest.get("sha256", {})
+    if strange := checksums.keys() ^ set(_files_in(state)):
+        raise ValueError(f"{state.name}/{min(strange)} is missing or has no checksum")
+    return state, checksums
+
+
+def _files_in(state: Path) -> list[str]:
+    """Return the names of a save's files, without those that a file browser or a copy may have added."""
+    names = (path.name for path in state.iterdir())
+    return sorted(name for name in names if _STATE_FILE.fullmatch(name))
+
+
+def _cuda_devices(pieces: list[Piece]) -> list[int]:
+    return sorted({piece.parameter.device.index for piece in pieces if piece.parameter.is_cuda})
+
+
+def _random(pieces: list[Piece]) -> dict[str, Any]:
+    return {
+        "cpu": torch.get_rng_state(),
+        "cuda": [torch.cuda.get_rng_state(d) for d in _cuda_devices(pieces)],
+    }
+
+
+def _set_random(pieces: list[Piece], saved: dict[str, Any]) -> None:
+    torch.set_rng_state(saved["cpu"])
+    for position, device in enumerate(_cuda_devices(pieces) if saved["cuda"] else ()):
+        torch.cuda.set_rng_state(saved["cuda"][position % len(saved["cuda"])], device)

@@ -1,0 +1,166 @@
+"""The original's tensors, put together from the ranks' pieces one at a time, and taken apart again."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fxshard.core import torch_private
+from fxshard.core.errors import FxshardError
+from fxshard.core.ops import select_ranges
+from fxshard.core.plan import Ranges
+from fxshard.core.ranges import count
+from fxshard.runtime.backends.agreement import agree_on, checksum
+from fxshard.runtime.checkpoint.optimizer_state import Piece
+from fxshard.runtime.engine import Engine
+from fxshard.runtime.params.store import owned_ranges, ranges_of
+from fxshard.runtime.world import rank_at
+
+SLICES_OF = "fxshard_slices_of"  # in a state dict's metadata: the rank and the plan that its tensors are from
+_EXTRA_STATE = "_extra_state"  # torch's key for what a module's `get_extra_state` returns
+
+
+def stored_buffers(engine: Engine) -> dict[str, Tensor]:
+    """Return the buffers that are in the model's state dict."""
+    buffers = {}
+    for name, buffer in engine.meta_model.named_buffers():
+        path, _, attribute = name.rpartition(".")
+        if attribute not in vars(engine.meta_model.get_submodule(path))[torch_private.UNSAVED_BUFFERS]:
+            buffers[name] = buffer
+    return buffers
+
+
+def _put(whole: Tensor, dim: int | None, ranges: Ranges, part: Tensor) -> None:
+    if dim is None:
+        whole.copy_(part)
+        return
+    for (start, stop), run in zip(ranges, part.split([stop - start for start, stop in ranges], dim)):
+        whole.narrow(dim, start, stop - start).copy_(run)
+
+
+def whole_tensors(
+    engine: Engine, everywhere: bool = True, grads: bool = False, only: Container[str] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """On the CPU. Under torchrun all ranks iterate; unless `everywhere`, only the first is given any."""
+    plan, world = engine.plan, engine.world
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    for piece in engine.weights.pieces.values():
+        pieces[piece.name].append(piece)
+
+    def data(piece: Piece) -> Tensor:
+        grad = piece.parameter.grad
+        return (
+            piece.parameter.detach()
+            if not grads
+            else torch.zeros_like(piece.parameter)
+            if grad is None
+            else grad
+        )
+
+    for name, weight in engine.meta_model.named_parameters():
+        if only is not None and name not in only:
+            continue
+        placement, wanted = plan.weights[name], everywhere or not world.rank
+        whole = torch.empty(weight.shape if wanted else (), dtype=weight.dtype)
+        for piece in pieces[name] if world.rank is None else ():
+            _put(whole, piece.dim, piece.ranges, data(piece))
+        for member, own in enumerate(owned_ranges(placement, plan.tp) if world.rank is not None else ()):
+            holder, ranges = rank_at(plan, 0, placement.stages[0], member), ranges_of(placement, member)
+            if not own or not (wanted or world.rank == holder):
+                continue
+            size = [count(ranges) if dim == placement.dim else n for dim, n in enumerate(weight.shape)]
+            part = (
+                data(pieces[name][0]).cpu() if world.rank == holder else torch.empty(size, dtype=weight.dtype)
+            )
+            if everywhere:
+                dist.broadcast(part, holder, world.control)
+            elif holder:
+                (dist.send if world.rank else dist.recv)(part, 0 if world.rank else holder, world.control)
+            if wanted:
+                _put(whole, placement.dim, ranges, part)
+        if wanted:
+            yield name, whole
+    yield from ((name, buffer.clone()) for name, buffer in stored_buffers(engine).items() if not grads)
+
+
+def _first_names(engine: Engine, path: str) -> dict[str, str]:
+    """Return the name that the plan has for each tensor under a module, by its name in that module."""
+    prefix = f"{path}." if path else ""
+    groups = engine.aliases.items()
+    return {
+        name.removeprefix(prefix): first
+        for first, names in groups
+        for name in names
+        if name.startswith(prefix)
+    }
+
+
+def full_state_dict(engine: Engine, path: str = "") -> dict[str, Tensor]:
+    """Return copies of the tensors in the state dict of the original, or of one of its modules."""
+    state, names = engine.meta_model.get_submodule(path).state_dict(), _first_names(engine, path)
+    tensors = dict(whole_tensors(engine, only={names[key] for key in state if key in names}))
+    return {key: tensors.get(names.get(key, ""), value) for key, value in state.items()}
+
+
+def load(
+    engine: Engine,
+    path: str,
+    state: Mapping[str, Any],
+    holder: str | None,
+    strict: bool,
+    recurse: bool = True,
+) -> tuple[list[str], list[str]]:
+    """Load a module's state dict. Return the missing and the unexpected keys.
+
+    The tensors are whole, unless a `holder` says which rank's slices they are. Nothing changes unless all
+    is well.
+    """
+    module, names = engine.meta_model.get_submodule(path), _first_names(engine, path)
+    expected = {key: x for key, x in module.state_dict().items() if recurse or "." not in key}
+    pieces = list(engine.weights.pieces.values())
+    targets = {piece.name: piece.parameter for piece in pieces} | stored_buffers(engine)
+    shapes = {names[key]: x.shape for key, x in expected.items() if key in names}
+    are_slices = holder is not None and engine.plan.tp * engine.plan.pp > 1
+    if are_slices:
+        if holder != engine.holder:
+            raise FxshardError(
+                f"The state dict has the slices of {holder}, and this is {engine.holder}. Use "
+                "full_state_dict() or save_checkpoint(), which load anywhere."
+            )
+        shapes = {name: targets[name].shape for name in shapes if name in targets}
+    keys = [key for key in expected if names.get(key) in shapes]
+    given = {names[key]: state[key] for key in keys if key in state}
+    missing = [key for key in keys if names[key] not in given]
+    unexpected = [key for key in state if key not in expected]
+    if strict and (missing or unexpected):
+        raise FxshardError(
+            f"The state dict does not match the model: it lacks {missing[:5]} and adds {unexpected[:5]}."
+        )
+    for name, tensor in given.items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout is not torch.strided:
+            raise FxshardError(f"{name} in the state dict is no dense tensor with values.")
+        if tensor.shape != shapes[name]:
+            raise FxshardError(f"{name} has the shape {tuple(tensor.shape)}, not {tuple(shapes[name])}.")
+    if engine.world.rank is not None and given and not are_slices:
+        with engine.guarded():
+            values = f"checksum {checksum(given.values()):08x}"
+            agree_on(engine.world, "the state dict's values", values, "Load the same one on every rank.")
+    with torch.no_grad():
+        for piece in pieces:
+            if (tensor := given.get(piece.name)) is not None:
+                is_cut = piece.dim is not None and not are_slices
+                piece.parameter.copy_(
+                    select_ranges(tensor, piece.dim or 0, piece.ranges) if is_cut else tensor
+                )
+        for name, buffer in stored_buffers(engine).items():
+            if name in given:
+                buffer.copy_(given[name])
+    for key in expected.keys() & state.keys():
+        owner, _, attribute = key.rpartition(".")
+        if attribute == _EXTRA_STATE:
+            module.get_submodule(owner).set_extra_state(state[key])
+    engine.forget_copies()
+    return missing, unexpected

@@ -1,0 +1,359 @@
+"""The split model's module tree: a proxy for each of the original's modules.
+
+A proxy has its module's class, and the ranks' pieces of its weights as parameters. Its other attributes and
+its buffers are those of the module that is traced, so a change to them is followed. A change that no graph
+could follow, such as a new submodule, is refused.
+"""
+
+import copy
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fxshard.core import torch_private
+from fxshard.core.errors import FxshardError
+from fxshard.frontend.load.tied_weights import aliases
+from fxshard.frontend.trace.python_state import SCALARS, Snapshot
+from fxshard.runtime.engine import Engine
+from fxshard.runtime.params import state_dict as whole
+
+_DATA = (*SCALARS, Tensor, list, tuple, dict, set, types.FunctionType, functools.partial)
+
+
+T = TypeVar("T")
+
+
+def _for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.cache(function)
+
+
+class Loaded(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _NotThere(FxshardError, AttributeError):
+    pass
+
+
+class _Sealed(OrderedDict[Any, Any]):
+    """A module's dict of parameters, submodules or hooks, which refuses every change with a reason."""
+
+    def __init__(self, reason: str = "", entries: Mapping[str, Any] | None = None) -> None:
+        self.reason = reason
+        for name, entry in (entries or {}).items():
+            self.put(name, entry)
+
+    def put(self, name: str, entry: Any) -> None:
+        OrderedDict.__setitem__(self, name, entry)
+
+    def __setitem__(self, name: Any, entry: Any) -> None:
+        if name not in self or self[name] is not entry:
+            self._refuse()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise FxshardError(self.reason)
+
+    __delitem__ = pop = popitem = move_to_end = _refuse
+
+    def clear(self) -> None:
+        if self:
+            self._refuse()
+
+    def copy(self) -> Any:
+        return OrderedDict(self)
+
+
+class _KeptOutside:
+    """Takes the place, in the traced model, of an object that was attached to the split one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise FxshardError(f"The model uses {self._name}, which was added after compile(). Add it before.")
+
+    __call__ = __bool__ = __getitem__ = __iter__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # which copying and pickling ask for
+            raise AttributeError(name)
+        self._refuse()
+
+
+class Slices(nn.Module):
+    """Stands where a sliced weight was, and has the slices as its parameters."""
+
+    def __init__(self, name: str, slices: Mapping[str, nn.Parameter]) -> None:
+        super().__init__()
+        reason = (
+            f"{name} is sliced over the ranks, so it is no tensor here. Use the slices in its parameters(), "
+            "or whole tensors through the model's state_dict() and load_state_dict()."
+        )
+        vars(self)[torch_private.PARAMETERS] = _Sealed(reason, slices)
+
+    def __getattr__(self, name: str) -> Any:
+        slices = vars(self).get(torch_private.PARAMETERS, _Sealed())
+        if name not in slices:
+            raise _NotThere(slices.reason)
+        return slices[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training":
+            vars(self)[name] = value
+        else:
+            vars(self)[torch_private.PARAMETERS][name] = value
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing, since the module that has this weight loads it whole."""
+
+
+class Proxy(nn.Module):
+    _engine: Engine
+    _original: nn.Module
+    _path: str
+
+    def _stand_for(self, engine: Engine, path: str, tree: "Tree") -> None:
+        original = engine.meta_model.get_submodule(path)
+        own, theirs = vars(self), vars(original)
+        own.update(vars(nn.Module()), _engine=engine, _original=original, _path=path)
+        del own["training"]
+        own.update({name: theirs[name] for name in (torch_private.BUFFERS, torch_private.UNSAVED_BUFFERS)})
+        name = path or "the model"
+        reason = f"The weights and submodules of {name} can't be replaced after compile(). Do that before."
+        parameters, children = tree.parts_of(path, original)
+        own[torch_private.PARAMETERS], own[torch_private.CHILDREN] = (
+            _Sealed(reason, parameters),
+            _Sealed(reason, children),
+        )
+        if path:
+            reason = f"A hook on {path} would never run in the split model. Register it before compile()."
+            own.update({hooks: _Sealed(reason) for hooks in torch_private.CALL_HOOKS})
+
+    def __getattribute__(self, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        if name not in own and "_original" in own and name in vars(own["_original"]):
+            if own["_engine"].programs.state.is_dropped(own["_original"], name):
+                raise AttributeError(name)
+            if name not in _names_of_fxshard(type(self)):
+                return vars(own["_original"])[name]
+        return object.__getattribute__(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(self)
+        if "_original" in own and own["_engine"].programs.state.is_dropped(own["_original"], name):
+            raise _NotThere(
+                f"forward() stores a tensor in {self._dotted(name)}, and a split model does not keep it. "
+                "Return it from forward(), or hold it in a buffer."
+            )
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own, original = vars(self), self._original
+        is_method = callable(getattr(type(self), name, None))
+        parts = (
+            own[torch_private.PARAMETERS] | own[torch_private.CHILDREN]
+            if name in self._part_names()
+            else None
+        )
+        if parts is not None or name in (torch_private.PARAMETERS, torch_private.CHILDREN):
+            if parts is None or name not in parts or parts[name] is not value:
+                raise FxshardError(own[torch_private.CHILDREN].reason)
+        elif isinstance(value, nn.Module | nn.Parameter):
+            self._add_part(name, value)
+        elif name in _names_of_fxshard(type(self)) or name in vars(nn.Module) or is_method:
+            if self._path:
+                raise FxshardError(f"{self._dotted(name)} can't be replaced after compile(). Do that before.")
+            object.__setattr__(self, name, value)  # such as a wrapper around the whole model's forward()
+        elif name not in own and (hasattr(original, name) or _is_data(value)):
+            if any(isinstance(item, Proxy) for item in Snapshot(value, through_code=False).items.values()):
+                raise FxshardError(
+                    f"{self._dotted(name)} can't refer to the split model. Set it before compile()."
+                )
+            setattr(original, name, value)
+            self._engine.programs.state.restore(original, name)
+        else:
+            # It may be anything, such as a trainer, and tracing would have to copy it and follow its state.
+            own[name] = value
+            if not hasattr(original, name):
+                setattr(original, name, _KeptOutside(self._dotted(name)))
+
+    def _part_names(self) -> set[str]:
+        return {*torch_private.own_parameters(self._original), *torch_private.children(self._original)}
+
+    def _add_part(self, name: str, part: nn.Module | nn.Parameter) -> None:
+        """Only the whole model takes a new part, such as a head that the user calls on its results."""
+        own, original = vars(self), self._original
+        is_read = hasattr(original, name) and not isinstance(getattr(original, name), _KeptOutside)
+        if self._path or is_read or isinstance(original, nn.Sequential):
+            raise FxshardError(own[torch_private.CHILDREN].reason)
+        own[torch_private.CHILDREN if isinstance(part, nn.Module) else torch_private.PARAMETERS].put(
+            name, part
+        )
+        setattr(original, name, _KeptOutside(name))
+        own[name] = part
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if module is None:
+            raise FxshardError(vars(self)[torch_private.CHILDREN].reason)
+        setattr(self, name, module)
+
+    def __delattr__(self, name: str) -> None:
+        own = vars(self)
+        if name in self._part_names():
+            raise FxshardError(own[torch_private.CHILDREN].reason)
+        is_own = name in own
+        for parts in (own[torch_private.PARAMETERS], own[torch_private.CHILDREN]):
+            if name in parts:
+                OrderedDict.__delitem__(parts, name)
+        own.pop(name, None)
+        if not is_own or isinstance(vars(self._original).get(name), _KeptOutside):
+            delattr(self._original, name)
+
+    def _dotted(self, name: str) -> str:
+        return f"{self._path}.{name}" if self._path else name
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine.call(args, kwargs, self._path)
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise FxshardError(f"train() takes True or False, not {mode!r}.")
+        self._original.train(mode)
+        for child in self.children():
+            if not isinstance(child, Proxy):
+                child.train(mode)
+        return self
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """Behind `to`, `cuda` and `half`. The ranks stay on their devices."""
+        for dtype in {weight.dtype for weight in self.parameters()}:
+            if fn(torch.empty(0, dtype=dtype)).dtype != dtype:
+                raise FxshardError(
+                    "A split model keeps the dtype that it was planned for. Pass dtype= to compile()."
+                )
+        return self
+
+    def extra_repr(self) -> str:
+        return self._original.extra_repr()
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+        """Return copies of the original's tensors in one process, and this rank's slices under torchrun."""
+        engine = self._engine
+        if engine.world.rank is not None:
+            state = nn.Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
+            torch_private.state_metadata(state).get(prefix[:-1], {})[whole.SLICES_OF] = engine.holder
+            return state
+        state = {} if destination is None else destination
+        copies = whole.full_state_dict(engine, self._path)
+        engine.note_copies(copies.values())
+        state.update({prefix + key: tensor for key, tensor in copies.items()})
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Take the original's keys and shapes, or what `state_dict` gave on this rank of this plan."""
+        if not isinstance(state_dict, Mapping):
+            raise FxshardError(
+                f"load_state_dict() takes a dict of tensors, not a {type(state_dict).__name__}."
+            )
+        holder = torch_private.state_metadata(state_dict).get("", {}).get(whole.SLICES_OF)
+        return Loaded(*whole.load(self._engine, self._path, state_dict, holder, strict))
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state: Mapping[str, Any],
+        prefix: str,
+        metadata: Mapping[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Load this module's own tensors for a module that contains the split model. It visits the rest."""
+        submodules = torch_private.children(self._original)
+        keys = {key: key.removeprefix(prefix) for key in state if key.startswith(prefix)}
+        own = {name: state[key] for key, name in keys.items() if name.partition(".")[0] not in submodules}
+        holder = metadata.get(whole.SLICES_OF)
+        lacking, extra = whole.load(self._engine, self._path, own, holder, strict=False, recurse=False)
+        missing += [prefix + name for name in lacking]
+        unexpected += [prefix + name for name in extra]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _submodule, (self._engine, self._path)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Return a copy with weights of its own. It overrides the method of the original's class."""
+        make, arguments, *state = self.__reduce_ex__(0)
+        copied = memo[id(self)] = make(*copy.deepcopy(arguments, memo))
+        for attributes in state:
+            copied.__setstate__(copy.deepcopy(attributes, memo))
+        return copied
+
+
+class Tree:
+    """Makes the proxies of a model. A module or a weight that has several names is made once."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._proxies: dict[int, Proxy] = {}
+        slices: dict[str, dict[str, nn.Parameter]] = {}
+        for label, piece in engine.weights.pieces.items():
+            slices.setdefault(piece.name, {})[label.removeprefix(piece.name)] = piece.parameter
+        # By each of a weight's names. Under torchrun the weights of other stages are missing.
+        self._weights: dict[str, nn.Parameter | Slices] = {}
+        for name, names in aliases(engine.meta_model).items():
+            if pieces := slices.get(name):
+                labelled = {suffix.removeprefix("."): parameter for suffix, parameter in pieces.items()}
+                self._weights |= dict.fromkeys(names, pieces[""] if "" in pieces else Slices(name, labelled))
+
+    def proxy(self, path: str) -> Proxy:
+        original = self._engine.meta_model.get_submodule(path)
+        if id(original) not in self._proxies:
+            made = self._proxies[id(original)] = object.__new__(_proxy_class(type(original)))
+            made._stand_for(self._engine, path, self)
+        return self._proxies[id(original)]
+
+    def parts_of(self, path: str, original: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return a proxy's parameters and its children, which keep the order of the original's weights."""
+        prefix = f"{path}." if path else ""
+        parameters: dict[str, Any] = {}
+        children: dict[str, Any] = {}
+        for name, weight in torch_private.own_parameters(original).items():
+            held = self._weights.get(prefix + name)
+            if isinstance(held, Slices):
+                children[name] = held
+            elif held is not None or weight is None:
+                parameters[name] = held
+        for name, child in torch_private.children(original).items():
+            children[name] = None if child is None else self.proxy(prefix + name)
+        return parameters, children
+
+
+def _submodule(engine: Engine, path: str) -> Proxy:
+    return Tree(engine).proxy(path)
+
+
+@_for_each_class
+def _proxy_class(cls: type[nn.Module]) -> type[Proxy]:
+    """Return a proxy class that passes `isinstance` for a module's, as loops over `modules()` need."""
+    is_compiled = issubclass(cls, torch.fx.GraphModule) or cls.__module__.startswith("torch.jit")
+    bases = (Proxy,) if is_compiled or cls is nn.Module else (Proxy, cls)
+    return types.new_class(cls.__name__, bases, exec_body=lambda names: names.update(__module__=__name__))
+
+
+@_for_each_class
+def _names_of_fxshard(cls: type) -> frozenset[str]:
+    """Return the attributes that a proxy has of its own, whatever the original has under those names."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("fxshard.")]
+    return frozenset(name for base in ours for name in (*vars(base), *vars(base).get("__annotations__", ())))
+
+
+def _is_data(value: Any) -> bool:
+    return all(isinstance(item, _DATA) for item in Snapshot(value, through_code=False).items.values())
