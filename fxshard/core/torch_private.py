@@ -26,6 +26,7 @@ __all__ = [
 BUFFERS, CHILDREN, PARAMETERS = "_buffers", "_modules", "_parameters"
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+STATE_DICT_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 untraced = _disable_current_modes

@@ -50,10 +50,13 @@ class Effects:
             elif write.target is Target.CONSTANT:
                 self._in_place[write.result].copy_(new.detach())
             else:
-                path, _, name = write.key.rpartition(".")
                 with torch.inference_mode(False):  # a later call may train with it
                     kept = new.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-                torch_private.set_buffer(self._state.meta_model.get_submodule(path), name, kept)
+                if write.target is Target.ATTRIBUTE:
+                    self._state.assign({write.key: kept})
+                else:
+                    path, _, name = write.key.rpartition(".")
+                    torch_private.set_buffer(self._state.meta_model.get_submodule(path), name, kept)
         self._state.assign({at: evaluate(value, sizes) for at, value in self._traces.assignments.items()})
         self._state.drop(self._traces.unkept)
 

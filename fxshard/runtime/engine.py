@@ -218,6 +218,8 @@ class Engine:
             raise FxshardError("train_step() makes gradients, so it can't run under torch.inference_mode().")
         self._check_inputs(leaves, grad)
         call = Call(template, leaves, entry, grad, self._autocast(), held, step, _repeated(leaves))
+        call = self.programs.with_attributes(call)
+        inputs = [leaf.value for leaf in call.leaves]
         with self.guarded(), contextlib.ExitStack() as stack:
             found, program, sizes = self.compiled(call, generating)
             constants = self.programs.constants(found)
@@ -291,7 +293,11 @@ class Engine:
             self.prepare()
         if self.world.rank is None:
             return seed
-        given = [leaf for leaf in call.leaves if not leaf.cached and isinstance(leaf.value, Tensor)]
+        given = [
+            leaf
+            for leaf in call.leaves[: len(call.leaves) - len(call.attributes)]
+            if not leaf.cached and isinstance(leaf.value, Tensor)
+        ]
         shapes = ", ".join(f"{leaf.name or 'input'} {tuple(leaf.value.shape)}" for leaf in given)
         kind = "train_step" if call.loss_only else call.entry or "forward"
         # Replicas may round differently, so what one step of generate() hands to the next is left out.

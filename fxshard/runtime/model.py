@@ -87,7 +87,9 @@ class ShardedModel(Proxy):
         engine, work = self._engine, self.plan.request.workload
         example = example_for(self.source, work, self._example_inputs, max(2, self.plan.dp))
         with engine.exclusive(), in_mode(engine.meta_model, work.mode == "train"):
-            program = engine.compiled(call_for(example, work, engine.device.type))[1]
+            program = engine.compiled(
+                engine.programs.with_attributes(call_for(example, work, engine.device.type))
+            )[1]
         return {
             rank: graph_module(
                 program, *place_of(self.plan, rank)[1:], engine.weights.local[rank],

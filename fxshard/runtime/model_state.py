@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdRef
 
-from fxshard.frontend.trace.python_state import Address, Snapshot, describe_scalar
+from fxshard.frontend.trace.python_state import Address, Snapshot, describe_scalar, is_buffer
 from fxshard.frontend.trace.pytree import Varying
 from fxshard.frontend.trace.recorder import takes_symbol
 
@@ -22,14 +23,15 @@ class NumberHistory:
     def __init__(self) -> None:
         self._seen: dict[Hashable, set[object]] = {}
 
-    def varies(self, place: Hashable, number: Any) -> bool:
-        """Note the value that a number has now, and return whether it is to be a symbol."""
-        if type(number) not in (int, float):
+    def varies(self, place: Hashable, item: object) -> bool:
+        """Note the number or tensor at a place, and return whether traces should take it as an input."""
+        is_number = type(item) is int or isinstance(item, float)
+        if not is_number and type(item) is not Tensor:
             return False
         seen = self._seen.setdefault(place, set())
         if len(seen) < VALUES_UNTIL_VARYING:
-            seen.add(describe_scalar(number))
-        return len(seen) == VALUES_UNTIL_VARYING and takes_symbol(number)
+            seen.add(describe_scalar(item) if is_number else WeakIdRef(item))
+        return len(seen) == VALUES_UNTIL_VARYING and (not isinstance(item, int | float) or takes_symbol(item))
 
     def marked(self, argument: Any, place: Address = ()) -> Any:
         """Return a call's arguments with each number that varies marked as such."""
@@ -37,14 +39,20 @@ class NumberHistory:
             return {key: self.marked(item, (*place, key)) for key, item in argument.items()}
         if type(argument) in (list, tuple):
             return type(argument)([self.marked(item, (*place, i)) for i, item in enumerate(argument)])
-        return Varying(argument) if self.varies(place, argument) else argument
+        is_varying = isinstance(argument, int | float) and self.varies(place, argument)
+        return Varying(_plain(argument)) if is_varying else argument
+
+
+def _plain(item: Any) -> Any:
+    """Return NumPy's float as Python's, and anything else as it is."""
+    return float(item) if isinstance(item, float) else item
 
 
 class ModelState:
     """After `refresh`, `number` is the same only for states in which the model gives the same trace."""
 
     number: int
-    varying: dict[Address, int | float]  # the attributes that traces take as symbols
+    varying: dict[Address, int | float | Tensor]  # the attributes that traces take as inputs
     buffers: dict[str, Tensor]
 
     def __init__(self, meta_model: nn.Module) -> None:
@@ -91,9 +99,11 @@ class ModelState:
     def _describe(self) -> None:
         snapshot = self._snapshot = Snapshot(self.meta_model, ignored=self._ignored)
         self.varying = {
-            address: item
+            address: _plain(item)
             for address, item in snapshot.items.items()
-            if address[:-1] in snapshot.holders and self._history.varies(address, item)
+            if address[:-1] in snapshot.holders
+            and not is_buffer(address)
+            and self._history.varies(address, item)
         }
         self.buffers = dict(self.meta_model.named_buffers())
         key = frozenset((snapshot.descriptions | dict.fromkeys(self.varying, Varying)).items())

@@ -200,12 +200,16 @@ class Programs:
             self._told.add(message)
             warnings.warn(message, FxshardWarning, stacklevel=2)
 
+    def with_attributes(self, call: Call) -> Call:
+        """Return a call with the model's varying attributes as further leaves."""
+        self.state.refresh()
+        varying = self.state.varying
+        leaves = [*call.leaves, *(Leaf(item, dotted(address), False) for address, item in varying.items())]
+        attributes = {address: index for index, address in enumerate(varying, len(call.leaves))}
+        return replace(call, leaves=leaves, attributes=attributes)
+
     def entry(self, call: Call) -> tuple[Entry, dict[str, int]]:
         """Return a trace that stands for the call in the model's present state, and the call's sizes."""
-        self.state.refresh()
-        numbers = [Leaf(number, "", False) for number in self.state.varying.values()]
-        attributes = {address: len(call.leaves) + i for i, address in enumerate(self.state.varying)}
-        call = replace(call, leaves=[*call.leaves, *numbers], attributes=attributes)
         entry, sizes = self._matching(call) or self._traced(call)
         written = [
             call.leaves[write.key].value for write in entry.traces.writes if write.target is Target.INPUT

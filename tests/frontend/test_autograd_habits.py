@@ -215,21 +215,26 @@ def branches_on_the_last_call(self, h):
 
 def counts_beside_a_tensor(self, h):
     self.latest = h.detach()
+    return counts(self, h) * self.calls
+
+
+def counts_in_a_tensor(self, h):
+    self.plain = self.plain + 1
+    return h * 2 if self.plain[0] < 2 else h
+
+
+@pytest.mark.parametrize("function", [counts_beside_a_tensor, counts_in_a_tensor])
+def test_state_that_is_kept(function):
+    assert_same_training(Model(function))
+
+
+def counts_beside_a_list(self, h):
+    self.history = [h.detach()]
     return counts(self, h)
 
 
-def warms_up_beside_a_tensor(self, h):
-    factor, self.is_warm, self.latest = 1 + getattr(self, "is_warm", False), True, h.detach()
-    return h * factor
-
-
 @pytest.mark.parametrize(
-    ("function", "name"),
-    [
-        (counts_beside_a_tensor, "middle.calls"),
-        (warms_up_beside_a_tensor, "middle.is_warm"),
-        (branches_on_the_last_call, "middle.mean"),
-    ],
+    ("function", "name"), [(counts_beside_a_list, "middle.calls"), (branches_on_the_last_call, "middle.mean")]
 )
 def test_state_that_stays_frozen_is_warned_of(function, name):
     with pytest.warns(fxshard.FxshardWarning, match=name):

@@ -24,6 +24,7 @@ USES = {
         1 + isinstance(n, int) + isinstance(n, numbers.Integral) + isinstance(n / 2, float)
     ),
     "bits": lambda n: (n ^ 5) + (n & 6) + (n | 8) + (n << 2) + (n >> 1) + n.bit_length(),
+    "remainders of floats": lambda n: (n / 4) % 1 + n % 0.7 + 1.0 // (n / 30) / 9,
     "invert": lambda n: ~n,
     "divmod": lambda n: sum(divmod(n, 2)),
     "rounding": lambda n: round(n / 3, 1) + round(n / 4) + math.ceil(n / 2) + -n // 2 + -n % 3,

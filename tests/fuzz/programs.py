@@ -57,6 +57,7 @@ SIZES = [
     "{a} + -(-B // 2)",
     "{a} * sum(range(S)) / 9",
     "{a} * scale",
+    "{a} * (scale % 0.7 + (S / 4) % 1)",
     "{a} / count",
     "{a} * self.gain",
     "{a} * 2 if count % 2 else {a}",
@@ -138,6 +139,7 @@ LOSSES = [
     "F.cross_entropy({a}, {b}.softmax(1), reduction={r})",
     "F.cross_entropy({a}[mask], ids[mask] % 3, reduction={r})",
     "F.nll_loss({a}.flatten(0, 1), labels.flatten(), self.table.detach().exp(), reduction={r})",
+    "F.cross_entropy({a}.flatten(), {b}.flatten().softmax(0), reduction={r})",
     "F.mse_loss({a}, {b}, reduction={r})",
     "F.smooth_l1_loss({a}, {b}, beta=0.7, reduction={r})",
     "F.kl_div({a}, {b}.sigmoid(), reduction={r})",
@@ -164,6 +166,7 @@ STATEMENTS = [
     "{t} = torch.tensor([1.0, 2.0, 3.0])",
     "self.calls += 1\n{t} = {a} + self.calls",
     "{t} = {a} * (2 if self.is_warm else 1)\nself.is_warm = True",
+    "self.offset = self.offset * 0.5 + x.mean()\n{t} = {a} + self.offset",
     "with torch.no_grad():\n    {t} = {a}.cos()",
     "{t} = {a} if x is y else {a} + y.sum()",
     # The draw cancels only if all its uses see the same one.
@@ -190,6 +193,7 @@ _MEMBERS = [
     "self.words, self.mix = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WIDTH)",
     "self.register_buffer('table', torch.rand(WIDTH))",
     "self.gain, self.calls, self.is_warm = 1.5, 0, False",
+    "self.offset = torch.zeros(())",
 ]
 _START = ["B, S = ids.shape", "t0 = x", "t1 = self.words(ids)", "t2 = self.mix(x + t1)"]
 _PROBES = [(3, 7), (5, 4)]

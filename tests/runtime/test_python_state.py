@@ -1,6 +1,9 @@
 """Python state that a trace has read: a change to it is followed, or refused."""
 
 import functools
+import itertools
+import os
+import random
 import threading
 import types
 
@@ -12,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxshard
+from tests import small_modules
 from tests.models import assert_same_outputs, batch, build, split
 from tests.small_modules import Small, assert_same_calls, compiled, rows, traces_of, without_warnings
 
@@ -49,6 +53,7 @@ CHANGES = {
     "an array": lambda m: m.array.fill(5),
     "a buffer, in place": lambda m: m.table.data.zero_(),
     "a buffer, replaced": lambda m: setattr(m, "table", torch.arange(4.0)),
+    "a buffer's data of another shape": lambda m: setattr(m.table, "data", torch.ones(3, 1)),
     "a buffer of another shape": lambda m: setattr(m, "table", torch.ones(3, 1)),
     "a submodule's attribute": lambda m: setattr(each(m, nn.LeakyReLU)[0], "negative_slope", 0.7),
     "a submodule's mode": lambda m: each(m, nn.BatchNorm1d)[0].eval(),
@@ -106,6 +111,61 @@ def test_what_is_attached_and_not_read_is_no_obstacle():
 
 
 SCALE = 2
+
+
+class Settings:
+    offset = 1
+
+    def applied_to(self, y):
+        return y + Settings.offset + float(os.environ.get("FXSHARD_TEST_OFFSET", 0)) + small_modules.UNIT
+
+
+class Derived(Small):
+    def forward(self, x):
+        return self.settings.applied_to(super().forward(x))
+
+
+def test_what_helpers_read_from_classes_modules_and_the_environment(monkeypatch):
+    monkeypatch.setattr(small_modules, "UNIT", 1, raising=False)
+    model = Derived(settings=Settings())
+    sharded = assert_same_calls(model)
+    for target, name in [(Settings, "offset"), (small_modules, "UNIT")]:
+        monkeypatch.setattr(target, name, 3)
+        assert_same_calls(model, sharded=sharded)
+    monkeypatch.setenv("FXSHARD_TEST_OFFSET", "2")
+    assert_same_calls(model, sharded=sharded)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [random.Random(0), np.random.default_rng(0), itertools.count()],
+    ids=["Python", "NumPy", "count"],
+)
+def test_a_generator_that_the_model_has_is_warned_of(source):
+    model = Small(
+        lambda self, x: self.mlp(x) * getattr(self.rng, "random", lambda: next(self.rng))(), rng=source
+    )
+    with pytest.warns(fxshard.FxshardWarning, match="rng changes"):
+        compiled(model)(rows())
+
+
+def test_a_tensor_that_is_replaced_for_each_call_costs_no_traces():
+    model = Small(lambda self, x: self.mlp(x) + self.context.sum(0), context=torch.ones(2, 4))
+    sharded = compiled(model)
+    for length in range(2, 12):
+        model.context = sharded.context = torch.rand(length * 6, 4)
+        assert_same_calls(model, sharded=sharded)
+    assert traces_of(sharded) == 2
+
+
+def test_rotary_embeddings_that_grow_and_shrink():
+    settings = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = build("llama", max_position_embeddings=8, rope_parameters=settings)
+    sharded = split(model, tp=2, pp=2, microbatches=2, seq=8)
+    for length in (14, 10, 5, 10):
+        assert_same_outputs(sharded, model, batch("llama", 4, length))
+    prompt = batch("llama", 2, 6) | {"max_new_tokens": 12}
+    assert torch.equal(sharded.generate(**prompt), model.generate(**prompt))
 
 
 class ReadsOutside(Small):

@@ -1,6 +1,7 @@
 """What a call changes besides its results: the tensors that it writes, and the attributes that it sets."""
 
 import enum
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from fxshard.core.errors import Untraceable
 from fxshard.core.graph import ancestors, info, leaves, substitute
 from fxshard.core.sizes import evaluate
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read
-from fxshard.frontend.trace.python_state import SCALARS, Address, dotted
+from fxshard.frontend.trace.python_state import SCALARS, Address, dotted, is_buffer
 from fxshard.frontend.trace.pytree import Leaf, flatten
 from fxshard.frontend.trace.recorder import SYMBOLIC, NeedsValues, Recorder, symbolic
 from fxshard.frontend.trace.run_model import Call, Run
@@ -27,6 +28,7 @@ class Target(enum.Enum):
     INPUT = "an input is written in place"
     CONSTANT = "a buffer or another tensor of the model is written in place"
     BUFFER = "a buffer is replaced"
+    ATTRIBUTE = "a tensor is stored in an attribute"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Write:
     """One of a graph's results is the new value of a tensor outside it."""
 
     target: Target
-    key: Any  # the input's leaf, or the constant's or the buffer's name
+    key: Any  # the input's leaf, the constant's or the buffer's name, or the attribute's address
     result: int
 
 
@@ -52,25 +54,19 @@ def written_tensors(run: Run, call: Call) -> list[tuple[Target, Any, Node]]:
 
 
 def _replaced_buffers(run: Run) -> dict[str, torch.Tensor]:
-    """Return the new values of the buffers that are state. The others are caches, made again next time."""
+    """Return the new values of the buffers that are state. The others count as attributes."""
     replaced = {}
     for name, old in run.buffers_by_alias.items():
         path, _, attribute = name.rpartition(".")
         owner = run.model.get_submodule(path)
         new = torch_private.own_buffers(owner).get(attribute)
         is_saved = attribute not in vars(owner)[torch_private.UNSAVED_BUFFERS]
-        if new is old or not (is_saved or _carries_on(old, new)):
+        if new is old or not (is_saved or (is_activation(new) and read(old).users)):
             continue
         if new is None or symbolic(new.shape) != symbolic(old.shape):
             raise Untraceable(f"The model changes the shape of its buffer {name} as it runs.")
         replaced[name] = new
     return replaced
-
-
-def _carries_on(old: ProxyTensor, new: Any) -> bool:
-    if not isinstance(new, ProxyTensor) or not read(old).users:
-        return False
-    return not info(read(new)).parameter_free or read(old) in ancestors([read(new)])
 
 
 def changed_attributes(run: Run) -> list[Address]:
@@ -79,52 +75,76 @@ def changed_attributes(run: Run) -> list[Address]:
     return [
         address
         for address in run.before.changes_to(run.after)
-        if address[-2:-1] != (torch_private.BUFFERS,) or id(run.after.items.get(address)) not in followed
+        if not is_buffer(address) or id(run.after.items.get(address)) not in followed
     ]
 
 
-def assignments(run: Run, changed: list[Address]) -> dict[Address, Any] | None:
-    """Return the new values if the call only sets flags, numbers and text, which can be repeated after it.
+class TensorThatWasNotKept(enum.Enum):
+    """Stands in an attribute for an activation that a call has stored there. Computing with it raises."""
 
-    It is all or nothing, since a number may describe a tensor that is stored beside it.
+    INSTANCE = enum.auto()
+
+
+def are_plain_assignments(run: Run, changed: list[Address]) -> bool:
+    """Return whether the call only sets attributes to scalars and tensors, which can be done after it.
+
+    Anything else leaves all its changes undone, since a number may describe a container beside it.
     """
     for address in changed:
-        values = [snapshot.items.get(address) for snapshot in (run.before, run.after)]
-        is_assigned = address in run.after.items and address[:-1] in run.before.holders
-        if not is_assigned or not all(isinstance(value, (*SCALARS, *SYMBOLIC)) for value in values):
-            return None
-    values = [run.after.items[address] for address in changed]
-    return {
-        at: symbolic(value) if isinstance(value, SYMBOLIC) else value for at, value in zip(changed, values)
-    }
+        old, new = run.before.items.get(address), run.after.items.get(address)
+        if address not in run.after.items or address[:-1] not in run.before.holders:
+            return False
+        if not all(isinstance(value, (*SCALARS, *SYMBOLIC, torch.Tensor)) for value in (old, new)):
+            return False
+        if is_buffer(address) and is_activation(new):
+            return False
+    return True
+
+
+def is_activation(item: Any) -> bool:
+    """Return whether a tensor depends on the weights. Keeping it would cost a gather and its memory."""
+    return isinstance(item, ProxyTensor) and not info(read(item)).parameter_free
+
+
+def dropped_setting(run: Run, changed: list[Address]) -> Address | None:
+    """Return a changed flag, number or generator that the model had a place for before the call."""
+    for address in changed:
+        is_setting = not isinstance(run.after.items.get(address), torch.Tensor | list | tuple | dict | set)
+        holder = run.before.items.get(address[:-1])
+        is_in_place = address in run.before.items or not isinstance(holder, list | tuple | dict | None)
+        if is_setting and is_in_place and not isinstance(run.after.items.get(address), weakref.ref):
+            return address
+    return None
 
 
 def frozen_attribute(first: Run, run_again: Callable[[dict[Address, Any]], Run]) -> Address | None:
-    """Check a model whose changes are not kept, so that each of its calls is the first.
+    """Check a model whose call leaves something that is not kept, by a second call on what the first left.
 
-    Runs a second call on what the first one left. Raises Stateful if that computes with the first call's
-    inputs. Returns an attribute to warn of if it differs in another way, or a number goes on changing.
+    Raises Stateful if that computes with the first call's activations or inputs. Returns an attribute to warn
+    of if it takes another way.
     """
     recorder, changed = first.tracing.recorder, changed_attributes(first)
     attributes = dict.fromkeys(map(first.after.attribute_of, changed))
     left = {address: first.after.items[address] for address in attributes if address in first.after.items}
-    first_inputs = set(recorder.graph.find_nodes(op="placeholder"))
+    is_plain = are_plain_assignments(first, changed)
+    stored = [at for at in changed if isinstance(first.after.items.get(at), ProxyTensor)]
+    if is_plain:  # the other tensors are kept
+        stored = [at for at in stored if is_activation(first.after.items[at])]
+        lost = {read(first.after.items[at]) for at in stored}
+    else:
+        lost = set(recorder.graph.find_nodes(op="placeholder"))
+    culprit = (stored or changed)[0]
     recorder.expected.clear()
+    recorder.forget_calls()
     try:
         second = run_again(left)
     except (Exception, NeedsValues):  # what the first call left has sent it another way
-        return changed[0]
+        return culprit
     ends = _result_nodes(second)
-    if first_inputs & ancestors([*ends, *(node for node, _ in recorder.expected)]):
-        stored = next(
-            (at for at in changed if isinstance(first.after.items.get(at), ProxyTensor)), changed[0]
-        )
-        name = dotted(first.after.attribute_of(stored))
+    if lost & ancestors([*ends, *(node for node, _ in recorder.expected)]):
+        name = dotted(first.after.attribute_of(culprit))
         raise Stateful(f"The model keeps values between calls, as in {name}. Hold them in a buffer.")
-    if not _compute_alike(recorder, _result_nodes(first), ends):
-        return changed[0]
-    numbers = (at for at in changed_attributes(second) if type(second.after.items.get(at)) in (int, float))
-    return next(numbers, None)
+    return None if is_plain or _compute_alike(recorder, _result_nodes(first), ends) else culprit
 
 
 def _result_nodes(run: Run) -> list[Node]:

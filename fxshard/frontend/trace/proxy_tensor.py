@@ -93,7 +93,10 @@ class ProxyTensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         example = self.known()
         with torch_private.untraced():
-            return example.clone().numpy()
+            array = example.clone().numpy()
+        # A write to it could not reach an input or a buffer.
+        array.flags.writeable = read(root_of(self)).op == "call_function"
+        return array
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:

@@ -9,6 +9,9 @@ import enum
 import functools
 import logging
 import operator
+import os
+import pickle
+import random
 import sys
 import types
 import zlib
@@ -41,7 +44,7 @@ SCALARS = (
 # Users change these packages' objects, but not their globals and classes.
 _LIBRARIES = frozenset({"torch", "transformers", "peft", "accelerate", "numpy", *sys.stdlib_module_names})
 _NOT_ENTERED = (type, types.ModuleType, logging.Logger, torch.SymInt, torch.SymFloat, torch.SymBool)
-_NOT_READ_BY_CALLS = frozenset(vars(nn.Module())) - {
+_NOT_READ_BY_CALLS = frozenset([*vars(nn.Module()), "generation_config"]) - {
     "training", torch_private.BUFFERS, torch_private.CHILDREN, *torch_private.CALL_HOOKS,
 }  # fmt: skip
 
@@ -74,16 +77,15 @@ class Snapshot:
         self.descriptions: dict[Address, object] = {}
         self.holders: dict[Address, Any] = {}  # the dict or list with an item's parts, if a copy has its own
         self._views: list[Iterable[Any]] = []  # these always show their containers' present contents
-        self._probes: list[Callable[[], Hashable]] = []
+        self._probes: list[Callable[[], object]] = []
+        self._tensors: list[torch.Tensor] = []
         self._first_addresses: dict[int, Address] = {}
         self._ignored = ignored
         self._walk([((), root)], is_copied=True)
-        visited = 0
-        while through_code and visited < len(self.items):
-            owners, visited = list(self.items.items())[visited:], len(self.items)
-            self._walk(
-                [pair for at, item in owners for pair in self._named_by_code(at, item)], is_copied=False
-            )
+        if through_code:
+            self._walk_code()
+        tensors = self._tensors  # the probe must not refer to the snapshot, or both would outlive their use
+        self._probes.append(lambda: [(tensor.shape, tensor.dtype) for tensor in tensors])
         self._contents = list(chain.from_iterable(self._views))
         self._probed = [probe() for probe in self._probes]
 
@@ -135,22 +137,23 @@ class Snapshot:
     def _describe(self, address: Address, item: Any) -> object:
         """Return what a trace fixes of an item, besides its parts. Tensors' values are read in each call."""
         if isinstance(item, torch.Tensor):
-            is_buffer = address[-2:-1] == (torch_private.BUFFERS,)
-            if is_buffer and type(item) is torch.Tensor:
-                return item.shape, item.dtype
-            return Identity(item)
-        if isinstance(item, np.ndarray):
-            self._probes.append(lambda: (item.shape, zlib.crc32(item.tobytes())))
-            return self._probes[-1]()
+            if type(item) is not torch.Tensor:
+                return Identity(item)
+            self._tensors.append(item)
+            return item.shape, item.dtype, None if is_buffer(address) else Identity(item)
+        if read_state := _hidden_state_reader(item):
+            self._probes.append(read_state)
+            return read_state()
         if isinstance(item, set | frozenset):
             self._views.append(item)
             return frozenset(item)
         if isinstance(item, list | tuple | deque):
             return type(item), len(item)
+        if isinstance(item, dict):
+            return type(item), tuple(item)
         if isinstance(item, types.FunctionType):  # a lambda that is made anew for each call stays the same
             return Identity(item.__code__)
-        has_parts = isinstance(item, dict | types.MethodType) or _is_entered(item)
-        return type(item) if has_parts else Identity(item)
+        return type(item) if isinstance(item, types.MethodType) or _is_entered(item) else Identity(item)
 
     def _parts(self, address: Address, item: Any, is_copied: bool) -> Iterable[tuple[Hashable, Any]]:
         if isinstance(item, types.MethodType):
@@ -159,36 +162,52 @@ class Snapshot:
             return [("func", item.func), ("args", item.args), ("keywords", item.keywords)]
         if isinstance(item, tuple):
             return enumerate(item)
-        if not isinstance(item, list | deque | dict) and not _is_entered(item):
+        is_container = isinstance(item, list | deque | dict)
+        if not is_container and not _is_entered(item):
             return ()
-        holder = item if isinstance(item, list | deque | dict) else getattr(item, "__dict__", {})
+        holder = item if is_container else getattr(item, "__dict__", {})
         if is_copied:
             self.holders[address] = holder
-        if not isinstance(holder, dict):
+        if isinstance(holder, dict):
+            self._views += [holder.keys(), holder.values()]
+            unread = _NOT_READ_BY_CALLS if isinstance(item, nn.Module) else ()
+            parts = [(name, part) for name, part in holder.items() if name not in unread]
+        else:
             self._views.append(holder)
-            return enumerate(holder)
-        self._views += [holder.keys(), holder.values()]
-        unread = _NOT_READ_BY_CALLS if isinstance(item, nn.Module) else ()
+            parts = list(enumerate(holder))
+        if is_container and getattr(item, "__dict__", None):  # a subclass with attributes of its own
+            parts.append(("__dict__", vars(item)))
         slots = {name: functools.partial(getattr, item, name, None) for name in _slot_names(type(item))}
-        return [*((name, part) for name, part in holder.items() if name not in unread), *self._watched(slots)]
+        return [*parts, *self._watched(slots)]
 
-    def _named_by_code(self, address: Address, item: Any) -> list[tuple[Address, Any]]:
-        """Return what a function reads besides its arguments, or an object's calls read from its class."""
-        if isinstance(item, SCALARS) or self._first_addresses[id(item)] is not address:
-            return []
-        readers: dict[str, Callable[[], Any]] = {}
-        if isinstance(item, types.FunctionType):
-            for name, cell in zip(item.__code__.co_freevars, item.__closure__ or ()):
-                readers[name] = functools.partial(_cell_contents, cell)
-            if _is_users(item.__globals__.get("__name__")):
-                readers["defaults"] = functools.partial(getattr, item, "__defaults__")
-                readers["keyword defaults"] = functools.partial(getattr, item, "__kwdefaults__")
-                for name in _global_names(item.__code__) & item.__globals__.keys():
-                    readers[name] = functools.partial(item.__globals__.get, name)
-        elif _is_entered(item) and _is_users(type(item).__module__):
-            for name in _class_attributes_in_use(type(item)):
-                readers[name] = functools.partial(_class_attribute, type(item), name)
-        return [((*address, _IN_CODE, name), part) for name, part in self._watched(readers)]
+    def _walk_code(self) -> None:
+        """Add what functions read besides their arguments, until that leads to no more functions.
+
+        Of the user's classes and Python modules, the attributes count whose names some function mentions.
+        """
+        mentioned = {"forward", "__call__"}
+        namespaces: dict[Any, tuple[Address, set[str]]] = {}  # each with the names that were followed
+        visited = 0
+        while visited < len(self.items):
+            starts: list[tuple[Address, Any]] = []
+            for address, item in list(self.items.items())[visited:]:
+                if isinstance(item, types.FunctionType):
+                    parts = self._watched(_variables_of(item))
+                    starts += [((*address, _IN_CODE, name), part) for name, part in parts]
+                    mentioned |= _attribute_names(item)
+                elif not isinstance(item, SCALARS):
+                    for depth, namespace in enumerate(_users_namespaces(item)):
+                        namespaces.setdefault(namespace, ((*address, f"{_IN_CODE}{depth}"), set()))
+            visited = len(self.items)
+            for namespace, (address, followed) in namespaces.items():
+                names = sorted(mentioned & vars(namespace).keys() - followed)
+                followed.update(names)
+                readers = {name: functools.partial(_member, namespace, name) for name in names}
+                starts += [((*address, name), part) for name, part in self._watched(readers)]
+            self._walk(starts, is_copied=False)
+        if mentioned & {"environ", "getenv"}:
+            self._probes.append(lambda: frozenset(os.environ.items()))
+            self.descriptions["os.environ",], self.items["os.environ",] = self._probes[-1](), os.environ
 
     def _watched(self, readers: Mapping[str, Callable[[], Any]]) -> list[tuple[str, Any]]:
         if readers:
@@ -216,9 +235,8 @@ def describe_scalar(scalar: Any) -> object:
 
 def dotted(address: Address) -> str:
     """Return an address as a user would write it."""
-    return ".".join(
-        str(step) for step in address if step not in (torch_private.CHILDREN, torch_private.BUFFERS, _IN_CODE)
-    )
+    steps = (str(step) for step in address if step not in (torch_private.CHILDREN, torch_private.BUFFERS))
+    return ".".join(step for step in steps if not step.startswith(_IN_CODE))
 
 
 def _is_users(module_name: str | None) -> bool:
@@ -261,22 +279,57 @@ def _global_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
 
 
-def _class_attribute(cls: type, name: str) -> Any:
-    """Return an attribute that a user's class defines, with a method or a property as its function."""
-    bases = (base for base in cls.__mro__ if name in vars(base) and _is_users(base.__module__))
-    attribute = next((vars(base)[name] for base in bases), None)
-    if isinstance(attribute, staticmethod | classmethod):
-        return attribute.__func__
-    return attribute.fget if isinstance(attribute, property) else attribute
+def _variables_of(function: types.FunctionType) -> dict[str, Callable[[], Any]]:
+    """Return a reader for each of a function's closure variables and, if it is the user's, its globals."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    # The cell that `super()` uses holds the class, whose attributes are followed through its instances.
+    readers = {name: functools.partial(_cell_contents, cell) for name, cell in cells if name != "__class__"}
+    if _is_users(function.__globals__.get("__name__")):
+        readers["defaults"] = functools.partial(getattr, function, "__defaults__")
+        readers["keyword defaults"] = functools.partial(getattr, function, "__kwdefaults__")
+        for name in sorted(_global_names(function.__code__) & function.__globals__.keys()):
+            readers[name] = functools.partial(function.__globals__.get, name)
+    return dict(readers)
 
 
-def _class_attributes_in_use(cls: type) -> list[str]:
-    """Return the class attributes that a call of an instance names, by itself or through its methods."""
-    defined = {name for base in cls.__mro__ if _is_users(base.__module__) for name in vars(base)}
-    names: list[str] = [name for name in ("forward", "__call__") if name in defined]
-    for name in names:  # which grows
-        method = _class_attribute(cls, name)
-        if isinstance(method, types.FunctionType):
-            mentioned = {each for code in _with_nested(method.__code__) for each in code.co_names}
-            names += sorted(mentioned & defined - set(names))
-    return names
+def _attribute_names(function: types.FunctionType) -> set[str]:
+    if not _is_users(function.__globals__.get("__name__")):
+        return set()
+    return {name for code in _with_nested(function.__code__) for name in code.co_names}
+
+
+def _users_namespaces(item: Any) -> list[Any]:
+    """Return the user's Python module that an item is, or the user's classes that it is or belongs to."""
+    if isinstance(item, types.ModuleType):
+        return [item] if _is_users(item.__name__) else []
+    cls = item if isinstance(item, type) else type(item)
+    if str(cls.__module__).partition(".")[0] == "fxshard":
+        return []
+    return [base for base in cls.__mro__ if _is_users(base.__module__)]
+
+
+def _member(namespace: Any, name: str) -> Any:
+    """Return an attribute of a class or a Python module, with a method or a property as its function."""
+    member = vars(namespace).get(name)
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
+def _hidden_state_reader(item: Any) -> Callable[[], Hashable] | None:
+    """Return a reader of the state of an array, a random generator or an iterator."""
+    if isinstance(item, np.ndarray):
+        return lambda: (item.shape, zlib.crc32(item.tobytes()))
+    if isinstance(item, np.random.Generator):
+        return lambda: pickle.dumps(item.bit_generator.state)
+    if isinstance(item, np.random.RandomState):
+        return lambda: pickle.dumps(item.get_state())
+    if type(item) is random.Random:
+        return item.getstate
+    if isinstance(item, Iterator) and not _is_entered(item):
+        return lambda: (repr(item), operator.length_hint(item))
+    return None
+
+
+def is_buffer(address: Address) -> bool:
+    return address[-2:-1] == (torch_private.BUFFERS,)

@@ -213,6 +213,10 @@ class Recorder:
             self._made[repeat] = result
         return result
 
+    def forget_calls(self) -> None:
+        """Let later calls make nodes of their own, even where an earlier one has computed the same."""
+        self._made.clear()
+
     def infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Spec:
         """The result that `op` would have, without recording it."""
         key = (op, _key(symbolic(args)), *((name, _key(symbolic(arg))) for name, arg in kwargs.items()))

@@ -19,7 +19,7 @@ from fxshard.frontend.trace import patches
 from fxshard.frontend.trace.dispatch_mode import TracingMode
 from fxshard.frontend.trace.opaque import call_opaque
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, wrap
-from fxshard.frontend.trace.python_state import Address, Snapshot
+from fxshard.frontend.trace.python_state import Address, Snapshot, dotted
 from fxshard.frontend.trace.pytree import Leaf, Template, is_cache, rebuild, without_caches
 from fxshard.frontend.trace.recorder import SYMBOLIC, Recorder
 
@@ -105,6 +105,8 @@ def _set_varying_attributes(model: nn.Module, numbers: Mapping[Address, Any], op
     fixed = {id(holder) for snapshot in unseen for holder in snapshot.holders.values()}
     for address, number in numbers.items():
         is_fixed = id(state.holders[address[:-1]]) in fixed
+        if is_fixed and isinstance(number, torch.Tensor):
+            raise Untraceable(f"{dotted(address)} keeps changing, in a module that can't be traced.")
         state.assign(address, _fixed(number) if is_fixed else number)
 
 

@@ -15,6 +15,7 @@ from fxshard.frontend.trace.recorder import SYMBOLIC
 
 Patch = tuple[Any, str, Callable[[Any], Any]]  # the owner, the attribute, and what wraps its value
 _REAL_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_DIVISIONS = ("__mod__", "__rmod__", "__floordiv__", "__rfloordiv__")
 
 
 def patches() -> list[Patch]:
@@ -25,6 +26,11 @@ def patches() -> list[Patch]:
     }
     return [
         *((cls, name, wrap) for cls in SYMBOLIC for name, wrap in methods.items()),
+        *(
+            (cls, name, _real_with_floats(name))
+            for cls in (torch.SymInt, torch.SymFloat)
+            for name in _DIVISIONS
+        ),
         (torch, "tensor", _keeping_symbols),
         (torch, "as_tensor", _keeping_symbols),
     ]
@@ -50,6 +56,23 @@ def _as_text(convert: Callable[..., str]) -> Callable[[Any], Any]:
             return original(number, *spec)
 
         return as_text
+
+    return wrap
+
+
+def _real_with_floats(name: str) -> Callable[[Any], Any]:
+    """torch takes every remainder for an integer, and rounds a quotient of floats unlike Python."""
+
+    def wrap(original: Any) -> Any:
+        def divide(*operands: Any) -> Any:
+            kinds = {_REAL_TYPES.get(type(operand), type(operand)) for operand in operands}
+            tracing = active_tracing()
+            if not tracing or float not in kinds or not kinds <= {int, float}:
+                return original(*operands)
+            number, other = (tracing.recorder.pin(x) if isinstance(x, SYMBOLIC) else x for x in operands)
+            return getattr(float(number), name)(other)
+
+        return divide
 
     return wrap
 

@@ -19,7 +19,7 @@ from fxshard.frontend.trace.guards import Guards
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, root_of
 from fxshard.frontend.trace.python_state import Address, dotted
 from fxshard.frontend.trace.pytree import Leaf, Template, flatten
-from fxshard.frontend.trace.recorder import NeedsValues, Recorder, symbolic
+from fxshard.frontend.trace.recorder import SYMBOLIC, NeedsValues, Recorder, symbolic
 from fxshard.frontend.trace.run_model import Call, Run, Symbols, run_model
 
 # With more than this share of the weights in one untraceable module, there is little left to split.
@@ -102,37 +102,50 @@ def _attempt(
 ) -> TracedCall:
     run = run_model(meta_model, call, recorder, opaque, default_cache)
     changed = effects.changed_attributes(run)
-    assignments = effects.assignments(run, changed)
-    notes = list(run.tracing.notes)
-    if assignments is None:
+    is_kept = effects.are_plain_assignments(run, changed)
+    frozen = None
+    if not is_kept or any(effects.is_activation(run.after.items[address]) for address in changed):
         spare = Recorder()  # the second call's nodes and guards must stay out of the trace
         first = run_model(meta_model, call, spare, opaque, default_cache)
         frozen = effects.frozen_attribute(
             first, lambda left: run_model(meta_model, call, spare, opaque, default_cache, left)
         )
-        if frozen:
-            message = f"{dotted(frozen)} changes with each call. In the split model every call is the first."
-            notes.insert(0, ("frozen-attribute", message))
+        is_kept = is_kept and not frozen
+    notes = list(run.tracing.notes)
+    if not is_kept and (frozen := frozen or effects.dropped_setting(run, changed)):
+        message = f"{dotted(frozen)} changes with each call. In the split model every call is the first."
+        notes.insert(0, ("frozen-attribute", message))
     returned: list[Leaf] = []
     result = _loss(run.result) if call.loss_only else run.result
     template = flatten((result, run.passed), returned, list(run.passed))
     ends, sources = _results(run, call, returned)
+    written = effects.written_tensors(run, call)
+    assignments: dict[Address, Any] = {}
+    unkept = []
+    for address in changed:
+        new = run.after.items.get(address)
+        if isinstance(new, torch.Tensor) and (not is_kept or effects.is_activation(new)):
+            unkept.append(run.after.attribute_of(address))
+            new = effects.TensorThatWasNotKept.INSTANCE
+        if is_kept and isinstance(new, torch.Tensor):
+            written.append((effects.Target.ATTRIBUTE, address, read(run.tracing.lift(new))))
+        elif is_kept:
+            assignments[address] = symbolic(new) if isinstance(new, SYMBOLIC) else new
     writes = []
-    for target, key, node in effects.written_tensors(run, call):
+    for target, key, node in written:
         writes.append(Write(target, key, len(ends)))
         ends.append((node, ResultRole.EFFECT))
     rows = next((name for _, dim, name in run.slots if dim == 0), None)
-    numbers = [*(each for kind, each in sources if kind == "size"), *(assignments or {}).values()]
+    numbers = [*(each for kind, each in sources if kind == "size"), *assignments.values()]
     traced, guards, renamed = finish(recorder, ends, run.tracing.checks, run.slots, rows, numbers)
-    stored = [at for at in changed if isinstance(run.after.items.get(at), ProxyTensor)]
     return TracedCall(
         replace(traced, grad=call.grad, notes=tuple(notes)),
         guards,
         template,
         tuple((kind, renamed(each) if kind == "size" else each) for kind, each in sources),
         tuple(writes),
-        {address: renamed(value) for address, value in (assignments or {}).items()},
-        tuple(dict.fromkeys(map(run.after.attribute_of, stored))),
+        {address: renamed(value) for address, value in assignments.items()},
+        tuple(dict.fromkeys(unkept)),
     )
 
 

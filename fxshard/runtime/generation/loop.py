@@ -126,8 +126,8 @@ def generate(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         engine.prepare()
         state = engine.programs.state
         state.refresh()
-        if engine.driver is None or engine.driver[0] != (state.number, state.varying):
-            engine.driver = (state.number, state.varying), _make_driver(engine)
+        if engine.driver is None or engine.driver[0] != state.number:
+            engine.driver = state.number, _make_driver(engine)
         driver: Any = engine.driver[1]
     model: Any = transformers_model(driver)
     own: Any = transformers_model(engine.meta_model)
