@@ -45,7 +45,7 @@ def compile(
 
     In a plain process the result drives every rank, on `devices`. Under torchrun it is this process's rank.
     """
-    from fxshard.runtime.model import sharded_model
+    from fxshard.runtime.build import sharded_model
     from fxshard.runtime.world import join_world
 
     saved = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan

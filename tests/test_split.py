@@ -11,7 +11,7 @@ import fxshard
 from fxshard.core.ranges import merged
 from fxshard.core.torch_private import FakeTensorMode
 from fxshard.frontend.load.open_model import open_model
-from fxshard.runtime.model import sharded_model
+from fxshard.runtime.build import sharded_model
 from fxshard.runtime.world import World
 from tests.models import (
     SPECS,

@@ -1,8 +1,25 @@
-"""The collectives of a tensor group, on torch.distributed and for ranks that share a process.
+"""The collectives of a tensor group on torch.distributed, and the gradient convention that they carry.
 
-Between processes gradients follow a convention: a whole or partial tensor has its whole gradient on
-every rank, and a split one has a share, to be summed where ranks hold the same elements. In one
-process the collectives are copies and sums, and autograd needs no convention.
+Every rank runs its own backward pass, and a tensor's sharding says what each rank's gradient is:
+
+    Sharding of the tensor   Its gradient on each rank
+    replicate                the whole gradient
+    partial                  the whole gradient
+    partial_grad             a part, which the ranks' gradients add up to
+    shard                    that of its shard; where shards overlap, a part
+
+So each collective's backward pass is another of them:
+
+    Forward                                         Backward
+    copy_to_tensor_group   replicate > partial_grad   all_reduce
+    all_reduce             partial > replicate        copy_to_tensor_group
+    replicate_to_partial   replicate > partial        keep_first_gradient
+    keep_first_gradient    partial_grad > replicate   replicate_to_partial
+    all_gather             shard > replicate          each rank takes its shard
+
+The first two are `f` and `g` in Shoeybi et al. 2019, "Megatron-LM". Ranks that share a process follow the same
+convention, in runtime/backends/joint_collectives.py. Emitted code calls these functions, so they keep their
+names and arguments.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,15 +28,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from fxshard.core.ops import select_ranges
 from fxshard.core.plan import Ranges
 from fxshard.core.ranges import count, owned, positions
 
-Group = Any  # a torch.distributed process group, or None for ranks that share a process
+Context = Any  # autograd's, which takes any attribute
 
 
-def _summed(x: Tensor, group: Group) -> Tensor:
+def _summed(x: Tensor, group: ProcessGroup | None) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
@@ -27,110 +45,115 @@ def _summed(x: Tensor, group: Group) -> Tensor:
 
 class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Context, x: Tensor, group: ProcessGroup | None) -> Tensor:
         return _summed(x, group)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
-class _Enter(torch.autograd.Function):
+def all_reduce(x: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Return the sum of the ranks' partial tensors. This follows every row-parallel product."""
+    return _AllReduce.apply(x, group) if x.requires_grad else _summed(x, group)
+
+
+class _CopyToTensorGroup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Context, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
         return _summed(grad, ctx.group), None
 
 
-def all_reduce(x: Tensor, group: Group) -> Tensor:
-    """Partial sums to the whole."""
-    return _AllReduce.apply(x, group) if x.requires_grad else _summed(x, group)
+def copy_to_tensor_group(x: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Return `x` unchanged, and all-reduce its gradient. This goes before every column-parallel product."""
+    return _CopyToTensorGroup.apply(x, group) if x.requires_grad and group is not None else x
 
 
-def copy_to_tensor_group(x: Tensor, group: Group) -> Tensor:
-    """A whole tensor as an operand of split ops: its gradient is summed over the ranks."""
-    return _Enter.apply(x, group) if x.requires_grad and group is not None else x
-
-
-class _Blocked(torch.autograd.Function):
+class _ZeroGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor) -> Tensor:
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.zeros_like(grad)
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
+        return _ZeroValue.apply(grad)
 
 
-def keep_first_gradient(x: Tensor, rank: int, group: Group) -> Tensor:
-    """Every rank's copy of a tensor to the whole: the first rank alone passes the gradient on."""
-    return x if rank == 0 or group is None else _Blocked.apply(x)
-
-
-class _Zeroed(torch.autograd.Function):
+class _ZeroValue(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor) -> Tensor:
         return torch.zeros_like(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
+        return _ZeroGradient.apply(grad)
 
 
-def replicate_to_partial(x: Tensor, rank: int, group: Group) -> Tensor:
-    """A whole tensor, such as a bias, as partial sums: the first rank alone adds it."""
+def keep_first_gradient(x: Tensor, rank: int, group: ProcessGroup | None) -> Tensor:
+    """Return `x` unchanged. The first rank alone passes its gradient on, so that their sum counts it once."""
+    return x if rank == 0 else _ZeroGradient.apply(x)
+
+
+def replicate_to_partial(x: Tensor, rank: int, group: ProcessGroup | None) -> Tensor:
+    """Return `x` on the first rank and zeros on the others, so that a sum over the ranks adds a bias once."""
     if rank == 0:
         return x
-    return _Zeroed.apply(x) if x.requires_grad and group is not None else torch.zeros_like(x)
+    return _ZeroValue.apply(x) if x.requires_grad else torch.zeros_like(x)
 
 
-def _own_part(x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], rank: int) -> Tensor:
-    x = x.unflatten(dim, (factors[0], count(held[rank]), factors[2]))
-    return select_ranges(x, dim + 1, positions(owned(held)[rank], held[rank]))
+def owned_part(x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], rank: int) -> Tensor:
+    """Return the part of a rank's shard that no earlier rank has, with `dim` unflattened into its factors."""
+    outer, _, inner = factors
+    unflattened = x.unflatten(dim, (outer, count(held[rank]), inner))
+    return select_ranges(unflattened, dim + 1, positions(owned(held)[rank], held[rank]))
 
 
-def _joined(parts: Sequence[Tensor], dim: int, held: tuple[Ranges, ...]) -> Tensor:
-    pieces = []
+def join_owned_parts(parts: Sequence[Tensor], dim: int, held: tuple[Ranges, ...]) -> Tensor:
+    """Return the whole tensor from all ranks' `owned_part`s, which may have padding at their ends."""
+    runs: dict[int, Tensor] = {}
     for part, ranges in zip(parts, owned(held)):
         offset = 0
         for start, stop in ranges:
-            pieces.append((start, part.narrow(dim + 1, offset, stop - start)))
+            runs[start] = part.narrow(dim + 1, offset, stop - start)
             offset += stop - start
-    pieces.sort(key=lambda piece: piece[0])
-    return torch.cat([piece for _, piece in pieces], dim + 1).flatten(dim, dim + 2)
+    return torch.cat([runs[start] for start in sorted(runs)], dim + 1).flatten(dim, dim + 2)
 
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, part: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], group: Group
+        ctx: Context, part: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], group: ProcessGroup
     ) -> Tensor:
-        ctx.where = dim, factors, owned(held)[dist.get_rank(group)]
-        size = list(part.shape)
-        size[dim + 1] = max(map(count, owned(held)))  # backends gather equal sizes only
-        parts = [part.new_empty(size) for _ in held]
-        padded = parts[dist.get_rank(group)]
-        padded.narrow(dim + 1, 0, part.shape[dim + 1]).copy_(part)
-        dist.all_gather(parts, padded, group=group)
-        return _joined(parts, dim, held)
+        rank = dist.get_rank(group)
+        ctx.dim, ctx.factors, ctx.ranges = dim, factors, owned(held)[rank]
+        padded_size = list(part.shape)
+        padded_size[dim + 1] = max(map(count, owned(held)))  # backends gather equal sizes only
+        parts = [part.new_empty(padded_size) for _ in held]
+        parts[rank].narrow(dim + 1, 0, part.shape[dim + 1]).copy_(part)
+        dist.all_gather(parts, parts[rank], group=group)
+        return join_owned_parts(parts, dim, held)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dim, factors, ranges = ctx.where
-        return select_ranges(grad.unflatten(dim, factors), dim + 1, ranges), None, None, None, None
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        own_grad = select_ranges(grad.unflatten(ctx.dim, ctx.factors), ctx.dim + 1, ctx.ranges)
+        return own_grad, None, None, None, None
 
 
-def all_gather(x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], group: Group) -> Tensor:
-    """Split to whole. `held` is each rank's ranges of the middle of `dim`'s three factors."""
-    return _AllGather.apply(_own_part(x, dim, factors, held, dist.get_rank(group)), dim, factors, held, group)
+def all_gather(
+    x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], group: ProcessGroup | None
+) -> Tensor:
+    """Return the whole of a sharded tensor. `held` has each rank's ranges of the middle of `dim`'s factors."""
+    part = owned_part(x, dim, factors, held, dist.get_rank(group))
+    return _AllGather.apply(part, dim, factors, held, group)
 
 
 def total(xs: Sequence[Tensor]) -> Tensor:
-    """The sum, on the first rank's device."""
+    """Return what `all_reduce` does, given all ranks' tensors, on the first rank's device."""
     result = xs[0] + xs[1].to(xs[0].device)
     for x in xs[2:]:
         result += x.to(result.device)
@@ -138,13 +161,13 @@ def total(xs: Sequence[Tensor]) -> Tensor:
 
 
 def join(xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ranges, ...]) -> Tensor:
-    """The whole tensor, on the first rank's device."""
-    parts = [_own_part(x, dim, factors, held, rank).to(xs[0].device) for rank, x in enumerate(xs)]
-    return _joined(parts, dim, held)
+    """Return what `all_gather` does, given all ranks' shards, on the first rank's device."""
+    parts = [owned_part(x, dim, factors, held, rank).to(xs[0].device) for rank, x in enumerate(xs)]
+    return join_owned_parts(parts, dim, held)
 
 
 # The collectives that send in the forward pass, and what each does given all ranks' tensors at once.
-TOGETHER: dict[Any, Callable[..., Tensor]] = {all_reduce: total, all_gather: join}
+TOGETHER: dict[object, Callable[..., Tensor]] = {all_reduce: total, all_gather: join}
 
-# Emitted code of release 0.1 calls these names.
+# Folders that release 0.1 emitted call these names.
 enter, leave, once = copy_to_tensor_group, keep_first_gradient, replicate_to_partial

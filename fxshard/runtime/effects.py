@@ -23,15 +23,15 @@ class Effects:
     """
 
     def __init__(
-        self, traces: TracedCall, inputs: Sequence[Any], constants: Mapping[str, Tensor], state: ModelState
+        self, traced: TracedCall, inputs: Sequence[Any], constants: Mapping[str, Tensor], state: ModelState
     ) -> None:
-        self._traces, self._state = traces, state
+        self._traced, self._state = traced, state
         self.inputs_to_read, self.constants_to_read = list(inputs), constants
         self._in_place: dict[int, Tensor] = {}  # by the result that has the new value
-        if not traces.writes:
+        if not traced.writes:
             return
         self.constants_to_read = copies = dict(constants)
-        for write in traces.writes:
+        for write in traced.writes:
             if write.target is Target.INPUT:
                 self._in_place[write.result] = inputs[write.key]
                 self.inputs_to_read[write.key] = inputs[write.key].clone()
@@ -41,7 +41,7 @@ class Effects:
         _check_apart(list(self._in_place.values()), [*inputs, *constants.values()])
 
     def apply(self, results: Sequence[Any], sizes: Mapping[str, Any]) -> None:
-        for write in self._traces.writes:
+        for write in self._traced.writes:
             new = results[write.result]
             if write.target is Target.INPUT:
                 # After a training step there is no graph left that a gradient could flow back through.
@@ -57,8 +57,8 @@ class Effects:
                 else:
                     path, _, name = write.key.rpartition(".")
                     torch_private.set_buffer(self._state.meta_model.get_submodule(path), name, kept)
-        self._state.assign({at: evaluate(value, sizes) for at, value in self._traces.assignments.items()})
-        self._state.drop(self._traces.unkept)
+        self._state.assign({at: evaluate(value, sizes) for at, value in self._traced.assignments.items()})
+        self._state.drop(self._traced.unkept)
 
 
 def _check_apart(written: Sequence[Tensor], read: Sequence[Any]) -> None:

@@ -1,37 +1,36 @@
-"""The ranks' graphs as GraphModules that hold their weights."""
+"""A rank's graph as a GraphModule that holds its weights, for users to read."""
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import GraphModule
 
-from fxshard.core.local_graph import feed_of
-from fxshard.core.torch_private import children, set_parameter
-from fxshard.runtime.program_cache import Program
+from fxshard.core import torch_private
+from fxshard.core.local_graph import FeedKind, feed_of
+from fxshard.runtime.engine import Engine
+from fxshard.runtime.program_cache import CompiledCall
 
 
-def graph_module(
-    program: Program, stage: int, member: int, weights: dict[str, nn.Parameter], constant: Any
-) -> GraphModule:
-    """It has all of the rank's weights, also those that this graph does not read."""
-    made = program.graph(stage, member)
-    attributes: dict[str, Any] = {**made.callables, **weights}
-    for node in made.graph.find_nodes(op="get_attr"):
-        if str(feed_of(node)).startswith("constant:"):
-            attributes[node.target] = constant(program.trace.constants[node.target])
-    for node in made.graph.find_nodes(op="placeholder"):
+def graph_module(engine: Engine, compiled: CompiledCall, rank: int) -> GraphModule:
+    """Return a module with all of the rank's weights, also those that this graph does not read."""
+    _, stage, tp_rank = engine.plan.pipeline.coordinates[rank]
+    local, weights = compiled.program.lowered.rank_graph(stage, tp_rank), engine.store.local[rank]
+    attributes: dict[str, Any] = {**local.callables, **weights}
+    for node in local.graph.find_nodes(op="get_attr"):
+        if feed_of(node).kind is FeedKind.CONSTANT:
+            constant = compiled.constants[str(node.target)]
+            attributes[str(node.target)] = engine.constants.on(constant, engine.backend.devices[rank])
+    for node in local.graph.find_nodes(op="placeholder"):
         node.meta["key"] = str(feed_of(node))  # by which callers of a rank's graph tell its arguments
-    module = GraphModule(attributes, made.graph, "Rank")
+    module = GraphModule(attributes, local.graph, "Rank")
     for name, weight in weights.items():
         _attach(module, name, weight)
     return module
 
 
-def _attach(root: nn.Module, name: str, weight: Tensor) -> None:
+def _attach(root: nn.Module, name: str, weight: nn.Parameter) -> None:
     """Put a parameter at a dotted path, making the modules on the way."""
-    *parents, last = name.split(".")
-    for part in parents:
-        if part not in children(root):
-            children(root)[part] = nn.Module()
-        root = children(root)[part]
-    set_parameter(root, last, weight)
+    *parents, attribute = name.split(".")
+    for parent in parents:
+        root = torch_private.children(root).setdefault(parent, nn.Module())
+    torch_private.set_parameter(root, attribute, weight)

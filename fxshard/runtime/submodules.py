@@ -7,6 +7,7 @@ could follow, such as a new submodule, is refused.
 
 import copy
 import functools
+import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -18,12 +19,14 @@ from torch import Tensor, nn
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.frontend.load.tied_weights import aliases
+from fxshard.frontend.load.tasks import transformers_model
 from fxshard.frontend.trace.python_state import SCALARS, Snapshot
 from fxshard.runtime.engine import Engine
-from fxshard.runtime.params import state_dict as whole
+from fxshard.runtime.params.state_dict import SLICES_OF, full_state_dict, holder_of, load
+from fxshard.runtime.stand_ins import KeptOutside, NotThere, Sealed, Slices
 
 _DATA = (*SCALARS, Tensor, list, tuple, dict, set, types.FunctionType, functools.partial)
-
+_NAMES_OF_TORCH = frozenset([*vars(nn.Module), *vars(nn.Module())]) - {"training"}
 
 T = TypeVar("T")
 
@@ -37,83 +40,9 @@ class Loaded(NamedTuple):
     unexpected_keys: list[str]
 
 
-class _NotThere(FxshardError, AttributeError):
-    pass
-
-
-class _Sealed(OrderedDict[Any, Any]):
-    """A module's dict of parameters, submodules or hooks, which refuses every change with a reason."""
-
-    def __init__(self, reason: str = "", entries: Mapping[str, Any] | None = None) -> None:
-        self.reason = reason
-        for name, entry in (entries or {}).items():
-            self.put(name, entry)
-
-    def put(self, name: str, entry: Any) -> None:
-        OrderedDict.__setitem__(self, name, entry)
-
-    def __setitem__(self, name: Any, entry: Any) -> None:
-        if name not in self or self[name] is not entry:
-            self._refuse()
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise FxshardError(self.reason)
-
-    __delitem__ = pop = popitem = move_to_end = _refuse
-
-    def clear(self) -> None:
-        if self:
-            self._refuse()
-
-    def copy(self) -> Any:
-        return OrderedDict(self)
-
-
-class _KeptOutside:
-    """Takes the place, in the traced model, of an object that was attached to the split one."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise FxshardError(f"The model uses {self._name}, which was added after compile(). Add it before.")
-
-    __call__ = __bool__ = __getitem__ = __iter__ = _refuse
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # which copying and pickling ask for
-            raise AttributeError(name)
-        self._refuse()
-
-
-class Slices(nn.Module):
-    """Stands where a sliced weight was, and has the slices as its parameters."""
-
-    def __init__(self, name: str, slices: Mapping[str, nn.Parameter]) -> None:
-        super().__init__()
-        reason = (
-            f"{name} is sliced over the ranks, so it is no tensor here. Use the slices in its parameters(), "
-            "or whole tensors through the model's state_dict() and load_state_dict()."
-        )
-        vars(self)[torch_private.PARAMETERS] = _Sealed(reason, slices)
-
-    def __getattr__(self, name: str) -> Any:
-        slices = vars(self).get(torch_private.PARAMETERS, _Sealed())
-        if name not in slices:
-            raise _NotThere(slices.reason)
-        return slices[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "training":
-            vars(self)[name] = value
-        else:
-            vars(self)[torch_private.PARAMETERS][name] = value
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Do nothing, since the module that has this weight loads it whole."""
-
-
 class Proxy(nn.Module):
+    """Stands for `_original`, the module at `_path` in the model that is traced."""
+
     _engine: Engine
     _original: nn.Module
     _path: str
@@ -128,12 +57,15 @@ class Proxy(nn.Module):
         reason = f"The weights and submodules of {name} can't be replaced after compile(). Do that before."
         parameters, children = tree.parts_of(path, original)
         own[torch_private.PARAMETERS], own[torch_private.CHILDREN] = (
-            _Sealed(reason, parameters),
-            _Sealed(reason, children),
+            Sealed(reason, parameters),
+            Sealed(reason, children),
         )
         if path:
             reason = f"A hook on {path} would never run in the split model. Register it before compile()."
-            own.update({hooks: _Sealed(reason) for hooks in torch_private.CALL_HOOKS})
+            own.update({hooks: Sealed(reason) for hooks in torch_private.CALL_HOOKS})
+        if not engine.backend.is_distributed:
+            reason = f"A hook on the state dict of {name} would never run. Register it before compile()."
+            own.update({hooks: Sealed(reason) for hooks in torch_private.STATE_DICT_HOOKS})
 
     def __getattribute__(self, name: str) -> Any:
         own = object.__getattribute__(self, "__dict__")
@@ -147,41 +79,53 @@ class Proxy(nn.Module):
     def __getattr__(self, name: str) -> Any:
         own = vars(self)
         if "_original" in own and own["_engine"].programs.state.is_dropped(own["_original"], name):
-            raise _NotThere(
+            raise NotThere(
                 f"forward() stores a tensor in {self._dotted(name)}, and a split model does not keep it. "
                 "Return it from forward(), or hold it in a buffer."
             )
+        if "_original" in own and not own["_path"] and hasattr(type(own["_original"]), name):
+            if not name.startswith("_") and name not in self._part_names():
+                return self._from_originals_class(name)
         return super().__getattr__(name)
+
+    def _from_originals_class(self, name: str) -> Any:
+        """Return a method or a constant of the whole model's class, of which its proxy is no instance."""
+        cls = type(self._original)
+        if transformers_model(self._original) is not None:  # whose methods reach for the weights
+            raise NotThere(f"A split model has no {name}. Use that on the {cls.__name__} before compile().")
+        member = inspect.getattr_static(cls, name)
+        return member.__get__(self, cls) if hasattr(member, "__get__") else member
 
     def __setattr__(self, name: str, value: Any) -> None:
         own, original = vars(self), self._original
-        is_method = callable(getattr(type(self), name, None))
-        parts = (
-            own[torch_private.PARAMETERS] | own[torch_private.CHILDREN]
-            if name in self._part_names()
-            else None
-        )
-        if parts is not None or name in (torch_private.PARAMETERS, torch_private.CHILDREN):
-            if parts is None or name not in parts or parts[name] is not value:
+        if name in self._part_names() or name in (torch_private.PARAMETERS, torch_private.CHILDREN):
+            parts = {**torch_private.own_parameters(self), **torch_private.children(self)}
+            if name not in parts or parts[name] is not value:  # `weight += 1` assigns the same object
                 raise FxshardError(own[torch_private.CHILDREN].reason)
         elif isinstance(value, nn.Module | nn.Parameter):
             self._add_part(name, value)
-        elif name in _names_of_fxshard(type(self)) or name in vars(nn.Module) or is_method:
+        elif self._belongs_to_proxy(name):
             if self._path:
                 raise FxshardError(f"{self._dotted(name)} can't be replaced after compile(). Do that before.")
             object.__setattr__(self, name, value)  # such as a wrapper around the whole model's forward()
-        elif name not in own and (hasattr(original, name) or _is_data(value)):
-            if any(isinstance(item, Proxy) for item in Snapshot(value, through_code=False).items.values()):
-                raise FxshardError(
-                    f"{self._dotted(name)} can't refer to the split model. Set it before compile()."
-                )
-            setattr(original, name, value)
-            self._engine.programs.state.restore(original, name)
+        elif not isinstance(vars(original).get(name), KeptOutside) and (hasattr(original, name) or _is_data(value)):
+            self._pass_on(name, value)
         else:
             # It may be anything, such as a trainer, and tracing would have to copy it and follow its state.
             own[name] = value
-            if not hasattr(original, name):
-                setattr(original, name, _KeptOutside(self._dotted(name)))
+            setattr(original, name, KeptOutside(self._dotted(name)))
+
+    def _belongs_to_proxy(self, name: str) -> bool:
+        """Return whether a name is a method, or else fxshard's or torch's and not the model's own."""
+        if callable(getattr(type(self), name, None)) or name in _NAMES_OF_TORCH:
+            return True
+        return name in _names_of_fxshard(type(self)) and (name not in vars(self._original) or hasattr(type(self), name))
+
+    def _pass_on(self, name: str, value: Any) -> None:
+        if any(isinstance(item, Proxy) for item in Snapshot(value, through_code=False).items.values()):
+            raise FxshardError(f"{self._dotted(name)} can't refer to the split model. Set it before compile().")
+        setattr(self._original, name, value)
+        self._engine.programs.state.restore(self._original, name)
 
     def _part_names(self) -> set[str]:
         return {*torch_private.own_parameters(self._original), *torch_private.children(self._original)}
@@ -189,14 +133,18 @@ class Proxy(nn.Module):
     def _add_part(self, name: str, part: nn.Module | nn.Parameter) -> None:
         """Only the whole model takes a new part, such as a head that the user calls on its results."""
         own, original = vars(self), self._original
-        is_read = hasattr(original, name) and not isinstance(getattr(original, name), _KeptOutside)
+        is_read = hasattr(original, name) and not isinstance(getattr(original, name), KeptOutside)
         if self._path or is_read or isinstance(original, nn.Sequential):
             raise FxshardError(own[torch_private.CHILDREN].reason)
         own[torch_private.CHILDREN if isinstance(part, nn.Module) else torch_private.PARAMETERS].put(
             name, part
         )
-        setattr(original, name, _KeptOutside(name))
+        setattr(original, name, KeptOutside(name))
         own[name] = part
+        self._engine.programs.warn_once(
+            f"{name} was added after compile(), so it is among parameters() but no part of the split model. "
+            "Saving, make_optimizer() and the norm under torchrun leave it out."
+        )
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         if module is None:
@@ -212,7 +160,7 @@ class Proxy(nn.Module):
             if name in parts:
                 OrderedDict.__delitem__(parts, name)
         own.pop(name, None)
-        if not is_own or isinstance(vars(self._original).get(name), _KeptOutside):
+        if not is_own or isinstance(vars(self._original).get(name), KeptOutside):
             delattr(self._original, name)
 
     def _dotted(self, name: str) -> str:
@@ -245,13 +193,14 @@ class Proxy(nn.Module):
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
         """Return copies of the original's tensors in one process, and this rank's slices under torchrun."""
         engine = self._engine
-        if engine.world.rank is not None:
+        if engine.backend.is_distributed:
             state = nn.Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
-            torch_private.state_metadata(state).get(prefix[:-1], {})[whole.SLICES_OF] = engine.holder
+            if engine.plan.gpus > engine.plan.dp:  # or its slices are the whole tensors
+                torch_private.state_metadata(state).get(prefix[:-1], {})[SLICES_OF] = holder_of(engine)
             return state
         state = {} if destination is None else destination
-        copies = whole.full_state_dict(engine, self._path)
-        engine.note_copies(copies.values())
+        copies = full_state_dict(engine, self._path)
+        engine.lost_writes.watch(copies.values())
         state.update({prefix + key: tensor for key, tensor in copies.items()})
         return state
 
@@ -263,8 +212,8 @@ class Proxy(nn.Module):
             raise FxshardError(
                 f"load_state_dict() takes a dict of tensors, not a {type(state_dict).__name__}."
             )
-        holder = torch_private.state_metadata(state_dict).get("", {}).get(whole.SLICES_OF)
-        return Loaded(*whole.load(self._engine, self._path, state_dict, holder, strict))
+        holder = torch_private.state_metadata(state_dict).get("", {}).get(SLICES_OF)
+        return Loaded(*load(self._engine, self._path, state_dict, holder, strict))
 
     def _load_from_state_dict(  # type: ignore[override]
         self,
@@ -280,8 +229,8 @@ class Proxy(nn.Module):
         submodules = torch_private.children(self._original)
         keys = {key: key.removeprefix(prefix) for key in state if key.startswith(prefix)}
         own = {name: state[key] for key, name in keys.items() if name.partition(".")[0] not in submodules}
-        holder = metadata.get(whole.SLICES_OF)
-        lacking, extra = whole.load(self._engine, self._path, own, holder, strict=False, recurse=False)
+        holder = metadata.get(SLICES_OF)
+        lacking, extra = load(self._engine, self._path, own, holder, strict=False, recurse=False)
         missing += [prefix + name for name in lacking]
         unexpected += [prefix + name for name in extra]
 
@@ -304,11 +253,11 @@ class Tree:
         self._engine = engine
         self._proxies: dict[int, Proxy] = {}
         slices: dict[str, dict[str, nn.Parameter]] = {}
-        for label, piece in engine.weights.pieces.items():
+        for label, piece in engine.store.pieces.items():
             slices.setdefault(piece.name, {})[label.removeprefix(piece.name)] = piece.parameter
         # By each of a weight's names. Under torchrun the weights of other stages are missing.
         self._weights: dict[str, nn.Parameter | Slices] = {}
-        for name, names in aliases(engine.meta_model).items():
+        for name, names in engine.aliases.items():
             if pieces := slices.get(name):
                 labelled = {suffix.removeprefix("."): parameter for suffix, parameter in pieces.items()}
                 self._weights |= dict.fromkeys(names, pieces[""] if "" in pieces else Slices(name, labelled))

@@ -9,21 +9,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from fxshard.core.errors import FxshardError, FxshardWarning
-from fxshard.core.plan import Plan
+from fxshard.core.mesh import Coordinates, MeshAxis
+from fxshard.core.plan import Placement, Plan
 
 
 @dataclass(frozen=True)
 class World:
+    """The processes of a job, as this one sees them."""
+
     devices: tuple[torch.device, ...] | None  # as given; under torchrun, this process's alone
     rank: int | None = None  # None when one process drives every rank
     size: int = 1
-    control: Any = None  # a gloo group of all ranks, for what is small or on the CPU
+    control: ProcessGroup | None = None  # a gloo group of all ranks, for what is small or on the CPU
     gpus_per_node: int | None = None  # if torchrun started several nodes
 
     def completed(self, options: dict[str, Any]) -> dict[str, Any]:
-        """The options, with the defaults that the processes and devices imply."""
+        """Return the options, with the defaults that the processes and devices imply."""
         given = {name: value for name, value in options.items() if value is not None}
         if self.rank is None:
             return {"gpus": len(self.devices)} | given if self.devices else given
@@ -32,7 +36,7 @@ class World:
         return {"gpus": self.size, "gpus_per_node": self.gpus_per_node} | given
 
     def devices_for(self, gpus: int) -> dict[int, torch.device]:
-        """The device of each rank in this process."""
+        """Return the device of each rank in this process."""
         if self.rank is not None and self.devices:
             if gpus != self.size:
                 raise FxshardError(
@@ -56,6 +60,7 @@ class World:
         return {rank: torch.device("cuda", rank) for rank in range(gpus)}
 
     def from_all(self, value: Any) -> list[Any]:
+        """Return every rank's value of a picklable object."""
         if self.rank is None:
             return [value]
         values = [None] * self.size
@@ -63,7 +68,7 @@ class World:
         return values
 
     def shared_seed(self) -> int:
-        """It follows the first rank's generator without advancing it."""
+        """Return a seed for all ranks, which follows the first rank's generator without advancing it."""
         with torch.random.fork_rng(devices=[]):
             return self.from_all(int(torch.randint(2**62, ())))[0]
 
@@ -83,6 +88,7 @@ def _device(name: Any) -> torch.device:
 
 
 def join_world(devices: Sequence[Any] | None) -> World:
+    """Return the world of a plain process, or under torchrun join its process group."""
     if isinstance(devices, str | int | torch.device):
         raise FxshardError(f"devices needs one entry for each rank, such as [{str(devices)!r}] * gpus.")
     if devices is not None and not (isinstance(devices, Iterable) and (devices := list(devices))):
@@ -106,7 +112,7 @@ def join_world(devices: Sequence[Any] | None) -> World:
 
 
 def node_size(local_sizes: Sequence[str | None]) -> int | None:
-    """From the size of each rank's node: the most ranks whose groups never span two. None for one node."""
+    """Return the most ranks whose groups never span two nodes, given each rank's node's size. None for one."""
     sizes = [int(size or len(local_sizes)) for size in local_sizes]
     if sizes[0] >= len(sizes):
         return None
@@ -115,42 +121,42 @@ def node_size(local_sizes: Sequence[str | None]) -> int | None:
 
 @dataclass(frozen=True)
 class Groups:
-    """This rank's process groups; None where it would be alone."""
+    """This rank's process groups. Each is None where the rank would be alone in it."""
 
-    tensor: Any
-    pipeline: Any
-    replicas: Any
-    holders: dict[tuple[int, ...], Any]  # for the stages that hold a weight: their like ranks in all replicas
-
-
-def rank_at(plan: Plan, replica: int, stage: int, member: int) -> int:
-    return (replica * plan.pp + stage) * plan.tp + member
+    tensor: ProcessGroup | None
+    pipeline: ProcessGroup | None
+    replicas: ProcessGroup | None
+    # For the stages that a weight is on: the ranks there, in all replicas, that have the same part of it.
+    holders: dict[tuple[int, ...], ProcessGroup | None]
 
 
-def place_of(plan: Plan, rank: int) -> tuple[int, int, int]:
-    """Replica, stage, and member of the tensor group."""
-    return rank // plan.tp // plan.pp, rank // plan.tp % plan.pp, rank % plan.tp
+def stages_holding(placement: Placement) -> tuple[int, ...]:
+    return tuple(sorted(set(placement.stages)))
+
+
+def place_of(plan: Plan, rank: int) -> Coordinates:
+    """Return a rank's `dp_rank`, stage and `tp_rank`. Emitted folders call this."""
+    return plan.pipeline.coordinates[rank]
 
 
 def make_groups(plan: Plan, rank: int, device: torch.device) -> Groups:
-    """Every rank makes every group, in one order."""
-    replicas, stages, members = range(plan.dp), range(plan.pp), range(plan.tp)
+    """Make the mesh's process groups. Every rank makes every group, in one order, as torch requires."""
 
-    def own(families: list[list[int]]) -> Any:
-        mine = None
-        for ranks in families if len(families[0]) > 1 else ():
-            group = dist.new_group(ranks, backend="nccl" if device.type == "cuda" else "gloo")
-            mine = group if rank in ranks else mine
-        return mine
+    def own_group(groups: list[list[int]]) -> ProcessGroup | None:
+        own = None
+        for ranks in groups:
+            if len(ranks) > 1:
+                group = dist.new_group(ranks, backend="nccl" if device.type == "cuda" else "gloo")
+                own = group if rank in ranks else own
+        return own
 
-    def holding(held: Sequence[int]) -> list[list[int]]:
-        return [[rank_at(plan, r, s, t) for r in replicas for s in held] for t in members]
-
-    tensor = own([[rank_at(plan, r, s, t) for t in members] for r in replicas for s in stages])
-    pipeline = own([[rank_at(plan, r, s, t) for s in stages] for r in replicas for t in members])
-    alike = own([ranks for s in stages for ranks in holding([s])])
-    spans = sorted({tuple(sorted(set(placement.stages))) for placement in plan.weights.values()})
-    holders = {span: own(holding(span)) if len(span) > 1 else alike for span in spans}
+    tensor = own_group(plan.pipeline.groups(MeshAxis.TP))
+    pipeline = own_group(plan.pipeline.pipeline_groups())
+    replicas = own_group(plan.pipeline.groups(MeshAxis.DP))
+    holders = {
+        stages: own_group(plan.pipeline.holder_groups(stages)) if len(stages) > 1 else replicas
+        for stages in sorted(set(map(stages_holding, plan.weights.values())))
+    }
     if pipeline is not None:  # NCCL needs all members in a group's first operation, and transfers have two
         dist.all_reduce(torch.zeros(1, device=device), group=pipeline)
-    return Groups(tensor, pipeline, alike, holders)
+    return Groups(tensor, pipeline, replicas, holders)

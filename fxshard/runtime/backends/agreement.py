@@ -34,19 +34,20 @@ def checksum(values: Iterable[Any]) -> int:
 
 
 def agree_on(world: World, subject: str, value: str, hint: str) -> None:
+    """Raise on all ranks unless all have the same text."""
     values = world.from_all(value)
-    if other := next((rank for rank, each in enumerate(values) if each != values[0]), None):
+    if other := next((rank for rank, theirs in enumerate(values) if theirs != values[0]), None):
         raise FxshardError(
             f"Rank {other} and rank 0 disagree on {subject}: {values[other]} against {values[0]}. {hint}"
         )
 
 
-def agree_on_call(world: World, facts: Mapping[str, str], seed: int) -> int:
+def agree_on_facts(world: World, facts: Mapping[str, str], seed: int) -> int:
     """Check that all ranks make one call, before any of them waits for a tensor. Return rank 0's seed."""
     mine = torch.tensor([seed, *(zlib.crc32(text.encode()) for text in facts.values())])
     theirs = [torch.empty_like(mine) for _ in range(world.size)]
     dist.all_gather(theirs, mine, group=world.control)
-    seeds, *digests = zip(*(each.tolist() for each in theirs))
+    seeds, *digests = zip(*(numbers.tolist() for numbers in theirs))
     for (subject, text), by_rank in zip(facts.items(), digests):
         if len(set(by_rank)) > 1:
             agree_on(world, subject, text, SAME_CALLS)
@@ -91,14 +92,13 @@ def with_first_ranks_values(source: Source, world: World) -> Source:
     return replace(source, read=read_first_ranks)
 
 
-def agree_on_copies(world: World, parts: Mapping[tuple[str, Ranges], Tensor]) -> None:
-    """Check that the ranks which hold the same part of a weight have read the same values."""
+def agree_on_copies(world: World, parts: Mapping[tuple[str, Ranges], Tensor], hint: str) -> None:
+    """Check that the ranks which hold the same part of a weight have the same values."""
     holders: dict[tuple[str, Ranges], tuple[int, int]] = {}
     for rank, sums in enumerate(world.from_all({key: checksum([part]) for key, part in parts.items()})):
         for key, total in sums.items():
             first, expected = holders.setdefault(key, (rank, total))
             if total != expected:
                 raise FxshardError(
-                    f"Rank {rank} and rank {first} disagree on the values of {key[0]}. "
-                    "Give every machine the same checkpoint."
+                    f"Rank {rank} and rank {first} disagree on the values of {key[0]}. {hint}"
                 )

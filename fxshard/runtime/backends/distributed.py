@@ -1,133 +1,258 @@
-"""The executor under torchrun: this process is one rank, and follows its stage's schedule."""
+"""The backend under torchrun, where this process is one rank and the others are reached by torch.distributed."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import Node
 
 from fxshard.core import collectives
-from fxshard.core.graph import ResultRole, results
+from fxshard.core.errors import FxshardError
+from fxshard.core.graph import ResultRole, value
+from fxshard.core.plan import Plan
+from fxshard.core.ranges import count
+from fxshard.core.schedule import Instruction, Receive, Send
+from fxshard.frontend.load.source import Source
 from fxshard.passes.microbatch import Merge
 from fxshard.passes.microbatch_builder import BatchShard
-from fxshard.runtime.backends.actions import Action, one_f_one_b
-from fxshard.runtime.job import Collector, Job, backward
-from fxshard.runtime.world import Groups, place_of, rank_at
+from fxshard.runtime.backends import agreement
+from fxshard.runtime.backends.base import Backend, ByRank, Communicator, StreamMaker
+from fxshard.runtime.backends.watchdog import Watchdog
+from fxshard.runtime.job import Job, Mode
+from fxshard.runtime.merging import batch_factors
+from fxshard.runtime.params.grad_sync import GradientSync
+from fxshard.runtime.params.store import ParameterStore, owned_ranges, ranges_of, write_ranges
+from fxshard.runtime.program_cache import CompiledCall
+from fxshard.runtime.world import World, make_groups
 
-Transfer = tuple[Any, Tensor, int]  # isend or irecv, the tensor, and the other stage
 
+class DistributedBackend(Backend):
+    is_distributed = True
 
-class _Rank:
-    def __init__(self, job: Job, groups: Groups, training: bool) -> None:
-        (self.rank,) = job.devices
-        self.job, self.groups, self.training = job, groups, training
-        self.replica, self.stage, self.member = place_of(job.plan, self.rank)
-        self.part, self.rows = job.program.parts[self.stage], job.microbatches(self.replica)
-        span, device = job.rows_of(self.replica), job.devices[self.rank]
-        roles = job.program.trace.roles
-        self.found: dict[int, Any] = {
-            i: {} if roles[i] is ResultRole.CACHE else Collector(job, i, span, device)
-            for i in self.part.results
-        }
-        # By microbatch.
-        self.received: dict[int, list[Tensor]] = {}
-        self.outputs: dict[int, list[Tensor]] = {}
-        self.grads: dict[int, list[Tensor | None]] = {}
+    def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device], meta_model: nn.Module) -> None:
+        self.layout = _describe_layout(plan, meta_model)
+        agreement.agree_on(world, "the plan", self.layout, "Give every rank the same model and options, or one saved plan.")
+        super().__init__(plan, world, devices)
+        agreement.agree_on(world, "the kind of device", self.device.type, "Under torchrun use only GPUs or only CPUs.")
+        (self.rank,) = devices
+        self.coordinates = plan.pipeline.coordinates[self.rank]
+        self.tp_ranks = [self.coordinates.tp_rank]
+        self.groups = make_groups(plan, self.rank, self.device)
+        self.gradient_sync = GradientSync(plan, self.rank, self.groups)
+        self._watchdog = Watchdog(world)
+        self._has_run = False
 
-    def exchange(self, transfers: Sequence[Transfer]) -> None:
-        plan = self.job.plan
-        posted = [
-            dist.P2POp(kind, x, rank_at(plan, self.replica, stage, self.member), self.groups.pipeline)
-            for kind, x, stage in transfers
-            if x.numel()
-        ]
-        for work in dist.batch_isend_irecv(posted) if posted else ():
-            work.wait()
+    def __reduce__(self) -> NoReturn:
+        raise FxshardError(
+            "Under torchrun a split model can't be pickled, since a rank has only its part. "
+            "Use save_checkpoint() or save_pretrained()."
+        )
 
-    def transfers(self, action: Action) -> list[Transfer]:
-        m, job, learning = action.microbatch, self.job, self.job.program.behind_loss
-        if action.kind == "recv_forward":
-            self.received[m] = [job.empty(node, self.rows[m], self.rank) for node in self.part.received]
-            return [(dist.irecv, x, self.stage - 1) for x in self.received[m]]
-        if action.kind == "send_forward":
-            sent = (self.outputs[m] if self.training else self.outputs.pop(m))[: len(self.part.sent)]
-            return [(dist.isend, x.detach().contiguous(), self.stage + 1) for x in sent]
-        if action.kind == "recv_backward":
-            self.grads[m] = [
-                job.empty(n, self.rows[m], self.rank) if n in learning else None for n in self.part.sent
-            ]
-            return [(dist.irecv, x, self.stage + 1) for x in self.grads[m] if x is not None]
-        taken = [x for x in self.received.pop(m) if x.requires_grad]
-        return [
-            (dist.isend, torch.zeros_like(x) if x.grad is None else x.grad.contiguous(), self.stage - 1)
-            for x in taken
-        ]
+    def guarded(self) -> contextlib.AbstractContextManager[None]:
+        return self._watchdog.collective_call()
 
-    def forward(self, m: int) -> None:
-        received = list(self.received.get(m, ())) if self.training else self.received.pop(m, [])
-        for x, node in zip(received if self.training else (), self.part.received):
-            x.requires_grad_(node in self.job.program.behind_loss)
-        (made,) = self.job.run(self.replica, self.stage, self.rows[m], [received])
-        for i, x in zip(self.part.results, made[len(self.part.sent) :]):
-            if isinstance(self.found[i], dict):
-                self.found[i][self.rank] = x
+    def load_parameters(self, source: Source) -> ParameterStore:
+        store = ParameterStore(agreement.with_first_ranks_values(source, self.world), self.plan, self.devices)
+        if source.loadable:
+            self._agree_on_copies(store, "Give every machine the same checkpoint.")
+        return store
+
+    def _agree_on_copies(self, store: ParameterStore, hint: str) -> None:
+        parts = {(piece.name, piece.ranges): piece.parameter for piece in store.pieces.values()}
+        agreement.agree_on_copies(self.world, parts, hint)
+
+    def mode_of_forward(self) -> Mode:
+        """Autograd does not cross processes, so a pipeline records no graph."""
+        return Mode.AUTOGRAD if torch.is_grad_enabled() and self.plan.pp == 1 else Mode.NO_GRAD
+
+    def agree_on_call(self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool) -> int:
+        if compiled.call.grad and self.plan.pp * self.plan.dp > 1:
+            for leaf in compiled.call.leaves:
+                if isinstance(leaf.value, Tensor) and not leaf.cached and leaf.value.requires_grad:
+                    raise FxshardError(
+                        f"Under torchrun `{leaf.name}` can get a gradient only with pp=1 and dp=1. Detach it."
+                    )
+        seed = agreement.agree_on_facts(self.world, _facts_of(compiled, generating), seed)
+        if not self._has_run:  # weights are often initialised again between compile() and the first call
+            self._agree_on_copies(store, "Change the weights alike on every rank, as with a common seed.")
+            self._has_run = True
+        return seed
+
+    def communicator(self, job: Job, store: ParameterStore) -> Communicator:
+        return _DistributedCommunicator(job, self, store.local[self.rank])
+
+    def hand_over(self, result: Tensor, mode: Mode) -> Tensor:
+        if mode is Mode.NO_GRAD and torch.is_grad_enabled() and result.is_floating_point():
+            return _NoBackward.apply(result, torch.zeros((), requires_grad=True))
+        if result.grad_fn is not None:
+            result.register_hook(_refuse_second_derivative)
+        return result
+
+    def clip_grad_norm_(
+        self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
+    ) -> Tensor:
+        with self.guarded():
+            norm = self.gradient_sync.norm(store.local[self.rank], norm_type, self.world.control).to(self.device)
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
+
+    def whole_tensor(
+        self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor], everywhere: bool
+    ) -> Tensor | None:
+        """The ranks of the first tensor group that has the weight send their shards, one after the other."""
+        placement, control = self.plan.weights[name], self.world.control
+        whole = store.empty_whole(name) if everywhere or self.rank == 0 else None
+        holders = self.plan.pipeline.meshes[placement.stages[0]].tensor_group(0)
+        for tp_rank, (holder, owned) in enumerate(zip(holders, owned_ranges(placement, len(holders)))):
+            ranges = ranges_of(placement, tp_rank)
+            if owned and self.rank == holder:
+                shard = data_of(store.local[holder][name]).cpu().contiguous()
+            elif owned and whole is not None:
+                shard = whole.new_empty([count(ranges) if d == placement.dim else n for d, n in enumerate(whole.shape)])
             else:
-                self.found[i].add(self.rows[m], x.detach() if self.training else x)
-        if self.training or self.stage < self.job.plan.pp - 1:
-            self.outputs[m] = made
+                continue
+            if everywhere:
+                dist.broadcast(shard, holder, control)
+            elif self.rank != 0:
+                dist.send(shard, 0, control)
+            elif holder != 0:
+                dist.recv(shard, holder, control)
+            if whole is not None:
+                write_ranges(whole, placement.dim, ranges, shard)
+        return whole
 
-    def backward(self, m: int) -> None:
-        made, program = self.outputs.pop(m), self.job.program
-        share = 1 if program.divided else 1 / self.job.plan.dp  # replicas that all took the whole batch
-        seeds = [
-            torch.full_like(x, share) if program.trace.roles[i] is ResultRole.LOSS else None
-            for i, x in zip(self.part.results, made[len(self.part.sent) :])
-        ]
-        backward(made, [*self.grads.pop(m, ()), *seeds])
 
-    def run(self) -> list[Any]:
-        for step in one_f_one_b(self.stage, self.job.plan.pp, len(self.rows), self.training):
-            if step[0].kind in ("forward", "backward"):
-                getattr(self, step[0].kind)(step[0].microbatch)
+def _describe_layout(plan: Plan, meta_model: nn.Module) -> str:
+    dtypes = [weight.dtype for weight in meta_model.parameters()]
+    facts = plan.weights, plan.recomputed, plan.zero, plan.request.workload.autocast, dtypes
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
+    degrees = f"tp={plan.tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
+    return f"{degrees} with weights placed as {digest}"
+
+
+def _facts_of(compiled: CompiledCall, generating: bool) -> dict[str, str]:
+    """Return what all ranks must have alike in a call, each fact under the words for it in an error."""
+    call, program = compiled.call, compiled.program
+    arguments = call.leaves[: len(call.leaves) - len(call.attributes)]
+    tensors = [leaf for leaf in arguments if not leaf.cached and isinstance(leaf.value, Tensor)]
+    shapes = ", ".join(f"{leaf.name or 'input'} {tuple(leaf.value.shape)}" for leaf in tensors)
+    method = "train_step" if call.loss_only else call.entry or "forward"
+    # Replicas may round differently, so what one step of generate() hands to the next is left out.
+    values = [leaf.value for leaf in tensors if not (generating and leaf.value.is_floating_point())]
+    settings: list[object] = [program.digest, *(compiled.sizes.get(symbol.name) for symbol in program.symbols)]
+    if not generating:
+        settings += [compiled.constants[name] for name in program.constants_read if name not in compiled.buffers]
+        settings += [call.leaves[leaf].value for leaf in program.leaves_read if leaf >= len(arguments)]
+    return {
+        "the call or the batch's shape": f"{method}({shapes}), grad={call.grad}",
+        "the batch's values": f"checksum {agreement.checksum(values):08x}",
+        "the other arguments, or the model's flags and attributes": f"checksum {agreement.checksum(settings):08x}",
+    }
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: collectives.Context, x: Tensor, anchor: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: collectives.Context, grad: Tensor) -> None:
+        raise FxshardError("Under torchrun, backward() can't cross pipeline stages. Call train_step(), or use pp=1.")
+
+
+def _refuse_second_derivative(grad: Tensor) -> None:
+    if torch.is_grad_enabled():  # which in a backward pass means create_graph=True
+        raise FxshardError(
+            "Under torchrun a backward pass can't be differentiated (create_graph=True). Run in one process."
+        )
+
+
+class _DistributedCommunicator(Communicator):
+    def __init__(self, job: Job, backend: DistributedBackend, local: dict[str, nn.Parameter]) -> None:
+        self.job, self.groups, self.device = job, backend.groups, backend.device
+        self.gradient_sync = backend.gradient_sync
+        self.dp_rank, self.stage, self.tp_rank = backend.coordinates
+        self.dp_ranks, self.tensor_group = [self.dp_rank], backend.groups.tensor
+        if not job.program.divides_batch:  # every replica has the whole batch, and their gradients are summed
+            self.loss_gradient = 1 / job.plan.dp
+        is_step = job.mode is Mode.TRAIN_STEP
+        reached = job.program.weights_behind_loss if is_step else job.program.weights_requiring_grad
+        self._trained = {name: weight for name, weight in local.items() if name in reached and weight.requires_grad}
+        self._weights: dict[str, Tensor] = dict(local)
+        if is_step:
+            self.gradient_sync.prepare(self._trained)
+        else:
+            self._weights |= self.gradient_sync.reducing_in_backward(self._trained)
+        self._posted: list[dist.P2POp] = []
+
+    def instructions(self, make_stream: StreamMaker) -> Iterable[tuple[int, Instruction]]:
+        stream = make_stream(self.stage, self.job.plan.pp, len(self.job.microbatches(self.dp_rank)))
+        return ((self.dp_rank, instruction) for instruction in stream)
+
+    def weight(self, rank: int, name: str) -> Tensor:
+        return self._weights[name]
+
+    def scatter_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
+        return [x.to(self.device)]
+
+    def replicated_result(self, copies: Sequence[Tensor]) -> Tensor:
+        return copies[0]
+
+    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
+        for x in tensors[0]:
+            self._post(dist.isend, x.contiguous(), transfer.peer)
+
+    def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
+        rows = self.job.microbatches(dp_rank)[transfer.microbatch]
+        return [[self._post(dist.irecv, self._empty(node, rows), transfer.peer) for node in nodes]]
+
+    def wait(self, dp_rank: int, stage: int) -> None:
+        posted, self._posted = self._posted, []
+        if posted:
+            for work in dist.batch_isend_irecv(posted):
+                work.wait()
+
+    def _post(self, operation: Callable[..., Any], x: Tensor, peer_stage: int) -> Tensor:
+        if x.numel():
+            peer = self.job.plan.pipeline.rank_at(self.dp_rank, peer_stage, self.tp_rank)
+            self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
+        return x
+
+    def _empty(self, node: Node, rows: range) -> Tensor:
+        return torch.empty(self.job.local_shape(node, rows, self.tp_rank), dtype=value(node).dtype, device=self.device)
+
+    def reduce_gradients(self, dp_rank: int, stage: int) -> None:
+        grads = {name: weight.grad for name, weight in self._trained.items() if weight.grad is not None}
+        self.gradient_sync.reduce(grads)
+
+    def gather_results(self, own: dict[int, Any]) -> list[Any]:
+        """The stage that has a result merges the replicas' parts, and sends it to the other stages."""
+        program, gathered = self.job.program, []
+        for result, node in enumerate(program.results):
+            if program.trace.roles[result] is ResultRole.CACHE:
+                gathered.append(own.get(result, {}))
+            elif result in own:
+                gathered.append(self._across_replicas(result, own.pop(result)))
+                if others := [stage for stage in range(self.job.plan.pp) if stage != self.stage]:
+                    dense = gathered[-1].detach().contiguous()
+                    for stage in others:
+                        self._post(dist.isend, dense, stage)
             else:
-                self.exchange([transfer for action in step for transfer in self.transfers(action)])
-        return self._shared()
+                gathered.append(self._post(dist.irecv, self._empty(node, self.job.rows), program.result_stages[result]))
+            self.wait(self.dp_rank, self.stage)
+        return gathered
 
-    def _across_replicas(self, i: int, x: Tensor) -> Tensor:
-        job, group, merge = self.job, self.groups.replicas, self.job.program.merges[i]
+    def _across_replicas(self, result: int, x: Tensor) -> Tensor:
+        job, group, merge = self.job, self.groups.replicas, self.job.program.merges[result]
         if group is None:
             return x
         if isinstance(merge, BatchShard):
-            held = tuple((job.rows_of(replica),) for replica in range(job.plan.dp))
-            return collectives.all_gather(x, merge.dim, job.factors(i, (0, job.rows)), held, group)
-        return (
-            collectives.all_reduce(x, group)
-            if merge is Merge.SUM
-            else collectives.keep_first_gradient(x, self.replica, group)
-        )
-
-    def _shared(self) -> list[Any]:
-        """Every rank gets the whole batch's results."""
-        job, trace = self.job, self.job.program.trace
-        shared: list[Any] = []
-        for i, node in enumerate(results(trace.graph)):
-            if trace.roles[i] is ResultRole.CACHE:
-                shared.append(self.found.get(i, {}))
-            elif i in self.found:
-                shared.append(self._across_replicas(i, self.found.pop(i).merged()))
-                others = [stage for stage in range(job.plan.pp) if stage != self.stage]
-                dense = shared[-1].detach().contiguous() if others else None
-                self.exchange([(dist.isend, dense, stage) for stage in others])  # type: ignore[misc]
-            else:
-                shared.append(job.empty(node, (0, job.rows), self.rank))
-                self.exchange([(dist.irecv, shared[-1], job.program.result_stages[i])])
-        return shared
-
-
-def forward(job: Job, groups: Groups) -> list[Any]:
-    return _Rank(job, groups, training=False).run()
-
-
-def train_step(job: Job, groups: Groups) -> list[Any]:
-    return _Rank(job, groups, training=True).run()
+            by_replica = tuple(((rows.start, rows.stop),) for rows in map(job.rows_of, range(job.plan.dp)))
+            return collectives.all_gather(x, merge.dim, batch_factors(job, result, job.rows), by_replica, group)
+        if merge is Merge.SUM:
+            return collectives.all_reduce(x, group)
+        return collectives.keep_first_gradient(x, self.dp_rank, group)

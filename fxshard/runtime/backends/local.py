@@ -1,97 +1,147 @@
-"""The executor for one process: every rank's graph runs here, on its own device, under plain autograd."""
+"""The backend for one process, which runs every rank on that rank's device."""
 
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import Node
 
-from fxshard.core.graph import ResultRole
-from fxshard.runtime.backends.actions import in_dependency_order
-from fxshard.runtime.job import Collector, Job, backward
-
-
-class _Results:
-    def __init__(self, job: Job) -> None:
-        self.job, roles = job, job.program.trace.roles
-        self.found: list[Any] = [
-            {} if role is ResultRole.CACHE else Collector(job, i, (0, job.rows), job.devices[0])
-            for i, role in enumerate(roles)
-        ]
-
-    def add(
-        self, replica: int, stage: int, rows: tuple[int, int], outputs: list[Any], detach: bool = False
-    ) -> None:
-        part = self.job.program.parts[stage]
-        for at, i in enumerate(part.results, len(part.sent)):
-            if isinstance(self.found[i], dict):
-                self.found[i].update(zip(self.job.ranks(replica, stage), (each[at] for each in outputs)))
-            else:
-                self.found[i].add(rows, outputs[0][at].detach() if detach else outputs[0][at])
-
-    def merged(self) -> list[Any]:
-        return [each if isinstance(each, dict) else each.merged() for each in self.found]
+from fxshard.core.plan import Plan
+from fxshard.core.schedule import Backward, Forward, Instruction, Receive, Send
+from fxshard.core.simulator import simulate
+from fxshard.frontend.load.source import Source
+from fxshard.runtime.backends import joint_collectives
+from fxshard.runtime.backends.base import Backend, ByRank, Communicator, StreamMaker
+from fxshard.runtime.job import Job, Mode
+from fxshard.runtime.params.mirrors import MirroredStore
+from fxshard.runtime.params.store import ParameterStore, write_ranges
+from fxshard.runtime.program_cache import CompiledCall
+from fxshard.runtime.world import World
 
 
-def _replicas(job: Job) -> range:
-    return range(job.plan.dp if job.program.divided else 1)
+class LocalBackend(Backend):
+    is_distributed = False
+
+    def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device]) -> None:
+        super().__init__(plan, world, devices)
+        self.tp_ranks = range(plan.tp)
+
+    def load_parameters(self, source: Source) -> ParameterStore:
+        return MirroredStore(source, self.plan, self.devices)
+
+    def mode_of_forward(self) -> Mode:
+        return Mode.AUTOGRAD if torch.is_grad_enabled() else Mode.NO_GRAD
+
+    def agree_on_call(self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool) -> int:
+        return seed
+
+    def communicator(self, job: Job, store: ParameterStore) -> Communicator:
+        assert isinstance(store, MirroredStore)
+        return _LocalCommunicator(job, store, self.devices)
+
+    def hand_over(self, result: Tensor, mode: Mode) -> Tensor:
+        return result
+
+    def clip_grad_norm_(
+        self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
+    ) -> Tensor:
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def whole_tensor(
+        self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor], everywhere: bool
+    ) -> Tensor | None:
+        whole = store.empty_whole(name)
+        for piece in store.pieces_of[name]:
+            write_ranges(whole, piece.dim, piece.ranges, data_of(piece.parameter))
+        return whole
 
 
-def _passed_on(job: Job, replica: int, stage: int, outputs: list[Any]) -> list[list[Tensor]]:
-    """What a stage sent, on the next stage's devices."""
-    if stage == job.plan.pp - 1:
-        return []
-    sent = len(job.program.parts[stage].sent)
-    return [
-        [x.to(job.devices[rank]) for x in each[:sent]]
-        for rank, each in zip(job.ranks(replica, stage + 1), outputs)
-    ]
+@functools.lru_cache(maxsize=64)
+def _in_turn(make_stream: StreamMaker, stages: int, microbatches: int) -> list[Instruction]:
+    """Return all stages' instructions in the order in which they would end if the stages were alike."""
+    schedule = tuple(make_stream(stage, stages, microbatches) for stage in range(stages))
+    events = simulate(schedule, lambda instruction: float(isinstance(instruction, Forward | Backward)))
+    return [event.instruction for event in sorted(events, key=lambda event: event.stop_s)]
 
 
-def forward(job: Job) -> list[Any]:
-    """The results: tensors on the first rank's device, and for a cache entry its parts by rank."""
-    found = _Results(job)
-    for replica in _replicas(job):
-        for rows in job.microbatches(replica):
-            received: list[list[Tensor]] = [[] for _ in range(job.plan.tp)]
-            for stage in range(job.plan.pp):
-                outputs = job.run(replica, stage, rows, received)
-                found.add(replica, stage, rows, outputs)
-                received = _passed_on(job, replica, stage, outputs)
-                del outputs
-    return found.merged()
+class _LocalCommunicator(Communicator):
+    def __init__(self, job: Job, store: MirroredStore, devices: dict[int, torch.device]) -> None:
+        self.job, self.store, self.devices, self.pipeline = job, store, devices, job.plan.pipeline
+        self.dp_ranks = range(job.plan.dp if job.program.divides_batch else 1)
+        self._weights: dict[int, dict[str, Any]] = store.local
+        self._links: dict[int, dict[str, Tensor]] = {}  # from the gradients of a rank's mirrors to their owners
+        if job.mode is Mode.AUTOGRAD:
+            self._weights = self._weights_for_autograd()
+        elif job.mode is Mode.TRAIN_STEP:
+            self._weights = self._weights_for_step()
+        self._sent: dict[tuple[int, Receive], ByRank] = {}
+        self._posted: dict[tuple[int, int], list[tuple[Receive, ByRank]]] = {}
 
+    def _weights_for_autograd(self) -> dict[int, dict[str, Any]]:
+        """Autograd takes each mirror's gradient to its owner, once for each tensor group that has all of it."""
+        weights = {rank: {**self.store.local[rank], **self.store.linked_mirrors(rank)} for rank in self.devices}
+        if self.job.plan.tp == 1:
+            return weights
+        for mesh in self.pipeline.meshes:
+            for first, *others in map(mesh.tensor_group, self.dp_ranks):
+                for name, weight in weights[first].items():
+                    if weight.requires_grad and self.job.plan.weights[name].dim is None:
+                        copies = joint_collectives.replicate(weight, [weights[rank][name] for rank in others])
+                        for rank, copy in zip((first, *others), copies):
+                            weights[rank][name] = copy
+        return weights
 
-def train_step(job: Job) -> list[Any]:
-    """Autograd's graph is cut between the stages, so that each frees a microbatch when the schedule says."""
-    found, parts = _Results(job), job.program.parts
-    inputs: dict[tuple[int, int, int], list[list[Tensor]]] = {}
-    outputs: dict[tuple[int, int, int], list[Any]] = {}
+    def _weights_for_step(self) -> dict[int, dict[str, Any]]:
+        """Each mirror sums its microbatches' gradients on its own device, until `reduce_gradients`."""
+        self._links = {rank: self.store.linked_mirrors(rank) for rank in self.devices}
+        return {
+            rank: {**self.store.local[rank], **{name: link.detach().requires_grad_() for name, link in links.items()}}
+            for rank, links in self._links.items()
+        }
 
-    def compute(replica: int, stage: int, m: int) -> None:
-        rows = job.microbatches(replica)[m]
-        received = inputs.get((replica, stage, m), [[] for _ in range(job.plan.tp)])
-        made = outputs[replica, stage, m] = job.run(replica, stage, rows, [list(each) for each in received])
-        found.add(replica, stage, rows, made, detach=True)
-        if passed := _passed_on(job, replica, stage, made):
-            inputs[replica, stage + 1, m] = [
-                [x.detach().requires_grad_(x.requires_grad) for x in xs] for xs in passed
-            ]
+    def instructions(self, make_stream: StreamMaker) -> Iterable[tuple[int, Instruction]]:
+        """Replicas take turns, so that their devices work at once."""
+        orders = [_in_turn(make_stream, self.job.plan.pp, len(self.job.microbatches(r))) for r in self.dp_ranks]
+        for turn in zip_longest(*orders):
+            yield from ((dp_rank, each) for dp_rank, each in enumerate(turn) if each is not None)
 
-    def differentiate(replica: int, stage: int, m: int) -> None:
-        made, taken = outputs.pop((replica, stage, m)), inputs.pop((replica, stage + 1, m), [])
-        ends = [
-            (x, y.grad if y.grad is None else y.grad.to(x.device))
-            for xs, ys in zip(made, taken)
-            for x, y in zip(xs, ys)
-        ]
-        for at, i in enumerate(parts[stage].results, len(parts[stage].sent)):
-            if job.program.trace.roles[i] is ResultRole.LOSS:
-                ends.append((made[0][at], torch.ones_like(made[0][at])))
-        backward([x for x, _ in ends], [grad for _, grad in ends])
+    def weight(self, rank: int, name: str) -> Tensor:
+        return self._weights[rank][name]
 
-    orders = [in_dependency_order(job.plan.pp, len(job.microbatches(replica))) for replica in _replicas(job)]
-    for step in range(len(orders[0])):  # replicas take turns, so that their GPUs work at once
-        for replica, order in enumerate(orders):
-            for stage, action in order[step : step + 1]:
-                (compute if action.kind == "forward" else differentiate)(replica, stage, action.microbatch)
-    return found.merged()
+    def scatter_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
+        copies = [x.to(self.devices[rank]) for rank in ranks]
+        has_gradient = x.requires_grad and self.job.mode is not Mode.NO_GRAD and len(ranks) > 1
+        return joint_collectives.replicate(copies[0], copies[1:]) if has_gradient else copies
+
+    def replicated_result(self, copies: Sequence[Tensor]) -> Tensor:
+        computed = [x for x in copies if x is not None]
+        has_gradient = len(computed) > 1 and computed[0].requires_grad
+        return joint_collectives.first_ranks(computed) if has_gradient else computed[0]
+
+    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
+        receivers = self.pipeline.meshes[transfer.peer].tensor_group(dp_rank)
+        receive = Receive(transfer.peer, transfer.microbatch, transfer.stage, transfer.payload)
+        self._sent[dp_rank, receive] = [[x.to(self.devices[rank]) for x in own] for rank, own in zip(receivers, tensors)]
+
+    def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
+        tensors: ByRank = []
+        self._posted.setdefault((dp_rank, transfer.stage), []).append((transfer, tensors))
+        return tensors
+
+    def wait(self, dp_rank: int, stage: int) -> None:
+        for transfer, tensors in self._posted.pop((dp_rank, stage), []):
+            tensors += self._sent.pop((dp_rank, transfer))
+
+    def reduce_gradients(self, dp_rank: int, stage: int) -> None:
+        for rank in self.pipeline.meshes[stage].tensor_group(dp_rank):
+            for name, link in self._links[rank].items():
+                mirror = self._weights[rank][name]
+                if mirror.grad is not None:
+                    link.backward(mirror.grad)
+                    mirror.grad = None
+
+    def gather_results(self, own: dict[int, Any]) -> list[Any]:
+        return [own[result] for result in sorted(own)]

@@ -1,64 +1,144 @@
-"""Makes ranks' graphs into one function of their feeds: a dict for each rank, by the graphs' keys."""
+"""Makes the graphs of a stage's ranks in this process into one function, in which they take turns op by op."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
-from fxshard.core import collectives
-from fxshard.core.graph import aten, drop_dead
-from fxshard.core.local_graph import feed_of, local_info
-
-Runner = Callable[..., list[tuple[Any, ...]]]
+from fxshard.core import collectives, ops
+from fxshard.core.graph import aten, drop_dead, results
+from fxshard.core.local_graph import Feed, FeedKind, LocalInfo, local_info, set_local_info
+from fxshard.passes.recompute import outline_regions
+from fxshard.passes.to_local import RankGraph
+from fxshard.runtime.backends import joint_collectives
 
 # torch's bindings take the same arguments, at a fraction of the overhead. That shows in decoding.
-_BINDINGS: dict[Any, Any] = {
-    aten.add.Tensor: torch.add, aten.mul.Tensor: torch.mul, aten.neg.default: torch.neg,
-    aten.reshape.default: torch.reshape, aten.permute.default: torch.permute, aten.cat.default: torch.cat,
-    aten.linear.default: nn.functional.linear, aten.matmul.default: torch.matmul,
-    aten.rsqrt.default: torch.rsqrt, aten.pow.Tensor_Scalar: torch.pow, aten.mean.dim: torch.mean,
-}  # fmt: skip
+_BINDINGS: dict[object, Callable[..., torch.Tensor]] = {
+    aten.add.Tensor: torch.add,
+    aten.mul.Tensor: torch.mul,
+    aten.neg.default: torch.neg,
+    aten.reshape.default: torch.reshape,
+    aten.permute.default: torch.permute,
+    aten.cat.default: torch.cat,
+    aten.linear.default: nn.functional.linear,
+    aten.matmul.default: torch.matmul,
+    aten.rsqrt.default: torch.rsqrt,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.mean.dim: torch.mean,
+}
 
 
-def lockstep(graphs: Sequence[Graph], wanted: Sequence[Sequence[bool]], together: bool) -> Runner:
-    """With `together`, each graph runs up to its next collective, which becomes copies and sums.
+@dataclass(frozen=True, eq=False)
+class StageFunction:
+    """`run` takes one list, with a value for each of `feeds`, and returns a list of outputs for each rank.
 
-    `wanted` says which of each graph's results to compute; the others are None.
+    It empties the entries of received tensors and cache entries, so that each is freed after its last use.
     """
-    merged = Graph()
-    feeds = [merged.placeholder(f"feed_{rank}") for rank in range(len(graphs))]
-    new: dict[Node, Any] = {}
 
-    def advance(graph: Graph, feed: Node) -> Iterator[Node]:
-        for node in graph.nodes:
-            if node.op == "output" or (together and node.target in collectives.TOGETHER):
-                yield node
-            elif local_info(node).feed is None:
-                new[node] = merged.node_copy(node, new.__getitem__)
-                new[node].target = _BINDINGS.get(node.target, node.target)
-            elif str(feed_of(node)).startswith(("received", "state")):  # taken out, to be freed after use
-                new[node] = merged.call_method("pop", (feed, str(feed_of(node))))
-            else:
-                new[node] = merged.call_function(operator.getitem, (feed, str(feed_of(node))))
+    run: Callable[[list[Any]], list[list[Any]]]
+    feeds: tuple[tuple[int, Feed], ...]  # each with its `tp_rank`
 
-    for nodes in zip(*map(advance, graphs, feeds), strict=True):
-        first = nodes[0]
-        if first.op == "output":
-            ends = [
-                [new[x] if keep else None for x, keep in zip(n.args[0], w)] for n, w in zip(nodes, wanted)
-            ]  # type: ignore[arg-type]
-            merged.output(ends)
-            continue
-        settings = merged.node_copy(first, new.__getitem__)
-        parts = [new[node.args[0]] for node in nodes]  # type: ignore[index]
-        whole = merged.call_function(collectives.TOGETHER[first.target], (parts, *settings.args[1:-1]))
-        merged.erase_node(settings)
-        for node, feed in zip(nodes, feeds):
-            new[node] = merged.call_method(
-                "to", (whole, merged.call_function(operator.getitem, (feed, "device")))
-            )
-    drop_dead(merged)
-    return GraphModule(nn.Module(), merged).forward
+
+def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], grad: bool) -> StageFunction:
+    """Merge graphs, given by `tp_rank`. Where there are several, their collectives become copies and sums.
+
+    `wanted` says which of each graph's outputs to compute. The others are None.
+    """
+    merger = _Merger(graphs, grad)
+    for turn in zip(*map(merger.ops_of, graphs), strict=True):
+        merger.add_turn(turn)
+    merger.graph.output(
+        [
+            [merger.copies[node] if is_wanted else None for node, is_wanted in zip(results(rank.graph), flags)]
+            for rank, flags in zip(graphs.values(), wanted)
+        ]
+    )
+    drop_dead(merger.graph)
+    merged = outline_regions(RankGraph(merger.graph, merger.callables))
+    if len(graphs) > 1:
+        for call in merged.graph.find_nodes(op="call_function", target=ops.recompute):
+            region, *arguments = call.args
+            with merged.graph.inserting_before(call):
+                joint = merged.graph.call_function(joint_collectives.recompute, (region, len(call.users), *arguments))
+            call.replace_all_uses_with(joint)
+            merged.graph.erase_node(call)
+    return StageFunction(GraphModule(merged.callables, merged.graph).forward, tuple(merger.feeds))
+
+
+def _take(values: list[Any], index: int) -> Any:
+    value, values[index] = values[index], None
+    return value
+
+
+class _Merger:
+    def __init__(self, graphs: Mapping[int, RankGraph], grad: bool) -> None:
+        self.graphs, self.grad = graphs, grad
+        self.graph = Graph()
+        self.values = self.graph.placeholder("values")
+        self.copies: dict[Node, Node] = {}
+        self.callables: dict[str, Any] = {}
+        self.feeds: dict[tuple[int, Feed], Node] = {}
+
+    def ops_of(self, tp_rank: int) -> Iterator[list[Node]]:
+        """Yield a rank's ops, which are as many on every rank. Its feeds and arithmetic are copied on the way.
+
+        A random op stays together with its seeding, since ranks may share a device and its generator.
+        """
+        together: list[Node] = []
+        for node in self.graphs[tp_rank].graph.nodes:
+            about = local_info(node)
+            if about.feed is not None:
+                self.copies[node] = self._read(tp_rank, about.feed)
+            elif about.module is not None:
+                together.append(node)
+                if together[0].target is not ops.reseed or node.target is ops.restore:
+                    yield together
+                    together = []
+            elif node.op != "output":
+                self._copy(node)
+
+    def add_turn(self, by_rank: Sequence[list[Node]]) -> None:
+        """Add one op of every rank."""
+        if len(by_rank) > 1 and by_rank[0][0].target in joint_collectives.JOINT:
+            self._add_collective([node for (node,) in by_rank])
+            return
+        for nodes in by_rank:
+            for node in nodes:
+                self._copy(node)
+
+    def _copy(self, node: Node) -> None:
+        copy = self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
+        copy.target = _BINDINGS.get(node.target, node.target)
+
+    def _read(self, tp_rank: int, feed: Feed) -> Node:
+        if feed.kind is FeedKind.CALLABLE:
+            name = f"rank_{tp_rank}_{feed.name}"
+            self.callables[name] = self.graphs[tp_rank].callables[str(feed.name)]
+            return self.graph.create_node("get_attr", name)
+        if (tp_rank, feed) not in self.feeds:
+            read = _take if feed.kind in (FeedKind.RECEIVED, FeedKind.CACHE) else operator.getitem
+            self.feeds[tp_rank, feed] = self.graph.call_function(read, (self.values, len(self.feeds)))
+        return self.feeds[tp_rank, feed]
+
+    def _add_collective(self, nodes: list[Node]) -> None:
+        target, region = nodes[0].target, local_info(nodes[0]).region
+        operands = [self.copies[node.all_input_nodes[0]] for node in nodes]
+        settings = torch.fx.map_arg(nodes[0].args[1:-1], self.copies.__getitem__)  # between tensor and group
+
+        def call(function: Callable[..., Any], *args: Any) -> Node:
+            node = self.graph.call_function(function, args)
+            set_local_info(node, LocalInfo(region=region))
+            return node
+
+        if self.grad:
+            outputs = call(joint_collectives.JOINT[target], operands, *settings)
+            self.copies |= {node: call(operator.getitem, outputs, index) for index, node in enumerate(nodes)}
+            return
+        # Without a backward pass, only the ranks that go on with the result need a copy of it.
+        whole = call(collectives.TOGETHER[target], operands, *settings)
+        for tp_rank, node in zip(self.graphs, nodes):
+            self.copies[node] = self.graph.call_method("to", (whole, self._read(tp_rank, Feed(FeedKind.DEVICE))))

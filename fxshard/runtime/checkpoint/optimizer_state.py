@@ -11,27 +11,15 @@ from torch.optim import Optimizer
 from fxshard.core.errors import FxshardError
 from fxshard.core.plan import Ranges
 from fxshard.runtime.checkpoint.dcp import Extent, Part
+from fxshard.runtime.params.store import Piece
 
 # Not hyperparameters: these say which weights a group has, and which kernels suit their device.
 _LOCAL = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-@dataclass(frozen=True)
-class Piece:
-    """The part of a weight that one parameter holds: `ranges` of `dim` side by side, or all for None."""
-
-    name: str
-    shape: tuple[int, ...]  # whole
-    dim: int | None
-    ranges: Ranges
-    parameter: nn.Parameter
-
-    @property
-    def sliced(self) -> bool:
-        return tuple(self.parameter.shape) != tuple(self.shape)
-
-    def extent(self, key: str) -> Extent:
-        return Extent(key, tuple(self.shape), self.dim if self.sliced else None, self.ranges)
+def extent_of(piece: Piece, key: str) -> Extent:
+    """Return which part a piece is of the whole tensor that is stored under `key`."""
+    return Extent(key, tuple(piece.shape), piece.dim if piece.sliced else None, piece.ranges)
 
 
 def capture(optimizer: Optimizer, pieces: list[Piece]) -> tuple[dict[str, Any], list[Part]]:
@@ -135,7 +123,7 @@ def _pieces_of(outer: Optimizer, inner: Optimizer, pieces: list[Piece]) -> dict[
 def _extent(inner: Optimizer, piece: Piece, key: str, shape: tuple[int, ...]) -> Extent:
     stored = f"optimizer/{piece.name}/{key}"
     if shape == tuple(piece.shape):
-        return piece.extent(stored)
+        return extent_of(piece, stored)
     if piece.sliced:
         raise _not_elementwise(inner, piece)
     return Extent(stored, shape)

@@ -28,7 +28,8 @@ from fxshard.frontend.load.hub import first_line, read_json
 from fxshard.runtime.checkpoint import optimizer_state
 from fxshard.runtime.checkpoint.atomic import cannot_save, publish, staging
 from fxshard.runtime.checkpoint.dcp import Extent, Part, check_parts, read_parts, share_out, write_parts
-from fxshard.runtime.checkpoint.optimizer_state import Piece
+from fxshard.runtime.checkpoint.optimizer_state import extent_of
+from fxshard.runtime.params.store import Piece
 
 __all__ = ["FORMAT", "Piece", "load_checkpoint", "save_checkpoint"]
 
@@ -148,7 +149,7 @@ def _checksum(file: Path) -> str:
 
 
 def _model_parts(pieces: list[Piece], buffers: dict[str, Tensor]) -> list[Part]:
-    parts: list[Part] = [(piece.extent(f"weights/{piece.name}"), piece.parameter) for piece in pieces]
+    parts: list[Part] = [(extent_of(piece, f"weights/{piece.name}"), piece.parameter) for piece in pieces]
     return parts + [(Extent(f"buffers/{name}", tuple(value.shape)), value) for name, value in buffers.items()]
 
 

@@ -1,5 +1,6 @@
-"""Cache entries that stay on their ranks. transformers' cache holds these handles in their place."""
+"""Cache entries that stay on their ranks. transformers' cache has handles to them in their place."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,31 +14,41 @@ from fxshard.core.sharding import Shard, Sharding
 _ABOUT_IT = {"size", "dim", "numel", "nelement", "is_floating_point", "element_size", "__len__", "__hash__"}
 _PROPERTIES = {"shape", "dtype", "device", "ndim", "requires_grad", "is_meta", "is_cuda", "is_cpu", "grad_fn"}
 # Reordering beams, cropping and regrouping rows. Each rank does these to its own part.
-_LOCAL = {
+_ON_EACH_RANK = {
     "index_select", "__getitem__", "repeat_interleave", "clone", "detach", "contiguous", "unsqueeze",
     "squeeze", "cat", "stack", "narrow", "select",
 }  # fmt: skip
 
 
 class CacheHandle(Tensor):
+    """Has the whole entry's shape, and the parts of the ranks in this process."""
+
     stage: int
-    placed: Sharding
-    parts: dict[int, Tensor]  # of the ranks in this process
+    sharding: Sharding
+    parts: dict[int, Tensor]  # by rank
 
     @staticmethod
-    def __new__(cls: Any, size: Any, dtype: torch.dtype, device: torch.device, *rest: Any) -> "CacheHandle":
+    def __new__(cls: type, size: Sequence[int], dtype: torch.dtype, device: torch.device, *rest: object) -> Any:
         return torch_private.tensor_without_data(cls, size, None, dtype, device)
 
     def __init__(
-        self, size: Any, dtype: Any, device: Any, stage: int, where: Sharding, parts: dict[int, Tensor]
+        self,
+        size: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        stage: int,
+        sharding: Sharding,
+        parts: dict[int, Tensor],
     ) -> None:
-        self.stage, self.placed, self.parts = stage, where, parts
-        self.whole_shape, self.element_type = tuple(size), dtype  # read without a dispatch
+        self.stage, self.sharding, self.parts = stage, sharding, parts
+        # These are read for every token, which is quicker without a dispatch.
+        self.whole_shape, self.element_type = tuple(size), dtype
+        self.sharded_dim = sharding.dim if isinstance(sharding, Shard) else None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"CacheHandle({self.whole_shape}, {self.element_type}, stage={self.stage})"
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
     @classmethod
@@ -50,51 +61,67 @@ class CacheHandle(Tensor):
         if name in _ABOUT_IT or (name == "__get__" and function.__self__.__name__ in _PROPERTIES):
             with torch_private.plain_tensors():
                 return function(*args, **kwargs)
-        if name == "cpu" or (
-            name == "to" and not any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
-        ):
+        is_cast = any(isinstance(argument, torch.dtype) for argument in (*args, *kwargs.values()))
+        if name == "cpu" or (name == "to" and not is_cast):
             return args[0]
-        if name not in _LOCAL:
+        if name not in _ON_EACH_RANK:
             raise _unsupported(name)
         return _on_each_rank(function, args, kwargs)
+
+
+def cache_entry_name(leaf: int) -> str:
+    """Return the name under which a graph reads the cache entry that is a call's leaf."""
+    return f"state_{leaf}"
+
+
+def parts_to_read(inputs: Sequence[object], keep: Sequence[object]) -> dict[tuple[int, str], Tensor]:
+    """Return the parts of a call's cache entries by rank and name. Handles not in `keep` give theirs up.
+
+    Otherwise the old cache would live beside the new one for a whole step.
+    """
+    handles = {leaf: x for leaf, x in enumerate(inputs) if isinstance(x, CacheHandle)}
+    parts = {(rank, cache_entry_name(leaf)): part for leaf, x in handles.items() for rank, part in x.parts.items()}
+    kept = set(map(id, keep))
+    for handle in handles.values():  # only now, since one entry may be in the cache twice
+        if id(handle) not in kept:
+            handle.parts = {}
+    return parts
 
 
 def _unsupported(name: str) -> FxshardError:
     return FxshardError(f"A split cache stays on its ranks, so `{name}` can't be applied to its tensors.")
 
 
-def _on_each_rank(function: Any, args: Any, kwargs: Any) -> CacheHandle:
+def _on_each_rank(function: Callable[..., Tensor], args: Any, kwargs: Any) -> CacheHandle:
     first, *others = (x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, CacheHandle))
-    where = first.placed
-    if any((each.stage, each.placed) != (first.stage, where) for each in others):
+    sharding = first.sharding
+    if any((other.stage, other.sharding) != (first.stage, sharding) for other in others):
         raise _unsupported(function.__name__)
 
-    def applied(part: Any, device: Any) -> Tensor:
-        given = torch_private.tree_map_only(
-            Tensor, lambda x: part(x) if isinstance(x, CacheHandle) else x.to(device), (args, kwargs)
-        )
-        return function(*given[0], **given[1])
+    def applied(stand_in: Callable[[CacheHandle], Tensor], device: torch.device | str) -> Tensor:
+        def real(x: Tensor) -> Tensor:
+            return stand_in(x) if isinstance(x, CacheHandle) else x.to(device)
 
-    def hollow(width: int | None) -> Tensor:
+        real_args, real_kwargs = torch_private.tree_map_only(Tensor, real, (args, kwargs))
+        return function(*real_args, **real_kwargs)
+
+    def without_data(extra_width: int) -> Tensor:
         def stand_in(x: CacheHandle) -> Tensor:
-            size = [
-                width if width and dim == getattr(where, "dim", None) else n
-                for dim, n in enumerate(x.whole_shape)
-            ]
+            size = [n + extra_width if dim == x.sharded_dim else n for dim, n in enumerate(x.whole_shape)]
             return torch.empty(size, dtype=x.element_type, device="meta")
 
         return applied(stand_in, "meta")
 
-    whole = hollow(None)
-    if isinstance(where, Shard):  # the dimension that is cut must pass through untouched
-        size = first.whole_shape[where.dim]
-        changed = [
-            (dim, a, b) for dim, (a, b) in enumerate(zip(whole.shape, hollow(size + 1).shape)) if a != b
-        ]
-        if [each[1:] for each in changed] != [(size, size + 1)]:
+    def on_rank(rank: int) -> Tensor:
+        return applied(lambda x: x.parts[rank], first.parts[rank].device)
+
+    whole = without_data(0)
+    if isinstance(sharding, Shard):
+        # The sharded dimension must pass through untouched. Making it one wider shows where it lands.
+        width, wider = first.whole_shape[sharding.dim], without_data(1)
+        changes = {dim: sizes for dim, sizes in enumerate(zip(whole.shape, wider.shape)) if len(set(sizes)) > 1}
+        if list(changes.values()) != [(width, width + 1)]:
             raise _unsupported(function.__name__)
-        where = replace(where, dim=changed[0][0])
-    parts = {
-        rank: applied(lambda x, rank=rank: x.parts[rank], part.device) for rank, part in first.parts.items()
-    }
-    return CacheHandle(whole.shape, whole.dtype, first.device, first.stage, where, parts)
+        sharding = replace(sharding, dim=min(changes))
+    parts = {rank: on_rank(rank) for rank in first.parts}
+    return CacheHandle(whole.shape, whole.dtype, first.device, first.stage, sharding, parts)

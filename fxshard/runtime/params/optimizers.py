@@ -1,11 +1,11 @@
-"""The optimizer that a plan budgets, and a check of every optimizer that steps a split model's weights."""
+"""The optimizer that a plan budgets."""
 
 import functools
 import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,21 +15,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.frontend.load.hub import first_line
+from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
-
-_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
-_CHECKED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # with so many groups
-_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+from fxshard.runtime.params.optimizer_check import check_optimizer
 
 
-def make_optimizer(engine: Engine, cls: Any, params: Iterable[Any] | None, settings: dict[str, Any]) -> Any:
-    pieces = engine.weights.pieces.values()
-    learning = [piece.parameter for piece in pieces if piece.parameter.requires_grad]
+def make_optimizer(engine: Engine, cls: Callable[..., Optimizer], params: Iterable[Any] | None, settings: dict[str, Any]) -> Any:
+    pieces = engine.store.pieces.values()
+    trainable = [piece.parameter for piece in pieces if piece.parameter.requires_grad]
     try:
-        given = learning if params is None else list(params)
+        given = trainable if params is None else list(params)
         # A stage may have nothing to train, and torch takes an empty group where it refuses an empty list.
         groups = given if given and isinstance(given[0], dict) else [{"params": given}]
-        if engine.world.rank is None or not engine.plan.zero or not given:
+        if not engine.backend.is_distributed or not engine.plan.zero or not given:
             optimizer = cls(groups, **settings)
         else:
             optimizer = _with_zero(engine, cls, groups, settings)
@@ -39,13 +37,14 @@ def make_optimizer(engine: Engine, cls: Any, params: Iterable[Any] | None, setti
             "torch.optim.AdamW, and that class's settings."
         ) from error
     if isinstance(optimizer, Optimizer):
-        _check(getattr(optimizer, "optim", optimizer))
+        check_optimizer(getattr(optimizer, "optim", optimizer))
     return optimizer
 
 
-def _with_zero(engine: Engine, cls: Any, groups: list[Any], settings: dict[str, Any]) -> Optimizer:
+def _with_zero(engine: Engine, cls: Callable[..., Optimizer], groups: list[Any], settings: dict[str, Any]) -> Optimizer:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
+    assert isinstance(engine.backend, DistributedBackend)
     if isinstance(cls, functools.partial):
         cls, settings = cls.func, cls.keywords | settings
     # It takes one dtype at first, and any other in later groups.
@@ -54,82 +53,9 @@ def _with_zero(engine: Engine, cls: Any, groups: list[Any], settings: dict[str, 
         weights: list[torch.Tensor] = list(group["params"])
         for dtype in dict.fromkeys(weight.dtype for weight in weights):
             by_dtype.append({**group, "params": [weight for weight in weights if weight.dtype == dtype]})
-    optimizer = ZeroRedundancyOptimizer(by_dtype[:1], cls, engine.groups.replicas, **settings)  # type: ignore[arg-type]
+    optimizer = ZeroRedundancyOptimizer(by_dtype[:1], cls, engine.backend.groups.replicas, **settings)  # type: ignore[arg-type]
     for group in by_dtype[1:]:
         optimizer.add_param_group(group)
     return optimizer
 
 
-def watch_optimizers(engine: Engine) -> None:
-    """Check each optimizer of this engine's weights at its first step, whoever has made it."""
-    _hook_every_step()
-    _ENGINES.add(engine)
-
-
-@functools.cache
-def _hook_every_step() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: _check(optimizer))
-
-
-def _check(optimizer: Optimizer) -> None:
-    is_wrapper = isinstance(getattr(optimizer, "optim", None), Optimizer)  # whose inner one steps as well
-    if is_wrapper or _CHECKED.get(optimizer) == len(optimizer.param_groups):
-        return
-    _CHECKED[optimizer] = len(optimizer.param_groups)
-    for engine, group in itertools.product(_ENGINES, optimizer.param_groups):
-        if message := _warning(optimizer, group, engine):
-            warnings.warn(message, FxshardWarning, stacklevel=2)
-            return
-
-
-def _warning(optimizer: Optimizer, group: dict[str, Any], engine: Engine) -> str | None:
-    name, plan = type(optimizer).__name__, engine.plan
-    stepped = {id(weight) for weight in group["params"]}
-    pieces = [piece for piece in engine.weights.pieces.values() if id(piece.parameter) in stepped]
-    sliced = next((piece.name for piece in pieces if piece.sliced), None)
-    if sliced and (fault := _fault(optimizer, group, sliced=True)):
-        return f"{name}'s update of a sliced weight, such as {sliced}, {fault} that of the whole. Use tp=1."
-    is_spread = engine.world.rank is not None and (plan.tp * plan.pp > 1 or plan.zero)
-    if pieces and is_spread and (fault := _fault(optimizer, group, sliced=False)):
-        return f"{name}'s update of one rank's weights {fault} that of the whole model. Use one process."
-    return None
-
-
-def _fault(optimizer: Optimizer, group: dict[str, Any], sliced: bool) -> str | None:
-    """Try an optimizer's class and settings on a small matrix in two parts, and say if the parts matter.
-
-    With `sliced`, the two parts are compared with the whole matrix. Otherwise they are two weights, and
-    an optimizer for each is compared with one for both.
-    """
-    generator = torch.Generator().manual_seed(0)
-    start, *gradients = torch.randn(4, 8, 6, generator=generator, device="cpu")
-    scales = torch.linspace(0.2, 3, 8, device="cpu")[:, None]  # so that the parts' norms differ
-    accepted = inspect.signature(type(optimizer)).parameters
-    settings = {
-        key: x for key, x in group.items() if key in accepted and key not in ("params", *_KERNEL_CHOICES)
-    }
-    if settings.get("lr") is not None:  # a warm-up begins at 0
-        settings["lr"] = 0.1
-
-    def update(sizes: list[int], apart: bool) -> Tensor:
-        weights: list[Tensor] = [nn.Parameter(part.clone()) for part in (start * scales).split(sizes)]
-        owners = [[weight] for weight in weights] if apart else [weights]
-        trials: list[Any] = [type(optimizer)(owned, **settings) for owned in owners]
-        for gradient in gradients:
-            for trial in trials:
-                # The loss is the sum of squares of (weight - gradient), for optimizers that ask for it.
-                def closure(target: Tensor = gradient) -> Tensor:
-                    for weight, part in zip(weights, target.split(sizes)):
-                        weight.grad = 2 * (weight.detach() - part)
-                    return (torch.cat(weights).detach() - target).square().sum()
-
-                trial.step(closure)
-        return torch.cat(weights).detach() - start * scales
-
-    try:
-        with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
-            whole = update([8] if sliced else [3, 5], apart=False)
-            parts = update([3, 5], apart=not sliced)
-    except Exception:  # an optimizer may need any arguments, or a GPU
-        return "could not be checked, and unless it is element-wise differs from"
-    return None if (whole - parts).abs().max() <= 1e-3 * whole.abs().max() else "differs from"

@@ -15,6 +15,7 @@ from fxshard.core.plan import Ranges
 from fxshard.core.ranges import count
 from fxshard.runtime.backends.agreement import agree_on, checksum
 from fxshard.runtime.checkpoint.optimizer_state import Piece
+from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.params.store import owned_ranges, ranges_of
 from fxshard.runtime.world import rank_at
@@ -33,57 +34,33 @@ def stored_buffers(engine: Engine) -> dict[str, Tensor]:
     return buffers
 
 
-def _put(whole: Tensor, dim: int | None, ranges: Ranges, part: Tensor) -> None:
-    if dim is None:
-        whole.copy_(part)
-        return
-    for (start, stop), run in zip(ranges, part.split([stop - start for start, stop in ranges], dim)):
-        whole.narrow(dim, start, stop - start).copy_(run)
-
-
 def whole_tensors(
-    engine: Engine, everywhere: bool = True, grads: bool = False, only: Container[str] | None = None
+    engine: Engine, everywhere: bool = True, only: Container[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """On the CPU. Under torchrun all ranks iterate; unless `everywhere`, only the first is given any."""
-    plan, world = engine.plan, engine.world
-    pieces: dict[str, list[Piece]] = defaultdict(list)
-    for piece in engine.weights.pieces.values():
-        pieces[piece.name].append(piece)
+    """Yield copies of the weights and stored buffers, on the CPU.
 
-    def data(piece: Piece) -> Tensor:
-        grad = piece.parameter.grad
-        return (
-            piece.parameter.detach()
-            if not grads
-            else torch.zeros_like(piece.parameter)
-            if grad is None
-            else grad
-        )
+    Under torchrun all ranks iterate, but unless `everywhere` only the first is given any weights.
+    """
+    for name in engine.store.pieces_of:
+        if only is None or name in only:
+            whole = engine.backend.whole_tensor(engine.store, name, Tensor.detach, everywhere)
+            if whole is not None:
+                yield name, whole
+    yield from ((name, buffer.clone()) for name, buffer in stored_buffers(engine).items())
 
-    for name, weight in engine.meta_model.named_parameters():
-        if only is not None and name not in only:
-            continue
-        placement, wanted = plan.weights[name], everywhere or not world.rank
-        whole = torch.empty(weight.shape if wanted else (), dtype=weight.dtype)
-        for piece in pieces[name] if world.rank is None else ():
-            _put(whole, piece.dim, piece.ranges, data(piece))
-        for member, own in enumerate(owned_ranges(placement, plan.tp) if world.rank is not None else ()):
-            holder, ranges = rank_at(plan, 0, placement.stages[0], member), ranges_of(placement, member)
-            if not own or not (wanted or world.rank == holder):
-                continue
-            size = [count(ranges) if dim == placement.dim else n for dim, n in enumerate(weight.shape)]
-            part = (
-                data(pieces[name][0]).cpu() if world.rank == holder else torch.empty(size, dtype=weight.dtype)
-            )
-            if everywhere:
-                dist.broadcast(part, holder, world.control)
-            elif holder:
-                (dist.send if world.rank else dist.recv)(part, 0 if world.rank else holder, world.control)
-            if wanted:
-                _put(whole, placement.dim, ranges, part)
-        if wanted:
-            yield name, whole
-    yield from ((name, buffer.clone()) for name, buffer in stored_buffers(engine).items() if not grads)
+
+def full_gradients(engine: Engine) -> dict[str, Tensor]:
+    def gradient(weight: Tensor) -> Tensor:
+        return torch.zeros_like(weight) if weight.grad is None else weight.grad.detach()
+
+    wholes = {name: engine.backend.whole_tensor(engine.store, name, gradient, True) for name in engine.store.pieces_of}
+    return {name: whole for name, whole in wholes.items() if whole is not None}
+
+
+def holder_of(engine: Engine) -> str:
+    """Return words for this rank and its plan, by which its own slices are told from others."""
+    assert isinstance(engine.backend, DistributedBackend)
+    return f"rank {engine.backend.rank} of {engine.backend.layout}"
 
 
 def _first_names(engine: Engine, path: str) -> dict[str, str]:
@@ -120,14 +97,14 @@ def load(
     """
     module, names = engine.meta_model.get_submodule(path), _first_names(engine, path)
     expected = {key: x for key, x in module.state_dict().items() if recurse or "." not in key}
-    pieces = list(engine.weights.pieces.values())
+    pieces = list(engine.store.pieces.values())
     targets = {piece.name: piece.parameter for piece in pieces} | stored_buffers(engine)
     shapes = {names[key]: x.shape for key, x in expected.items() if key in names}
-    are_slices = holder is not None and engine.plan.tp * engine.plan.pp > 1
+    are_slices = holder is not None
     if are_slices:
-        if holder != engine.holder:
+        if not engine.backend.is_distributed or holder != holder_of(engine):
             raise FxshardError(
-                f"The state dict has the slices of {holder}, and this is {engine.holder}. Use "
+                f"The state dict has the slices of {holder}, and this process has others. Use "
                 "full_state_dict() or save_checkpoint(), which load anywhere."
             )
         shapes = {name: targets[name].shape for name in shapes if name in targets}
@@ -144,10 +121,10 @@ def load(
             raise FxshardError(f"{name} in the state dict is no dense tensor with values.")
         if tensor.shape != shapes[name]:
             raise FxshardError(f"{name} has the shape {tuple(tensor.shape)}, not {tuple(shapes[name])}.")
-    if engine.world.rank is not None and given and not are_slices:
-        with engine.guarded():
+    if engine.backend.is_distributed and given and not are_slices:
+        with engine.backend.guarded():
             values = f"checksum {checksum(given.values()):08x}"
-            agree_on(engine.world, "the state dict's values", values, "Load the same one on every rank.")
+            agree_on(engine.backend.world, "the state dict's values", values, "Load the same one on every rank.")
     with torch.no_grad():
         for piece in pieces:
             if (tensor := given.get(piece.name)) is not None:
@@ -162,5 +139,5 @@ def load(
         owner, _, attribute = key.rpartition(".")
         if attribute == _EXTRA_STATE:
             module.get_submodule(owner).set_extra_state(state[key])
-    engine.forget_copies()
+    engine.lost_writes.forget()
     return missing, unexpected

@@ -1,0 +1,114 @@
+"""What the engine and the interpreter ask of a backend. There are two: one process, and torch.distributed."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from fxshard.core.plan import Plan
+from fxshard.core.schedule import Instruction, Receive, Send, Stream
+from fxshard.frontend.load.source import Source
+from fxshard.runtime.job import Job, Mode
+from fxshard.runtime.params.store import ParameterStore
+from fxshard.runtime.program_cache import CompiledCall
+from fxshard.runtime.world import World
+
+ByRank = list[list[Tensor]]  # some tensors for each of a tensor group's ranks in this process
+StreamMaker = Callable[[int, int, int], Stream]  # from the stage, and the counts of stages and microbatches
+
+
+class Communicator(ABC):
+    """Moves tensors for the interpreter during one call."""
+
+    dp_ranks: Sequence[int]  # the replicas that this process runs
+    tensor_group: torch.distributed.ProcessGroup | None = None
+    loss_gradient = 1.0
+
+    @abstractmethod
+    def instructions(self, make_stream: StreamMaker) -> Iterable[tuple[int, Instruction]]:
+        """Return what this process runs, in order, each instruction with its `dp_rank`."""
+
+    @abstractmethod
+    def weight(self, rank: int, name: str) -> Tensor:
+        """Return the tensor that a rank's graph takes as a weight."""
+
+    @abstractmethod
+    def scatter_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
+        """Return one of the caller's tensors on the device of each of a tensor group's ranks."""
+
+    @abstractmethod
+    def replicated_result(self, copies: Sequence[Tensor]) -> Tensor:
+        """Return one tensor for the caller, given the copies that a tensor group's ranks have of it."""
+
+    @abstractmethod
+    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None: ...
+
+    @abstractmethod
+    def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
+        """Return lists that hold the values of some nodes once the stage's next `wait` is over."""
+
+    @abstractmethod
+    def wait(self, dp_rank: int, stage: int) -> None: ...
+
+    @abstractmethod
+    def reduce_gradients(self, dp_rank: int, stage: int) -> None: ...
+
+    @abstractmethod
+    def gather_results(self, own: dict[int, Any]) -> list[Any]:
+        """Return all results for the whole batch, given those of this process's stages for its rows."""
+
+
+class Backend(ABC):
+    """The ranks that this process runs. Copies of a model share their backend."""
+
+    tp_ranks: Sequence[int]
+    is_distributed: bool
+
+    def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device]) -> None:
+        self.plan, self.world, self.devices = plan, world, devices
+        self.device = next(iter(devices.values()))  # where results are returned
+        kinds = [kind for own in world.from_all(list(map(_kind_of, devices.values()))) for kind in own]
+        groups = (group for mesh in plan.pipeline.meshes for group in map(mesh.tensor_group, range(mesh.dp)))
+        self.mixes_devices_in_a_group = any(len({kinds[rank] for rank in group}) > 1 for group in groups)
+
+    def guarded(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context for anything in which a rank may wait for the others."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def load_parameters(self, source: Source) -> ParameterStore: ...
+
+    @abstractmethod
+    def mode_of_forward(self) -> Mode:
+        """Return how a plain call runs under the present grad mode."""
+
+    @abstractmethod
+    def agree_on_call(self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool) -> int:
+        """Refuse a call that the ranks can't run together, and return the seed that they all use."""
+
+    @abstractmethod
+    def communicator(self, job: Job, store: ParameterStore) -> Communicator: ...
+
+    @abstractmethod
+    def hand_over(self, result: Tensor, mode: Mode) -> Tensor:
+        """Return a result as the caller gets it. A backward pass that would be wrong raises."""
+
+    @abstractmethod
+    def clip_grad_norm_(
+        self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def whole_tensor(
+        self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor], everywhere: bool
+    ) -> Tensor | None:
+        """Return a weight's data, put together on the CPU. Unless `everywhere`, only rank 0 gets it."""
+
+
+def _kind_of(device: torch.device) -> str:
+    is_gpu = device.type == "cuda" and torch.cuda.is_available()
+    return torch.cuda.get_device_name(device) if is_gpu else device.type

@@ -1,0 +1,183 @@
+"""The collectives for ranks that share a process. Each takes and returns one tensor for every rank.
+
+They follow the gradient convention of core/collectives.py, so a graph that is right here is right under
+torchrun. Their backward passes are collectives too, which makes second derivatives right as well.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fxshard.core import collectives, ops
+from fxshard.core.collectives import Context
+from fxshard.core.plan import Ranges
+from fxshard.core.ranges import owned
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _on_each_device(x: Tensor, likes: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Return a tensor for each rank. Ranks on one device share memory, but autograd must tell them apart."""
+    return tuple(x.to(like.device).detach() for like in likes)
+
+
+class _Joint(torch.autograd.Function):
+    """A collective whose backward pass has either all ranks' gradients or none."""
+
+    @staticmethod
+    def remember(ctx: Context, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        ctx.set_materialize_grads(False)  # a weight outside the loss must get no gradient, and not zeros
+        ctx.likes = [(x.shape, x.dtype, x.device) for x in outputs]
+        return outputs
+
+    @staticmethod
+    def complete(ctx: Context, grads: Gradients) -> list[Tensor]:
+        if all(grad is None for grad in grads):
+            return []
+        return [
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype, device) in zip(grads, ctx.likes)
+        ]
+
+
+class _AllReduce(_Joint):
+    @staticmethod
+    def forward(ctx: Context, *xs: Tensor) -> Sequence[Tensor]:
+        return _Joint.remember(ctx, _on_each_device(collectives.total(xs), xs))
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        complete = _Joint.complete(ctx, grads)
+        return copy_to_tensor_group(complete) if complete else grads
+
+
+def all_reduce(xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return _AllReduce.apply(*xs)
+
+
+class _CopyToTensorGroup(_Joint):
+    @staticmethod
+    def forward(ctx: Context, *xs: Tensor) -> Sequence[Tensor]:
+        return _Joint.remember(ctx, tuple(x.detach() for x in xs))
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        complete = _Joint.complete(ctx, grads)
+        return all_reduce(complete) if complete else grads
+
+
+def copy_to_tensor_group(xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    is_followed = torch.is_grad_enabled() and any(x.requires_grad for x in xs)
+    return _CopyToTensorGroup.apply(*xs) if is_followed else tuple(xs)
+
+
+class _AllGather(_Joint):
+    @staticmethod
+    def forward(
+        ctx: Context, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], *parts: Tensor
+    ) -> Sequence[Tensor]:
+        ctx.dim, ctx.factors, ctx.ranges = dim, factors, owned(held)
+        whole = collectives.join_owned_parts([part.to(parts[0].device) for part in parts], dim, held)
+        return _Joint.remember(ctx, _on_each_device(whole, parts))
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        if complete := _Joint.complete(ctx, grads):
+            grads = tuple(
+                ops.select_ranges(grad.unflatten(ctx.dim, ctx.factors), ctx.dim + 1, ranges)
+                for grad, ranges in zip(copy_to_tensor_group(complete), ctx.ranges)
+            )
+        return None, None, None, *grads
+
+
+def all_gather(
+    xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ranges, ...]
+) -> tuple[Tensor, ...]:
+    parts = [collectives.owned_part(x, dim, factors, held, rank) for rank, x in enumerate(xs)]
+    return _AllGather.apply(dim, factors, held, *parts)
+
+
+JOINT: dict[object, Callable[..., tuple[Tensor, ...]]] = {
+    collectives.all_reduce: all_reduce,
+    collectives.all_gather: all_gather,
+    collectives.copy_to_tensor_group: copy_to_tensor_group,
+}
+
+
+class _Replicate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(copy.detach() for copy in (x, *others))
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        first, *others = grads
+        if first is not None and torch.is_grad_enabled():
+            first = first_ranks([first, *(grad for grad in others if grad is not None)])
+        return first, *[None] * len(others)
+
+
+def replicate(x: Tensor, others: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Hand one of the caller's tensors to a tensor group, given the copies that its other ranks have.
+
+    Each rank computes its whole gradient, so that of the first is passed on.
+    """
+    return _Replicate.apply(x, *(copy.detach() for copy in others))
+
+
+class _FirstRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, *xs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.devices = [x.device for x in xs]
+        return xs[0].detach()
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return (None,) * len(ctx.devices)
+        return replicate(grad, [grad.to(device) for device in ctx.devices[1:]])
+
+
+def first_ranks(xs: Sequence[Tensor]) -> Tensor:
+    """Hand a replicated tensor to the caller. Its gradient goes to every rank."""
+    return _FirstRanks.apply(*xs)
+
+
+class _Sentinel(torch.autograd.Function):
+    """Saves a tensor inside a recomputed region, so that reading it starts the recomputation."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.clone()
+
+
+def recompute(region: Callable[..., tuple[object, ...]], results: int, *args: object) -> tuple[object, ...]:
+    """Run all ranks' part of a region, and keep only its inputs for the backward pass.
+
+    Autograd has a thread for each device, and two of them must not recompute the region at once. So before a
+    gradient enters the region, its thread takes a lock and asks for a saved tensor.
+    """
+
+    def with_sentinels(*args: object) -> tuple[list[Tensor], tuple[object, ...]]:
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        return [_Sentinel.apply(anchor) for _ in range(results)], region(*args)
+
+    sentinels, outputs = ops.recompute(with_sentinels, *args)
+    lock = threading.Lock()
+
+    def hook_for(sentinel: Context) -> Callable[[Tensor], None]:
+        def recompute_first(grad: Tensor) -> None:
+            with lock:
+                _ = sentinel.saved_tensors
+
+        return recompute_first
+
+    for sentinel, output in zip(sentinels, outputs):
+        if isinstance(output, Tensor) and output.grad_fn is not None and all(output is not arg for arg in args):
+            output.register_hook(hook_for(sentinel.grad_fn))
+    return outputs

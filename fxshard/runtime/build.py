@@ -1,0 +1,53 @@
+"""Puts a split model together: a backend for its processes, its weights, an engine, and the module tree."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxshard.core.errors import FxshardError
+from fxshard.core.plan import Plan
+from fxshard.frontend.load.source import Source
+from fxshard.frontend.load.tasks import transformers_model
+from fxshard.runtime.backends.base import Backend
+from fxshard.runtime.backends.distributed import DistributedBackend
+from fxshard.runtime.backends.local import LocalBackend
+from fxshard.runtime.engine import Engine
+from fxshard.runtime.hf import sharded_pretrained
+from fxshard.runtime.model import ShardedModel
+from fxshard.runtime.world import World
+
+
+def sharded_model(
+    source: Source, plan: Plan, world: World, devices: dict[int, torch.device], example_inputs: Any
+) -> ShardedModel:
+    backend: Backend
+    if world.rank is None:
+        backend = LocalBackend(plan, world, devices)
+    else:
+        backend = DistributedBackend(plan, world, devices, source.meta_model)
+        _refuse_ddp()
+    engine = Engine(source.meta_model, backend, backend.load_parameters(source))
+    source = replace(source, read=None)  # a reader would keep the original's weights alive
+    if transformers_model(source.meta_model) is None:
+        return ShardedModel(source, engine, example_inputs)
+    return sharded_pretrained(source, engine, example_inputs)
+
+
+@functools.cache
+def _refuse_ddp() -> None:
+    """Stop DDP as it takes a split model, before it gives every rank the first one's shards."""
+
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is None or not isinstance(parent, nn.parallel.DistributedDataParallel):
+            return
+        for module in child.modules():
+            if isinstance(module, ShardedModel) and module.plan.gpus > module.plan.dp:
+                raise FxshardError(
+                    "A split model can't be wrapped in DistributedDataParallel: its ranks hold different "
+                    "weights, and it sums their gradients itself. Call it directly, with dp= for replicas."
+                )
+
+    nn.modules.module.register_module_module_registration_hook(check)

@@ -1,0 +1,198 @@
+"""Runs the instruction stream of one call, on either backend."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxshard.core.graph import ResultRole
+from fxshard.core.local_graph import Feed, FeedKind
+from fxshard.core.schedule import (
+    Backward,
+    Forward,
+    GatherResults,
+    Instruction,
+    Payload,
+    Receive,
+    ReduceGradients,
+    Send,
+    Wait,
+    forward_only,
+    one_f_one_b,
+)
+from fxshard.runtime.backends.base import ByRank, Communicator
+from fxshard.runtime.effects import DeviceConstants
+from fxshard.runtime.job import Job, Mode
+from fxshard.runtime.merging import Merger
+
+# These feeds differ from one microbatch to the next, or are handed over once.
+_FED_ANEW = (FeedKind.SIZE, FeedKind.RECEIVED, FeedKind.CACHE)
+
+
+class _Pass(NamedTuple):
+    """One stage's work on one microbatch."""
+
+    dp_rank: int
+    stage: int
+    microbatch: int
+
+
+class Interpreter:
+    def __init__(
+        self, job: Job, communicator: Communicator, devices: Mapping[int, torch.device], constants: DeviceConstants
+    ) -> None:
+        self.job, self.communicator, self.devices, self.constants = job, communicator, devices, constants
+        self.program, self.is_training = job.program, job.mode is Mode.TRAIN_STEP
+        self._microbatches = {dp_rank: job.microbatches(dp_rank) for dp_rank in communicator.dp_ranks}
+        self._lasting_feeds: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and stage
+        self._received: dict[_Pass, ByRank] = {}
+        self._outputs: dict[_Pass, ByRank] = {}
+        self._output_grads: dict[_Pass, ByRank] = {}
+        self._mergers: dict[int, Merger] = {}
+        self._cache_parts: dict[int, dict[int, Tensor]] = {}  # by result and rank
+        self._streams_running = len(communicator.dp_ranks) * len({job.plan.pipeline.coordinates[r].stage for r in devices})
+        self._results: list[Any] = []
+
+    def run(self) -> list[Any]:
+        """Return the graph's results: tensors for the whole batch, and for a cache entry its parts by rank."""
+        for dp_rank, instruction in self.communicator.instructions(one_f_one_b if self.is_training else forward_only):
+            self._execute(dp_rank, instruction)
+        return self._results
+
+    def _execute(self, dp_rank: int, instruction: Instruction) -> None:
+        match instruction:
+            case Forward(stage, microbatch):
+                self._forward(_Pass(dp_rank, stage, microbatch))
+            case Backward(stage, microbatch):
+                self._backward(_Pass(dp_rank, stage, microbatch))
+            case Send(stage, microbatch, _, Payload.ACTIVATIONS):
+                self.communicator.send(dp_rank, instruction, self._activations(_Pass(dp_rank, stage, microbatch)))
+            case Send(stage, microbatch, _, Payload.GRADIENTS):
+                self.communicator.send(dp_rank, instruction, self._input_grads(_Pass(dp_rank, stage, microbatch)))
+            case Receive(stage, microbatch, _, Payload.ACTIVATIONS):
+                tensors = self.communicator.receive(dp_rank, instruction, self.program.stages[stage].received)
+                self._received[_Pass(dp_rank, stage, microbatch)] = tensors
+            case Receive(stage, microbatch, _, Payload.GRADIENTS):
+                nodes = [node for node in self.program.stages[stage].sent if node in self.program.behind_loss]
+                self._output_grads[_Pass(dp_rank, stage, microbatch)] = self.communicator.receive(dp_rank, instruction, nodes)
+            case Wait(stage):
+                self.communicator.wait(dp_rank, stage)
+            case ReduceGradients(stage):
+                self.communicator.reduce_gradients(dp_rank, stage)
+            case GatherResults():
+                self._gather_results()
+
+    def _forward(self, at: _Pass) -> None:
+        graph = self.program.stages[at.stage]
+        outputs = self.program.function(at.stage).run(self._feeds(at))
+        for position, result in enumerate(graph.results, len(graph.sent)):
+            self._collect(at, result, [own[position] for own in outputs])
+        if self.is_training or at.stage < self.job.plan.pp - 1:
+            self._outputs[at] = outputs
+
+    def _backward(self, at: _Pass) -> None:
+        """Every rank starts from the loss, and from the gradients of what it has sent."""
+        graph, roles = self.program.stages[at.stage], self.program.trace.roles
+        outputs = self._outputs.pop(at)
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for own, grads in zip(outputs, self._output_grads.pop(at, [])):
+            pairs += zip(self._behind_loss(own, graph.sent), grads, strict=True)
+        for own in outputs:
+            for result, x in zip(graph.results, own[len(graph.sent) :]):
+                if roles[result] is ResultRole.LOSS and x is not None:
+                    pairs.append((x, torch.full_like(x, self.communicator.loss_gradient)))
+        if pairs := [(x, grad) for x, grad in pairs if x.requires_grad]:
+            torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
+
+    def _behind_loss(self, tensors: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
+        return [x for x, node in zip(tensors, nodes) if node in self.program.behind_loss]
+
+    def _activations(self, at: _Pass) -> ByRank:
+        """A training step cuts autograd's graph here, so that each stage frees a microbatch on schedule."""
+        count = len(self.program.stages[at.stage].sent)
+        if self.is_training:
+            return [[x.detach() for x in own[:count]] for own in self._outputs[at]]
+        return [own[:count] for own in self._outputs.pop(at)]
+
+    def _input_grads(self, at: _Pass) -> ByRank:
+        nodes = self.program.stages[at.stage].received
+        return [
+            [torch.zeros_like(x) if x.grad is None else x.grad for x in self._behind_loss(own, nodes)]
+            for own in self._received.pop(at)
+        ]
+
+    def _feeds(self, at: _Pass) -> list[Any]:
+        """Return the list that a stage's function takes. Outside training it alone then has what was received."""
+        ranks = self._ranks(at.dp_rank, at.stage)
+        sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch])
+        received = self._received.get(at, []) if self.is_training else self._received.pop(at, [])
+        if self.is_training:
+            for own in received:
+                for x in self._behind_loss(own, self.program.stages[at.stage].received):
+                    x.requires_grad_()
+        received_by_rank = dict(zip(ranks, received))
+        values = list(self._feeds_of_all_microbatches(at.dp_rank, at.stage))
+        for index, (tp_rank, feed) in enumerate(self.program.function(at.stage).feeds):
+            if feed.kind is FeedKind.SIZE:
+                values[index] = sizes[str(feed.name)]
+            elif feed.kind is FeedKind.RECEIVED:
+                values[index] = received_by_rank[tp_rank][int(feed.name)]
+            elif feed.kind is FeedKind.CACHE:
+                values[index] = self.job.cache_parts.pop((ranks[tp_rank], str(feed.name)))
+        return values
+
+    def _feeds_of_all_microbatches(self, dp_rank: int, stage: int) -> list[Any]:
+        if (dp_rank, stage) not in self._lasting_feeds:
+            ranks, feeds = self._ranks(dp_rank, stage), self.program.function(stage).feeds
+            leaves = {int(feed.name) for _, feed in feeds if feed.kind is FeedKind.INPUT}
+            inputs = {
+                leaf: dict(zip(ranks, self.communicator.scatter_input(self.job.inputs[leaf], list(ranks.values()))))
+                for leaf in sorted(leaves)
+            }
+            self._lasting_feeds[dp_rank, stage] = [
+                inputs[int(feed.name)][tp_rank] if feed.kind is FeedKind.INPUT else self._value(ranks[tp_rank], feed)
+                for tp_rank, feed in feeds
+            ]
+        return self._lasting_feeds[dp_rank, stage]
+
+    def _value(self, rank: int, feed: Feed) -> Any:
+        match feed.kind:
+            case FeedKind.WEIGHT:
+                return self.communicator.weight(rank, str(feed.name))
+            case FeedKind.CONSTANT:
+                return self.constants.on(self.job.constants[str(feed.name)], self.devices[rank])
+            case FeedKind.DEVICE:
+                return self.devices[rank]
+            case FeedKind.GROUP:
+                return self.communicator.tensor_group
+            case FeedKind.SEED:
+                return self.job.seed
+        assert feed.kind in _FED_ANEW
+        return None
+
+    def _ranks(self, dp_rank: int, stage: int) -> dict[int, int]:
+        """Return this process's ranks in one tensor group, by `tp_rank`."""
+        mesh = self.job.plan.pipeline.meshes[stage]
+        return {tp_rank: mesh.rank_at(dp_rank, tp_rank) for tp_rank in self.program.tp_ranks}
+
+    def _collect(self, at: _Pass, result: int, copies: list[Tensor]) -> None:
+        if self.program.trace.roles[result] is ResultRole.CACHE:
+            self._cache_parts[result] = dict(zip(self._ranks(at.dp_rank, at.stage).values(), copies))
+            return
+        if result not in self._mergers:
+            first, last = (self.job.rows_of(self.communicator.dp_ranks[end]) for end in (0, -1))
+            device = next(iter(self.devices.values()))
+            self._mergers[result] = Merger(self.job, result, range(first.start, last.stop), device)
+        x = copies[0].detach() if self.is_training else self.communicator.replicated_result(copies)
+        self._mergers[result].add(self._microbatches[at.dp_rank][at.microbatch], x)
+
+    def _gather_results(self) -> None:
+        """The results are complete when the last of this process's streams has come this far."""
+        self._streams_running -= 1
+        if self._streams_running == 0:
+            merged = {result: self._mergers.pop(result).merged() for result in list(self._mergers)}
+            own: dict[int, Any] = merged | self._cache_parts
+            del merged
+            self._results = self.communicator.gather_results(own)

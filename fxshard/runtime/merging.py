@@ -1,0 +1,58 @@
+"""Merges the microbatches' values of a result into the value for all their rows."""
+
+import torch
+from torch import Tensor
+
+from fxshard.core.graph import shape
+from fxshard.core.sizes import evaluate
+from fxshard.passes.microbatch import Merge
+from fxshard.passes.microbatch_builder import BatchShard
+from fxshard.runtime.job import Job
+
+
+def batch_factors(job: Job, result: int, rows: range) -> tuple[int, int, int]:
+    """Return the sizes (outer, rows, inner) that make up the dimension of a result which has the rows."""
+    merge = job.program.merges[result]
+    assert isinstance(merge, BatchShard)
+    one_row = job.sizes_for(range(1))
+    inner = evaluate(merge.inner, one_row)
+    for_each_row = evaluate(shape(job.program.results[result])[merge.dim], one_row)
+    return for_each_row // max(inner, 1), len(rows), inner
+
+
+class Merger:
+    """Collects one result for `rows` on one device, as the microbatches produce it."""
+
+    def __init__(self, job: Job, result: int, rows: range, device: torch.device) -> None:
+        self.job, self.result, self.rows, self.device = job, result, rows, device
+        self.merge = job.program.merges[result]
+        self._parts_with_grad: dict[int, Tensor] = {}  # by their first rows
+        self._value: Tensor | None = None
+
+    def add(self, rows: range, x: Tensor) -> None:
+        if isinstance(self.merge, BatchShard) and rows != self.rows:
+            self._add_rows(rows, x, self.merge.dim)
+        elif self._value is None:
+            self._value = x.to(self.device)
+        elif self.merge is Merge.SUM:
+            self._value = self._value + x.to(self.device)
+
+    def _add_rows(self, rows: range, x: Tensor, dim: int) -> None:
+        x = x.unflatten(dim, batch_factors(self.job, self.result, rows))
+        if x.requires_grad:
+            self._parts_with_grad[rows.start] = x.to(self.device)
+            return
+        # The whole is filled as the parts come, so that they are never held twice.
+        factors = batch_factors(self.job, self.result, self.rows)
+        if self._value is None:
+            size = (*x.shape[:dim], *factors, *x.shape[dim + 3 :])
+            self._value = torch.zeros(size, dtype=x.dtype, device=self.device).flatten(dim, dim + 2)
+        place = self._value.unflatten(dim, factors).narrow(dim + 1, rows.start - self.rows.start, len(rows))
+        torch.ops.aten.copy_(place, x)
+
+    def merged(self) -> Tensor:
+        if isinstance(self.merge, BatchShard) and self._parts_with_grad:
+            parts, dim = [part for _, part in sorted(self._parts_with_grad.items())], self.merge.dim
+            return torch.cat(parts, dim + 1).flatten(dim, dim + 2)
+        assert self._value is not None
+        return self._value

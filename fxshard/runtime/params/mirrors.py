@@ -1,0 +1,147 @@
+"""The weights of all ranks in one process.
+
+Each element has one owner, which is the parameter that optimizers see. Its other holders are mirrors: they are
+refreshed before every call, and their gradients go to the owner.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxshard.core.collectives import Context
+from fxshard.core.plan import Plan, Ranges
+from fxshard.core.ranges import common, positions
+from fxshard.frontend.load.source import Source
+from fxshard.runtime.params.store import ParameterStore, owned_ranges, ranges_of
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Consecutive elements of a mirror, and where their owner has them."""
+
+    dim: int | None
+    start: int
+    length: int
+    owner: nn.Parameter
+    start_in_owner: int
+    is_view: bool  # the owner was made as a view of this very memory
+
+    def in_mirror(self, mirror: Tensor) -> Tensor:
+        return _narrowed(mirror, self.dim, self.start, self.length)
+
+    def in_owner(self, owner: Tensor) -> Tensor:
+        return _narrowed(owner, self.dim, self.start_in_owner, self.length)
+
+
+def _narrowed(x: Tensor, dim: int | None, start: int, length: int) -> Tensor:
+    return x if dim is None or x.shape[dim] == length else x.narrow(dim, start, length)
+
+
+class _Link(torch.autograd.Function):
+    """Returns a mirror as if it had just been copied from its owners."""
+
+    @staticmethod
+    def forward(ctx: Context, mirror: Tensor, runs: list[_Run], *owners: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.runs = runs
+        return mirror.view_as(mirror)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *(None if grad is None else run.in_mirror(grad).to(run.owner.device) for run in ctx.runs)
+
+
+class MirroredStore(ParameterStore):
+    def __init__(self, source: Source, plan: Plan, devices: dict[int, torch.device]) -> None:
+        trainable = {name for name, weight in source.meta_model.named_parameters() if weight.requires_grad}
+        self._owning_replicas = _owning_replicas(plan, trainable)
+        self._mirrors: dict[int, dict[str, list[_Run]]] = {rank: {} for rank in devices}
+        super().__init__(source, plan, devices)
+
+    def _make_pieces(self, name: str, holders: list[int]) -> None:
+        placement, owners = self.plan.weights[name], self._make_owners(name)
+        for rank in holders:
+            if any(owner is self.local[rank][name] for _, _, owner in owners):
+                continue
+            own = ranges_of(placement, self.plan.pipeline.coordinates[rank].tp_rank)
+            self._mirrors[rank][name] = [
+                _Run(placement.dim, _position(start, own), stop - start, owner, _position(start, theirs), at == rank)
+                for at, theirs, owner in owners
+                for start, stop in common(own, theirs)
+            ]
+
+    def _make_owners(self, name: str) -> list[tuple[int, Ranges, nn.Parameter]]:
+        """Make the parameters of a weight, in one tensor group. Return each with its rank and its ranges."""
+        placement = self.plan.weights[name]
+        group = self.plan.pipeline.meshes[placement.stages[0]].tensor_group(self._owning_replicas[name])
+        owners: list[tuple[int, Ranges, nn.Parameter]] = []
+        for tp_rank, (rank, owned) in enumerate(zip(group, owned_ranges(placement, len(group)))):
+            shard, ranges = self.local[rank][name], ranges_of(placement, tp_rank)
+            label = name if placement.dim is None else f"{name}.rank{rank}"
+            if owned and owned == ranges:
+                self._add_piece(label, name, owned, shard)
+                owners.append((rank, owned, shard))
+                continue
+            # An earlier rank owns some of this shard, so the rest is owned through views.
+            for number, (start, stop) in enumerate(owned):
+                view = nn.Parameter(_narrowed(shard.data, placement.dim, _position(start, ranges), stop - start), False)
+                self._add_piece(f"{label}_{number}", name, ((start, stop),), view)
+                owners.append((rank, ((start, stop),), view))
+        return owners
+
+    def refresh(self) -> None:
+        """Copy the owners to all mirrors. A fused optimizer changes a weight without changing its version."""
+        super().refresh()
+        for rank, mirrors in self._mirrors.items():
+            for name, runs in mirrors.items():
+                for run in runs:
+                    mirror, owner = run.in_mirror(self.local[rank][name].data), run.in_owner(run.owner.data)
+                    if not (run.is_view and mirror.data_ptr() == owner.data_ptr()):  # `p.data = x` ends a view
+                        mirror.copy_(owner)
+
+    def linked_mirrors(self, rank: int) -> dict[str, Tensor]:
+        """Return those of a rank's mirrors whose gradients count, as tensors that lead autograd to the owners.
+
+        Every rank of a tensor group gets the whole gradient of a replicated weight, so only the first's counts.
+        """
+        is_first = self.plan.pipeline.coordinates[rank].tp_rank == 0
+        return {
+            name: _Link.apply(self.local[rank][name], runs, *(run.in_owner(run.owner) for run in runs))
+            for name, runs in self._mirrors[rank].items()
+            if (is_first or self.plan.weights[name].dim is not None) and any(run.owner.requires_grad for run in runs)
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy gives each parameter its own memory, so the owners that were views become so again."""
+        vars(self).update(state)
+        self.refresh()
+        for rank, mirrors in self._mirrors.items():
+            for name, runs in mirrors.items():
+                for run in runs:
+                    if run.is_view:
+                        run.owner.data = run.in_mirror(self.local[rank][name].data)
+
+
+def _position(index: int, ranges: Ranges) -> int:
+    """Return where an element of the whole weight is in a shard that has these ranges."""
+    return positions(((index, index + 1),), ranges)[0][0]
+
+
+def _owning_replicas(plan: Plan, trainable: set[str]) -> dict[str, int]:
+    """The optimizer's state goes where the owner is, so spreading the owners is ZeRO-1 in one process.
+
+    Each weight, the largest first, goes to the replica that owns the least of its stage so far.
+    """
+    dp_ranks = dict.fromkeys(plan.weights, 0)
+    if not plan.zero:
+        return dp_ranks
+    elements_owned = [[0] * mesh.dp for mesh in plan.pipeline.meshes]
+    elements = {name: math.prod(plan.weights[name].shape) for name in sorted(trainable)}
+    for name in sorted(elements, key=lambda name: -elements[name]):
+        by_replica = elements_owned[plan.weights[name].stages[0]]
+        dp_ranks[name] = by_replica.index(min(by_replica))
+        by_replica[dp_ranks[name]] += elements[name]
+    return dp_ranks

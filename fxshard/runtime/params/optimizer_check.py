@@ -1,0 +1,99 @@
+"""Warns of any optimizer whose update of the ranks' pieces differs from its update of the whole model."""
+
+import functools
+import inspect
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fxshard.core.errors import FxshardError, FxshardWarning
+from fxshard.frontend.load.hub import first_line
+from fxshard.runtime.backends.distributed import DistributedBackend
+from fxshard.runtime.engine import Engine
+
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+_CHECKED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # with so many groups
+_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+
+
+def watch_optimizers(engine: Engine) -> None:
+    """Check each optimizer of this engine's weights at its first step, whoever has made it."""
+    _hook_every_step()
+    _ENGINES.add(engine)
+
+
+@functools.cache
+def _hook_every_step() -> None:
+    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: check_optimizer(optimizer))
+
+
+def check_optimizer(optimizer: Optimizer) -> None:
+    """Warn if an optimizer is wrong on some split model's weights. Each is checked once."""
+    is_wrapper = isinstance(getattr(optimizer, "optim", None), Optimizer)  # whose inner one steps as well
+    if is_wrapper or _CHECKED.get(optimizer) == len(optimizer.param_groups):
+        return
+    _CHECKED[optimizer] = len(optimizer.param_groups)
+    for engine, group in itertools.product(_ENGINES, optimizer.param_groups):
+        if message := _warning(optimizer, group, engine):
+            warnings.warn(message, FxshardWarning, stacklevel=2)
+            return
+
+
+def _warning(optimizer: Optimizer, group: dict[str, Any], engine: Engine) -> str | None:
+    name, plan = type(optimizer).__name__, engine.plan
+    stepped = {id(weight) for weight in group["params"]}
+    pieces = [piece for piece in engine.store.pieces.values() if id(piece.parameter) in stepped]
+    sliced = next((piece.name for piece in pieces if piece.sliced), None)
+    if sliced and (fault := _fault(optimizer, group, sliced=True)):
+        return f"{name}'s update of a sliced weight, such as {sliced}, {fault} that of the whole. Use tp=1."
+    is_spread = engine.backend.is_distributed and (plan.gpus > plan.dp or plan.zero)
+    if pieces and is_spread and (fault := _fault(optimizer, group, sliced=False)):
+        return f"{name}'s update of one rank's weights {fault} that of the whole model. Use one process."
+    return None
+
+
+def _fault(optimizer: Optimizer, group: dict[str, Any], sliced: bool) -> str | None:
+    """Try an optimizer's class and settings on a small matrix in two parts, and say if the parts matter.
+
+    With `sliced`, the two parts are compared with the whole matrix. Otherwise they are two weights, and
+    an optimizer for each is compared with one for both.
+    """
+    generator = torch.Generator().manual_seed(0)
+    start, *gradients = torch.randn(4, 8, 6, generator=generator, device="cpu")
+    scales = torch.linspace(0.2, 3, 8, device="cpu")[:, None]  # so that the parts' norms differ
+    accepted = inspect.signature(type(optimizer)).parameters
+    settings = {
+        key: x for key, x in group.items() if key in accepted and key not in ("params", *_KERNEL_CHOICES)
+    }
+    if settings.get("lr") is not None:  # a warm-up begins at 0
+        settings["lr"] = 0.1
+
+    def update(sizes: list[int], apart: bool) -> Tensor:
+        weights: list[Tensor] = [nn.Parameter(part.clone()) for part in (start * scales).split(sizes)]
+        owners = [[weight] for weight in weights] if apart else [weights]
+        trials: list[Any] = [type(optimizer)(owned, **settings) for owned in owners]
+        for gradient in gradients:
+            for trial in trials:
+                # The loss is the sum of squares of (weight - gradient), for optimizers that ask for it.
+                def closure(target: Tensor = gradient) -> Tensor:
+                    for weight, part in zip(weights, target.split(sizes)):
+                        weight.grad = 2 * (weight.detach() - part)
+                    return (torch.cat(weights).detach() - target).square().sum()
+
+                trial.step(closure)
+        return torch.cat(weights).detach() - start * scales
+
+    try:
+        with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+            whole = update([8] if sliced else [3, 5], apart=False)
+            parts = update([3, 5], apart=not sliced)
+    except Exception:  # an optimizer may need any arguments, or a GPU
+        return "could not be checked, and unless it is element-wise differs from"
+    return None if (whole - parts).abs().max() <= 1e-3 * whole.abs().max() else "differs from"

@@ -1,0 +1,135 @@
+"""One kind of call, lowered for a plan: the function that each stage runs, and facts about its graph."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import sympy
+from torch.fx import Node
+
+from fxshard.core.graph import (
+    ResultRole,
+    Stored,
+    info,
+    is_random,
+    leaf_of,
+    leaves,
+    may_draw,
+    op_name,
+    requiring_grad,
+    results,
+    starts_autograd,
+)
+from fxshard.frontend.trace.python_state import SCALARS
+from fxshard.passes.lower import Lowered
+from fxshard.runtime.backends.agreement import checksum
+from fxshard.runtime.backends.lockstep import StageFunction, lockstep
+
+
+class Program:
+    """`tp_ranks` are the ranks of each tensor group that this process runs: all of them, or one."""
+
+    def __init__(self, lowered: Lowered, divides_batch: bool, trainable: set[str], tp_ranks: Sequence[int]) -> None:
+        self.lowered, self.divides_batch, self.trainable, self.tp_ranks = lowered, divides_batch, trainable, tp_ranks
+        self.trace, self.stages, self.merges = lowered.trace, lowered.stages, lowered.merges
+        self.results = results(self.trace.graph)
+        self._functions: dict[int, StageFunction] = {}
+
+    def function(self, stage: int) -> StageFunction:
+        """Return what runs a stage's ranks in this process. It is made when it is first needed."""
+        if stage not in self._functions:
+            graphs = {rank: self.lowered.rank_graph(stage, rank, outlined=False) for rank in self.tp_ranks}
+            wanted = [self._wanted_outputs(stage, tp_rank) for tp_rank in self.tp_ranks]
+            self._functions[stage] = lockstep(graphs, wanted, self.trace.grad)
+        return self._functions[stage]
+
+    def _wanted_outputs(self, stage: int, tp_rank: int) -> list[bool]:
+        """The first rank's copy of a result is enough, unless it stays on the ranks or may have a gradient."""
+        graph, is_first = self.stages[stage], tp_rank == self.tp_ranks[0]
+        wanted = [True] * len(graph.sent)
+        for index in graph.results:
+            role, node = self.trace.roles[index], self.results[index]
+            may_have_gradient = self.trace.grad and not info(node).parameter_free
+            wanted.append(is_first or role is ResultRole.CACHE or may_have_gradient)
+        return wanted
+
+    @cached_property
+    def result_stages(self) -> dict[int, int]:
+        """The stage that computes each result."""
+        return {index: stage for stage, graph in enumerate(self.stages) for index in graph.results}
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(is_random(node.target, node.args, node.kwargs) for node in self._calls())
+
+    @cached_property
+    def takes_seed(self) -> bool:
+        return any(may_draw(node.target, node.args, node.kwargs) for node in self._calls())
+
+    @cached_property
+    def requiring_grad(self) -> set[Node]:
+        starts = partial(starts_autograd, trainable=self.trainable)
+        return requiring_grad(self.trace.graph, starts) if self.trace.grad else set()
+
+    @cached_property
+    def behind_loss(self) -> set[Node]:
+        """The nodes that get a gradient in a training step."""
+        losses = {node for node, role in zip(self.results, self.trace.roles) if role is ResultRole.LOSS}
+        reached = losses & self.requiring_grad
+        for node in reversed(self.trace.graph.nodes):
+            if node in reached:
+                reached.update(self.requiring_grad.intersection(node.all_input_nodes))
+        return reached
+
+    @cached_property
+    def weights_requiring_grad(self) -> set[str]:
+        return _weight_names(self.requiring_grad)
+
+    @cached_property
+    def weights_behind_loss(self) -> set[str]:
+        return _weight_names(self.behind_loss)
+
+    @cached_property
+    def constants_read(self) -> list[str]:
+        nodes = self.trace.graph.find_nodes(op="get_attr")
+        return [str(node.target) for node in nodes if info(node).stored is Stored.CONSTANT]
+
+    @cached_property
+    def leaves_read(self) -> list[int]:
+        return [leaf_of(node) for node in self.trace.graph.find_nodes(op="placeholder")]
+
+    @cached_property
+    def symbols(self) -> list[sympy.Symbol]:
+        """The sizes and numbers that the graph's ops take, in the order of their first use."""
+        expressions = [x for node in self._calls() for x in _arguments(node) if isinstance(x, sympy.Basic)]
+        return list(dict.fromkeys(symbol for x in expressions for symbol in sympy.ordered(x.free_symbols)))
+
+    @cached_property
+    def digest(self) -> int:
+        """A checksum of the ops and their arguments, in which all Python state that the trace read shows.
+
+        Symbols count by their order, since their names also depend on numbers that the trace did not read.
+        """
+        numbered = {old: sympy.Symbol(f"s{i}", **old.assumptions0) for i, old in enumerate(self.symbols)}
+        spell = cache(lambda expression: str(expression.xreplace(numbered)))
+
+        def spelled(node: Node) -> Iterator[str]:
+            yield op_name(node.target) if node.op == "call_function" else str(node.target)
+            for argument in _arguments(node):
+                if isinstance(argument, sympy.Basic):
+                    yield spell(argument)
+                elif isinstance(argument, (*SCALARS, Node)):
+                    yield str(argument)
+
+        return checksum(list(spelled(node)) for node in self.trace.graph.nodes)
+
+    def _calls(self) -> Iterator[Node]:
+        return (node for node in self.trace.graph.nodes if node.op == "call_function")
+
+
+def _arguments(node: Node) -> Iterator[Any]:
+    return leaves([node.args, list(node.kwargs.values())])
+
+
+def _weight_names(nodes: set[Node]) -> set[str]:
+    return {str(node.target) for node in nodes if info(node).stored is Stored.WEIGHT}
