@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxshard.core.errors import DoesNotFit, FxshardError, FxshardWarning
 from fxshard.core.plan import Plan
+from fxshard.visualize.display import ReportRenderer
 
 if TYPE_CHECKING:
     from fxshard.api import compile, plan
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["DoesNotFit", "FxshardError", "FxshardWarning", "Plan", "ShardedModel", "compile", "plan"]
+
+# A plan knows nothing of its report. Here, where every import of fxshard passes, the two are joined.
+Plan.renderer = ReportRenderer()
 
 # These need torch, which `fxshard --help` must not wait for.
 _LAZY = {"plan": "fxshard.api", "compile": "fxshard.api", "ShardedModel": "fxshard.runtime.model"}

@@ -1,4 +1,4 @@
-"""`plan` and `compile`."""
+"""The two entry points: `plan` finds how to split a model, and `compile` splits it."""
 
 import gc
 import os
@@ -14,7 +14,8 @@ from fxshard.core.plan import Plan
 from fxshard.core.request import Request
 from fxshard.core.units import format_bytes
 from fxshard.frontend.example_inputs import length_limit
-from fxshard.frontend.load.open_model import describe, open_model
+from fxshard.frontend.load.fingerprint import describe
+from fxshard.frontend.load.open_model import open_model
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.workload import TracedWorkload, resolve, trace_workload
 from fxshard.options import check_options, parse_options
@@ -51,41 +52,53 @@ def compile(
     saved = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
     world = join_world(devices)
     request = parse_options(**world.completed(options)) if saved is None else request_of(saved, options)
-    placed = world.devices_for(request.cluster.gpus)
+    rank_devices = world.devices_for(request.cluster.gpus)
     with torch.inference_mode(False):  # tensors made under it could never be trained or refreshed
         source = open_source(model, request, weights=True, seed=world.shared_seed())
-        chosen = checked(saved, source) if saved else plan_for(model, source, request, example_inputs)
-        return sharded_model(source, chosen, world, placed, example_inputs)
+        chosen = plan_for(model, source, request, example_inputs, saved)
+        return sharded_model(source, chosen, world, rank_devices, example_inputs)
 
 
 def open_source(model: Any, request: Request, weights: bool, seed: int = 0) -> Source:
-    work = request.workload
-    task = None if "task" in request.assumed else work.task
-    trust = request.trust_remote_code
-    return open_model(model, task=task, dtype=work.dtype, trust_remote_code=trust, weights=weights, seed=seed)
+    """Open a model with the task and dtype of a request."""
+    return open_model(
+        model,
+        task=None if "task" in request.assumed else request.workload.task,
+        dtype=request.workload.dtype,
+        trust_remote_code=request.trust_remote_code,
+        weights=weights,
+        seed=seed,
+    )
 
 
-def plan_for(model: Any, source: Source, request: Request, example_inputs: Any) -> Plan:
+def plan_for(
+    model: Any, source: Source, request: Request, example_inputs: Any, saved: Plan | None = None
+) -> Plan:
+    """Return the saved plan if it is for this model, or without one the best plan that fits."""
+    if saved is not None:
+        _check_made_for(saved, source)
+        return saved
+
     def retrace(changed: Request) -> TracedWorkload:
         return trace_workload(open_source(model, changed, weights=False), changed, example_inputs)[0]
 
     with _collector_paused():
-        subject, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
-        limit = length_limit(source) if source.task == "causal-lm" else None
-        found = make_plan(describe(source), subject, request, retrace, limit)
-    if found.fits:
-        return found
-    worst = max(found.ranks, key=lambda rank: rank.peak_bytes - rank.limit_bytes)
-    remedies = "; or ".join(each.flags for each in found.advice)
+        workload, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
+        longest_context = length_limit(source) if source.task == "causal-lm" else None
+        best = make_plan(describe(source), workload, request, retrace, longest_context)
+    if best.fits:
+        return best
+    worst = max(best.ranks, key=lambda rank: rank.peak_bytes - rank.limit_bytes)
+    remedies = "; or ".join(advice.flags for advice in best.advice)
     raise DoesNotFit(
         f"{source.name} does not fit: at best GPU {worst.rank} needs {format_bytes(worst.peak_bytes)} "
         f"and has {format_bytes(worst.limit_bytes)}. It fits with {remedies}.",
-        found,
+        best,
     )
 
 
 def request_of(saved: Plan, options: dict[str, Any]) -> Request:
-    """A plan's own request. Options beside it must agree with it, and only they can allow remote code."""
+    """Return a plan's request. Options beside it must agree with it, and only they allow remote code."""
     if not isinstance(saved, Plan):
         raise FxshardError(f"plan must be a Plan or the name of a saved one, not a {type(saved).__name__}.")
     given = check_options(**options)
@@ -100,7 +113,7 @@ def request_of(saved: Plan, options: dict[str, Any]) -> Request:
     return replace(saved.request, trust_remote_code=trust)
 
 
-def checked(saved: Plan, source: Source) -> Plan:
+def _check_made_for(saved: Plan, source: Source) -> None:
     shapes = {name: tuple(weight.shape) for name, weight in source.meta_model.named_parameters()}
     placed = {name: placement.shape for name, placement in saved.weights.items()}
     if describe(source).fingerprint != saved.model.fingerprint or shapes != placed:
@@ -108,12 +121,11 @@ def checked(saved: Plan, source: Source) -> Plan:
             f"The plan was made for another model, {saved.model.name}: the names, shapes or ties of "
             f"{source.name}'s weights differ. Make a plan for this one."
         )
-    return saved
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Planning makes millions of objects that all stay alive, which Python would scan again and again."""
+    """Pause the garbage collector, which would scan planning's many live objects again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -24,10 +24,10 @@ from fxshard.cost_model.hardware.profiles import gpu_names
 from fxshard.options import check_options
 from fxshard.visualize import summary
 from fxshard.visualize.names import counted, printable
-from fxshard.visualize.progress import progress, tell
+from fxshard.visualize.progress import print_labelled, progress
 from fxshard.visualize.terminal import Report
 
-FAILED, BAD_INPUT, CRASHED = 1, 2, 3
+FAILED, BAD_INPUT, CRASHED = 1, 2, 3  # the exit statuses
 
 # Help panel -> option -> (metavar, help). All are read as text, and check_options judges them.
 _OPTIONS = {
@@ -81,12 +81,12 @@ def _with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
             flags[name] = Annotated[
                 str | None, typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel)
             ]
-    *own, _ = inspect.signature(command).parameters.values()
+    *declared, _ = inspect.signature(command).parameters.values()
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in flags.items()
     ]
-    vars(command)["__signature__"] = inspect.Signature([*own, *shared])
+    vars(command)["__signature__"] = inspect.Signature([*declared, *shared])
     return command
 
 
@@ -136,13 +136,15 @@ def _plan(
     if saved_as:
         plan.save(saved_as)
     elif output:
-        tell(Console(stderr=True), "warning", "yellow", f"{output} is not written: the plan does not fit.")
+        print_labelled(
+            Console(stderr=True), "warning", "yellow", f"{output} is not written: the plan does not fit."
+        )
     if html:
         from fxshard.visualize.page import html_page
 
         write_text(html, html_page(plan, saved_as), "report")
     if as_json:
-        sys.stdout.write(plan_format.to_json(plan))
+        sys.stdout.write(plan_format.to_json(plan.to_dict()))
     else:
         Console().print(Report(plan, saved_as))
     if not plan.fits:
@@ -213,12 +215,13 @@ def _calibrate(
 
 
 def _skip_last_collection() -> None:
+    """Spare the interpreter its collection of garbage at exit."""
     if "triton" not in sys.modules:  # part of torch's CUDA builds; it prints a list of what is left
         gc.freeze()
 
 
 def main(args: list[str] | None = None) -> None:
-    """Always ends in SystemExit. A crash has its own status, so that it cannot pass for a verdict."""
+    """Run a command, and end in SystemExit. A crash has its own status, so it can't pass for a verdict."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not exist in the terminal's encoding
     if args is None and sys.argv[1:2] == ["plan"]:
@@ -232,7 +235,7 @@ def main(args: list[str] | None = None) -> None:
         Console().print(error.plan)
         sys.exit(FAILED)
     except FxshardError as error:
-        tell(Console(stderr=True), "error", "bold red", error)
+        print_labelled(Console(stderr=True), "error", "bold red", error)
         sys.exit(BAD_INPUT)
     except Exception:
         traceback.print_exc()

@@ -21,6 +21,7 @@ from fxshard.cost_model.hardware import profiles
 Options = dict[str, Any]
 
 _DEGREES = ("tp", "pp", "dp")
+_LARGEST_LIKELY_COUNT = 1024  # a `gpu` of up to this number is a slip for `gpus`, not a profile's name
 _ALIASES = {
     "fp32": "float32",
     "f32": "float32",
@@ -40,12 +41,15 @@ _ALIASES = {
 
 
 def parse_options(**options: Any) -> Request:
-    """None means not given. Imports torch only to detect GPUs, when `gpu` or `gpus` is left open."""
+    """Return the request that the options stand for. An option that is None counts as not given.
+
+    This imports torch only to detect GPUs, when `gpu` or `gpus` is left open.
+    """
     given = check_options(**options)
     gpus = given.get("gpus") or _world_size()
     devices = () if gpus and "gpu" in given else profiles.detect_devices()
     gpus = gpus or len(devices) or _implied_gpus(given)
-    _check_layout(given, gpus)
+    _check_degrees(given, gpus)
     devices = () if "gpu" in given else devices[:gpus]
     assumed = [name for name in ("gpu", "batch", "seq", "dtype", "task") if name not in given]
     if devices and all(map(profiles.has_profile, devices)):
@@ -60,7 +64,7 @@ def parse_options(**options: Any) -> Request:
 
 
 def check_options(**options: Any) -> Options:
-    """The options that were given, in canonical spelling. Never imports torch."""
+    """Return the options that were given, in canonical spelling. This never imports torch."""
     for name in options:
         if name not in _PARSERS:
             close = difflib.get_close_matches(name, _PARSERS, n=1)
@@ -69,11 +73,12 @@ def check_options(**options: Any) -> Options:
     parsed = {name: _PARSERS[name](name, value) for name, value in options.items() if value is not None}
     given = {name: value for name, value in parsed.items() if value is not None}
     if "gpus" in given:
-        _check_layout(given, given["gpus"])
+        _check_degrees(given, given["gpus"])
     return given
 
 
 def _fields_of(cls: type, given: Options) -> Options:
+    """Return the options that are fields of a dataclass."""
     return {field.name: given[field.name] for field in fields(cls) if field.name in given}
 
 
@@ -88,18 +93,20 @@ def _cluster(given: Options, gpus: int, devices: tuple[profiles.Device, ...]) ->
 
 def _world_size() -> int | None:
     text = os.environ.get("WORLD_SIZE")
-    return _count("WORLD_SIZE", text, most=choices.MAX_GPUS) if text else None
+    return _parse_count("WORLD_SIZE", text, most=choices.MAX_GPUS) if text else None
 
 
 def _implied_gpus(given: Options) -> int:
+    """Return the number of GPUs that the memory limits or the pinned degrees imply."""
     if len(given.get("memory", ())) > 1:
-        return _count("gpus", len(given["memory"]), most=choices.MAX_GPUS)
+        return _parse_count("gpus", len(given["memory"]), most=choices.MAX_GPUS)
     if pinned := [given[name] for name in _DEGREES if name in given]:
-        return _count("gpus (tp * pp * dp)", math.prod(pinned), most=choices.MAX_GPUS)
+        return _parse_count("gpus (tp * pp * dp)", math.prod(pinned), most=choices.MAX_GPUS)
     raise FxshardError("This machine has no GPUs to count. Say how many to plan for: --gpus 8, or gpus=8.")
 
 
-def _check_layout(given: Options, gpus: int) -> None:
+def _check_degrees(given: Options, gpus: int) -> None:
+    """Refuse memory limits and pinned degrees that contradict the number of GPUs or the batch."""
     if (limits := len(given.get("memory", ()))) not in (0, 1, gpus):
         raise FxshardError(f"memory has {limits} limits for {gpus} gpus. Give one for all, or one for each.")
     pinned = {name: given[name] for name in _DEGREES if name in given}
@@ -116,32 +123,37 @@ def _check_layout(given: Options, gpus: int) -> None:
             f"or gpus a multiple of {product}."
         )
     dp = gpus // product if pinned.keys() == {"tp", "pp"} else pinned.get("dp", 1)
-    rows = dp * given.get("microbatches", 1)
-    if rows > given.get("batch", rows):
-        cause = [f"dp={dp}" + ("" if "dp" in given else f" (left by {spelled})")] if dp > 1 else []
-        cause += [f"microbatches={given['microbatches']}"] if rows > dp else []
+    microbatches = given.get("microbatches", 1)
+    least_batch = dp * microbatches
+    if "batch" in given and given["batch"] < least_batch:
+        causes = []
+        if dp > 1:
+            causes.append(f"dp={dp}" if "dp" in given else f"dp={dp} (left by {spelled})")
+        if microbatches > 1:
+            causes.append(f"microbatches={microbatches}")
         raise FxshardError(
-            f"{' * '.join(cause)} needs a batch of at least {rows}, but batch is {given['batch']}. "
+            f"{' * '.join(causes)} needs a batch of at least {least_batch}, but batch is {given['batch']}. "
             "Raise batch, or divide it less."
         )
 
 
-def _number(value: object) -> float:
-    """NaN, which passes no range check, for anything that is not a number."""
+def _as_number(value: object) -> float:
+    """Return a value as a float. Anything that is no number gives NaN, which passes no range check."""
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             return float(value)
     return math.nan
 
 
-def _count(name: str, value: object, most: int) -> int:
-    number = _number(value)
+def _parse_count(name: str, value: object, most: int) -> int:
+    number = _as_number(value)
     if not (1 <= number <= most and number.is_integer()):
         raise FxshardError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
     return int(number)
 
 
-def _word(name: str, value: object) -> str | None:
+def _parse_word(name: str, value: object) -> str | None:
+    """Return the canonical spelling of a word, or None where it asks for the default."""
     word = str(value).strip().lower().removeprefix("torch.").replace("-", "_")
     if (name, word) in (("dtype", "auto"), ("autocast", "none"), ("autocast", "false")):
         return None
@@ -151,8 +163,9 @@ def _word(name: str, value: object) -> str | None:
     return word
 
 
-def _gpu(name: str, value: object) -> str | os.PathLike[str]:
-    if not isinstance(value, str | os.PathLike) or str(value).strip() in map(str, range(1025)):
+def _parse_gpu(name: str, value: object) -> str | os.PathLike[str]:
+    meant_gpus = str(value).strip() in map(str, range(_LARGEST_LIKELY_COUNT + 1))
+    if meant_gpus or not isinstance(value, str | os.PathLike):
         raise FxshardError(
             f"{name} names a profile, such as {profiles.DEFAULT_GPU}, not {value!r}. The count is gpus."
         )
@@ -160,7 +173,8 @@ def _gpu(name: str, value: object) -> str | os.PathLike[str]:
     return value
 
 
-def _memory(name: str, value: object) -> tuple[int, ...]:
+def _parse_memory(name: str, value: object) -> tuple[int, ...]:
+    """Return the limits in bytes: one for all GPUs, or one for each."""
     parts = value.split(",") if isinstance(value, str) else value
     texts = [str(part).strip() for part in (parts if isinstance(parts, list | tuple) else [parts])]
     runs = [_run_of_sizes(text) for text in texts]
@@ -172,50 +186,50 @@ def _memory(name: str, value: object) -> tuple[int, ...]:
     # "16,160MiB" and "24,8,8GiB" would otherwise give some GPU a few bytes.
     if isinstance(value, str) and len({text[-1].isalpha() for text in texts}) > 1:
         raise FxshardError(f"In {name} {value!r} a comma separates GPUs. Give each size its unit.")
-    _count(f"The number of GPUs in {name}", sum(count for count, _ in runs), most=choices.MAX_GPUS)
+    _parse_count(f"The number of GPUs in {name}", sum(count for count, _ in runs), most=choices.MAX_GPUS)
     return tuple(limit for count, limit in runs for _ in range(count))
 
 
 def _run_of_sizes(text: str) -> tuple[int, int]:
-    """`3x8GiB` is three GPUs. The size is 0 if there is none."""
+    """Return the count and the bytes of a text such as `3x8GiB`. The bytes are 0 if it has no size."""
     run = re.fullmatch(r"(\d{1,12})\s*[xX]\s*(.+)", text)
     count, size = run.groups() if run else ("1", text)
     return int(count), parse_bytes(size) or 0
 
 
-def _task(name: str, value: object) -> str:
+def _parse_task(name: str, value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise FxshardError(f"{name} must be a name such as causal-lm, not {value!r}.")
     return value.strip().lower().replace("_", "-")
 
 
-def _zero(name: str, value: object) -> int:
-    if (stage := _number(value)) not in (0, 1):
+def _parse_zero(name: str, value: object) -> int:
+    if (stage := _as_number(value)) not in (0, 1):
         raise FxshardError(f"{name} must be 0, or 1 to split optimizer state over replicas; not {value!r}.")
     return int(stage)
 
 
-def _slack(name: str, value: object) -> float:
-    if not 0 <= (share := _number(value)) <= choices.MAX_SLACK:
+def _parse_slack(name: str, value: object) -> float:
+    if not 0 <= (slack := _as_number(value)) <= choices.MAX_SLACK:
         raise FxshardError(
             f"{name} must be from 0 to {choices.MAX_SLACK:g}, where 0.1 is 10%; not {value!r}."
         )
-    return share
+    return slack
 
 
-def _switch(name: str, value: object) -> bool:
+def _parse_switch(name: str, value: object) -> bool:
     if not isinstance(value, bool):  # the string "false" must not switch it on
         raise FxshardError(f"{name} must be True or False, not {value!r}.")
     return value
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    **{name: partial(_count, most=most) for name, most in choices.COUNTS.items()},
-    **dict.fromkeys(choices.WORDS, _word),
-    "gpu": _gpu,
-    "memory": _memory,
-    "task": _task,
-    "zero": _zero,
-    "slack": _slack,
-    "trust_remote_code": _switch,
+    **{name: partial(_parse_count, most=most) for name, most in choices.COUNTS.items()},
+    **dict.fromkeys(choices.WORDS, _parse_word),
+    "gpu": _parse_gpu,
+    "memory": _parse_memory,
+    "task": _parse_task,
+    "zero": _parse_zero,
+    "slack": _parse_slack,
+    "trust_remote_code": _parse_switch,
 }

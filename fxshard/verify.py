@@ -23,18 +23,32 @@ from fxshard.runtime.model import ShardedModel
 
 log = logging.getLogger("fxshard")
 
-# In float32, as a share of a tensor's largest value. Sums in another order differ by far less.
+# In float32, as a fraction of a tensor's largest value. Sums in another order differ by far less.
 OUTPUT_TOLERANCE = 3e-4
 GRADIENT_TOLERANCE = 3e-3
 # In half precision the split may be this many times as far from float32 as the unsplit model is.
 ROUNDING_FACTOR = 4
-_SEQ, _NEW_TOKENS = 32, 16  # unless they were asked for
+# One number, such as a loss, can come out close by luck, so half precision is granted this much rounding.
+_LEAST_HALF_ROUNDING = 2.0**-9
+# The smallest gradients, such as a key bias's, are judged against this fraction of the largest one.
+_GRADIENT_FLOOR = 1e-3
+_LEAST_SCALE = 1e-30  # of a tensor that is all zeros
+_DEFAULT_SEQ = 32
+_MAX_NEW_TOKENS = 16
 
-Measured = tuple[dict[str, Tensor], dict[str, Tensor]]  # outputs and gradients
+
+@dataclass(frozen=True)
+class _Measured:
+    """What one model gave for the batch."""
+
+    outputs: dict[str, Tensor]
+    gradients: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Check:
+    """One comparison between the split model and the unsplit one."""
+
     name: str
     error: float
     tolerance: float
@@ -46,6 +60,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Verdict:
+    """All comparisons for one plan."""
+
     plan: Plan
     checks: tuple[Check, ...]
 
@@ -55,7 +71,10 @@ class Verdict:
 
 
 def verify(model: Any, plan: Plan | None = None, *, example_inputs: Any = None, **options: Any) -> Verdict:
-    """Takes what `compile` takes. The unsplit model runs on the CPU, and dropout is off in both."""
+    """Compile a model as `compile` would, and compare it with the unsplit one.
+
+    The unsplit model runs on the CPU, and dropout is off in both.
+    """
     sharded = api.compile(model, plan, example_inputs=example_inputs, **options)
     log.info("Loading the unsplit model")
     reference = reference_model(
@@ -69,105 +88,143 @@ def verify(model: Any, plan: Plan | None = None, *, example_inputs: Any = None, 
 def compare(
     sharded: ShardedModel, reference: nn.Module, example_inputs: Any = None, mode: str | None = None
 ) -> Iterator[Check]:
-    """In `mode`, or else the plan's."""
+    """Run both models on one batch, in `mode` or else the plan's, and yield the comparisons."""
     plan = sharded.plan
-    work = replace(plan.request.workload, mode=mode or plan.mode)
-    training = work.mode == "train"
-    batch = min(work.batch, max(plan.dp * plan.microbatches, 2))
-    seq = min(work.seq, _SEQ) if "seq" in plan.request.assumed else work.seq
-    made = example_inputs or inputs_for(sharded.source, batch=batch, seq=seq, labels=training)
-    example = as_example(made)
+    workload = replace(plan.request.workload, mode=mode or plan.mode)
+    training = workload.mode == "train"
+    batch = min(workload.batch, max(plan.dp * plan.microbatches, 2))
+    seq = min(workload.seq, _DEFAULT_SEQ) if "seq" in plan.request.assumed else workload.seq
+    example = as_example(example_inputs or inputs_for(sharded.source, batch=batch, seq=seq, labels=training))
     sharded.train(training)
     reference.train(training)
-    autocast = getattr(torch, work.autocast) if work.autocast else None
-    got = _measure(sharded, example, training, None)
-    want = _measure(reference, example, training, autocast)
-    is_half = autocast is not None or any(weight.dtype.itemsize < 4 for weight in reference.parameters())
+    autocast = getattr(torch, workload.autocast) if workload.autocast else None
+    split = _measure(sharded, example, training, None)
+    unsplit = _measure(reference, example, training, autocast)
 
-    def widened(dtype: torch.dtype) -> Measured:
-        wide = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, example)
-        return _measure(copy.deepcopy(reference).to(dtype), wide, training, None)
+    def unsplit_in(dtype: torch.dtype) -> _Measured:
+        widened = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, example)
+        return _measure(copy.deepcopy(reference).to(dtype), widened, training, None)
 
-    # One number, such as a loss, can come out close by luck, so half precision has a least error.
-    checks = _judged(got, want, widened(torch.float32), 2.0**-9) if is_half else _judged(got, want, want, 0)
-    if not is_half and not all(check.ok for check in checks):
-        # A gradient that is zero but for rounding shows its scale only against a more exact one.
-        with suppress(RuntimeError):  # some kernels have no float64
-            checks = _judged(got, want, widened(torch.float64), 0)
+    if autocast is not None or any(weight.dtype.itemsize < 4 for weight in reference.parameters()):
+        checks = _judge(split, unsplit, unsplit_in(torch.float32), _LEAST_HALF_ROUNDING)
+    else:
+        checks = _judge(split, unsplit, exact=unsplit)
+        if not all(check.ok for check in checks):
+            # A gradient that is zero but for rounding shows its scale only against a more exact one.
+            with suppress(RuntimeError):  # some kernels have no float64
+                checks = _judge(split, unsplit, unsplit_in(torch.float64))
     yield from checks
-    if work.mode == "generate":
-        yield _tokens(sharded, reference, example, work.beams, min(work.new_tokens, _NEW_TOKENS))
+    if workload.mode == "generate":
+        new_tokens = min(workload.new_tokens, _MAX_NEW_TOKENS)
+        yield _compare_tokens(sharded, reference, example, workload.beams, new_tokens)
 
 
-def _measure(model: Any, example: Example, training: bool, autocast: Any) -> Measured:
+def _measure(model: nn.Module, example: Example, training: bool, autocast: torch.dtype | None) -> _Measured:
+    """Run a model forward and, when training, backward in the loop that its plan budgets."""
     args, kwargs = example
-    is_split = isinstance(model, ShardedModel)
-    by_step = is_split and model.plan.request.workload.loop == "train_step"
+    train_step = None
+    if isinstance(model, ShardedModel) and model.plan.request.workload.loop == "train_step":
+        train_step = model.train_step
     model.zero_grad()
     with (
-        torch.set_grad_enabled(training and not by_step),
+        torch.set_grad_enabled(training and train_step is None),
         torch.autocast("cpu", autocast, autocast is not None),
     ):
-        result = model(*args, **kwargs)
+        outputs = _named_outputs(model(*args, **kwargs))
+    if not training:
+        return _Measured(outputs, {})
+    loss_name = "loss" if "loss" in outputs else next(iter(outputs))
+    if train_step is not None:
+        outputs[loss_name] = train_step(*args, **kwargs)
+    elif outputs[loss_name].dim() == 0:
+        outputs[loss_name].backward()
+    else:
+        outputs[loss_name].float().square().mean().backward()
+    return _Measured(outputs, _gradients(model))
+
+
+def _named_outputs(result: Any) -> dict[str, Tensor]:
+    """Return a result's tensors, apart from its cache, each under a name of its own."""
     leaves: list[Leaf] = []
     flatten(result, leaves, [], "output")
     outputs: dict[str, Tensor] = {}
-    for x, name, cached in leaves:
-        if isinstance(x, Tensor) and not cached:
-            outputs[f"{name} {len(outputs)}" if name in outputs else name] = x
-    if not training:
-        return outputs, {}
-    if by_step:
-        outputs["loss" if "loss" in outputs else next(iter(outputs))] = model.train_step(*args, **kwargs)
-    else:
-        first = outputs.get("loss", next(iter(outputs.values())))
-        (first if first.dim() == 0 else first.float().square().mean()).backward()
-    if is_split:
-        return outputs, model.full_gradients()
-    learning = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    if not learning:
+    for value, name, in_cache in leaves:
+        if isinstance(value, Tensor) and not in_cache:
+            outputs[f"{name} {len(outputs)}" if name in outputs else name] = value
+    return outputs
+
+
+def _gradients(model: nn.Module) -> dict[str, Tensor]:
+    if isinstance(model, ShardedModel):
+        return model.full_gradients()
+    gradients = {
+        name: torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+    if not gradients:
         raise FxshardError("The model has no trainable weights, so it has no gradients to compare.")
-    return outputs, {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in learning.items()}
+    return gradients
 
 
 def _largest(x: Tensor) -> float:
+    """Return the largest finite magnitude in a tensor."""
     return x.detach().double().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
 
 
-def _distance(got: Tensor | None, want: Tensor, floor: float) -> float:
+def _relative_error(got: Tensor | None, want: Tensor, floor: float) -> float:
+    """Return the largest difference, as a fraction of the largest wanted value or of `floor`."""
     if got is None or got.shape != want.shape:
         return math.inf
     got, want = got.detach().cpu().double(), want.detach().double()
     same = (got == want) | (got.isnan() & want.isnan())
     apart = (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
-    return apart.max().item() / max(_largest(want), floor, 1e-30) if apart.numel() else 0.0
+    return apart.max().item() / max(_largest(want), floor, _LEAST_SCALE) if apart.numel() else 0.0
 
 
-def _judged(got: Measured, want: Measured, exact: Measured, least_rounding: float) -> list[Check]:
-    """Each output, and the worst gradient."""
+def _judge(split: _Measured, unsplit: _Measured, exact: _Measured, least_rounding: float = 0) -> list[Check]:
+    """Return a check for each output, and one for the worst gradient.
 
-    def checks(part: int, tolerance: float, floor: float) -> Iterator[Check]:
-        for name, value in exact[part].items():
-            rounding = max(_distance(want[part][name], value, floor), least_rounding)
-            allowed = tolerance + ROUNDING_FACTOR * (rounding if math.isfinite(rounding) else 0)
-            yield Check(name, _distance(got[part].get(name), value, floor), allowed)
+    Both models are measured against `exact`. The unsplit one's error is rounding, and widens the tolerance.
+    """
 
-    found = list(checks(0, OUTPUT_TOLERANCE, 0))
-    if exact[1]:  # the smallest gradients, such as a key bias's, are judged against the others
-        floor = 1e-3 * max(map(_largest, exact[1].values()))
-        worst = max(checks(1, GRADIENT_TOLERANCE, floor), key=lambda check: check.error / check.tolerance)
-        found.append(replace(worst, name=f"gradients of {len(exact[1])} weights; the worst is {worst.name}"))
-    return found
+    def check(
+        name: str, got: Tensor | None, rounded: Tensor, want: Tensor, tolerance: float, floor: float
+    ) -> Check:
+        rounding = max(_relative_error(rounded, want, floor), least_rounding)
+        if math.isfinite(rounding):
+            tolerance += ROUNDING_FACTOR * rounding
+        return Check(name, _relative_error(got, want, floor), tolerance)
+
+    checks = [
+        check(name, split.outputs.get(name), unsplit.outputs[name], want, OUTPUT_TOLERANCE, floor=0)
+        for name, want in exact.outputs.items()
+    ]
+    if exact.gradients:
+        floor = _GRADIENT_FLOOR * max(map(_largest, exact.gradients.values()))
+        by_weight = [
+            check(name, split.gradients.get(name), unsplit.gradients[name], want, GRADIENT_TOLERANCE, floor)
+            for name, want in exact.gradients.items()
+        ]
+        worst = max(by_weight, key=lambda gradient: gradient.error / gradient.tolerance)
+        checks.append(
+            replace(worst, name=f"gradients of {len(by_weight)} weights; the worst is {worst.name}")
+        )
+    return checks
 
 
-def _tokens(sharded: ShardedModel, reference: Any, example: Example, beams: int, tokens: int) -> Check:
-    inputs = {key: x for key, x in example[1].items() if key != "decoder_input_ids"}
+def _compare_tokens(
+    sharded: ShardedModel, reference: Any, example: Example, beams: int, tokens: int
+) -> Check:
+    """Generate greedily with both models, which must give the same tokens."""
+    args, kwargs = example
+    inputs = {key: x for key, x in kwargs.items() if key != "decoder_input_ids"}
     settings = {
         "do_sample": False,
         "num_beams": beams,
         "max_new_tokens": tokens,
         "return_dict_in_generate": False,
     }
-    got, want = (model.generate(*example[0], **inputs, **settings).cpu() for model in (sharded, reference))
+    got, want = (model.generate(*args, **inputs, **settings).cpu() for model in (sharded, reference))
     wrong = (got != want).double().mean().item() if got.shape == want.shape else 1.0
     return Check("share of tokens that differ", wrong, 0.0)

@@ -1,5 +1,7 @@
 """The values that an option may take, whether it is typed or read from a saved plan."""
 
+from collections.abc import Iterator
+
 # Each is far above any real job, and refuses a slip of the finger before it costs minutes.
 MAX_GPUS = 2**14
 MAX_BATCH = 2**20
@@ -8,6 +10,7 @@ MAX_BEAMS = 2**10
 MAX_MEMORY_BYTES = 2**50
 MAX_SLACK = 100.0
 
+# The options that count something, each with its largest value.
 COUNTS = {
     "gpus": MAX_GPUS,
     "gpus_per_node": MAX_GPUS,
@@ -21,6 +24,7 @@ COUNTS = {
     "beams": MAX_BEAMS,
 }
 
+# The options that name something, each with its canonical spellings.
 WORDS = {
     "mode": ("infer", "train", "generate"),
     "loop": ("train_step", "backward"),
@@ -32,3 +36,14 @@ WORDS = {
 }
 
 DEFAULT_GPUS_PER_NODE = 8
+
+
+def faults_in(settings: object) -> Iterator[str]:
+    """Describe each field of a dataclass that has an option's name, and a value which that option refuses."""
+    for name, value in vars(settings).items():
+        if value is None:
+            continue
+        if name in WORDS and value not in WORDS[name]:
+            yield f"{name} is {value!r}, not one of {', '.join(WORDS[name])}"
+        if name in COUNTS and not 1 <= value <= COUNTS[name]:
+            yield f"{name} is {value}, not from 1 to {COUNTS[name]:,}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# The share of a GPU's peak that a large matrix product reaches. CPU profiles give achieved rates.
+# The fraction of a GPU's peak that a large matrix product reaches. CPU profiles give achieved rates.
 MATMUL_EFFICIENCY = 0.75
 
 
@@ -14,7 +14,7 @@ class Gpu:
     kind: str  # "cuda" or "cpu": they keep different tensors for the backward pass
     memory_bytes: int
     overhead_bytes: int  # the context and the communication library's buffers
-    allocator_slack: float  # lost to fragmentation, as a share of the activations and gradients
+    allocator_slack: float  # lost to fragmentation, as a fraction of the activations and gradients
     fp32_flops_per_s: float
     fp16_flops_per_s: float
     bf16_flops_per_s: float | None  # None: no hardware support
@@ -29,6 +29,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The GPUs of a job: their profile, their memory limits, and how many share a node."""
+
     gpu: Gpu
     limits_bytes: tuple[int, ...]  # one for each rank
     gpus_per_node: int

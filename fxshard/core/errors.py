@@ -1,4 +1,4 @@
-"""What fxshard raises and warns."""
+"""The errors and warnings that fxshard raises."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ class FxshardError(Exception):
 
 
 class DoesNotFit(FxshardError):
-    """No layout fits. `plan` is the closest one, with the advice on what would fit."""
+    """No parallel configuration fits. `plan` is the closest one, with advice on what would fit."""
 
     def __init__(self, message: str, plan: "Plan") -> None:
         super().__init__(message)
@@ -24,3 +24,10 @@ class Untraceable(FxshardError):
 
 class FxshardWarning(UserWarning):
     """The split model runs, but not quite as it was asked to."""
+
+
+def first_line(error: BaseException) -> str:
+    """Return another library's error as one sentence, to quote in one of ours."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    return text.rstrip(".") + "."

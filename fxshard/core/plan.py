@@ -1,19 +1,27 @@
 """A plan: where every weight goes, what that is forecast to cost, and why it was chosen.
 
-Rank `(replica * pp + stage) * tp + t` is member `t` of its stage's tensor group.
+The names of these dataclasses' fields are the keys of the stored format. `Plan.pipeline` says which rank is
+where.
 """
 
+import math
 import os
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from itertools import chain, pairwise
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from fxshard.core import choices, plan_format
 from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
+from fxshard.core.textfile import write_text
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 Ranges = tuple[tuple[int, int], ...]  # sorted, disjoint and half open
+
+_MAX_STORED_BYTES = 2**100  # beyond any forecast, and still far within a float's range
 
 
 @dataclass(frozen=True)
@@ -24,8 +32,36 @@ class Placement:
     # One entry for each use in the planned graph. Tied weights have several, maybe on several stages.
     stages: tuple[int, ...]
     blocks: tuple[int, ...]  # the recomputation block of each use
-    dim: int | None = None  # the dimension that is split in a tensor group, if any
-    ranges: tuple[Ranges, ...] = ()  # of `dim`, for each member of the group; they may overlap
+    dim: int | None = None  # the dim that is sharded over the tensor group; None if it is replicated
+    ranges: tuple[Ranges, ...] = ()  # of `dim`, for each tp_rank; they may overlap
+
+    def faults(self, tp: int, pp: int) -> Iterator[str]:
+        """Describe each way in which this is no placement on `pp` stages of `tp` ranks."""
+        if not all(0 <= stage < pp for stage in self.stages):
+            yield f"is on stages {list(self.stages)}, but they run from 0 to {pp - 1}"
+        if len(self.blocks) != len(self.stages):
+            yield "needs one block for each of its stages"
+        if self.dim is None:
+            if self.ranges:
+                yield "has ranges but no dim"
+        elif not 0 <= self.dim < len(self.shape):
+            yield f"has no dim {self.dim}"
+        elif len(self.ranges) != tp:
+            yield f"has ranges for {len(self.ranges)} ranks, but tp is {tp}"
+        else:
+            yield from self._range_faults(self.shape[self.dim])
+
+    def _range_faults(self, size: int) -> Iterator[str]:
+        for shard in self.ranges:
+            edges = (0, *chain.from_iterable(shard), size)
+            if any(edge > following for edge, following in pairwise(edges)):
+                yield f"has ranges that are not sorted, disjoint and within 0 to {size}"
+        covered = 0
+        for start, stop in sorted(chain.from_iterable(self.ranges)):
+            if start <= covered:
+                covered = max(covered, stop)
+        if covered < size:
+            yield f"has ranges that do not cover index {covered} of dim {self.dim}"
 
 
 @dataclass(frozen=True)
@@ -42,6 +78,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Rank:
+    """The forecast for one GPU."""
+
     rank: int
     stage: int
     limit_bytes: int
@@ -64,6 +102,8 @@ class Crossing:
 
 @dataclass(frozen=True)
 class Stage:
+    """The forecast for one stage of the pipeline."""
+
     modules: tuple[str, ...]  # the largest modules that it holds whole, in running order
     forward_seconds: float  # for one microbatch, collectives and transfers included
     backward_seconds: float
@@ -74,13 +114,15 @@ class Stage:
 
 @dataclass(frozen=True)
 class Finding:
+    """Something about the plan that its user should know, such as heads that divide unevenly."""
+
     kind: str
     message: str
 
 
 @dataclass(frozen=True)
 class Alternative:
-    """A layout that lost."""
+    """A parallel configuration that lost."""
 
     kind: str  # "runner-up", or "even-split" for the same number of layers on every GPU
     tp: int
@@ -104,6 +146,8 @@ class Advice:
 
 @dataclass(frozen=True)
 class Generation:
+    """The forecast for `generate`."""
+
     first_token_seconds: float
     tokens_per_second: float  # over the whole batch
     longest_context: int  # prompt and new tokens together
@@ -111,6 +155,8 @@ class Generation:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a plan remembers of the model that it was made for."""
+
     name: str  # as the user gave it, or the class of a module
     architecture: str  # the class
     parameters: int
@@ -120,8 +166,18 @@ class ModelInfo:
     loadable: bool  # `name` is a hub name or a path that `compile` takes
 
 
+class Renderer(Protocol):
+    """Turns a plan into something to look at."""
+
+    def for_terminal(self, plan: "Plan") -> "RenderableType": ...
+
+    def for_notebook(self, plan: "Plan") -> str: ...
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """How a model is split over GPUs, and what that is forecast to cost."""
+
     model: ModelInfo
     request: Request
     tp: int
@@ -138,6 +194,8 @@ class Plan:
     alternatives: tuple[Alternative, ...] = ()
     advice: tuple[Advice, ...] = ()
     generation: Generation | None = None
+
+    renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
     @property
     def gpus(self) -> int:
@@ -160,43 +218,89 @@ class Plan:
     def fits(self) -> bool:
         return all(rank.peak_bytes <= rank.limit_bytes for rank in self.ranks)
 
-    # Storage and rendering import this module, so the methods below import them on use.
-
     def to_dict(self) -> dict[str, Any]:
-        """The whole plan in JSON's types."""
-        from fxshard.core import plan_format
-
-        return plan_format.to_dict(self)
+        """Return the whole plan in JSON's types, with the totals that readers would otherwise add up."""
+        totals = {
+            "gpus": int(self.gpus),
+            "mode": self.mode,
+            "fits": self.fits,
+            "comm_bytes": int(self.comm_bytes),
+        }
+        document = plan_format.encode(self, totals)
+        for entry, rank in zip(document["ranks"], self.ranks):
+            entry["peak_bytes"] = int(rank.peak_bytes)
+        return document
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> "Plan":
-        from fxshard.core import plan_format
-
-        return plan_format.from_dict(data)
+        """Return the plan that `to_dict` gave, refusing one that is damaged or has a newer format."""
+        return _checked_plan(data, "The plan")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON. An interrupted save leaves the previous file as it was."""
-        from fxshard.core import plan_format
-
-        plan_format.save(self, path)
+        write_text(path, plan_format.to_json(self.to_dict()), "plan")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
         """Read a saved plan, refusing one that is damaged or has a newer format."""
-        from fxshard.core import plan_format
-
-        return plan_format.load(path)
+        return _checked_plan(plan_format.read_document(path), f"The plan {path}")
 
     def __rich__(self) -> "RenderableType":
-        from fxshard.visualize.terminal import Report
-
-        return Report(self)
+        return self.renderer.for_terminal(self)
 
     def _repr_html_(self) -> str:
-        from fxshard.visualize.page import html_fragment
-
-        return html_fragment(self)
+        return self.renderer.for_notebook(self)
 
     def __repr__(self) -> str:
-        layout = f"tp={self.tp}, pp={self.pp}, dp={self.dp}, microbatches={self.microbatches}"
-        return f"Plan({self.model.name!r}, mode={self.mode!r}, gpus={self.gpus}, {layout}, fits={self.fits})"
+        degrees = f"tp={self.tp}, pp={self.pp}, dp={self.dp}, microbatches={self.microbatches}"
+        return f"Plan({self.model.name!r}, mode={self.mode!r}, gpus={self.gpus}, {degrees}, fits={self.fits})"
+
+
+def _checked_plan(document: plan_format.Document, name: str) -> Plan:
+    """Return the plan in a document, or raise at its first fault. Each check relies on those before it."""
+    plan = plan_format.decode(document, Plan, name)
+    faults = chain(_option_faults(plan), _placement_faults(plan, document), _forecast_faults(plan))
+    if fault := next(faults, None):
+        raise plan_format.damaged(f"{name} is inconsistent: {fault}")
+    return plan
+
+
+def _option_faults(plan: Plan) -> Iterator[str]:
+    request = plan.request
+    for settings in (plan, request, request.cluster, request.workload, request.pins):
+        yield from choices.faults_in(settings)
+    if plan.zero not in (0, 1):
+        yield f"zero is {plan.zero}, not 0 or 1"
+
+
+def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[str]:
+    gpu_counts = {
+        "gpus": document.get("gpus", plan.gpus),
+        "the number of ranks": len(plan.ranks),
+        "the number of memory limits": plan.request.cluster.gpus,
+    }
+    for what, count in gpu_counts.items():
+        if count != plan.gpus:
+            yield f"tp * pp * dp is {plan.gpus}, but {what} is {count}"
+    if document.get("mode", plan.mode) != plan.mode:
+        yield f"mode is {document['mode']!r}, but the request's is {plan.mode!r}"
+    if len(plan.stages) != plan.pp:
+        yield f"pp is {plan.pp}, but the number of stages is {len(plan.stages)}"
+    for index, (rank, coordinates) in enumerate(zip(plan.ranks, plan.pipeline.coordinates)):
+        if (rank.rank, rank.stage) != (index, coordinates.stage):
+            yield f"entry {index} of ranks must be rank {index}, on stage {coordinates.stage}"
+    for name, placement in plan.weights.items():
+        for fault in placement.faults(plan.tp, plan.pp):
+            yield f"the weight {name!r} {fault}"
+
+
+def _forecast_faults(plan: Plan) -> Iterator[str]:
+    times = [plan.step_seconds]
+    for stage in plan.stages:
+        times += [stage.forward_seconds, stage.backward_seconds]
+    if not all(0 <= seconds < math.inf for seconds in times):
+        yield "a time is negative or not finite"
+    for rank in plan.ranks:
+        sizes = (rank.limit_bytes, rank.sent_bytes, *astuple(rank.memory))
+        if rank.limit_bytes == 0 or not all(0 <= nbytes < _MAX_STORED_BYTES for nbytes in sizes):
+            yield f"a size of rank {rank.rank} is out of range"

@@ -7,7 +7,7 @@ from fxshard.core.cluster import Cluster
 
 @dataclass(frozen=True)
 class Workload:
-    """What is budgeted."""
+    """The largest call that a plan budgets memory and time for."""
 
     mode: str = "infer"  # infer, train, generate
     loop: str = "train_step"  # train_step, backward
@@ -35,10 +35,12 @@ class Pins:
 
 @dataclass(frozen=True)
 class Request:
+    """Everything that a plan is made from, apart from the model."""
+
     cluster: Cluster
     workload: Workload
     pins: Pins = Pins()
     objective: str = "comm"  # comm, time, memory
-    slack: float = 0.1
+    slack: float = 0.1  # how much slower than the fastest a plan for `comm` may be
     trust_remote_code: bool = False
     assumed: tuple[str, ...] = ()  # options left to their defaults, of: gpu, batch, seq, dtype, task

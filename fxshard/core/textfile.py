@@ -1,10 +1,13 @@
 """Reading text files however an editor saved them, and writing them whole or not at all."""
 
-import codecs
 import contextlib
+import json
 import os
 import uuid
 from pathlib import Path
+from typing import Any
+
+import webencodings
 
 from fxshard.core.errors import FxshardError
 
@@ -25,7 +28,10 @@ def as_path(path: object, what: str) -> Path:
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """UTF-8, or the UTF-16 that PowerShell's `>` writes. `what` names the file in errors."""
+    """Return the text of a file. `what` names the file in errors.
+
+    The file is UTF-8 unless its byte order mark says UTF-16, as that of PowerShell's `>` does.
+    """
     try:
         with open(as_path(path, what), "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -33,26 +39,39 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
         raise FxshardError(f"Cannot read the {what} {path}: {_reason(error)}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise FxshardError(f"{path} is too large to be a {what}. Check the path.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        text, _ = webencodings.decode(data, webencodings.UTF8, errors="strict")
     except UnicodeDecodeError:
         raise FxshardError(f"The {what} {path} is not text. Check the path, or save it as UTF-8.") from None
+    return text.replace("\r\n", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in one of a model's or a checkpoint's files."""
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
+    except OSError as error:
+        raise FxshardError(f"Can't read {path}: {error.strerror}. Check the file's permissions.") from error
+    except (ValueError, RecursionError) as error:
+        raise FxshardError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
+    if not isinstance(content, dict):
+        raise FxshardError(f"{path} must hold a JSON object. Mend it or download it again.")
+    return content
 
 
 def write_text(path: str | os.PathLike[str], text: str, what: str) -> None:
-    """An interrupted write leaves the previous file as it was."""
+    """Write a file as UTF-8. An interrupted write leaves the previous file as it was."""
     try:
         target = as_path(path, what)
         if target.exists() and not target.is_file():
             target.write_text(text, encoding="utf-8")  # renaming over a pipe or a device would remove it
         else:
-            _replace(Path(os.path.realpath(target)), text)
+            _replace_atomically(Path(os.path.realpath(target)), text)
     except (OSError, ValueError) as error:
         raise FxshardError(f"Cannot write the {what} to {path}: {_reason(error)}.") from None
 
 
-def _replace(target: Path, text: str) -> None:
+def _replace_atomically(target: Path, text: str) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".fxshard-{uuid.uuid4().hex}.tmp")
     try:

@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\d{1,2})?\s*(?:([kmg
 
 
 def format_bytes(nbytes: float) -> str:
-    """`3.2 GiB`."""
+    """Return a size for reading, such as `3.2 GiB`."""
     power = 0
     while power < len(_BINARY_UNITS) - 1 and round(abs(nbytes) / 1024**power, 1) >= 1024:
         power += 1
@@ -18,7 +18,7 @@ def format_bytes(nbytes: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    """`41.5 ms`: three significant digits."""
+    """Return a time with three significant digits, such as `41.5 ms`."""
     if seconds == 0:
         return "0 s"
     for unit, scale, below in (("us", 1e-6, 999.5), ("ms", 1e-3, 999.5), ("s", 1, 600), ("min", 60, 120)):
@@ -28,7 +28,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_count(count: float) -> str:
-    """`11.3B`, as model sizes are quoted."""
+    """Return a count as model sizes are quoted, such as `11.3B`."""
     for suffix, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
         if count >= 0.9995 * scale:
             return f"{count / scale:.3g}{suffix}"
@@ -36,19 +36,22 @@ def format_count(count: float) -> str:
 
 
 def spell_bytes(nbytes: int) -> str:
-    """The shortest text that `parse_bytes` reads as exactly `nbytes`."""
+    """Return the shortest text that `parse_bytes` reads as exactly `nbytes`."""
     units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
     return min((f"{nbytes // size}{unit}" for unit, size in units.items() if nbytes % size == 0), key=len)
 
 
 def spell_limits(limits_bytes: Sequence[int]) -> str:
-    """As the memory option takes them: `24GiB,7x8GiB`, or one size if all are equal."""
+    """Return limits as the memory option takes them: `24GiB,7x8GiB`, or one size if all are equal."""
     runs = [(spell_bytes(nbytes), len(list(run))) for nbytes, run in groupby(limits_bytes)]
     return ",".join(f"{count}x{size}" if count > 1 and len(runs) > 1 else size for size, count in runs)
 
 
 def parse_bytes(text: str) -> int | None:
-    """`16GB` is decimal; `16GiB`, `16Gi` and `16G` are binary. None if `text` is no size."""
+    """Return the bytes that a text stands for, or None if it is no size.
+
+    `16GB` is decimal; `16GiB`, `16Gi` and `16G` are binary.
+    """
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
         return None

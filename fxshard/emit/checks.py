@@ -15,66 +15,92 @@ from fxshard.frontend.trace.run_model import Call
 from fxshard.frontend.trace.tracer import TracedCall
 
 
-def guard_graph(traces: TracedCall, call: Call) -> tuple[Graph, dict[str, Tensor]]:
-    """It takes the call's tensors on the CPU, and returns (symbol, size) pairs. With its constants."""
-    graph, guards = Graph(), traces.guards
-    inputs = [graph.placeholder(leaf.name if leaf.name.isidentifier() else "input") for leaf in call.leaves]
-    constants: dict[str, Tensor] = {}
-    sizes: dict[str, Node] = {}
-    new: dict[Node, Node] = {}
+def guard_graph(traced: TracedCall, call: Call) -> tuple[Graph, dict[str, Tensor]]:
+    """Return a graph that checks a call's tensors on the CPU, and the constants that it reads.
 
-    def call_of(function: Any, *args: Any) -> Node:
-        return graph.call_function(function, args)
+    The graph returns a (symbol, size) pair for each symbol of the trace.
+    """
+    builder = _GuardGraphBuilder(traced, call)
+    builder.build()
+    return builder.graph, builder.constants
 
-    def require(a: Any, b: Any) -> None:
-        call_of(ops.require_same, a, b)
 
-    def constant(name: str, value: Tensor) -> Node:
-        constants[name] = value
-        node = graph.create_node("get_attr", name)
+class _GuardGraphBuilder:
+    """Writes as nodes the steps that `frontend.trace.guards.match` takes for a call."""
+
+    def __init__(self, traced: TracedCall, call: Call) -> None:
+        self.traced, self.call = traced, call
+        self.graph = Graph()
+        self.inputs = [
+            self.graph.placeholder(leaf.name if leaf.name.isidentifier() else "input") for leaf in call.leaves
+        ]
+        self.constants: dict[str, Tensor] = {}
+        self.sizes: dict[str, Node] = {}  # by symbol
+        self.copies: dict[Node, Node] = {}  # of the guards' probes
+
+    def build(self) -> None:
+        guards = self.traced.guards
+        for placeholder, leaf in zip(self.inputs, self.call.leaves):
+            self._require_same(self._call(ops.outline_of, placeholder), ops.outline_of(leaf.value))
+        for leaf_index, dim, symbol in guards.slots:
+            size = self._call(aten.sym_size.int, self.inputs[leaf_index], dim)
+            if symbol in self.sizes:
+                self._require_same(size, self.sizes[symbol])
+            else:
+                self.sizes[symbol] = size
+        for condition in guards.on_inputs:
+            self._require_same(self._argument(condition), True)
+        for probe in guards.probes:
+            self.copies[probe] = self._copy(probe)
+            self._measure(probe)
+            if probe in guards.expected:
+                self._require_value(self.copies[probe], guards.expected[probe])
+        for condition in guards.on_measured:
+            self._require_same(self._argument(condition), True)
+        self.graph.output([(guards.spelled[symbol], size) for symbol, size in self.sizes.items()])
+
+    def _copy(self, probe: Node) -> Node:
+        if probe.op == "placeholder":
+            return self.inputs[leaf_of(probe)]
+        if probe.op == "call_function":
+            kwargs = {key: self._argument(arg) for key, arg in probe.kwargs.items()}
+            return self.graph.create_node(probe.op, probe.target, tuple(self._argument(probe.args)), kwargs)
+        name = str(probe.target)
+        return self._constant(name, self.traced.trace.constants[name])
+
+    def _measure(self, probe: Node) -> None:
+        """Bind the symbols that stand for a probe's value, or for its size along a dim."""
+        for symbol, (origin, dim) in self.traced.guards.measured.items():
+            if origin is not probe:
+                continue
+            if dim is None:
+                self.sizes[symbol] = self._call(aten.item.default, self.copies[probe])
+            else:
+                self.sizes[symbol] = self._call(aten.sym_size.int, self.copies[probe], dim)
+
+    def _argument(self, arg: Any) -> Any:
+        """Return an argument of the trace as one of this graph."""
+        if isinstance(arg, list | tuple):
+            return [self._argument(item) for item in arg]
+        if isinstance(arg, sympy.Basic):
+            return fold(arg, self.sizes.__getitem__, self._call)
+        if isinstance(arg, Node):
+            return self.copies[arg]
+        return torch.device("cpu") if arg is DEVICE else arg
+
+    def _require_value(self, node: Node, expected: Any) -> None:
+        if isinstance(expected, Tensor):
+            expected = self._constant(f"expected_{len(self.constants)}", expected)
+        self._require_same(node, expected)
+
+    def _require_same(self, first: Any, second: Any) -> None:
+        self._call(ops.require_same, first, second)
+
+    def _call(self, function: Any, *args: Any) -> Node:
+        return self.graph.call_function(function, args)
+
+    def _constant(self, name: str, value: Tensor) -> Node:
+        self.constants[name] = value
+        node = self.graph.create_node("get_attr", name)
         set_local_info(node, LocalInfo(feed=Feed(FeedKind.CONSTANT, name)))
         return node
-
-    def local(arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return [local(item) for item in arg]
-        if isinstance(arg, sympy.Basic):
-            return fold(arg, sizes.__getitem__, call_of)
-        return new[arg] if isinstance(arg, Node) else torch.device("cpu") if arg is DEVICE else arg
-
-    for x, leaf in zip(inputs, call.leaves):
-        require(call_of(ops.outline_of, x), ops.outline_of(leaf.value))
-    for leaf_index, dim, name in guards.slots:
-        size = call_of(aten.sym_size.int, inputs[leaf_index], dim)
-        if sizes.setdefault(name, size) is not size:
-            require(size, sizes[name])
-    for condition in guards.on_inputs:
-        require(local(condition), True)
-    for node in guards.probes:
-        if node.op == "call_function":
-            kwargs = {key: local(arg) for key, arg in node.kwargs.items()}
-            new[node] = graph.create_node(node.op, node.target, tuple(local(node.args)), kwargs)
-        else:
-            target = str(node.target)
-            new[node] = (
-                inputs[leaf_of(node)]
-                if node.op == "placeholder"
-                else constant(target, traces.trace.constants[target])
-            )
-        for name, (origin, along) in guards.measured.items():
-            if origin is node:
-                sizes[name] = (
-                    call_of(aten.item.default, new[node])
-                    if along is None
-                    else call_of(aten.sym_size.int, new[node], along)
-                )
-        if node in guards.expected:
-            wanted = guards.expected[node]
-            require(
-                new[node],
-                constant(f"expected_{len(constants)}", wanted) if isinstance(wanted, Tensor) else wanted,
-            )
-    for condition in guards.on_measured:
-        require(local(condition), True)
-    graph.output([(guards.spelled[name], size) for name, size in sizes.items()])
-    return graph, constants

@@ -19,13 +19,13 @@ from fxshard.emit.checks import guard_graph
 from fxshard.emit.printer import HEADER, function_source, inputs_source
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.trace.pytree import leaf_names
+from fxshard.frontend.trace.run_model import Call
 from fxshard.frontend.trace.tracer import TracedCall
 from fxshard.frontend.workload import call_for, example_for, in_mode
 from fxshard.options import parse_options
 from fxshard.passes.lower import batch_coupling
 from fxshard.runtime.checkpoint.atomic import publish, staging
 from fxshard.runtime.program_cache import Program, Programs
-from fxshard.runtime.world import place_of
 
 log = logging.getLogger("fxshard")
 
@@ -39,63 +39,74 @@ def emit(
     example_inputs: Any = None,
     **options: Any,
 ) -> list[Path]:
-    """Write each rank's graph for the plan's mode, and with `weights` its shard. Returns the files."""
-    request = api.request_of(plan, options) if plan is not None else parse_options(**options)
+    """Write each rank's graph for the plan's mode, and with `weights` its shard. Return the files."""
+    request = parse_options(**options) if plan is None else api.request_of(plan, options)
     source = api.open_source(model, request, weights=weights)
-    plan = (
-        api.checked(plan, source)
-        if plan is not None
-        else api.plan_for(model, source, request, example_inputs)
-    )
-    work, folder = plan.request.workload, as_path(folder, "folder")
+    plan = api.plan_for(model, source, request, example_inputs, plan)
+    workload, folder = plan.request.workload, as_path(folder, "folder")
     programs = Programs(source.meta_model, plan, range(plan.tp), together=False)
-    with in_mode(source.meta_model, work.mode == "train"):
-        call = call_for(example_for(source, work, example_inputs), work, plan.request.cluster.gpu.kind)
+    with in_mode(source.meta_model, workload.mode == "train"):
+        example = example_for(source, workload, example_inputs)
+        call = call_for(example, workload, plan.request.cluster.gpu.kind)
         entry, _ = programs.entry(call)
     divided = plan.dp * plan.microbatches > 1 and not batch_coupling(entry.traces.trace)
-    program, names = (
-        programs.program(entry, divided, ()),
-        _unique([leaf.name or "input" for leaf in call.leaves]),
-    )
-    guards, constants = guard_graph(entry.traces, call)
-    constants |= {
-        str(node.target): program.trace.constants[node.target]
-        for node in program.trace.graph.find_nodes(op="get_attr")
-        if node.target in program.trace.constants
-    }
-    with staging(folder) as stage:
-        checks = f'"""The inputs that the graphs stand for."""\n\n{HEADER}\nNAMES = {names!r}\n\n\n'
-        (stage / "checks.py").write_text(checks + function_source("sizes_of", guards), encoding="utf-8")
-        (stage / "run.py").write_bytes(Path(__file__).with_name("run.py").read_bytes())
-        plan.save(stage / "plan.json")
-        _save(constants, stage / "constants.safetensors")
-        _save({name: leaf.value for name, leaf in zip(names, call.leaves)}, stage / "example.safetensors")
-        for rank in range(plan.tp * plan.pp):
-            log.info("Writing rank %d", rank)
-            text = _rank_source(program, entry.traces, *place_of(plan, rank)[1:])
-            for alike in range(rank, plan.gpus, plan.tp * plan.pp):
-                (stage / f"rank_{alike}.py").write_text(text, encoding="utf-8")
-            if weights:
-                save_file(_shard(source, plan, rank), stage / f"rank_{rank}.safetensors")
-        files = {file: folder / file.name for file in sorted(stage.iterdir())}
-        _check_folder(folder, list(files.values()))
-        stale = [old for kind in ("py", "safetensors") for old in folder.glob(f"rank_[0-9]*.{kind}")]
-        stale = stale if (folder / "checks.py").exists() else []
-        publish(files)
-        for old in set(stale) - set(
-            files.values()
-        ):  # an earlier plan's shard must not meet this plan's graph
-            old.unlink()
-    return list(files.values())
+    program = programs.program(entry, divided, ())
+    with staging(folder) as draft:
+        plan.save(draft / "plan.json")
+        (draft / "run.py").write_bytes(Path(__file__).with_name("run.py").read_bytes())
+        _write_inputs_and_constants(draft, program, entry.traces, call)
+        _write_ranks(draft, plan, program, entry.traces, source if weights else None)
+        return _move_into(folder, draft)
 
 
-def _check_folder(folder: Path, targets: list[Path]) -> None:
-    emitted = (folder / "rank_0.py").exists() and (folder / "checks.py").exists()
-    if taken := [] if emitted else [target for target in targets if target.exists()]:
+def _write_inputs_and_constants(draft: Path, program: Program, traced: TracedCall, call: Call) -> None:
+    """Write what all ranks share: the checks of the inputs, an example of them, and the constants."""
+    names = _unique([leaf.name or "input" for leaf in call.leaves])
+    guards, constants = guard_graph(traced, call)
+    for node in program.trace.graph.find_nodes(op="get_attr"):
+        if node.target in program.trace.constants:
+            constants[node.target] = program.trace.constants[node.target]
+    preamble = f'"""The inputs that the graphs stand for."""\n\n{HEADER}\nNAMES = {names!r}\n\n\n'
+    (draft / "checks.py").write_text(preamble + function_source("sizes_of", guards), encoding="utf-8")
+    _save(constants, draft / "constants.safetensors")
+    _save({name: leaf.value for name, leaf in zip(names, call.leaves)}, draft / "example.safetensors")
+
+
+def _write_ranks(
+    draft: Path, plan: Plan, program: Program, traced: TracedCall, source: Source | None
+) -> None:
+    """Write each rank's graph. With a source, write the first replica's weights, which all replicas read."""
+    for stage, mesh in enumerate(plan.pipeline.meshes):
+        for tp_rank in range(mesh.tp):
+            replicas = mesh.replica_group(tp_rank)
+            log.info("Writing rank %d", replicas[0])
+            text = _rank_source(program, traced, stage, tp_rank)
+            for rank in replicas:
+                (draft / f"rank_{rank}.py").write_text(text, encoding="utf-8")
+            if source is not None:
+                save_file(_shard(source, plan, stage, tp_rank), draft / f"rank_{replicas[0]}.safetensors")
+
+
+def _move_into(folder: Path, draft: Path) -> list[Path]:
+    """Move the drafted files into the folder, replacing only what `emit` wrote, and return them."""
+    moves = {file: folder / file.name for file in sorted(draft.iterdir())}
+    targets = list(moves.values())
+    has_checks = (folder / "checks.py").exists()
+    was_emitted = has_checks and (folder / "rank_0.py").exists()
+    taken = [target for target in targets if target.exists()]
+    if taken and not was_emitted:
         raise FxshardError(f"{taken[0]} exists, and is not from `fxshard emit`. Choose another folder.")
+    stale: set[Path] = set()
+    if has_checks:  # an earlier plan's shard must not meet this plan's graph
+        stale = {*folder.glob("rank_[0-9]*.py"), *folder.glob("rank_[0-9]*.safetensors")} - set(targets)
+    publish(moves)
+    for file in stale:
+        file.unlink()
+    return targets
 
 
 def _unique(names: list[str]) -> list[str]:
+    """Return the names, with its position added to each one that is repeated."""
     return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
@@ -106,34 +117,38 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
     )
 
 
-def _shard(source: Source, plan: Plan, rank: int) -> dict[str, Tensor]:
+def _shard(source: Source, plan: Plan, stage: int, tp_rank: int) -> dict[str, Tensor]:
+    """Return the weights of one rank."""
     assert source.read is not None
-    _, stage, member = place_of(plan, rank)
     return {
-        name: source.read(name, placement.dim, placement.ranges[member] if placement.ranges else ())
+        name: source.read(name, placement.dim, placement.ranges[tp_rank] if placement.ranges else ())
         for name, placement in plan.weights.items()
         if stage in placement.stages
     }
 
 
-def _rank_source(program: Program, traces: TracedCall, stage: int, member: int) -> str:
-    made, part = program.graph(stage, member), program.parts[stage]
-    blocks = []
-    for name, block in made.callables.items():
-        if not isinstance(block, GraphModule):
+def _rank_source(program: Program, traced: TracedCall, stage: int, tp_rank: int) -> str:
+    """Return the text of one rank's file: how it is called, its recomputed regions, and `forward`."""
+    local, stage_graph = program.graph(stage, tp_rank), program.parts[stage]
+    regions = []
+    for name, region in local.callables.items():
+        if not isinstance(region, GraphModule):
             raise FxshardError(
-                f"{block.path} can't be traced, so it can't be written as Python. compile() runs it."
+                f"{region.path} can't be traced, so it can't be written as Python. compile() runs it."
             )
-        blocks.append(function_source(name, block.graph, reads_tensors=False))
-    leaves = _unique([name or "output" for name in leaf_names(traces.template)])
-    named = {at: name for name, (kind, at) in zip(leaves, traces.sources) if kind == "result"}
-    results = [named.get(i) if program.trace.roles[i] is not ResultRole.CACHE else None for i in part.results]
-    facts = (
-        f"{inputs_source(made.graph)}RECEIVED = {len(part.received)}\n"
-        f"# It returns this many tensors for the next stage, and then its results.\n"
-        f"SENT = {len(part.sent)}\nRESULTS = {results!r}\n"
+        regions.append(function_source(name, region.graph, reads_tensors=False))
+    output_names = _unique([name or "output" for name in leaf_names(traced.template)])
+    result_names = {
+        index: name for name, (kind, index) in zip(output_names, traced.sources) if kind == "result"
+    }
+    results = [
+        None if program.trace.roles[index] is ResultRole.CACHE else result_names.get(index)
+        for index in stage_graph.results
+    ]
+    preamble = (
+        f'"""Stage {stage}, rank {tp_rank} of its tensor group. Written by fxshard."""\n\n{HEADER}\n'
+        f"{inputs_source(local.graph)}RECEIVED = {len(stage_graph.received)}\n"
+        "# It returns this many tensors for the next stage, and then its results.\n"
+        f"SENT = {len(stage_graph.sent)}\nRESULTS = {results!r}\n"
     )
-    title = (
-        f'"""Stage {stage}, member {member} of its tensor group. Written by fxshard."""\n\n{HEADER}\n{facts}'
-    )
-    return "\n\n".join([title, *blocks, function_source("forward", made.graph)])
+    return "\n\n".join([preamble, *regions, function_source("forward", local.graph)])

@@ -15,7 +15,9 @@ from fxshard.frontend.load.tasks import transformers_model
 
 IGNORED = -100  # the label of a position without a loss
 _AUDIO = ("input_values", "input_features")
-_MOST_SAMPLES_PER_FRAME = 2**14
+_MAX_SAMPLES_PER_FRAME = 2**14
+_DEFAULT_IMAGE_SIZE = 224  # ImageNet's
+# The settings that may limit the length, in the order in which they count.
 _LIMITS = ("max_position_embeddings", "max_seq_len")
 _ENCODER_LIMITS = (
     "max_encoder_position_embeddings",
@@ -27,30 +29,32 @@ _DECODER_LIMITS = ("max_decoder_position_embeddings", "max_target_positions", *_
 
 
 def length_limit(source: Source) -> int | None:
-    """The longest `seq` that the model can take; None if there is no limit."""
+    """Return the longest `seq` that the model can take, or None if there is no limit."""
     model = transformers_model(source.meta_model)
     if model is None or _main_input(model) == "pixel_values":
         return None
     if _main_input(model) in _AUDIO:
-        return _setting(model.config, "max_source_positions")
+        return _positive_setting(model.config, "max_source_positions")
     if source.task == "causal-lm":
-        return _limit(model, model.config.get_text_config(), _DECODER_LIMITS)
+        return _position_limit(model, model.config.get_text_config(), _DECODER_LIMITS)
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    return _limit(encoder, getattr(encoder, "config", model.config).get_text_config(), _ENCODER_LIMITS)
+    return _position_limit(
+        encoder, getattr(encoder, "config", model.config).get_text_config(), _ENCODER_LIMITS
+    )
 
 
 def example_length(source: Source, inputs: Mapping[str, Any]) -> int | None:
-    """The `seq` that these inputs stand for; None where the model has no such length."""
+    """Return the `seq` that these inputs stand for, or None where the model has no such length."""
     model = transformers_model(source.meta_model)
     shapes = {
         key: value.shape for key, value in inputs.items() if isinstance(value, Tensor) and value.dim() > 1
     }
     audio = next((shapes[key] for key in _AUDIO if key in shapes), None)
     if model is not None and audio is not None:
-        if _fixed_audio(model):
+        if _fixed_audio_shape(model):
             return length_limit(source)
-        count = frame_counter(model)
-        return count(audio[1]) if count else audio[1]
+        count_frames = frame_counter(model)
+        return count_frames(audio[1]) if count_frames else audio[1]
     keys = ["input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds"]
     if source.task == "seq2seq":
         keys.append("labels")
@@ -60,36 +64,34 @@ def example_length(source: Source, inputs: Mapping[str, Any]) -> int | None:
 def example_inputs(
     source: Source, *, batch: int, seq: int, labels: bool, padded: bool = True
 ) -> dict[str, Tensor]:
-    """A valid batch on the CPU, the same every time."""
+    """Return a valid batch on the CPU, the same every time."""
     model = transformers_model(source.meta_model)
     if model is None:
-        raise _unknown(source, "it is not a transformers model")
+        raise _cannot_infer(source, "it is not a transformers model")
     rng = torch.Generator().manual_seed(0)
-    main = _main_input(model)
-    if main == "input_ids":
-        inputs = _text(source, model, batch, seq, padded and seq > 1, rng)
+    main_input = _main_input(model)
+    if main_input == "input_ids":
+        inputs = _text_inputs(source, model, batch, seq, padded and seq > 1, rng)
     else:
-        shape = _image_shape(model) if main == "pixel_values" else _audio_shape(model, main, seq)
+        shape = _image_shape(model) if main_input == "pixel_values" else _audio_shape(model, main_input, seq)
         if shape is None or min(shape) < 1:
-            raise _unknown(source, f"its config gives no size for {main}")
-        inputs = {main: torch.randn(batch, *shape, generator=rng).to(_input_dtype(model))}
-    has_decoder = model.config.is_encoder_decoder and "decoder_input_ids" in _arguments(model)
-    if (
-        has_decoder
-        and source.task in ("seq2seq", "speech-seq2seq", "base")
-        and not (labels and source.task == "base")
-    ):
-        inputs["labels" if labels else "decoder_input_ids"] = _targets(source, model, batch, seq, rng)
+            raise _cannot_infer(source, f"its config gives no size for {main_input}")
+        inputs = {main_input: torch.randn(batch, *shape, generator=rng).to(_input_dtype(model))}
+    has_decoder = model.config.is_encoder_decoder and "decoder_input_ids" in _forward_parameters(model)
+    is_seq2seq = source.task in ("seq2seq", "speech-seq2seq")
+    if has_decoder and (is_seq2seq or (source.task == "base" and not labels)):
+        inputs["labels" if labels else "decoder_input_ids"] = _target_tokens(source, model, batch, seq, rng)
     elif labels:
         inputs |= _labels(source, model, inputs, batch, seq, rng)
-    required = [name for name, argument in _arguments(model).items() if _is_required(argument)]
+    required = [name for name, argument in _forward_parameters(model).items() if _is_required(argument)]
     if missing := [name for name in required if name not in inputs]:
-        raise _unknown(source, f"it also needs {', '.join(missing)}")
+        raise _cannot_infer(source, f"it also needs {', '.join(missing)}")
     return inputs
 
 
-def _limit(module: nn.Module, config: Any, keys: tuple[str, ...]) -> int | None:
-    limit = _setting(config, *keys)
+def _position_limit(module: nn.Module, config: Any, keys: tuple[str, ...]) -> int | None:
+    """Return how many positions a module has, by the first of `keys` that its config sets."""
+    limit = _positive_setting(config, *keys)
     if limit is None or getattr(config, "position_biased_input", True) is False:  # relative positions only
         return None
     rope = getattr(config, "rope_parameters", None) or {}
@@ -104,40 +106,43 @@ def _limit(module: nn.Module, config: Any, keys: tuple[str, ...]) -> int | None:
     return limit
 
 
-def _text(
+def _text_inputs(
     source: Source, model: Any, batch: int, seq: int, padded: bool, rng: torch.Generator
 ) -> dict[str, Tensor]:
+    """Return tokens and their mask. If `padded`, the last row has one position of padding."""
     config = model.config
     config = config.encoder if "encoder" in config.sub_configs else config.get_text_config()
-    ids = _tokens(source, config, (batch, seq), rng)
+    ids = _ordinary_tokens(source, config, (batch, seq), rng)
     mask = torch.ones_like(ids)
     if padded:
         position = 0 if source.task == "causal-lm" else -1  # prompts are padded on the left
         mask[-1, position] = 0
         pad = getattr(config, "pad_token_id", None)
-        if isinstance(pad, int) and 0 <= pad < (_setting(config, "vocab_size") or 0):
+        if isinstance(pad, int) and 0 <= pad < (_positive_setting(config, "vocab_size") or 0):
             ids[-1, position] = pad
     end = getattr(config, "eos_token_id", None)
     if source.task == "classify" and model.config.is_encoder_decoder and isinstance(end, int):
         ids[torch.arange(batch), mask.sum(1) - 1] = end  # these classify the one end token of each row
-    return {"input_ids": ids} | ({"attention_mask": mask} if "attention_mask" in _arguments(model) else {})
+    if "attention_mask" in _forward_parameters(model):
+        return {"input_ids": ids, "attention_mask": mask}
+    return {"input_ids": ids}
 
 
-def _targets(source: Source, model: Any, batch: int, seq: int, rng: torch.Generator) -> Tensor:
+def _target_tokens(source: Source, model: Any, batch: int, seq: int, rng: torch.Generator) -> Tensor:
     config = model.config.decoder if "decoder" in model.config.sub_configs else model.config
-    length = min(seq, _limit(model.get_decoder(), config, _DECODER_LIMITS) or seq)
-    return _tokens(source, config, (batch, length), rng)
+    length = min(seq, _position_limit(model.get_decoder(), config, _DECODER_LIMITS) or seq)
+    return _ordinary_tokens(source, config, (batch, length), rng)
 
 
-def _tokens(source: Source, config: Any, shape: tuple[int, int], rng: torch.Generator) -> Tensor:
-    """Ordinary tokens: padding, blanks and end tokens would change what the model does."""
+def _ordinary_tokens(source: Source, config: Any, shape: tuple[int, int], rng: torch.Generator) -> Tensor:
+    """Return random tokens, but no padding, blanks or end tokens: they change what a model does."""
     config = config if hasattr(config, "vocab_size") else config.get_text_config()
     sizes = [
-        _setting(config, key)
+        _positive_setting(config, key)
         for key in ("vocab_size", "decoder_vocab_size", "src_vocab_size", "tgt_vocab_size")
     ]
     if not any(sizes):
-        raise _unknown(source, "its config gives no vocab_size")
+        raise _cannot_infer(source, "its config gives no vocab_size")
     ordinary = torch.ones(min(filter(None, sizes)), dtype=torch.bool)
     for key, value in vars(config).items():
         if key.endswith(("_token_id", "_token_index")):
@@ -151,6 +156,7 @@ def _tokens(source: Source, config: Any, shape: tuple[int, int], rng: torch.Gene
 def _labels(
     source: Source, model: Any, inputs: dict[str, Tensor], batch: int, seq: int, rng: torch.Generator
 ) -> dict[str, Tensor]:
+    """Return the arguments from which the task's head computes a loss."""
     config, task = model.config, source.task
     if task in ("causal-lm", "masked-lm", "token-classify") and "input_ids" in inputs:
         is_lm = task != "token-classify"
@@ -162,62 +168,68 @@ def _labels(
         starts, ends = torch.randint(max(seq - 1, 1), (2, batch), generator=rng).sort(0).values
         return {"start_positions": starts.clone(), "end_positions": ends.clone()}
     if task == "ctc":  # a repeated label takes two frames
-        return {"labels": _tokens(source, config, (batch, max(seq // 2, 1)), rng)}
+        return {"labels": _ordinary_tokens(source, config, (batch, max(seq // 2, 1)), rng)}
     if task in ("classify", "image", "audio-classify"):
         problem = getattr(config, "problem_type", None)
         if problem == "single_label_classification" or (problem is None and config.num_labels > 1):
             return {"labels": torch.randint(config.num_labels, (batch,), generator=rng)}
         scores = torch.rand(batch, config.num_labels, generator=rng).to(_input_dtype(model))
         return {"labels": scores.round() if problem == "multi_label_classification" else scores.squeeze(1)}
-    raise _unknown(source, f"the task {task} has no labels to train on; choose a task with a head")
+    raise _cannot_infer(source, f"the task {task} has no labels to train on; choose a task with a head")
 
 
 def _image_shape(model: Any) -> tuple[int, ...] | None:
     config = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", model.config)
     if hasattr(config, "num_frames"):  # a video
         return None
-    # Convolutional networks take any size and name none: use ImageNet's.
-    size = getattr(config, "image_size", None) or 224
+    # Convolutional networks take any size and name none.
+    size = getattr(config, "image_size", None) or _DEFAULT_IMAGE_SIZE
     height, width = (size, size) if isinstance(size, int) else size[-2:]
-    return (_setting(config, "num_channels") or 3, height, width)
+    return (_positive_setting(config, "num_channels") or 3, height, width)
 
 
-def _audio_shape(model: Any, main: str, seq: int) -> tuple[int, ...] | None:
-    if main not in _AUDIO:
+def _audio_shape(model: Any, main_input: str, seq: int) -> tuple[int, ...] | None:
+    """Return the shape of the shortest audio that gives the transformer `seq` frames."""
+    if main_input not in _AUDIO:
         return None
-    if fixed := _fixed_audio(model):
+    if fixed := _fixed_audio_shape(model):
         return fixed
-    count = frame_counter(model)
-    if count is None:
+    count_frames = frame_counter(model)
+    if count_frames is None:
         return None
-    length = bisect_left(range((seq + 1) * _MOST_SAMPLES_PER_FRAME), seq, key=count)
-    if main == "input_values":
+    length = bisect_left(range((seq + 1) * _MAX_SAMPLES_PER_FRAME), seq, key=count_frames)
+    if main_input == "input_values":
         return (length,)
     config = getattr(model.config, "encoder_config", model.config)
-    width = _setting(config, "feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins")
-    return (length, width * (_setting(config, "input_channels") or 1)) if width else None
+    width = _positive_setting(
+        config, "feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins"
+    )
+    return (length, width * (_positive_setting(config, "input_channels") or 1)) if width else None
 
 
-def _fixed_audio(model: Any) -> tuple[int, int] | None:
-    """The shape of a spectrogram that must fill a position table exactly."""
-    bins, frames = _setting(model.config, "num_mel_bins"), _setting(model.config, "max_source_positions")
+def _fixed_audio_shape(model: Any) -> tuple[int, int] | None:
+    """Return the shape of a spectrogram that must fill a position table exactly, if there is one."""
+    bins, frames = (
+        _positive_setting(model.config, "num_mel_bins"),
+        _positive_setting(model.config, "max_source_positions"),
+    )
     if bins and frames:
         for module in model.modules():
             if isinstance(module, nn.Conv1d):
                 frames *= module.stride[0]
         return (bins, frames)
-    length = _setting(model.config, "max_length")
+    length = _positive_setting(model.config, "max_length")
     return (length, bins) if bins and length else None
 
 
 def _main_input(model: Any) -> str:
-    """Some classes inherit a `main_input_name` that their forward doesn't take."""
-    arguments = _arguments(model)
+    """Return the name of the main input. Some classes inherit one that their forward doesn't take."""
+    arguments = _forward_parameters(model)
     candidates = (model.main_input_name, "input_ids", "pixel_values", *_AUDIO)
     return next((name for name in candidates if isinstance(name, str) and name in arguments), "its input")
 
 
-def _arguments(model: Any) -> Mapping[str, inspect.Parameter]:
+def _forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(model.forward).parameters
 
 
@@ -229,16 +241,17 @@ def _is_required(argument: inspect.Parameter) -> bool:
 
 
 def _input_dtype(model: nn.Module) -> torch.dtype:
-    """That of most weights: the first may be a norm or an adapter kept in float32."""
+    """Return the dtype of the largest weight. The first may be a norm or an adapter in float32."""
     return max(
         (weight for weight in model.parameters() if weight.is_floating_point()), key=Tensor.numel
     ).dtype
 
 
-def _setting(config: Any, *keys: str) -> int | None:
+def _positive_setting(config: Any, *keys: str) -> int | None:
+    """Return the first of these settings that is a positive integer."""
     values = (getattr(config, key, None) for key in keys)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
-def _unknown(source: Source, reason: str) -> FxshardError:
+def _cannot_infer(source: Source, reason: str) -> FxshardError:
     return FxshardError(f"Can't infer the inputs of {source.name}: {reason}. Pass example_inputs= in Python.")

@@ -1,13 +1,14 @@
-"""What loading and saving need of transformers and torch beyond their documented interfaces."""
+"""Every private name of transformers that fxshard uses, so that a new release breaks one file."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, StoppingCriteriaList
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -24,15 +25,17 @@ __all__ = ["WeightConverter", "dot_natural_key", "revert_weight_conversion"]
 
 
 def construct(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> nn.Module:
+    """Build a model from its config alone."""
     return model_class._from_config(config, dtype=dtype)
 
 
 def supports(auto_class: Any, config: PreTrainedConfig) -> bool:
+    """Return whether an Auto class has a model for this config."""
     return type(config) in auto_class._model_mapping
 
 
 def kept_in_float32(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
-    """Whether from_pretrained leaves the tensor of that name in float32."""
+    """Return a test of whether from_pretrained leaves the tensor of a name in float32."""
     globs = list(model._get_dtype_plan(dtype))
     if not globs:
         return lambda name: False
@@ -41,39 +44,47 @@ def kept_in_float32(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
 
 
 def may_be_missing(model: Any) -> list[str]:
-    """Patterns for the keys that a checkpoint is not expected to hold."""
+    """Return patterns for the keys that a checkpoint is not expected to hold."""
     return list(model._keys_to_ignore_on_load_missing or ())
 
 
 def mark_initialised(target: Any, done: bool) -> None:
-    """`initialize_weights` passes over a module or tensor that is marked."""
+    """Mark a module or tensor, so that `initialize_weights` passes over it if `done`."""
     target._is_hf_initialized = done
 
 
 def legacy_generation_config(folder: Path) -> GenerationConfig:
-    """Old checkpoints keep their generation settings in config.json."""
+    """Read the generation settings from config.json, where old checkpoints keep them."""
     return GenerationConfig.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
 
 
-def key_mapper(model: Any) -> Callable[[str], tuple[str, Any, str | None]]:
-    """Checkpoint key -> (the model's key, the converter that takes it if any, the pattern matched)."""
+class MappedKey(NamedTuple):
+    """Where a tensor of a checkpoint goes in the model."""
+
+    key: str  # in the model's state dict
+    converter: WeightConverter | None  # None if the tensor is only renamed
+    pattern: str | None  # that of the converter's inputs which it matched
+
+
+def key_mapper(model: Any) -> Callable[[str], MappedKey]:
+    """Return a function that maps a checkpoint's key as from_pretrained does."""
     transforms = get_model_conversion_mapping(model)
     renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
 
-    def target(key: str) -> tuple[str, Any, str | None]:
+    def map_key(key: str) -> MappedKey:
         name, pattern = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
             name, pattern = rename_source_key(key, [], [], prefix, state)
-        return name, None if pattern is None else by_pattern[pattern], pattern
+        return MappedKey(name, None if pattern is None else by_pattern[pattern], pattern)
 
-    return target
+    return map_key
 
 
 def only_joins(converter: Any) -> bool:
-    """Whether it does nothing but stack and concatenate."""
+    """Return whether a converter does nothing but stack and concatenate."""
     return all(type(operation) in (Concatenate, MergeModulelist) for operation in converter.operations)
 
 
@@ -87,7 +98,7 @@ def convert(converter: Any, model: Any, name: str, inputs: list[tuple[str, Any]]
 
 
 def saved_together(model: Any, names: list[str]) -> dict[str, str]:
-    """A label for each name, shared by the weights that the checkpoint's format fuses."""
+    """Return a label for each name, shared by the weights that the checkpoint's format fuses."""
     transforms = getattr(model, "_weight_conversions", None)
     if transforms is None:
         transforms = get_model_conversion_mapping(model, add_legacy=False)
@@ -98,12 +109,13 @@ def saved_together(model: Any, names: list[str]) -> dict[str, str]:
 
 
 def has_adapter(model: nn.Module) -> bool:
-    """A PEFT wrapper, or a transformers model that was given an adapter in place."""
+    """Return whether this is a PEFT wrapper, or a model that was given an adapter in place."""
     wrapper = hasattr(type(model), "get_base_model") and hasattr(model, "peft_config")
     return wrapper or getattr(model, "_hf_peft_config_loaded", False)
 
 
 def placement_hooks(model: nn.Module) -> list[Any]:
+    """Return the hooks with which accelerate carries out a `device_map`."""
     return [vars(module)["_hf_hook"] for module in model.modules() if "_hf_hook" in vars(module)]
 
 
@@ -122,7 +134,7 @@ def drop_placement_hooks(model: nn.Module) -> None:
 
 
 def drop_hub_kernels(model: nn.Module) -> None:
-    """`from_pretrained` may swap in downloaded kernels, and would do so again on each `train()`."""
+    """Undo the downloaded kernels that `from_pretrained` swapped in, and `train()` would again."""
     if any(vars(module).get("_use_kernels") for module in model.modules()):
         for module in model.modules():
             vars(module).pop("_use_kernels", None)
@@ -132,10 +144,27 @@ def drop_hub_kernels(model: nn.Module) -> None:
 
 
 def frame_counter(model: nn.Module) -> Callable[[int], int] | None:
-    """Audio samples -> the frames that the transformer sees, as the model itself counts them."""
+    """Return the model's own function from audio samples to the frames that its transformer sees."""
     for module in model.modules():
         for name in ("_get_feat_extract_output_lengths", "_get_subsampling_output_length"):
             if hasattr(module, name):
                 count = getattr(module, name)
                 return lambda samples: int(count(torch.tensor(samples, device="cpu")))
     return None
+
+
+@contextmanager
+def wrapped_stopping_criteria(
+    model: Any, wrap: Callable[[StoppingCriteriaList], StoppingCriteriaList]
+) -> Iterator[None]:
+    """While this is active, pass the stopping criteria that `model.generate` builds through `wrap`."""
+    name, attributes = "_get_stopping_criteria", vars(model)
+    build_criteria, was_overridden = getattr(model, name), name in attributes
+    attributes[name] = lambda *args, **kwargs: wrap(build_criteria(*args, **kwargs))
+    try:
+        yield
+    finally:
+        if was_overridden:
+            attributes[name] = build_criteria
+        else:
+            del attributes[name]

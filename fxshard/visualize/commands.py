@@ -13,15 +13,29 @@ from fxshard.core.request import Request, Workload
 from fxshard.core.units import spell_limits
 from fxshard.visualize.names import printable
 
+_PYTHON_MARGIN = 5  # columns for an argument's indent and comma
+_SHELL_MARGIN = 4  # columns for a continued line's indent and backslash
+
 
 def run_lines(plan: Plan, saved_as: str | None, width: int) -> list[str]:
-    """Python that compiles the plan, then shell commands. No line is wider than `width`."""
-    name, cluster = plan.model.name, plan.request.cluster
+    """Return Python that compiles the plan, then shell commands. No line is wider than `width`."""
     options = options_of(plan)
-    if saved_as is not None:
+    if saved_as is not None:  # the file says all the rest
         options = {key: value for key, value in options.items() if key == "trust_remote_code"}
+    lines = _python_lines(plan, options, saved_as, width)
+    gpus_per_node = plan.request.cluster.gpus_per_node
+    one_node = plan.gpus <= gpus_per_node
+    lines.append("# one process drives every GPU; or one for each:" if one_node else "# on each node:")
+    lines += _command(_torchrun(plan.gpus, gpus_per_node), width)
+    if plan.model.loadable:
+        lines.append("# to compare it with the unsplit model:")
+        lines += _command(_verify(plan.model.name, options, saved_as), width)
+    return lines
+
+
+def _python_lines(plan: Plan, options: dict[str, Any], saved_as: str | None, width: int) -> list[str]:
     lines = []
-    arguments = _literals(name, width) if plan.model.loadable else ["model,"]
+    arguments = _literals(plan.model.name, width) if plan.model.loadable else ["model,"]
     if saved_as is not None:
         lines += _call("plan = fxshard.Plan.load(", _literals(saved_as, width), width)
     if saved_as is not None or not plan.model.loadable:  # example inputs have no spelling as options
@@ -29,24 +43,22 @@ def run_lines(plan: Plan, saved_as: str | None, width: int) -> list[str]:
     if saved_as is not None or plan.model.loadable:
         for key, value in options.items():
             arguments += _literals(value, width, f"{key}=")
-    lines += _call("model = fxshard.compile(", arguments, width)
+    return lines + _call("model = fxshard.compile(", arguments, width)
 
-    one_node = plan.gpus <= cluster.gpus_per_node
-    lines.append("# one process drives every GPU; or one for each:" if one_node else "# on each node:")
-    lines += _command(_torchrun(plan.gpus, cluster.gpus_per_node), width)
-    if plan.model.loadable:
-        flags = [["--plan", saved_as]] if saved_as is not None else []
-        for key, value in options.items():
-            flags.append([f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])])
-        lines.append("# to compare it with the unsplit model:")
-        lines += _command(
-            [["fxshard", "verify"], [f"./{name}" if name.startswith("-") else name], *flags], width
-        )
-    return lines
+
+def _verify(name: str, options: dict[str, Any], saved_as: str | None) -> list[list[str]]:
+    """Return the words of `fxshard verify`, each flag together with its value."""
+    groups = [["fxshard", "verify"], [f"./{name}" if name.startswith("-") else name]]
+    if saved_as is not None:
+        groups.append(["--plan", saved_as])
+    for key, value in options.items():
+        flag = f"--{key.replace('_', '-')}"
+        groups.append([flag] if value is True else [flag, str(value)])
+    return groups
 
 
 def options_of(plan: Plan) -> dict[str, Any]:
-    """The options that give this plan again. Pinning its degrees too could move its cuts."""
+    """Return the options that give this plan again. Pinning its degrees could move stage boundaries."""
     request, cluster = plan.request, plan.request.cluster
     options: dict[str, Any] = {"gpus": plan.gpus, "gpu": cluster.gpu.name}
     if set(cluster.limits_bytes) != {cluster.gpu.memory_bytes}:
@@ -64,6 +76,7 @@ def options_of(plan: Plan) -> dict[str, Any]:
 
 
 def _torchrun(gpus: int, gpus_per_node: int) -> list[list[str]]:
+    """Return the words of the torchrun command, each flag together with its value."""
     if gpus <= gpus_per_node:  # --standalone picks a free port
         return [["torchrun", "--standalone"], ["--nproc-per-node", str(gpus)], ["your_script.py"]]
     return [
@@ -78,7 +91,7 @@ def _torchrun(gpus: int, gpus_per_node: int) -> list[list[str]]:
 
 
 def _pieces(text: str, quote: Callable[[str], str], width: int) -> list[str]:
-    """`text` as quoted pieces of at most `width` columns."""
+    """Return `text` as quoted pieces of at most `width` columns."""
     pieces = [""]
     for char in text:
         if pieces[-1] and cell_len(quote(pieces[-1] + char)) > width:
@@ -88,17 +101,22 @@ def _pieces(text: str, quote: Callable[[str], str], width: int) -> list[str]:
 
 
 def _literals(value: object, width: int, prefix: str = "") -> list[str]:
-    """One argument. Python joins adjacent string literals, so a long one can span lines."""
-    pieces = _pieces(value, repr, width - len(prefix) - 5) if isinstance(value, str) else [repr(value)]
+    """Return one argument in pieces. Python joins adjacent string literals, so a long one can span lines."""
+    pieces = (
+        _pieces(value, repr, width - len(prefix) - _PYTHON_MARGIN)
+        if isinstance(value, str)
+        else [repr(value)]
+    )
     pieces[0] = prefix + pieces[0]
     pieces[-1] += ","
     return pieces
 
 
 def _call(opening: str, arguments: list[str], width: int) -> list[str]:
-    whole = f"{opening}{' '.join(arguments).removesuffix(',')})"
-    if cell_len(whole) <= width:
-        return [whole]
+    """Return the lines of a Python call."""
+    one_line = f"{opening}{' '.join(arguments).removesuffix(',')})"
+    if cell_len(one_line) <= width:
+        return [one_line]
     lines = [f"    {arguments[0]}"]
     for argument in arguments[1:]:
         if cell_len(f"{lines[-1]} {argument}") <= width:
@@ -109,12 +127,14 @@ def _call(opening: str, arguments: list[str], width: int) -> list[str]:
 
 
 def _command(groups: list[list[str]], width: int) -> list[str]:
-    """A flag stays on one line with its value where they fit."""
+    """Return the lines of a shell command. A flag stays on one line with its value where they fit."""
     lines = [shlex.join(groups[0])]
     for group in groups[1:]:
-        words = [_pieces(printable(word), shlex.quote, width - 4) for word in group]
+        words = [_pieces(printable(word), shlex.quote, width - _SHELL_MARGIN) for word in group]
         together = " ".join("".join(pieces) for pieces in words)
-        for first, *rest in [[together]] if cell_len(together) <= width - 4 else words:
+        if cell_len(together) <= width - _SHELL_MARGIN:
+            words = [[together]]
+        for first, *rest in words:
             if cell_len(f"{lines[-1]} {first} \\") <= width:
                 lines[-1] += f" {first}"
             else:

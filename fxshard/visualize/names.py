@@ -7,22 +7,28 @@ from pathlib import PurePath
 
 from fxshard.core.plan import ModelInfo
 
+_MAX_RANKS_WIDTH = 11  # in columns
+
 
 def printable(text: str) -> str:
-    """Control characters become visible escapes, so that a name cannot drive the terminal."""
+    """Return text with its control characters as escapes, so that a name cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+    """Return a count with its noun, such as `1 block` or `4 microbatches`."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}es" if noun.endswith("ch") else f"{count:,} {noun}s"
 
 
 def span(first: int, last: int) -> str:
+    """Return `3-7`, or `3` for a single number."""
     return str(first) if first == last else f"{first}-{last}"
 
 
 def short_name(model: ModelInfo) -> str:
-    """A hub name whole, and a path by its last folder."""
+    """Return a hub name in full, and of a path its last folder."""
     path = PurePath(model.name)
     if path.name == "config.json":
         path = path.parent
@@ -30,16 +36,21 @@ def short_name(model: ModelInfo) -> str:
 
 
 def fold_ranks(ranks: Sequence[int]) -> str:
-    """`0-7`, or `0-7,... (128)` for 128 in all."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda at: at[1] - at[0])]
+    """Return ranks as `0-7`, or as `0-7,... (128)` if there are many runs with 128 in all."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
     spans = [span(run[0], run[-1]) for run in runs]
-    if len(runs) == 1 or len(",".join(spans)) <= 11:
+    if len(runs) == 1 or len(",".join(spans)) <= _MAX_RANKS_WIDTH:
         return ",".join(spans)
     return f"{spans[0]},... ({len(ranks)})"
 
 
 def fold_modules(paths: Iterable[str], most: int) -> list[str]:
-    """`layers.0-19` for a run, `layers.20.{norm, attn}` for siblings; at most `most` entries."""
+    """Return at most `most` entries: `layers.0-19` for a run, `layers.20.{norm, attn}` for siblings."""
     folded = []
     for parent, siblings in groupby((path.rpartition(".") for path in paths), lambda parts: parts[0]):
         leaves = _elide(_fold_numbers(parts[2] for parts in siblings), most)
@@ -53,6 +64,7 @@ def fold_modules(paths: Iterable[str], most: int) -> list[str]:
 
 
 def _fold_numbers(leaves: Iterable[str]) -> list[str]:
+    """Return the names, with each run of consecutive numbers as one entry."""
     folded: list[str] = []
     for leaf in leaves:
         run = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", folded[-1]) if folded else None
@@ -64,7 +76,7 @@ def _fold_numbers(leaves: Iterable[str]) -> list[str]:
 
 
 def _elide(items: list[str], most: int) -> list[str]:
-    """Both ends stay, since they show where the cuts are."""
+    """Return at most `most` entries. Both ends stay, since they show where the stage boundaries are."""
     if len(items) <= most:
         return items
     head = most // 2

@@ -12,15 +12,18 @@ from fxshard.visualize.names import printable
 from fxshard.visualize.timeline import timeline
 
 MAX_ROWS = 32
+MAX_MODULES = 24  # named for one stage
+MAX_RUNNERS_UP = 10
+CODE_WIDTH = 96
 
 
 def html_page(plan: Plan, saved_as: str | None = None) -> str:
-    """A whole document. `saved_as` is the file that the closing lines load the plan from."""
+    """Return a whole document. `saved_as` is the file that the closing lines load the plan from."""
     return _render("page.html.jinja", plan, saved_as)
 
 
 def html_fragment(plan: Plan) -> str:
-    """One element whose styles reach nothing outside it, for a notebook."""
+    """Return one element whose styles reach nothing outside it, for a notebook."""
     return _render("report.html.jinja", plan, None)
 
 
@@ -54,9 +57,9 @@ def _render(template: str, plan: Plan, saved_as: str | None) -> str:
             subject=subject,
             memory=summary.memory_rows(plan, MAX_ROWS),
             longest_bytes=max(max(rank.peak_bytes, rank.limit_bytes) for rank in plan.ranks),
-            stages=summary.stage_rows(plan, MAX_ROWS, most_modules=24),
-            layouts=summary.layout_rows(plan, most=10),
+            stages=summary.stage_rows(plan, MAX_ROWS, MAX_MODULES),
+            layouts=summary.layout_rows(plan, MAX_RUNNERS_UP),
             timeline=timeline(plan),
-            run_lines=run_lines(plan, saved_as, width=96),
+            run_lines=run_lines(plan, saved_as, CODE_WIDTH),
         )
     )

@@ -17,13 +17,15 @@ from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.visualize.names import printable
 
 
-def tell(console: Console, label: str, style: str, message: object) -> None:
-    """Lines are left unbroken, so that a path or a flag in them can be copied."""
+def print_labelled(console: Console, label: str, style: str, message: object) -> None:
+    """Print a warning or an error. Lines stay unbroken, so that a path or a flag can be copied."""
     text = "\n".join(map(printable, str(message).split("\n")))
     console.print(Text.assemble((f"{label}: ", style), text), soft_wrap=True)
 
 
-class _Steps(logging.Handler):
+class _StepHandler(logging.Handler):
+    """Shows fxshard's log: warnings in full, and each step on the spinner or on a line of its own."""
+
     def __init__(self, console: Console, spinner: Spinner | None) -> None:
         super().__init__()
         self.console, self.spinner = console, spinner
@@ -31,7 +33,7 @@ class _Steps(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         step = Text(printable(record.getMessage()), "dim")
         if record.levelno >= logging.WARNING:
-            tell(self.console, "warning", "yellow", record.getMessage())
+            print_labelled(self.console, "warning", "yellow", record.getMessage())
         elif self.spinner:
             self.spinner.update(text=step)
         else:
@@ -40,7 +42,7 @@ class _Steps(logging.Handler):
 
 @contextmanager
 def progress(verbose: bool = False) -> Iterator[None]:
-    """Steps are a status line in a terminal, and plain lines elsewhere."""
+    """Show the steps of the enclosed work, as a status line in a terminal and as plain lines elsewhere."""
     console, chatter = Console(file=sys.stderr), io.StringIO()
     spinner = None
     with ExitStack() as stack:
@@ -50,7 +52,7 @@ def progress(verbose: bool = False) -> Iterator[None]:
                 spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
             )
             stack.enter_context(live)
-        stack.enter_context(_steps_to(_Steps(console, spinner)))
+        stack.enter_context(_steps_to(_StepHandler(console, spinner)))
         stack.enter_context(_warnings_to(console, verbose))
         # Libraries print, warn, log and draw bars, and the streams are all that these have in common.
         stack.enter_context(redirect_stdout(sys.stderr if verbose else chatter))
@@ -66,6 +68,7 @@ def progress(verbose: bool = False) -> Iterator[None]:
 
 @contextmanager
 def _steps_to(handler: logging.Handler) -> Iterator[None]:
+    """Send fxshard's log to this handler alone."""
     log = logging.getLogger("fxshard")
     level, propagate = log.level, log.propagate
     log.addHandler(handler)
@@ -81,12 +84,13 @@ def _steps_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def _warnings_to(console: Console, verbose: bool) -> Iterator[None]:
+    """Print each of fxshard's warnings once, and other libraries' only if `verbose`."""
     seen = set()
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if (verbose or issubclass(category, FxshardWarning)) and str(message) not in seen:
             seen.add(str(message))
-            tell(console, "warning", "yellow", message)
+            print_labelled(console, "warning", "yellow", message)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", FxshardWarning)

@@ -10,7 +10,7 @@ from fxshard.core.plan import Alternative, Crossing, Plan, Rank
 from fxshard.core.units import format_bytes, format_count, format_seconds
 from fxshard.visualize.names import counted, fold_modules, fold_ranks, short_name, span
 
-PARTS = {
+MEMORY_LABELS = {
     "weights": "weights",
     "gradients": "gradients",
     "optimizer": "optimizer",
@@ -24,6 +24,8 @@ NO_ADVICE = "None of the settings that were tried fits."
 
 @dataclass(frozen=True)
 class MemoryRow:
+    """One bar of the memory chart, which stands for one GPU or several."""
+
     gpus: str
     stages: str
     fullest: Rank
@@ -36,23 +38,27 @@ class MemoryRow:
 
 @dataclass(frozen=True)
 class StageRow:
+    """One line of the list of stages, which stands for one stage or several."""
+
     stages: str
     modules: list[str]
     cost: str
-    sends: str  # what crosses the cut after it; empty for the last
+    sends: str  # what crosses the stage boundary after it; empty for the last
 
 
 def fullest(ranks: Sequence[Rank]) -> Rank:
+    """Return the rank that uses the largest fraction of its memory limit."""
     return max(ranks, key=lambda rank: rank.peak_bytes / rank.limit_bytes)
 
 
 def headline(plan: Plan) -> tuple[str, str]:
-    """The verdict, and what it is about."""
+    """Return the verdict, and what it is about."""
     subject = f"{short_name(plan.model)} on {plan.gpus:,} x {plan.request.cluster.gpu.name}"
     return "FITS" if plan.fits else "DOES NOT FIT", subject
 
 
 def forecast(plan: Plan) -> list[str]:
+    """Return the sentences on memory, time and traffic that open the report."""
     rank = fullest(plan.ranks)
     peak, limit = format_bytes(rank.peak_bytes), format_bytes(rank.limit_bytes)
     if not plan.fits:
@@ -75,7 +81,7 @@ def forecast(plan: Plan) -> list[str]:
 
 
 def facts(plan: Plan) -> dict[str, str]:
-    """The layout, and everything that the forecast rests on."""
+    """Return the parallel configuration and everything that the forecast rests on, by label."""
     model, request = plan.model, plan.request
     size = f"{model.architecture}, {format_count(model.parameters)} parameters"
     if plan.mode == "train" and model.trainable != model.parameters:
@@ -92,7 +98,7 @@ def facts(plan: Plan) -> dict[str, str]:
     elif plan.gpus > 1:
         hardware += " in one node"
     return {
-        "Layout": _layout(plan),
+        "Layout": _parallel_configuration(plan),
         "Model": size,
         "Workload": _workload(plan),
         "Hardware": hardware,
@@ -104,7 +110,7 @@ def _assumed(plan: Plan, option: str) -> str:
     return " (assumed)" if option in plan.request.assumed else ""
 
 
-def _layout(plan: Plan) -> str:
+def _parallel_configuration(plan: Plan) -> str:
     parts = [
         f"tensor {plan.tp} x pipeline {plan.pp} x data {plan.dp}",
         counted(plan.microbatches, "microbatch"),
@@ -112,39 +118,48 @@ def _layout(plan: Plan) -> str:
     if plan.zero:
         parts.append(f"ZeRO-{plan.zero}")
     if plan.mode == "train":
-        again = sum(stage.recomputed_blocks for stage in plan.stages)
+        recomputed = sum(stage.recomputed_blocks for stage in plan.stages)
         blocks = counted(sum(stage.blocks for stage in plan.stages), "block")
-        parts.append(f"{again} of {blocks} recomputed" if again else "no recomputation")
+        parts.append(f"{recomputed} of {blocks} recomputed" if recomputed else "no recomputation")
     return ", ".join(parts)
 
 
 def _workload(plan: Plan) -> str:
-    work = plan.request.workload
+    workload = plan.request.workload
+    tokens, beams = counted(workload.new_tokens, "token"), counted(workload.beams, "beam")
     mode = {
         "infer": "infer",
-        "train": f"train with {work.optimizer} and {work.loop}()",
-        "generate": f"generate {counted(work.new_tokens, 'token')} with {counted(work.beams, 'beam')}",
-    }[work.mode]
+        "train": f"train with {workload.optimizer} and {workload.loop}()",
+        "generate": f"generate {tokens} with {beams}",
+    }[workload.mode]
     parts = [
         mode,
-        f"batch {work.batch:,}{_assumed(plan, 'batch')}",
-        f"seq {work.seq:,}{_assumed(plan, 'seq')}",
+        f"batch {workload.batch:,}{_assumed(plan, 'batch')}",
+        f"seq {workload.seq:,}{_assumed(plan, 'seq')}",
     ]
-    if dtypes := work.dtype or " and ".join(plan.model.dtypes):
+    if dtypes := workload.dtype or " and ".join(plan.model.dtypes):
         parts.append(dtypes + (" (the model's own)" if "dtype" in plan.request.assumed else ""))
-    if work.autocast:
-        parts.append(f"autocast to {work.autocast}")
-    if work.task:
-        parts.append(f"task {work.task}{_assumed(plan, 'task')}")
+    if workload.autocast:
+        parts.append(f"autocast to {workload.autocast}")
+    if workload.task:
+        parts.append(f"task {workload.task}{_assumed(plan, 'task')}")
     return ", ".join(parts)
 
 
 def used_parts(plan: Plan) -> dict[str, str]:
-    return {part: label for part, label in PARTS.items() if any(getattr(r.memory, part) for r in plan.ranks)}
+    """Return the labels of the kinds of memory that any rank needs."""
+    return {
+        part: label
+        for part, label in MEMORY_LABELS.items()
+        if any(getattr(r.memory, part) for r in plan.ranks)
+    }
 
 
 def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
-    """Identical GPUs share a row; then, while there are too many rows, ever less similar ones do."""
+    """Return the rows of the memory chart.
+
+    Identical GPUs share a row. Then, while there are more than `most` rows, ever less similar ones do.
+    """
     keys: tuple[Callable[[Rank], Hashable], ...] = (
         lambda rank: (rank.stage, rank.limit_bytes, rank.memory),
         lambda rank: (rank.stage, rank.limit_bytes),
@@ -168,32 +183,39 @@ def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
 
 
 def stage_note(plan: Plan) -> str:
+    """Return what the figures in the list of stages refer to."""
     if plan.mode == "generate":
         return "times are for all tokens, tensors for the prompt"
     return "times and tensors are for one microbatch"
 
 
 def stage_rows(plan: Plan, most: int, most_modules: int) -> list[StageRow]:
-    groups = [list(group) for _, group in groupby(range(plan.pp), lambda at: _row_of(at, plan.pp, most))]
-    held = [tuple(path for index in group for path in plan.stages[index].modules) for group in groups]
+    """Return at most `most` rows for the stages, each naming at most `most_modules` modules."""
+    groups = [
+        list(group) for _, group in groupby(range(plan.pp), lambda stage: _row_of(stage, plan.pp, most))
+    ]
+    paths_by_row = [tuple(path for index in group for path in plan.stages[index].modules) for group in groups]
+    if len(groups) < plan.pp:
+        paths_by_row = largest_modules(paths_by_row)
     rows = []
-    for group, paths in zip(groups, largest_modules(held) if len(groups) < plan.pp else held):
+    for group, paths in zip(groups, paths_by_row):
         stages = [plan.stages[index] for index in group]
         seconds = max(stage.forward_seconds + stage.backward_seconds for stage in stages)
         cost = ("up to " if len(stages) > 1 else "") + format_seconds(seconds)
-        if again := sum(stage.recomputed_blocks for stage in stages):
-            cost += f", {again}/{sum(stage.blocks for stage in stages)} recomputed"
+        if recomputed := sum(stage.recomputed_blocks for stage in stages):
+            cost += f", {recomputed}/{sum(stage.blocks for stage in stages)} recomputed"
         modules = fold_modules(paths, most_modules)
         rows.append(StageRow(span(group[0], group[-1]), modules, cost, _crossing(stages[-1].sends)))
     return rows
 
 
 def _row_of(stage: int, stages: int, most: int) -> int:
-    """Stages that cannot each have a row are only an overview, and get half the room."""
+    """Return a stage's row. If there are too many stages for a row each, an overview takes half as many."""
     return stage if stages <= most else stage * (most // 2) // stages
 
 
 def _crossing(sends: Sequence[Crossing], most: int = 3) -> str:
+    """Describe the tensors that cross a stage boundary, the largest first."""
     if not sends:
         return ""
     kinds = Counter((send.module, send.shape) for send in sorted(sends, key=lambda send: -send.nbytes))
@@ -207,7 +229,7 @@ def _crossing(sends: Sequence[Crossing], most: int = 3) -> str:
 
 
 def layout_rows(plan: Plan, most: int) -> list[tuple[str, ...]]:
-    """This plan, the best runners-up and the even split, under LAYOUT_COLUMNS."""
+    """Return this plan, the best runners-up and the even split, under LAYOUT_COLUMNS."""
 
     def row(label: str, layout: Plan | Alternative, peak_bytes: int, reason: str) -> tuple[str, ...]:
         degrees = map(str, (layout.tp, layout.pp, layout.dp, layout.microbatches))

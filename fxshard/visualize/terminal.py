@@ -16,6 +16,10 @@ from fxshard.visualize.names import printable
 
 MAX_WIDTH = 100
 MAX_ROWS = 10
+MAX_MODULES = 8  # named for one stage
+MAX_RUNNERS_UP = 3
+_GAP = 2  # columns between two cells
+_MIN_BAR_WIDTH = 4
 
 # A texture as well as a colour, and a letter for terminals that have only ASCII.
 _FILLS = {
@@ -30,6 +34,8 @@ _FILLS = {
 
 @dataclass(frozen=True)
 class Report:
+    """A plan's report, as something that rich can print."""
+
     plan: Plan
     saved_as: str | None = None  # the file that the closing lines load the plan from
 
@@ -58,7 +64,7 @@ class Report:
         if plan.findings:
             yield _heading("Findings")
             yield _grid([[_text("-"), _text(finding.message)] for finding in plan.findings], "<*", gap=1)
-        if rows := summary.layout_rows(plan, most=3):
+        if rows := summary.layout_rows(plan, MAX_RUNNERS_UP):
             yield _heading("Other layouts")
             header = [_text(column, "dim") for column in summary.LAYOUT_COLUMNS]
             yield _grid([header, *([_text(cell) for cell in row] for row in rows)], "<>>>>>>>*")
@@ -81,8 +87,8 @@ def _heading(title: str, note: str = "") -> Text:
     return Text.assemble("\n", (title, "bold"), (f"  {note}", "dim"))
 
 
-def _grid(rows: list[list[Text]], columns: str, gap: int = 2) -> Table:
-    """In `columns`, `<` and `>` align a column that keeps its width, and `*` is one that wraps."""
+def _grid(rows: list[list[Text]], columns: str, gap: int = _GAP) -> Table:
+    """Return a table. In `columns`, `<` and `>` align a column that keeps its width, and `*` wraps."""
     table = Table.grid(padding=(0, gap, 0, 0))
     for column in columns:
         table.add_column(justify="right" if column == ">" else "left", no_wrap=column != "*", overflow="fold")
@@ -92,6 +98,7 @@ def _grid(rows: list[list[Text]], columns: str, gap: int = 2) -> Table:
 
 
 def _memory(plan: Plan, options: ConsoleOptions) -> Iterator[RenderableType]:
+    """Yield the chart of memory per GPU."""
     rows = summary.memory_rows(plan, MAX_ROWS)
     yield _heading("Memory per GPU", "" if all(row.alike for row in rows) else "a row shows its fullest GPU")
     cells = [[_text(title, "dim") for title in ("GPUs", "stage", "peak", "limit")]]
@@ -99,11 +106,16 @@ def _memory(plan: Plan, options: ConsoleOptions) -> Iterator[RenderableType]:
         peak, limit = format_bytes(row.fullest.peak_bytes), format_bytes(row.fullest.limit_bytes)
         peak_text = _text(f"OVER {peak}", "bold red") if row.over else _text(peak)
         cells.append([_text(row.gpus), _text(row.stages), peak_text, _text(limit)])
-    width = max(options.max_width - sum(max(map(len, column)) + 2 for column in zip(*cells)) - 1, 4)
+    text_width = sum(max(map(len, column)) + _GAP for column in zip(*cells))
+    width = max(options.max_width - text_width - len("|"), _MIN_BAR_WIDTH)
     scale = width / max(max(row.fullest.peak_bytes, row.fullest.limit_bytes) for row in rows)
     bars = [_text(""), *(_bar(row.fullest, scale, options.ascii_only) for row in rows)]
     yield _grid([[*line[:2], bar, *line[2:]] for line, bar in zip(cells, bars)], "<<<>>")
+    yield from _legend(plan, options)
 
+
+def _legend(plan: Plan, options: ConsoleOptions) -> Iterator[RenderableType]:
+    """Yield the key to the bars, with the figures of the fullest GPU."""
     rank = summary.fullest(plan.ranks)
     entries = [_text(f"GPU {rank.rank}:")]
     for part, label in summary.used_parts(plan).items():
@@ -112,9 +124,9 @@ def _memory(plan: Plan, options: ConsoleOptions) -> Iterator[RenderableType]:
     entries.append(_text("| limit"))
     legend = [entries[0]]
     for entry in entries[1:]:  # wrapped by hand, so that no entry is broken
-        if len(legend[-1]) + len(entry) + 2 > options.max_width:
+        if len(legend[-1]) + len(entry) + _GAP > options.max_width:
             legend.append(_text(" " * len(entries[0])))
-        legend[-1] += _text("  ") + entry
+        legend[-1] += _text(" " * _GAP) + entry
     yield from legend
 
 
@@ -124,8 +136,9 @@ def _fill(part: str, cells: int, ascii_only: bool) -> Text:
 
 
 def _bar(rank: Rank, cells_per_byte: float, ascii_only: bool) -> Text:
+    """Return one GPU's bar, with a mark at its limit."""
     bar, total = Text(), 0
-    for part in summary.PARTS:
+    for part in summary.MEMORY_LABELS:
         total += getattr(rank.memory, part)
         bar += _fill(part, round(total * cells_per_byte) - len(bar), ascii_only)
     limit = round(rank.limit_bytes * cells_per_byte)
@@ -138,9 +151,9 @@ def _stages(plan: Plan) -> Iterator[RenderableType]:
         return
     yield _heading("Stages", summary.stage_note(plan))
     cells = []
-    for row in summary.stage_rows(plan, MAX_ROWS, most_modules=8):
-        held = ", ".join(row.modules) or "no whole module"
-        cells.append([_text(row.stages, "bold"), _text(held) + _text(f"  ({row.cost})", "dim")])
+    for row in summary.stage_rows(plan, MAX_ROWS, MAX_MODULES):
+        modules = ", ".join(row.modules) or "no whole module"
+        cells.append([_text(row.stages, "bold"), _text(modules) + _text(f"  ({row.cost})", "dim")])
         if row.sends:
             cells.append([_text(""), _text(f"-> {row.sends}", "dim")])
     yield _grid(cells, "<*")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fxshard import FxshardError, Plan
+from fxshard.core.textfile import read_text
 from tests.sample_plans import sample_plan
 
 SAMPLE = Path(__file__).parents[1] / "data" / "plan-format-1.json"
@@ -105,3 +106,18 @@ def test_a_failed_save_keeps_the_last_plan(tmp_path, monkeypatch):
         sample_plan(tp=3).save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json").tp == 2
     assert os.listdir(tmp_path) == ["plan.json"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["é", 'name = "Müller"\n', "模型", ""])
+def test_short_texts_are_read_as_they_were_written(text, encoding, tmp_path):
+    mark = "\ufeff" if "16" in encoding else ""
+    (tmp_path / "file").write_bytes((mark + text).encode(encoding))
+    assert read_text(tmp_path / "file", "plan") == text
+
+
+@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n", b"\xff\xfe\x00", "Müller".encode("latin-1")])
+def test_bytes_in_no_known_encoding_are_refused(data, tmp_path):
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(FxshardError, match="is not text"):
+        Plan.load(tmp_path / "file")

@@ -1,8 +1,10 @@
 import ast
 import io
 import subprocess
+import sys
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
@@ -175,3 +177,13 @@ def test_a_module_is_compiled_with_the_plan_object():
 def test_the_timeline_has_the_bubble_of_a_balanced_pipeline(options, each_s):
     drawn = timeline(sample_plan(pp=3, microbatches=5, **options))
     assert drawn.seconds == pytest.approx((5 + 3 - 1) * each_s)
+
+
+def test_a_plan_shows_itself_without_torch_whichever_module_it_is_imported_from():
+    script = (
+        "import sys, rich; from fxshard.core.plan import Plan; rich.print(Plan.load(sys.argv[1]));"
+        "assert 'torch' not in sys.modules"
+    )
+    sample = Path(__file__).parents[1] / "data" / "plan-format-1.json"
+    done = subprocess.run([sys.executable, "-c", script, sample], capture_output=True, text=True, check=True)
+    assert "Memory per GPU" in done.stdout

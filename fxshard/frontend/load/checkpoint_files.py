@@ -11,18 +11,17 @@ import huggingface_hub
 import torch
 from safetensors import SafetensorError, safe_open
 
-from fxshard.core.errors import FxshardError, FxshardWarning
-from fxshard.frontend.load.config import quantised
-from fxshard.frontend.load.hub import Location, fetch, first_line, present, read_json
-from fxshard.frontend.load.lazy_tensor import Lazy, deferred, held
+from fxshard.core.errors import FxshardError, FxshardWarning, first_line
+from fxshard.core.textfile import read_json
+from fxshard.frontend.load.config import quantised_error
+from fxshard.frontend.load.hub import Location, fetch, local_file
+from fxshard.frontend.load.lazy_tensor import LazyTensor, deferred, from_tensor
 
-# In the order that from_pretrained prefers them.
-_ENTRIES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_SAFETENSORS = "model.safetensors"
+_SAFETENSORS_INDEX = "model.safetensors.index.json"
+# The files that hold the weights or list those that do, in the order that from_pretrained prefers them.
+_ENTRY_FILES = (_SAFETENSORS, _SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_PARALLEL_REQUESTS = 8
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -43,17 +42,20 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Checkpoint:
-    tensors: dict[str, Lazy]  # under the checkpoint's own keys
+    """The tensors in a model's files."""
+
+    tensors: dict[str, LazyTensor]  # under the checkpoint's own keys
     pickled: bool  # .bin files, which list a tied weight under each of its names
 
     @property
     def dtype(self) -> torch.dtype | None:
+        """The dtype of the first float tensor."""
         return next((t.dtype for t in self.tensors.values() if t.dtype.is_floating_point), None)
 
 
 def open_checkpoint(location: Location) -> Checkpoint:
-    """The weights, downloaded if need be."""
-    entry = next(filter(None, (fetch(location, name) for name in _ENTRIES)), None)
+    """Open the weights, and download them if need be."""
+    entry = next(filter(None, (fetch(location, name) for name in _ENTRY_FILES)), None)
     if entry is None:
         fix = "Check the connection to the hub" if location.revision else "Put them beside config.json"
         raise FxshardError(
@@ -61,7 +63,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
             f"{fix}; a config alone can only be planned."
         )
     paths = []
-    for name in _files(entry):
+    for name in _weight_files(entry):
         path = fetch(location, name)
         if path is None:
             raise FxshardError(f"The checkpoint of {location.name} lacks {name}. Download or copy it again.")
@@ -70,23 +72,23 @@ def open_checkpoint(location: Location) -> Checkpoint:
 
 
 def peek_checkpoint(location: Location) -> Checkpoint | None:
-    """The checkpoint if all of it is on this machine."""
-    entry = next(filter(None, (present(location, name) for name in _ENTRIES)), None)
-    paths = [present(location, name) for name in _files(entry)] if entry else []
+    """Return the checkpoint if all of it is on this machine, and opens without reading its data."""
+    entry = next(filter(None, (local_file(location, name) for name in _ENTRY_FILES)), None)
+    paths = [local_file(location, name) for name in _weight_files(entry)] if entry else []
     if not paths or not all(path and _can_be_mapped(path) for path in paths):
         return None
     return _open(list(filter(None, paths)))
 
 
 def hub_headers(location: Location) -> Checkpoint | None:
-    """Keys, shapes and dtypes from the first bytes of the hub's safetensors files."""
+    """Return keys, shapes and dtypes from the first bytes of the hub's safetensors files."""
     header = partial(
         huggingface_hub.parse_safetensors_file_metadata, location.name, revision=location.revision
     )
-    index = fetch(location, _ENTRIES[1])
+    index = fetch(location, _SAFETENSORS_INDEX)
     try:
-        with ThreadPoolExecutor(8) as pool:
-            headers = list(pool.map(header, _files(index) if index else _ENTRIES[:1]))
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            headers = list(pool.map(header, _weight_files(index) if index else [_SAFETENSORS]))
     except Exception as error:  # the hub client lets its HTTP library's errors through
         if getattr(getattr(error, "response", None), "status_code", None) != 404:
             warnings.warn(
@@ -97,14 +99,15 @@ def hub_headers(location: Location) -> Checkpoint | None:
             )
         return None
     tensors = {
-        key: Lazy(tuple(info.shape), _dtype(location.name, info.dtype), ())
+        key: LazyTensor(tuple(info.shape), _dtype(location.name, info.dtype), ())
         for file in headers
         for key, info in sorted(file.tensors.items())
     }
     return Checkpoint(tensors, pickled=False)
 
 
-def _files(entry: Path) -> list[str]:
+def _weight_files(entry: Path) -> list[str]:
+    """Return the names of the files that an index lists, or that of the one file of weights."""
     if entry.suffix != ".json":
         return [entry.name]
     weight_map = read_json(entry).get("weight_map")
@@ -115,13 +118,13 @@ def _files(entry: Path) -> list[str]:
 
 
 def _open(paths: list[Path]) -> Checkpoint:
-    tensors: dict[str, Lazy] = {}
+    tensors: dict[str, LazyTensor] = {}
     for path in paths:
         tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
     return Checkpoint(tensors, pickled=paths[0].suffix != ".safetensors")
 
 
-def _open_safetensors(path: Path) -> dict[str, Lazy]:
+def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     try:
         file = safe_open(path, framework="pt")
     except (SafetensorError, OSError, RuntimeError) as error:
@@ -135,10 +138,10 @@ def _open_safetensors(path: Path) -> dict[str, Lazy]:
     }
 
 
-def _open_pickle(path: Path) -> dict[str, Lazy]:
+def _open_pickle(path: Path) -> dict[str, LazyTensor]:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=_can_be_mapped(path))
-        return {key: held(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
+        return {key: from_tensor(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
     except Exception as error:  # unpickling fails in many ways
         raise FxshardError(
             f"{path} is truncated or damaged, or holds code as well as tensors, which is never run. "
@@ -147,11 +150,11 @@ def _open_pickle(path: Path) -> dict[str, Lazy]:
 
 
 def _can_be_mapped(path: Path) -> bool:
-    """Files from before torch 1.6 are no zip archives, and can only be read whole."""
+    """Return whether a file can be mapped. Those from before torch 1.6 can only be read whole."""
     return path.suffix == ".safetensors" or zipfile.is_zipfile(path)
 
 
 def _dtype(name: str, code: str) -> torch.dtype:
     if code not in _DTYPES:  # the floats of eight bits and fewer
-        raise quantised(name, code)
+        raise quantised_error(name, code)
     return _DTYPES[code]

@@ -11,9 +11,10 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from fxshard.core.errors import FxshardError
+from fxshard.core.errors import FxshardError, first_line
+from fxshard.core.textfile import read_json
 from fxshard.frontend.hf_private import legacy_generation_config
-from fxshard.frontend.load.hub import Location, fetch, first_line, read_json
+from fxshard.frontend.load.hub import Location, fetch
 
 MAX_LAYERS = 1024
 MAX_COUNT = 1_000_000  # of heads, experts or labels
@@ -27,23 +28,25 @@ _LIMITS = (
 
 
 def read_config(location: Location, settings: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
-    """The config that `settings`, the content of config.json, stands for."""
+    """Return the config that `settings`, the content of config.json, stands for."""
     name, model_type = location.name, settings.get("model_type")
     check_settings(name, settings)
     auto_map = settings.get("auto_map")
-    remote = auto_map.get("AutoConfig") if isinstance(auto_map, dict) else None
+    remote_class = auto_map.get("AutoConfig") if isinstance(auto_map, dict) else None
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    if remote and not known and not trust_remote_code:
-        raise needs_remote_code(name)
-    if not remote and not known:
+    if remote_class and not known and not trust_remote_code:
+        raise remote_code_error(name)
+    if not remote_class and not known:
         cause = (
             f"has the unknown model type {model_type!r}" if model_type else "has no model_type in its config"
         )
         raise FxshardError(f"{name} {cause}. Check config.json, or upgrade transformers if the model is new.")
     try:
         with _clean_copy(settings) as folder:
-            if remote and trust_remote_code:
-                config_class: Any = get_class_from_dynamic_module(remote, location.origin)
+            if remote_class and trust_remote_code:
+                config_class: type[PreTrainedConfig] = get_class_from_dynamic_module(
+                    remote_class, location.origin
+                )
                 config_class.register_for_auto_class()
                 config = config_class.from_pretrained(folder)
             else:
@@ -57,6 +60,7 @@ def read_config(location: Location, settings: dict[str, Any], trust_remote_code:
 
 
 def read_generation_config(location: Location, settings: dict[str, Any]) -> GenerationConfig:
+    """Read generation_config.json, or without it the same settings from config.json."""
     path = fetch(location, "generation_config.json")
     try:
         if path:
@@ -71,14 +75,17 @@ def read_generation_config(location: Location, settings: dict[str, Any]) -> Gene
 
 
 def check_settings(name: str, settings: dict[str, Any]) -> None:
-    """Comes before the config is built, as some config classes loop over their layers."""
+    """Refuse settings that are malformed, quantised or absurdly large.
+
+    This comes before the config is built, because some config classes loop over their layers.
+    """
     for key, kind, spelled in [("architectures", list | tuple, "a list"), ("auto_map", dict, "an object")]:
         if not isinstance(settings.get(key) or None, kind | None):
             raise FxshardError(f"{key} in the config of {name} must be {spelled}, not {settings[key]!r}.")
     for key, value in settings.items():
         if key == "quantization_config" and value:
             method = value.get("quant_method") if isinstance(value, dict) else None
-            raise quantised(name, str(getattr(method, "value", method) or key))
+            raise quantised_error(name, str(getattr(method, "value", method) or key))
         if isinstance(value, dict):
             check_settings(name, value)
             continue
@@ -90,14 +97,14 @@ def check_settings(name: str, settings: dict[str, Any]) -> None:
                 )
 
 
-def quantised(name: str, method: str) -> FxshardError:
+def quantised_error(name: str, method: str) -> FxshardError:
     return FxshardError(
         f"{name} is quantised ({method}), and quantised weights can't be priced or split. "
         "Use the unquantised model."
     )
 
 
-def needs_remote_code(name: str) -> FxshardError:
+def remote_code_error(name: str) -> FxshardError:
     return FxshardError(
         f"{name} needs remote code: Python files that come with the model. If you trust them, "
         "pass --trust-remote-code (trust_remote_code=True)."
@@ -106,7 +113,7 @@ def needs_remote_code(name: str) -> FxshardError:
 
 @contextmanager
 def _clean_copy(settings: dict[str, Any]) -> Iterator[Path]:
-    """transformers reads only a config.json in plain UTF-8."""
+    """Yield a folder with the settings as config.json in plain UTF-8, which is all transformers reads."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings), encoding="utf-8")
         yield Path(folder)

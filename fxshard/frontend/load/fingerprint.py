@@ -13,7 +13,7 @@ from fxshard.frontend.load.tied_weights import aliases
 
 
 def fingerprint(meta_model: nn.Module) -> str:
-    """A digest of the parameters' names, shapes and ties. Dtypes and values don't count."""
+    """Return a digest of the parameters' names, shapes and ties. Dtypes and values don't count."""
     names = aliases(meta_model)
     entries = sorted(
         (sorted(names[name]), list(weight.shape)) for name, weight in meta_model.named_parameters()
@@ -22,6 +22,7 @@ def fingerprint(meta_model: nn.Module) -> str:
 
 
 def describe(source: Source) -> ModelInfo:
+    """Return what a plan stores about a model."""
     weights = list(source.meta_model.parameters())
     by_dtype: Counter[str] = Counter()
     for weight in weights:

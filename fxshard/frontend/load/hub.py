@@ -1,30 +1,32 @@
 """Where a named model's files are: in a folder, or on the hub."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
-from fxshard.core.errors import FxshardError
+from fxshard.core.errors import FxshardError, first_line
+from fxshard.core.textfile import read_json as read_json
 
 
 @dataclass(frozen=True)
 class Location:
+    """The place of a model's files."""
+
     name: str  # as the user gave it
     config: Path
     revision: str | None = None  # the hub commit that every file comes from; None for a folder
 
     @property
     def origin(self) -> str:
-        """What transformers would be given."""
+        """The hub name or the folder, as transformers takes it."""
         return self.name if self.revision else str(self.config.parent)
 
 
 def locate(model: str | Path) -> Location:
+    """Find a model by its hub name, folder or config file. Of a hub model this downloads the config."""
     name = str(model)
     if not name.strip():
         raise FxshardError("The model's name is empty. Give a hub name, a folder or a config.json.")
@@ -48,15 +50,15 @@ def locate(model: str | Path) -> Location:
     return Location(name, config, revision=config.parent.name)
 
 
-def present(location: Location, filename: str) -> Path | None:
-    """The file, if it is on this machine already."""
+def local_file(location: Location, filename: str) -> Path | None:
+    """Return one of the model's files, if it is on this machine already."""
     path = location.config.parent / filename
     return path if location.config.name == "config.json" and path.is_file() else None
 
 
 def fetch(location: Location, filename: str) -> Path | None:
-    """The file, downloaded if need be; None if the model has none or the hub is out of reach."""
-    path = present(location, filename)
+    """Return a file, downloaded if need be, or None if the model has none or the hub is out of reach."""
+    path = local_file(location, filename)
     if path or not location.revision:
         return path
     try:
@@ -70,25 +72,6 @@ def fetch(location: Location, filename: str) -> Path | None:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
-    except OSError as error:
-        raise FxshardError(f"Can't read {path}: {error.strerror}. Check the file's permissions.") from error
-    except (ValueError, RecursionError) as error:
-        raise FxshardError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
-    if not isinstance(content, dict):
-        raise FxshardError(f"{path} must hold a JSON object. Mend it or download it again.")
-    return content
-
-
-def first_line(error: BaseException) -> str:
-    """Another library's error as one sentence."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
-    return text.rstrip(".") + "."
-
-
 def _config_in(folder: Path) -> Path:
     if (folder / "config.json").is_file():
         return folder / "config.json"
@@ -98,6 +81,7 @@ def _config_in(folder: Path) -> Path:
 
 
 def _is_hub_name(name: str) -> bool:
+    """Return whether a name is a valid one for the hub, and does not look like a mistyped path."""
     try:
         validate_repo_id(name)
     except hub_errors.HFValidationError:

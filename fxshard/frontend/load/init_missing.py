@@ -15,7 +15,7 @@ FALLBACK_STD = 0.02  # for a parameter that no initialiser knows
 
 
 def initial_values(model: nn.Module, names: Collection[str], seed: int) -> dict[str, torch.Tensor]:
-    """What the model's own initialisers give those tensors, from `seed` alone.
+    """Return what the model's own initialisers give those tensors, from `seed` alone.
 
     A float tensor that no initialiser knows is random if it is a parameter, and NaN otherwise.
     """
@@ -41,32 +41,35 @@ def initial_values(model: nn.Module, names: Collection[str], seed: int) -> dict[
 
 
 def is_unset(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor still holds the NaN that it had before the initialisers ran."""
     return not tensor.is_meta and tensor.is_floating_point() and bool(tensor.isnan().any())
 
 
 def _initialise(scratch: nn.Module) -> None:
-    _mark(scratch)
+    """Run transformers' initialisers, then torch's on what is left, then a normal distribution."""
+    _mark_meta_as_initialised(scratch)
     for model in outermost_models(scratch):
         model.initialize_weights()
     for module in scratch.modules():
         reset = getattr(type(module), "reset_parameters", None)
-        if reset and any(map(is_unset, _own_tensors(module))):
+        if reset and any(map(is_unset, _direct_tensors(module))):
             reset(module)
     for parameter in filter(is_unset, scratch.parameters()):
         parameter.normal_(0, FALLBACK_STD)
 
 
-def _mark(module: nn.Module) -> bool:
-    """Mark as done all that is on the meta device; say whether the whole module is."""
-    done = [_mark(child) for child in module.children()]
-    for tensor in _own_tensors(module):
+def _mark_meta_as_initialised(module: nn.Module) -> bool:
+    """Mark all that is on the meta device as done, and return whether the whole module is."""
+    done = [_mark_meta_as_initialised(child) for child in module.children()]
+    for tensor in _direct_tensors(module):
         mark_initialised(tensor, tensor.is_meta)
         done.append(tensor.is_meta)
     mark_initialised(module, all(done))
     return all(done)
 
 
-def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+def _direct_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Return a module's parameters and buffers, without those of its children."""
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 

@@ -11,13 +11,15 @@ from fxshard.core.plan import Ranges
 
 @dataclass(frozen=True)
 class Block:
+    """A box within a lazy tensor, and the way to its data."""
+
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     view: Callable[[], torch.Tensor]  # usually of a mapped file, which costs no memory of our own
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """A tensor made of blocks. `torch.stack` and `torch.cat` only rearrange them."""
 
     shape: tuple[int, ...]
@@ -26,25 +28,32 @@ class Lazy:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        join: Any = {torch.cat: _cat, torch.stack: _stack}.get(func)
-        return join(*args, **(kwargs or {})) if join else NotImplemented
+        if func is torch.cat:
+            return _cat(*args, **(kwargs or {}))
+        if func is torch.stack:
+            return _stack(*args, **(kwargs or {}))
+        return NotImplemented
 
 
-def deferred(shape: Sequence[int], dtype: torch.dtype, view: Callable[[], torch.Tensor]) -> Lazy:
-    return Lazy(tuple(shape), dtype, (Block((0,) * len(shape), tuple(shape), view),))
+def deferred(shape: Sequence[int], dtype: torch.dtype, view: Callable[[], torch.Tensor]) -> LazyTensor:
+    """Return a tensor of one block, whose data `view` gives when it is read."""
+    return LazyTensor(tuple(shape), dtype, (Block((0,) * len(shape), tuple(shape), view),))
 
 
-def held(tensor: torch.Tensor) -> Lazy:
+def from_tensor(tensor: torch.Tensor) -> LazyTensor:
     return deferred(tensor.shape, tensor.dtype, tensor.detach)
 
 
-def whole(tensor: Lazy) -> torch.Tensor:
-    """All of it, not copied where it is one block."""
+def materialise(tensor: LazyTensor) -> torch.Tensor:
+    """Return the full tensor, without a copy where it is one block."""
     return tensor.blocks[0].view() if len(tensor.blocks) == 1 else read(tensor, None, (), tensor.dtype)
 
 
-def read(tensor: Lazy, dim: int | None, ranges: Ranges, dtype: torch.dtype) -> torch.Tensor:
-    """Those ranges of `dim` side by side. Copying converts the dtype, so nothing else is allocated."""
+def read(tensor: LazyTensor, dim: int | None, ranges: Ranges, dtype: torch.dtype) -> torch.Tensor:
+    """Return those ranges of `dim` side by side, or the full tensor if `dim` is None.
+
+    Copying converts the dtype, so nothing but the result is allocated.
+    """
     shape = list(tensor.shape)
     if dim is not None:
         if not all(0 <= start <= stop <= shape[dim] for start, stop in ranges):
@@ -52,31 +61,33 @@ def read(tensor: Lazy, dim: int | None, ranges: Ranges, dtype: torch.dtype) -> t
         shape[dim] = sum(stop - start for start, stop in ranges)
     result = torch.empty(shape, dtype=dtype, device="cpu")
     for block in tensor.blocks:
-        place = [slice(start, start + size) for start, size in zip(block.offset, block.shape)]
+        box = [slice(start, start + size) for start, size in zip(block.offset, block.shape)]
         if dim is None:
-            result[tuple(place)].copy_(block.view())
+            result[tuple(box)].copy_(block.view())
             continue
         overlaps = _overlaps(ranges, block.offset[dim], block.shape[dim])
         if overlaps:
             data = block.view()
-            for inside, position, length in overlaps:
-                place[dim] = slice(position, position + length)
-                result[tuple(place)].copy_(data.narrow(dim, inside, length))
+            for start_in_block, start_in_result, length in overlaps:
+                box[dim] = slice(start_in_result, start_in_result + length)
+                result[tuple(box)].copy_(data.narrow(dim, start_in_block, length))
     return result
 
 
 def _overlaps(ranges: Ranges, offset: int, size: int) -> list[tuple[int, int, int]]:
-    """(start in the block, start in the result, length) for each range that meets a block."""
-    found, position = [], 0
+    """Return (start in the block, start in the result, length) for each range that meets a block."""
+    overlaps, position = [], 0
     for start, stop in ranges:
-        low, high = max(start, offset), min(stop, offset + size)
-        if low < high:
-            found.append((low - offset, position + low - start, high - low))
+        shared_start, shared_stop = max(start, offset), min(stop, offset + size)
+        if shared_start < shared_stop:
+            overlaps.append(
+                (shared_start - offset, position + shared_start - start, shared_stop - shared_start)
+            )
         position += stop - start
-    return found
+    return overlaps
 
 
-def _cat(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+def _cat(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     shape = torch.cat([torch.empty(tensor.shape, device="meta") for tensor in tensors], dim).shape
     blocks, position = [], 0
     for tensor in tensors:
@@ -85,10 +96,10 @@ def _cat(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
             offset[dim] += position
             blocks.append(Block(tuple(offset), block.shape, block.view))
         position += tensor.shape[dim]
-    return Lazy(tuple(shape), tensors[0].dtype, tuple(blocks))
+    return LazyTensor(tuple(shape), tensors[0].dtype, tuple(blocks))
 
 
-def _stack(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+def _stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     dim %= len(tensors[0].shape) + 1
 
     def insert(sizes: tuple[int, ...], size: int) -> tuple[int, ...]:
@@ -97,4 +108,10 @@ def _stack(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
     def unsqueeze(block: Block) -> Block:
         return Block(insert(block.offset, 0), insert(block.shape, 1), lambda: block.view().unsqueeze(dim))
 
-    return _cat([Lazy(insert(t.shape, 1), t.dtype, tuple(map(unsqueeze, t.blocks))) for t in tensors], dim)
+    return _cat(
+        [
+            LazyTensor(insert(tensor.shape, 1), tensor.dtype, tuple(map(unsqueeze, tensor.blocks)))
+            for tensor in tensors
+        ],
+        dim,
+    )

@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fxshard.core.errors import FxshardError
+from fxshard.core.errors import FxshardError, first_line
+from fxshard.frontend.dense import check_dense
 from fxshard.frontend.hf_private import (
     construct,
     drop_hub_kernels,
@@ -17,14 +18,14 @@ from fxshard.frontend.hf_private import (
     kept_in_float32,
     placement_hooks,
 )
-from fxshard.frontend.load.config import quantised
-from fxshard.frontend.load.hub import first_line
+from fxshard.frontend.load.config import quantised_error
 from fxshard.frontend.load.tied_weights import aliases
-from fxshard.frontend.trace.pytree import check_dense
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def build(name: str, cls: Any, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """The model on the meta device, with the dtypes that from_pretrained would give it."""
+    """Return the model on the meta device, with the dtypes that from_pretrained would give it."""
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             if issubclass(cls, PreTrainedModel):
@@ -37,17 +38,17 @@ def build(name: str, cls: Any, config: PreTrainedConfig, dtype: torch.dtype, tru
         ) from error
     if not all(weight.is_meta for weight in model.parameters()):  # torch.Tensor(n) ignores the default device
         model = meta_copy(model)
-    kept = kept_in_float32(model, dtype)
+    stays_float32 = kept_in_float32(model, dtype)
     for key, tensor in model.state_dict(keep_vars=True).items():
-        if kept(key) and tensor.is_floating_point():
+        if stays_float32(key) and tensor.is_floating_point():
             tensor.data = tensor.data.float()
     return model.eval()
 
 
-def copy_with(module: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
-    """A deep copy in which `replace` stands in for copying each tensor."""
+def copy_with(module: Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> Module:
+    """Return a deep copy in which `replace` stands in for copying each tensor."""
     memo: dict[int, Any] = {id(hook): None for hook in placement_hooks(module)}
-    for tensor in _tensors(module):
+    for tensor in _all_tensors(module):
         if id(tensor) not in memo:
             value = replace(tensor)
             is_parameter = isinstance(tensor, nn.Parameter)
@@ -64,9 +65,9 @@ def copy_with(module: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]
     return result
 
 
-def meta_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """A copy with parameters on the meta device, and every other tensor that has data on the CPU."""
-    dtypes = _dtypes(module, dtype) if dtype else {}
+def meta_copy(module: Module, dtype: torch.dtype | None = None) -> Module:
+    """Return a copy with parameters on the meta device, and every other tensor with data on the CPU."""
+    dtypes = _dtypes_if_loaded_as(module, dtype) if dtype else {}
 
     def replace(tensor: torch.Tensor) -> torch.Tensor:
         wanted = dtypes.get(id(tensor), tensor.dtype)
@@ -75,13 +76,14 @@ def meta_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         return tensor.detach().to("cpu", wanted, copy=True)
 
     result = copy_with(module, replace)
-    for part in result.modules():
-        if dtype and isinstance(part, PreTrainedModel):
-            part.config.dtype = dtype
+    for submodule in result.modules():
+        if dtype and isinstance(submodule, PreTrainedModel):
+            submodule.config.dtype = dtype
     return result
 
 
 def set_buffers(model: nn.Module, values: dict[str, torch.Tensor]) -> None:
+    """Replace buffers, under every name that each one has."""
     names = aliases(model)
     for first, value in values.items():
         for name in names[first]:
@@ -90,16 +92,17 @@ def set_buffers(model: nn.Module, values: dict[str, torch.Tensor]) -> None:
 
 
 def check_module(module: nn.Module) -> None:
+    """Refuse a module that is quantised, scripted, not yet initialised or split already."""
     name = type(module).__name__
-    for part in module.modules():
-        settings = getattr(vars(part).get("config"), "quantization_config", None)
+    for submodule in module.modules():
+        settings = getattr(vars(submodule).get("config"), "quantization_config", None)
         if settings:
             method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
-            raise quantised(name, str(getattr(method, "value", method) or "quantization_config"))
-        if isinstance(part, getattr(torch.jit, "ScriptModule", ())):  # torch is removing TorchScript
+            raise quantised_error(name, str(getattr(method, "value", method) or "quantization_config"))
+        if isinstance(submodule, getattr(torch.jit, "ScriptModule", ())):  # torch is removing TorchScript
             raise FxshardError(f"{name} is or holds a TorchScript module. Pass the module that was scripted.")
-        if "quantized" in type(part).__module__.split("."):
-            raise quantised(name, type(part).__module__)
+        if "quantized" in type(submodule).__module__.split("."):
+            raise quantised_error(name, type(submodule).__module__)
     for key, tensor in named_tensors(module).items():
         if nn.parameter.is_lazy(tensor):
             raise FxshardError(f"{key} of {name} has no shape yet. Run the module once first.")
@@ -107,7 +110,7 @@ def check_module(module: nn.Module) -> None:
             check_dense(tensor, f"{key} of {name}")
     for key, parameter in module.named_parameters():
         if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool:
-            raise quantised(name, f"{key} is {str(parameter.dtype).removeprefix('torch.')}")
+            raise quantised_error(name, f"{key} is {str(parameter.dtype).removeprefix('torch.')}")
         if type(parameter.data) is not torch.Tensor:
             raise FxshardError(
                 f"{key} of {name} is a {type(parameter.data).__name__}, so it is quantised or split already. "
@@ -115,21 +118,22 @@ def check_module(module: nn.Module) -> None:
             )
 
 
-def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+def _all_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    """Yield the parameters, the buffers, and the tensors in plain attributes."""
     yield from module.parameters()
     yield from module.buffers()
-    for part in module.modules():
-        for value in vars(part).values():
+    for submodule in module.modules():
+        for value in vars(submodule).values():
             items = value if isinstance(value, list | tuple) else [value]
             yield from (item for item in items if isinstance(item, torch.Tensor))
 
 
-def _dtypes(module: nn.Module, dtype: torch.dtype) -> dict[int, torch.dtype]:
-    """By the id of each float tensor, the dtype that it would have had if loaded as `dtype`."""
-    dtypes = {id(tensor): dtype for tensor in _tensors(module) if tensor.is_floating_point()}
+def _dtypes_if_loaded_as(module: nn.Module, dtype: torch.dtype) -> dict[int, torch.dtype]:
+    """Return, by the id of each float tensor, the dtype that loading as `dtype` would give it."""
+    dtypes = {id(tensor): dtype for tensor in _all_tensors(module) if tensor.is_floating_point()}
     for model in outermost_models(module):
-        kept = kept_in_float32(model, dtype)
-        float32 = {key for key in model.state_dict() if kept(key)}
+        stays_float32 = kept_in_float32(model, dtype)
+        float32 = {key for key in model.state_dict() if stays_float32(key)}
         # Only the constructor knows which tensors follow the default dtype; a subclass's may need more
         # than a config.
         with suppress(FxshardError):
@@ -142,10 +146,12 @@ def _dtypes(module: nn.Module, dtype: torch.dtype) -> dict[int, torch.dtype]:
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and the buffers by name."""
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def outermost_models(module: nn.Module) -> list[PreTrainedModel]:
+    """Return the transformers models in a module that are not inside another one."""
     if isinstance(module, PreTrainedModel):
         return [module]
     return [model for child in module.children() for model in outermost_models(child)]

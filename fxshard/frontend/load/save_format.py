@@ -3,22 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
-from fxshard.core.errors import FxshardError
+from fxshard.core.errors import FxshardError, first_line
 from fxshard.frontend.hf_private import revert_weight_conversion, saved_together
-from fxshard.frontend.load.hub import first_line
 from fxshard.frontend.load.meta_model import meta_copy
 from fxshard.frontend.load.tied_weights import aliases, always_says_tied, head_name
 
 
 def write_configs(folder: Path, meta_model: PreTrainedModel) -> nn.Module:
-    """Write config.json and the like; return a copy of the skeleton that has that config."""
-    model: Any = meta_copy(meta_model)
+    """Write config.json and the like, and return a copy of the meta model that has that config."""
+    model = meta_copy(meta_model)
     config = model.config
     dtypes = Counter(weight.dtype for weight in model.parameters() if weight.is_floating_point())
     # `half()` and `to()` leave the config's dtype stale.
@@ -31,7 +30,7 @@ def write_configs(folder: Path, meta_model: PreTrainedModel) -> nn.Module:
         config.tie_word_embeddings = False
     try:
         if model.is_remote_code():
-            custom_object_save(model, folder, config=config)
+            custom_object_save(model, folder, config=cast(dict, config))  # it takes either
         config.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)
@@ -44,7 +43,7 @@ def write_configs(folder: Path, meta_model: PreTrainedModel) -> nn.Module:
 
 
 def stored_form(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The tensors under a checkpoint's keys. One is held back only until those fused with it arrive."""
+    """Yield the tensors under a checkpoint's keys. Each waits only for those that are fused with it."""
     keys = _keys_to_store(model)
     named = (
         (key, tensor.clone() if repeat else tensor)  # safetensors refuses shared memory
@@ -83,7 +82,7 @@ def write_adapter(folder: Path, meta_model: nn.Module, tensors: Iterable[tuple[s
 
 
 def _keys_to_store(model: nn.Module) -> dict[str, list[str]]:
-    """For each tensor, those of its names that loading won't fill by tying."""
+    """Return, for each tensor, those of its names that loading won't fill by tying."""
     state = model.state_dict()
     retied = model.get_expanded_tied_weights_keys(True) if isinstance(model, PreTrainedModel) else {}
     return {

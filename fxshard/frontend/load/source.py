@@ -8,12 +8,14 @@ import torch
 from fxshard.core.plan import Ranges
 
 # (parameter name, dim, ranges) -> those ranges of that dimension side by side, or all for dim None.
-# The result is contiguous, has the skeleton's dtype, and shares memory with nothing.
+# The result is contiguous, has the meta model's dtype, and shares memory with nothing.
 Reader = Callable[[str, int | None, Ranges], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Source:
+    """An opened model, whichever way it was given."""
+
     name: str
     # Our own copy. Parameters are on the meta device, with their ties, dtypes and requires_grad;
     # buffers and plain tensor attributes are real, on the CPU.

@@ -10,11 +10,13 @@ from transformers.models.auto import modeling_auto
 
 from fxshard.core.errors import FxshardError
 from fxshard.frontend.hf_private import supports
-from fxshard.frontend.load.config import needs_remote_code
+from fxshard.frontend.load.config import remote_code_error
 
 
 @dataclass(frozen=True)
 class Task:
+    """Where transformers keeps the classes for one task."""
+
     auto: str  # the Auto class
     table: str  # transformers' table of the classes that it opens
 
@@ -41,43 +43,46 @@ def check_task(task: str | None) -> None:
 
 
 def transformers_model(module: nn.Module) -> Any:
-    """The transformers model that `module` is, or wraps with PEFT; else None."""
+    """Return the transformers model that `module` is, or wraps with PEFT, or else None."""
     unwrap = getattr(type(module), "get_base_model", None)
     inner = unwrap(module) if unwrap else module
     return inner if isinstance(inner, PreTrainedModel) else None
 
 
 def task_of_module(module: nn.Module, task: str | None) -> str | None:
+    """Return the task that a module's class is for, and refuse a `task` that contradicts it."""
     model = transformers_model(module)
     if model is None:
         return None
-    found = [name for cls in type(model).__mro__ for name in _tasks_of(cls.__name__, model.config)]
-    if task and found and task not in found:
+    suited = [name for cls in type(model).__mro__ for name in _tasks_of(cls.__name__, model.config)]
+    if task and suited and task not in suited:
         raise FxshardError(
-            f"{type(model).__name__} is a module for the task {found[0]}, not {task}. "
+            f"{type(model).__name__} is a module for the task {suited[0]}, not {task}. "
             "Leave task out, or pass the model's name to get another head."
         )
-    return task or next(iter(found), "base")
+    return task or next(iter(suited), "base")
 
 
 def choose_class(
     name: str, config: PreTrainedConfig, task: str | None, trust_remote_code: bool
 ) -> tuple[str, Any]:
-    """The task, and the class to build: an Auto class, or the model's own where that is known."""
+    """Return the task and the class to build: the model's own if that is known, or an Auto class."""
     remote = getattr(config, "auto_map", None) or {}
     architecture = str(next(iter(config.architectures or ()), ""))
-    found = _tasks_of(architecture, config)
-    own = None if trust_remote_code and remote else _own_class(architecture, config)
+    suited = _tasks_of(architecture, config)
+    named_class = None if trust_remote_code and remote else _named_class(architecture, config)
+    if named_class and task and task in suited:
+        return task, named_class
     # A head that only pretraining uses gives way to the model's usual one.
-    if own and (task in found if task else not architecture.endswith("ForPreTraining")):
-        return task or next(iter(found), "base"), own
+    if named_class and not task and not architecture.endswith("ForPreTraining"):
+        return next(iter(suited), "base"), named_class
     offered = [key for key, entry in TASKS.items() if entry.auto in remote or _is_built_in(key, config)]
-    task = task or next((key for key in [*found, *offered] if key in offered), None)
+    task = task or next((key for key in [*suited, *offered] if key in offered), None)
     if task is None or task not in offered:
         fix = f"Its tasks are: {', '.join(sorted(offered))}." if offered else "Build it and pass the module."
         raise FxshardError(f"{name} ({config.model_type}) has no model for the task {task or 'base'}. {fix}")
     if not trust_remote_code and not _is_built_in(task, config):
-        raise needs_remote_code(name)
+        raise remote_code_error(name)
     return task, getattr(transformers, TASKS[task].auto)
 
 
@@ -85,15 +90,17 @@ def _is_built_in(task: str, config: PreTrainedConfig) -> bool:
     return supports(getattr(transformers, TASKS[task].auto), config)
 
 
-def _own_class(architecture: str, config: PreTrainedConfig) -> type | None:
+def _named_class(architecture: str, config: PreTrainedConfig) -> type | None:
+    """Return the class of transformers that a config names as its architecture, if it suits."""
     cls = getattr(transformers, architecture, None) if architecture.isidentifier() else None
     suits = isinstance(cls, type) and issubclass(cls, PreTrainedModel) and cls.config_class is type(config)
     return cls if suits else None
 
 
 def _tasks_of(class_name: str, config: PreTrainedConfig) -> list[str]:
+    """Return the tasks that a class is for, in the order of TASKS."""
     remote = getattr(config, "auto_map", None) or {}
-    found = []
+    suited = []
     for key, task in TASKS.items():
         entries = getattr(modeling_auto, task.table).values()
         listed = any(class_name in ((entry,) if isinstance(entry, str) else entry) for entry in entries)
@@ -101,5 +108,5 @@ def _tasks_of(class_name: str, config: PreTrainedConfig) -> list[str]:
         suffix = task.auto.removeprefix("AutoModel")
         named = bool(suffix) and class_name.endswith(suffix)
         if listed or named or str(remote.get(task.auto)).endswith(f".{class_name}"):
-            found.append(key)
-    return found
+            suited.append(key)
+    return suited

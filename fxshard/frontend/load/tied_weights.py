@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from fxshard.core.errors import FxshardWarning
-from fxshard.frontend.load.lazy_tensor import Lazy, whole
+from fxshard.frontend.load.lazy_tensor import LazyTensor, materialise
 
 
 def aliases(model: nn.Module) -> dict[str, list[str]]:
-    """All the names of each parameter and buffer, under the first."""
+    """Return all the names of each parameter and buffer, under the first of them."""
     names = defaultdict(list)
     for listing in (model.named_parameters, model.named_buffers):
         for name, tensor in listing(remove_duplicate=False):
@@ -21,7 +21,7 @@ def aliases(model: nn.Module) -> dict[str, list[str]]:
 
 
 def head_name(model: Any) -> str | None:
-    """The name of the output table, whether it is tied or not."""
+    """Return the name of the output table, whether it is tied or not."""
     head = model.get_output_embeddings()
     if not isinstance(getattr(head, "weight", None), nn.Parameter):
         return None
@@ -29,38 +29,40 @@ def head_name(model: Any) -> str | None:
 
 
 def always_says_tied(config: Any) -> bool:
-    """Some config classes overwrite `tie_word_embeddings`, and leave the truth to the checkpoint."""
+    """Return whether a config's class overwrites `tie_word_embeddings`, whatever was stored."""
     settings = config.to_dict() | {"tie_word_embeddings": False}
     return bool(getattr(type(config).from_dict(settings), "tie_word_embeddings", False))
 
 
 def doubtful_head(model: Any) -> str | None:
-    """The name of the output table, if it is tied on the word of a config that can't say otherwise."""
+    """Return the output table's name, if it is tied on the word of a config that always says so."""
     name = head_name(model)
     return name if name in model.all_tied_weights_keys and always_says_tied(model.config) else None
 
 
 def untie(model: Any, name: str) -> None:
+    """Give a tied name a parameter of its own."""
     path, _, attribute = name.rpartition(".")
     tied = model.get_parameter(name)
     setattr(model.get_submodule(path), attribute, nn.Parameter(torch.empty_like(tied), tied.requires_grad))
     model.all_tied_weights_keys.pop(name, None)
 
 
-def untie_unequal(name: str, model: Any, found: dict[str, Lazy]) -> None:
-    """A checkpoint that contradicts its config wins, as in from_pretrained. No header can show that."""
+def untie_unequal(name: str, model: Any, stored: dict[str, LazyTensor]) -> None:
+    """Untie weights whose stored values differ, as from_pretrained does. No header can show that."""
     for group in aliases(model).values():
-        stored = [key for key in group if key in found]
-        for key in stored[1:]:
-            if key in model.all_tied_weights_keys and not _equal(found[key], found[stored[0]]):
+        stored_names = [key for key in group if key in stored]
+        for key in stored_names[1:]:
+            if key in model.all_tied_weights_keys and not _equal(stored[key], stored[stored_names[0]]):
                 untie(model, key)
                 warnings.warn(
-                    f"The config of {name} ties {key} to {stored[0]}, but their stored values differ, so "
-                    "they stay apart. Set tie_word_embeddings to false in config.json for plans to know it.",
+                    f"The config of {name} ties {key} to {stored_names[0]}, but their stored values "
+                    "differ, so they stay apart. Set tie_word_embeddings to false in config.json for plans "
+                    "to know it.",
                     FxshardWarning,
                     stacklevel=2,
                 )
 
 
-def _equal(first: Lazy, second: Lazy) -> bool:
-    return torch.equal(whole(first), whole(second))
+def _equal(first: LazyTensor, second: LazyTensor) -> bool:
+    return torch.equal(materialise(first), materialise(second))
