@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy import functions as size_functions
@@ -25,6 +27,7 @@ __all__ = [
 # The attributes in which torch keeps a module's parts, and the hooks that its calls run.
 BUFFERS, CHILDREN, PARAMETERS = "_buffers", "_modules", "_parameters"
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+LOADING_HOOKS = "_load_state_dict_pre_hooks"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 STATE_DICT_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 
@@ -33,11 +36,12 @@ untraced = _disable_current_modes
 
 
 def keeping_composite_ops() -> AbstractContextManager[Any]:
-    """Below autograd a dispatch mode sees `linear` and attention whole, not decomposed."""
+    """Return a context below autograd, in which a mode sees `linear` and attention undecomposed."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def tensor_without_data(cls: type, size: Any, stride: Any, dtype: torch.dtype, device: Any) -> Any:
+    """Return an instance of a tensor subclass that has a shape and strides, but no storage."""
     return torch.Tensor._make_wrapper_subclass(cls, size, strides=stride, dtype=dtype, device=device)  # type: ignore[arg-type]
 
 
@@ -50,13 +54,14 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def symbol_source(name: str) -> Any:
+    """Return the origin that a shape environment asks for with each new symbol."""
     from torch._dynamo.source import ConstantSource
 
     return ConstantSource(name)
 
 
 def expression(size: Any) -> Any:
-    """The sympy form of a symbolic number as it was made, which is cheaper than as it is now known."""
+    """Return a symbolic number's sympy form as it was made, which is cheaper than as it is now known."""
     return size.node._expr
 
 
@@ -70,7 +75,7 @@ def set_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
-    """Open to names that `add_module` refuses because the class has such an attribute."""
+    """Return the dict of a module's children, which takes even the names that `add_module` refuses."""
     return module._modules
 
 
@@ -90,10 +95,12 @@ def state_metadata(state: Any) -> dict[str, dict[str, Any]]:
 
 
 def plain_tensors() -> AbstractContextManager[Any]:
+    """Return a context in which tensor subclasses' `__torch_function__` is off."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def default_store() -> Any:
+    """Return the key-value store through which the default process group met."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -112,7 +119,7 @@ def _decomposing_composite_ops() -> AbstractContextManager[Any]:
 
 @contextmanager
 def with_autograd() -> Iterator[None]:
-    """Undoes `keeping_composite_ops` for a while."""
+    """Undo `keeping_composite_ops` for a while."""
     with (
         _decomposing_composite_ops(),
         torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
@@ -129,16 +136,16 @@ def inferring_shapes(mode: FakeTensorMode) -> Iterator[None]:
     no real run uses, and that of `nll_loss` takes an unreduced loss for a mean.
     """
     log = logging.getLogger(FakeTensorMode.__module__)
-    was, log.disabled = log.disabled, True
+    was_disabled, log.disabled = log.disabled, True
     try:
         with mode, enable_python_dispatcher(), _decomposing_composite_ops():
             yield
     finally:
-        log.disabled = was
+        log.disabled = was_disabled
 
 
 def inside_custom_function() -> bool:
-    """`autograd.Function.apply` turns forward-mode autograd off, which `no_grad` does not."""
+    """Return whether an `autograd.Function` is running, which turns forward-mode autograd off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -159,17 +166,42 @@ def has_gradient_hooks(x: torch.Tensor) -> bool:
 
 
 def divide_hooks(outer: torch.nn.Module, inner: torch.nn.Module) -> None:
-    """Of two copies of a module, one calling the other: forward hooks stay outside, and the rest inside."""
+    """Divide the hooks of two copies of a module: forward hooks stay on the caller, the rest go inside."""
     for hooks in (outer._forward_pre_hooks, outer._backward_pre_hooks, outer._backward_hooks):
         hooks.clear()
     inner._forward_hooks.clear()
 
 
 def active_mode() -> TorchDispatchMode | None:
-    """Of this thread."""
+    """Return this thread's innermost dispatch mode."""
     return _get_current_dispatch_mode()
 
 
 def python_source_of(scripted: Any) -> Any:
-    """The function that `torch.jit.script` was given, or None."""
+    """Return the function that `torch.jit.script` was given, or None."""
     return getattr(scripted, "_torchdynamo_inline", None)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Make an instance of a tensor subclass pass `isinstance(tensor, nn.Parameter)`."""
+    vars(tensor)["_is_param"] = True
+
+
+def symbols_of(shapes: ShapeEnv) -> list[sympy.Symbol]:
+    """Return a shape environment's symbols, in the order in which they were made."""
+    return list(shapes.var_to_range)
+
+
+def guards_of(shapes: ShapeEnv) -> list[sympy.Basic]:
+    """Return the conditions on which code has branched."""
+    return [guard.expr for guard in shapes.guards]
+
+
+def runtime_asserts_of(shapes: ShapeEnv) -> list[sympy.Basic]:
+    """Return the conditions that torch has assumed, and would check when a graph runs."""
+    return [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+
+
+def replacements_of(shapes: ShapeEnv) -> dict[sympy.Symbol, sympy.Expr]:
+    """Return the symbols that torch has solved for, each with its solution."""
+    return shapes.replacements

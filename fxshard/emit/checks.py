@@ -11,7 +11,7 @@ from fxshard.core import ops
 from fxshard.core.graph import DEVICE, aten, leaf_of
 from fxshard.core.local_graph import Feed, FeedKind, LocalInfo, set_local_info
 from fxshard.core.sizes import fold
-from fxshard.frontend.trace.run_model import Call
+from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.tracer import TracedCall
 
 
@@ -42,7 +42,7 @@ class _GuardGraphBuilder:
         guards = self.traced.guards
         for placeholder, leaf in zip(self.inputs, self.call.leaves):
             self._require_same(self._call(ops.outline_of, placeholder), ops.outline_of(leaf.value))
-        for leaf_index, dim, symbol in guards.slots:
+        for leaf_index, dim, symbol in guards.symbol_sources:
             size = self._call(aten.sym_size.int, self.inputs[leaf_index], dim)
             if symbol in self.sizes:
                 self._require_same(size, self.sizes[symbol])
@@ -57,7 +57,7 @@ class _GuardGraphBuilder:
                 self._require_value(self.copies[probe], guards.expected[probe])
         for condition in guards.on_measured:
             self._require_same(self._argument(condition), True)
-        self.graph.output([(guards.spelled[symbol], size) for symbol, size in self.sizes.items()])
+        self.graph.output([(guards.trace_names[symbol], size) for symbol, size in self.sizes.items()])
 
     def _copy(self, probe: Node) -> Node:
         if probe.op == "placeholder":

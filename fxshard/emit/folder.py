@@ -18,8 +18,9 @@ from fxshard.core.textfile import as_path
 from fxshard.emit.checks import guard_graph
 from fxshard.emit.printer import HEADER, function_source, inputs_source
 from fxshard.frontend.load.source import Source
+from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.pytree import leaf_names
-from fxshard.frontend.trace.run_model import Call
+from fxshard.frontend.trace.results import SourceKind
 from fxshard.frontend.trace.tracer import TracedCall
 from fxshard.frontend.workload import call_for, example_for, in_mode
 from fxshard.options import parse_options
@@ -139,7 +140,7 @@ def _rank_source(program: Program, traced: TracedCall, stage: int, tp_rank: int)
         regions.append(function_source(name, region.graph, reads_tensors=False))
     output_names = _unique([name or "output" for name in leaf_names(traced.template)])
     result_names = {
-        index: name for name, (kind, index) in zip(output_names, traced.sources) if kind == "result"
+        index: name for name, (kind, index) in zip(output_names, traced.sources) if kind is SourceKind.RESULT
     }
     results = [
         None if program.trace.roles[index] is ResultRole.CACHE else result_names.get(index)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ from transformers.core_model_loading import (
 )
 
 __all__ = ["WeightConverter", "dot_natural_key", "revert_weight_conversion"]
+
+ORIGIN_ATTRIBUTES = ("_name_or_path", "name_or_path")  # where a config and a model note their files' place
 
 
 def construct(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> nn.Module:
@@ -168,3 +171,30 @@ def wrapped_stopping_criteria(
             attributes[name] = build_criteria
         else:
             del attributes[name]
+
+
+def attention_implementation(config: Any) -> str:
+    """Return the name of the attention function that a config selects, or "" if it is no such config."""
+    return str(getattr(config, "_attn_implementation", ""))
+
+
+def grouped_attention_test() -> tuple[ModuleType, str]:
+    """Return the module and the name of the function that decides whether SDPA gets grouped key heads."""
+    from transformers.integrations import sdpa_attention
+
+    return sdpa_attention, "use_gqa_in_sdpa"
+
+
+def is_experts_module(module: nn.Module) -> bool:
+    """Return whether a module has transformers' common interface for the experts of a mixture."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def expert_activation(experts: Any, x: torch.Tensor) -> torch.Tensor:
+    """Apply what comes between the experts' two products: their gate, or a plain activation."""
+    return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+
+
+def post_expert_norm(experts: Any, x: torch.Tensor, expert_indices: torch.Tensor) -> torch.Tensor:
+    """Normalise each row of `x` as the expert that computed it does."""
+    return experts._apply_post_expert_norm(x, expert_indices)

@@ -20,9 +20,10 @@ from fxshard.frontend.example_inputs import example_inputs, example_length, leng
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import transformers_model
 from fxshard.frontend.trace.cache import cached_trace
+from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.pytree import Leaf, flatten
-from fxshard.frontend.trace.run_model import Call
-from fxshard.frontend.trace.tracer import NoLoss, describe_call
+from fxshard.frontend.trace.results import NoLoss
+from fxshard.frontend.trace.tracer import describe_call
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]  # a call's args and kwargs
 log = logging.getLogger("fxshard")

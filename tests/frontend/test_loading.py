@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fxshard import FxshardWarning
-from fxshard.frontend.load.open_model import describe, fingerprint
+from fxshard.frontend.load.fingerprint import describe, fingerprint
 from tests.tiny_configs import config, opened, tiny, with_own_head
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from torch import nn
 
 from fxshard import FxshardError, FxshardWarning
-from fxshard.frontend.load.open_model import fingerprint
+from fxshard.frontend.load.fingerprint import fingerprint
 from tests.tiny_configs import config, opened, tiny, with_own_head
 
 

@@ -19,7 +19,7 @@ from fxshard.frontend.hf_private import may_be_missing
 from fxshard.frontend.load import lazy_tensor
 from fxshard.frontend.load.checkpoint_files import Checkpoint, hub_headers, open_checkpoint, peek_checkpoint
 from fxshard.frontend.load.config import check_settings, read_config, read_generation_config
-from fxshard.frontend.load.fingerprint import describe, fingerprint
+from fxshard.frontend.load.fingerprint import fingerprint
 from fxshard.frontend.load.hub import locate
 from fxshard.frontend.load.init_missing import initial_values, is_unset
 from fxshard.frontend.load.key_mapping import match_weights
@@ -29,7 +29,7 @@ from fxshard.frontend.load.source import Reader, Source
 from fxshard.frontend.load.tasks import check_task, choose_class, task_of_module
 from fxshard.frontend.load.tied_weights import aliases, doubtful_head, untie, untie_unequal
 
-__all__ = ["describe", "fingerprint", "open_model"]
+__all__ = ["fingerprint", "open_model"]
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 

@@ -13,18 +13,20 @@ import torch
 import transformers
 from torch import nn
 
+from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import Trace
 from fxshard.core.textfile import write_text
-from fxshard.frontend.trace.dispatch_mode import PACKAGE_FOLDER
-from fxshard.frontend.trace.run_model import Call
+from fxshard.frontend import hf_private
+from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.serialize import NotStorable, from_data, to_data
+from fxshard.frontend.trace.source_lines import PACKAGE_FOLDER
 from fxshard.frontend.trace.tracer import trace
 
 FORMAT = 1
-MOST_ENTRIES = 200
+MAX_ENTRIES = 200
 _KNOWN_CODE = ("torch", "transformers", "kernels", "builtins", "collections")
-_NOT_TRACED = ("_name_or_path", "name_or_path", "generation_config", "_load_state_dict_pre_hooks")
+_NOT_TRACED = (*hf_private.ORIGIN_ATTRIBUTES, "generation_config", torch_private.LOADING_HOOKS)
 
 
 def cache_folder() -> Path:
@@ -33,6 +35,7 @@ def cache_folder() -> Path:
 
 
 def cached_trace(meta_model: nn.Module, call: Call) -> Trace:
+    """Return a call's trace from the cache, or trace it and store it there if it can be stored."""
     try:
         path = cache_folder() / f"trace-{FORMAT}-{_key(meta_model, call)}.json"
     except NotStorable:
@@ -41,14 +44,14 @@ def cached_trace(meta_model: nn.Module, call: Call) -> Trace:
         digest, _, text = path.read_text(encoding="utf-8").partition("\n")
         if digest == _digest(text.encode()):
             return from_data(json.loads(text))
-    made = trace(meta_model, call).trace
+    new_trace = trace(meta_model, call).trace
     with suppress(NotStorable, FxshardError, OSError):
-        text = json.dumps(to_data(made), separators=(",", ":"))
+        text = json.dumps(to_data(new_trace), separators=(",", ":"))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, f"{_digest(text.encode())}\n{text}", "trace")
-        for old in sorted(path.parent.glob("trace-*.json"), key=os.path.getmtime)[:-MOST_ENTRIES]:
+        for old in sorted(path.parent.glob("trace-*.json"), key=os.path.getmtime)[:-MAX_ENTRIES]:
             old.unlink()
-    return made
+    return new_trace
 
 
 def _digest(data: Any) -> str:
@@ -56,24 +59,26 @@ def _digest(data: Any) -> str:
 
 
 def _key(meta_model: nn.Module, call: Call) -> str:
-    """Of the code's versions and the whole state of the model and the call."""
-    own = [p for name in ("core", "frontend") for p in sorted((PACKAGE_FOLDER / name).rglob("*.py"))]
-    versions = [torch.__version__, transformers.__version__, _digest(b"".join(p.read_bytes() for p in own))]
-    how = repr(
-        (call.template, call.entry, call.grad, call.autocast, call.loss_only, torch.get_default_dtype())
-    )
-    state = _state([meta_model, [leaf.value for leaf in call.leaves]], {})
-    return _digest(repr([versions, how, state]).encode())[:32]
+    """Return a digest of the code's versions, and of the whole state of the model and the call."""
+    files = [file for name in ("core", "frontend") for file in sorted((PACKAGE_FOLDER / name).rglob("*.py"))]
+    tracer_version = _digest(b"".join(file.read_bytes() for file in files))
+    versions = [torch.__version__, transformers.__version__, tracer_version]
+    settings = call.template, call.entry, call.grad, call.autocast, call.loss_only, torch.get_default_dtype()
+    state = _describe([meta_model, [leaf.value for leaf in call.leaves]], {})
+    return _digest(repr([versions, settings, state]).encode())[:32]
 
 
-def _state(item: Any, seen: dict[int, Any]) -> Any:
-    """Raises NotStorable at code from outside torch and transformers, whose changes can't be seen."""
+def _describe(item: Any, seen: dict[int, Any]) -> Any:
+    """Return an object's state as plain values. `seen` numbers the objects that were met before.
+
+    This raises NotStorable at code from outside torch and transformers, whose changes can't be seen.
+    """
     if isinstance(item, bool | int | float | str | None | torch.dtype | torch.device):
         return item
     if isinstance(item, list | tuple):
-        return [_state(each, seen) for each in item]
+        return [_describe(part, seen) for part in item]
     if isinstance(item, dict):
-        return [(key, _state(each, seen)) for key, each in item.items() if key not in _NOT_TRACED]
+        return [(key, _describe(part, seen)) for key, part in item.items() if key not in _NOT_TRACED]
     if isinstance(item, set | frozenset):
         return sorted(map(repr, item))
     if id(item) in seen:
@@ -83,25 +88,26 @@ def _state(item: Any, seen: dict[int, Any]) -> Any:
         data = b"" if item.is_meta else item.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
         return tuple(item.shape), item.dtype, item.requires_grad, _digest(data)
     if isinstance(item, type) or hasattr(item, "__qualname__"):
-        return _code(item) if isinstance(item, type) else _function(item)
+        return _describe_class(item) if isinstance(item, type) else _qualified_name(item)
     if not hasattr(item, "__dict__"):
         raise NotStorable
-    return _code(type(item)), _state(vars(item), seen)
+    return _describe_class(type(item)), _describe(vars(item), seen)
 
 
-def _function(function: Any) -> str:
+def _qualified_name(function: Any) -> str:
     module = getattr(function, "__module__", None) or ""
     if module.partition(".")[0] not in _KNOWN_CODE:
         raise NotStorable
     return f"{module}.{function.__qualname__}"
 
 
-def _code(cls: type) -> Any:
+def _describe_class(cls: type) -> Any:
     forward = getattr(cls, "forward", None)  # which a library may have replaced
-    return _function(cls), forward and _function(forward), _stamp(cls.__module__)
+    return _qualified_name(cls), forward and _qualified_name(forward), _file_stamp(cls.__module__)
 
 
 @cache
-def _stamp(module: str) -> Any:
+def _file_stamp(module: str) -> Any:
+    """Return the time and the size of a Python module's file, which an edit changes."""
     file = getattr(sys.modules[module], "__file__", None)
     return file and (os.stat(file).st_mtime_ns, os.stat(file).st_size)

@@ -1,22 +1,24 @@
 """The dispatch mode that turns each op a model runs into nodes."""
 
-import importlib.resources
-import os
 import traceback
+from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from fxshard.core import ops, torch_private
-from fxshard.core.graph import ancestors, arguments, aten, info, is_custom, is_random, leaves, op_name
-from fxshard.frontend.trace.canonicalize import REWRITES, cast, nodes, record
+from fxshard.core.graph import ancestors, arguments, aten, info, is_custom, is_random, leaves, op_name, value
+from fxshard.frontend.trace.canonicalize import REWRITES
+from fxshard.frontend.trace.proxy_ops import as_nodes, cast, record
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, root_of, view, wrap, write
-from fxshard.frontend.trace.recorder import NeedsValues, Recorder, run_node, symbolic
+from fxshard.frontend.trace.recorder import NeedsValues, Recorder, node_spec, run_node, symbolic
+from fxshard.frontend.trace.source_lines import model_line
 
-_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+# Ops that return a Python value, that size their result by values, that only describe a tensor, and
+# that address its storage.
+_READ_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 _SIZED_BY_VALUES = {
     "nonzero", "nonzero_numpy", "argwhere", "masked_select", "unique_consecutive", "_unique2",
     "unique_dim", "bincount", "repeat_interleave",
@@ -31,26 +33,19 @@ _FLOAT32_ON_CUDA = {
     "layer_norm", "group_norm", "softmax", "log_softmax", "sum", "cumsum", "pow", "exp", "log", "rsqrt",
     "reciprocal", "softplus", "linalg_vector_norm",
 }  # fmt: skip
-PACKAGE_FOLDER = Path(str(importlib.resources.files("fxshard")))
-LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, PACKAGE_FOLDER))
-
-
-def place(stack: traceback.StackSummary) -> str:
-    """The innermost line that is the model's own."""
-    own = [frame for frame in stack if not frame.filename.startswith(LIBRARIES)] or stack
-    return f"{Path(own[-1].filename).name}:{own[-1].lineno} (`{own[-1].line}`)"
+_LARGEST_DRAW = 1 - 2**-24  # of `torch.rand` in float32
 
 
 @cache
-def _functional(op: Any) -> Any:
-    """The op that returns what `op` writes in place."""
+def _functional_form(op: Any) -> Any:
+    """Return the op that returns what `op` writes in place."""
     if is_custom(op):
         raise NeedsValues(f"{op} writes in place")
     name = op_name(op)
     packet = getattr(aten, f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_"), None)
 
-    def signature(each: Any) -> list[str]:
-        return [str(argument.type) for argument in torch_private.schema(each).arguments]
+    def signature(overload: Any) -> list[str]:
+        return [str(argument.type) for argument in torch_private.schema(overload).arguments]
 
     for overload in packet.overloads() if packet else ():
         candidate = getattr(packet, overload)
@@ -62,15 +57,17 @@ def _functional(op: Any) -> Any:
 
 
 class TracingMode(torch_private.TorchDispatchMode):
+    """Records every op that runs under it. Writes become functional, and reads of values become guards."""
+
     def __init__(self, recorder: Recorder, grad: bool, cuda_autocast: bool) -> None:
         super().__init__()
         self.recorder, self.grad, self.cuda_autocast = recorder, grad, cuda_autocast
         self.checks: list[Node] = []  # of values that the trace assumed
-        self.notes: dict[tuple[str, str], None] = {}
+        self.notes: dict[tuple[str, str], None] = {}  # an ordered set of findings, as (kind, message)
         self._lifted: dict[int, tuple[torch.Tensor, ProxyTensor]] = {}
 
     def lift(self, arg: Any) -> Any:
-        """Real tensors, such as a module's plain attributes, become constants."""
+        """Return an argument with proxies for its real tensors, which become constants of the graph."""
         if isinstance(arg, list | tuple):
             return [self.lift(item) for item in arg]
         if isinstance(arg, ProxyTensor) and arg.recorder is not self.recorder:
@@ -89,9 +86,8 @@ class TracingMode(torch_private.TorchDispatchMode):
         return {names[id(real)]: twin for real, twin in self._lifted.values() if twin.writes}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            self.grad and torch_private.inside_custom_function()
-        ):  # its `apply` was bound before the trace began
+        # Such a function gets past the patch on `apply` if that was bound before the trace began.
+        if self.grad and torch_private.inside_custom_function():
             raise NeedsValues("it calls a function that has a backward pass of its own")
         args = self.lift(args)
         kwargs = {key: self.lift(arg) for key, arg in (kwargs or {}).items()}
@@ -102,7 +98,7 @@ class TracingMode(torch_private.TorchDispatchMode):
             raise NeedsValues(f"{op} writes to an argument")
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise NeedsValues(f"{op} changes a tensor's shape in place")
-        self.write(args[0], read(cast(self._call(_functional(op), args, kwargs), args[0].dtype)))
+        self.write(args[0], read(cast(self._call(_functional_form(op), args, kwargs), args[0].dtype)))
         return args[0]
 
     def write(self, x: ProxyTensor, node: Node) -> None:
@@ -112,97 +108,98 @@ class TracingMode(torch_private.TorchDispatchMode):
         write(x, node)
 
     def _call(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a functional op, and return what the model gets for it."""
         name, recorder = op_name(op), self.recorder
         if name in _ABOUT_LAYOUT:
-            return op(
-                *torch_private.tree_map_only(Node, lambda node: node.meta["spec"].fake, nodes(args)), **kwargs
-            )
-        if name in _READS:
-            return self._read(op, nodes(args), kwargs)
+            fakes = torch_private.tree_map_only(Node, lambda node: node_spec(node).fake, as_nodes(args))
+            return op(*fakes, **kwargs)
+        if name in _READ_VALUES:
+            return self._read_value(op, as_nodes(args), kwargs)
         if name in _BY_ADDRESS or any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values())):
             raise NeedsValues(f"{op} depends on memory addresses or on a generator of its own")
         if any(isinstance(leaf, ProxyTensor) for leaf in leaves(list(kwargs.values()))):
             raise NeedsValues(f"{op} takes a tensor by keyword")
         if self.cuda_autocast and name in _FLOAT32_ON_CUDA and torch.is_autocast_enabled("cpu"):
-            args = [_each_float(arg, lambda x: cast(x, torch.float32)) for arg in args]
+            args = [_map_floats(arg, lambda x: cast(x, torch.float32)) for arg in args]
         args = self.operands(args)
         if name in REWRITES:
             result = REWRITES[name](recorder, op, arguments(op, tuple(args), kwargs))
             if result is not NotImplemented:
                 return result
-        by_mask = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
+        by_mask = name == "index" and any(map(_is_mask, args[1]))
         if by_mask or name in _SIZED_BY_VALUES or op is aten.where.default:
             return self._sized_by_values(op, args, kwargs)
         if name == "one_hot" and len(args) == 1:
             raise NeedsValues("one_hot takes its size from the values")
-        made = record(recorder, op, *args, **kwargs)
-        return tuple(made) if len(torch_private.schema(op).returns) > 1 else made
+        results = record(recorder, op, *args, **kwargs)
+        return tuple(results) if len(torch_private.schema(op).returns) > 1 else results
 
     def operands(self, args: list[Any]) -> list[Any]:
-        """Under the model's own `no_grad` they are detached, since the graph runs with gradients on."""
+        """Return the arguments, detached under the model's own `no_grad`, which the graph lacks."""
         if self.grad and not torch.is_grad_enabled():
-            return [_each_float(arg, self._detached) for arg in args]
+            return [_map_floats(arg, self._detached) for arg in args]
         return args
 
     def _detached(self, x: ProxyTensor) -> ProxyTensor:
         return x if x.node is not None and info(x.node).parameter_free else view(x, aten.detach.default, ())
 
-    def _read(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """A tensor's value as a Python number: the example's, and a guard."""
+    def _read_value(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Return a tensor's value as a Python number: a symbol, or the example's with a guard."""
         recorder = self.recorder
         inputs = [arg for arg in args if isinstance(arg, Node)]
         if not all(info(node).parameter_free for node in inputs):
             return self._assume_finite(op, inputs[0])
         if any(is_random(node.target, node.args, node.kwargs) for node in ancestors(inputs)):
             return self._most_likely(op, inputs)
-        found = op(*(recorder.example(arg) if isinstance(arg, Node) else arg for arg in args), **kwargs)
-        if type(found) in (int, float):
-            return recorder.measure(inputs[0], None, found)
-        recorder.expected.append((recorder.add(op, args, kwargs, None, parameter_free=True), found))
-        return found
+        example = op(*(recorder.example(arg) if isinstance(arg, Node) else arg for arg in args), **kwargs)
+        if type(example) in (int, float):
+            return recorder.measure(inputs[0], None, example)
+        recorder.expected.append((recorder.add(op, args, kwargs, None, parameter_free=True), example))
+        return example
 
     def _most_likely(self, op: Any, inputs: list[Node]) -> bool:
-        """A branch on a random draw, as in LayerDrop, always goes its likelier way."""
-        if len(inputs) > 1 or info(inputs[0]).value.dtype != torch.bool:  # type: ignore[union-attr]
+        """Return the likelier way of a branch on a random draw, as in LayerDrop."""
+        flag, *others = inputs
+        if others or value(flag).dtype != torch.bool:
             raise NeedsValues("it reads a random value")
-        low, middle, high = (bool(self.recorder.example(inputs[0], draw)) for draw in (0.0, 0.5, 1 - 2**-24))
-        if low != high:
-            message = f"The random branch at {place(traceback.extract_stack())} always goes its likelier way."
-            self.notes["randomness-off", message] = None
-        return middle
+        at_least, at_median, at_most = (
+            bool(self.recorder.example(flag, draw)) for draw in (0.0, 0.5, _LARGEST_DRAW)
+        )
+        if at_least != at_most:
+            line = model_line(traceback.extract_stack())
+            self.notes["randomness-off", f"The random branch at {line} always goes its likelier way."] = None
+        return at_median
 
     def _assume_finite(self, op: Any, node: Node) -> bool:
-        """A test for overflow is traced for finite values, and checked when the graph runs."""
+        """Answer a test for overflow as if all is finite, and have the graph check that."""
         answer = _if_finite(node)
         if answer is None or op_name(op) in ("equal", "allclose"):
             raise NeedsValues("it branches on a value that depends on the weights")
-        where = place(traceback.extract_stack())
+        where = model_line(traceback.extract_stack())
         self.checks.append(self.recorder.add(ops.expect, (node, answer, where), {}, None))
         return answer
 
     def _sized_by_values(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        recorder = self.recorder
-        held = symbolic(nodes(args))
-        inputs = [leaf for leaf in leaves(held) if isinstance(leaf, Node)]
-        free = all(info(node).parameter_free for node in inputs)
-        if op_name(op) in ("nonzero_numpy", "where"):
-            found = self._sized_by_values(aten.nonzero.default, args, {})
-            return [record(recorder, aten.select.int, found, 1, dim) for dim in range(args[0].dim())]
-        if op_name(op) in ("index", "masked_select"):
+        """Record an op such as `nonzero`. Its result's length is a symbol, measured anew for each call."""
+        recorder, name = self.recorder, op_name(op)
+        graph_args = symbolic(as_nodes(args))
+        inputs = [leaf for leaf in leaves(graph_args) if isinstance(leaf, Node)]
+        if name in ("nonzero_numpy", "where"):
+            positions = self._sized_by_values(aten.nonzero.default, args, {})
+            return [record(recorder, aten.select.int, positions, 1, dim) for dim in range(args[0].dim())]
+        if name in ("index", "masked_select"):
             return self._by_mask(op, *args)
-        if not free:
-            raise NeedsValues(f"the size of {op_name(op)}'s result depends on the weights")
-        node = recorder.add(op, held, kwargs, None, parameter_free=True)
-        found = run_node(node, {each: recorder.example(each) for each in inputs}, recorder.sizes)
-        if not isinstance(found, torch.Tensor) or (found.dim() != 1 and op is not aten.nonzero.default):
-            raise NeedsValues(f"the size of {op_name(op)}'s result depends on the values")
-        size = [recorder.measure(node, 0, len(found)), *found.shape[1:]]
-        return wrap(
-            recorder, recorder.add(op, held, kwargs, recorder.spec_of(size, found.dtype), parameter_free=True)
-        )
+        if not all(info(node).parameter_free for node in inputs):
+            raise NeedsValues(f"the size of {name}'s result depends on the weights")
+        probe = recorder.add(op, graph_args, kwargs, None, parameter_free=True)
+        example = run_node(probe, {node: recorder.example(node) for node in inputs}, recorder.sizes)
+        if not isinstance(example, torch.Tensor) or (example.dim() != 1 and op is not aten.nonzero.default):
+            raise NeedsValues(f"the size of {name}'s result depends on the values")
+        spec = recorder.spec_of([recorder.measure(probe, 0, len(example)), *example.shape[1:]], example.dtype)
+        return wrap(recorder, recorder.add(op, graph_args, kwargs, spec, parameter_free=True))
 
     def _by_mask(self, op: Any, x: ProxyTensor, selector: Any) -> Any:
-        """Selecting by a mask is indexing by the mask's nonzero positions."""
+        """Record selecting by a mask as indexing by the mask's nonzero positions."""
         if op_name(op) == "masked_select":
             x, mask = REWRITES["broadcast_tensors"](
                 self.recorder, aten.broadcast_tensors.default, {"tensors": [x, selector]}
@@ -210,8 +207,10 @@ class TracingMode(torch_private.TorchDispatchMode):
             selector = [mask]
         indices: list[Any] = []
         for index in selector:
-            by_mask = index is not None and index.dtype == torch.bool
-            indices += self._sized_by_values(aten.where.default, [index], {}) if by_mask else [index]
+            if _is_mask(index):
+                indices += self._sized_by_values(aten.where.default, [index], {})
+            else:
+                indices.append(index)
         return record(self.recorder, aten.index.Tensor, x, indices)
 
 
@@ -221,22 +220,28 @@ def active_tracing() -> TracingMode | None:
     return mode if isinstance(mode, TracingMode) else None
 
 
-def _each_float(arg: Any, change: Any) -> Any:
+def _is_mask(index: ProxyTensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _map_floats(arg: Any, change: Callable[[ProxyTensor], ProxyTensor]) -> Any:
     if isinstance(arg, list):
-        return [_each_float(item, change) for item in arg]
+        return [_map_floats(item, change) for item in arg]
     return change(arg) if isinstance(arg, ProxyTensor) and arg.is_floating_point() else arg
 
 
 def _if_finite(node: Node) -> bool | None:
-    """What a flag is when all values are finite, if that decides it."""
+    """Return what a flag is when all values are finite, or None if that does not decide it."""
     name = op_name(node.target) if node.op == "call_function" else ""
     if name in ("isfinite", "isinf", "isnan"):
         return name == "isfinite"
-    answers = [_if_finite(each) for each in node.all_input_nodes] if name in _LOGIC else [None]
+    if name not in _LOGIC:
+        return None
+    answers = [_if_finite(operand) for operand in node.all_input_nodes]
     return None if None in answers else _LOGIC[name](answers)
 
 
-_LOGIC: dict[str, Any] = {
+_LOGIC: dict[str, Callable[[list[bool | None]], bool]] = {
     **dict.fromkeys(("any", "__or__", "bitwise_or", "logical_or"), any),
     **dict.fromkeys(("all", "__and__", "bitwise_and", "logical_and"), all),
     **dict.fromkeys(("bitwise_not", "logical_not"), lambda answers: not answers[0]),

@@ -3,7 +3,7 @@
 import enum
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from fxshard.core import torch_private
 from fxshard.core.errors import Untraceable
 from fxshard.core.graph import ancestors, info, leaves, substitute
 from fxshard.core.sizes import evaluate
+from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read
 from fxshard.frontend.trace.python_state import SCALARS, Address, dotted, is_buffer
 from fxshard.frontend.trace.pytree import Leaf, flatten
 from fxshard.frontend.trace.recorder import SYMBOLIC, NeedsValues, Recorder, symbolic
-from fxshard.frontend.trace.run_model import Call, Run
+from fxshard.frontend.trace.run_model import Run
 
 
 class Stateful(Untraceable):
@@ -25,6 +26,8 @@ class Stateful(Untraceable):
 
 
 class Target(enum.Enum):
+    """The kinds of tensor outside the graph that a call can give a new value."""
+
     INPUT = "an input is written in place"
     CONSTANT = "a buffer or another tensor of the model is written in place"
     BUFFER = "a buffer is replaced"
@@ -106,6 +109,30 @@ def is_activation(item: Any) -> bool:
     return isinstance(item, ProxyTensor) and not info(read(item)).parameter_free
 
 
+@dataclass
+class AttributeUpdates:
+    """What the split model does to the model's attributes after each call."""
+
+    written: list[tuple[Target, Any, Node]] = field(default_factory=list)  # as `written_tensors` gives them
+    assignments: dict[Address, Any] = field(default_factory=dict)  # to constants or expressions
+    unkept: list[Address] = field(default_factory=list)  # where the model would have stored tensors
+
+
+def attribute_updates(run: Run, changed: list[Address], are_kept: bool) -> AttributeUpdates:
+    """Sort the attributes that a call has changed. Unless they `are_kept`, none is updated."""
+    updates = AttributeUpdates()
+    for address in changed:
+        new = run.after.items.get(address)
+        if isinstance(new, torch.Tensor) and (not are_kept or is_activation(new)):
+            updates.unkept.append(run.after.attribute_of(address))
+            new = TensorThatWasNotKept.INSTANCE
+        if are_kept and isinstance(new, torch.Tensor):
+            updates.written.append((Target.ATTRIBUTE, address, read(run.tracing.lift(new))))
+        elif are_kept:
+            updates.assignments[address] = symbolic(new) if isinstance(new, SYMBOLIC) else new
+    return updates
+
+
 def dropped_setting(run: Run, changed: list[Address]) -> Address | None:
     """Return a changed flag, number or generator that the model had a place for before the call."""
     for address in changed:
@@ -127,10 +154,10 @@ def frozen_attribute(first: Run, run_again: Callable[[dict[Address, Any]], Run])
     attributes = dict.fromkeys(map(first.after.attribute_of, changed))
     left = {address: first.after.items[address] for address in attributes if address in first.after.items}
     is_plain = are_plain_assignments(first, changed)
-    stored = [at for at in changed if isinstance(first.after.items.get(at), ProxyTensor)]
+    stored = [address for address in changed if isinstance(first.after.items.get(address), ProxyTensor)]
     if is_plain:  # the other tensors are kept
-        stored = [at for at in stored if is_activation(first.after.items[at])]
-        lost = {read(first.after.items[at]) for at in stored}
+        stored = [address for address in stored if is_activation(first.after.items[address])]
+        lost = {read(first.after.items[address]) for address in stored}
     else:
         lost = set(recorder.graph.find_nodes(op="placeholder"))
     culprit = (stored or changed)[0]
@@ -140,11 +167,11 @@ def frozen_attribute(first: Run, run_again: Callable[[dict[Address, Any]], Run])
         second = run_again(left)
     except (Exception, NeedsValues):  # what the first call left has sent it another way
         return culprit
-    ends = _result_nodes(second)
-    if lost & ancestors([*ends, *(node for node, _ in recorder.expected)]):
+    second_results = _result_nodes(second)
+    if lost & ancestors([*second_results, *(node for node, _ in recorder.expected)]):
         name = dotted(first.after.attribute_of(culprit))
         raise Stateful(f"The model keeps values between calls, as in {name}. Hold them in a buffer.")
-    return None if is_plain or _compute_alike(recorder, _result_nodes(first), ends) else culprit
+    return None if is_plain or _compute_alike(recorder, _result_nodes(first), second_results) else culprit
 
 
 def _result_nodes(run: Run) -> list[Node]:
@@ -155,7 +182,7 @@ def _result_nodes(run: Run) -> list[Node]:
     return [read(tensor) for tensor in tensors if isinstance(tensor, ProxyTensor)]
 
 
-def _compute_alike(recorder: Recorder, ours: list[Node], theirs: list[Node]) -> bool:
+def _compute_alike(recorder: Recorder, first_results: list[Node], second_results: list[Node]) -> bool:
     """Return whether two calls on one example give the same results.
 
     Nodes are numbered so that equal ops on equal operands share a number. Where the numbers differ, nodes
@@ -178,7 +205,7 @@ def _compute_alike(recorder: Recorder, ours: list[Node], theirs: list[Node]) -> 
     for node in recorder.graph.nodes:
         key = operation(node), *(numbers[operand] for operand in node.all_input_nodes)
         numbers[node] = known.setdefault(key, len(known))
-    pending, compared = list(zip(ours, theirs)), set()
+    pending, compared = list(zip(first_results, second_results)), set()
     while pending:
         a, b = pair = pending.pop()
         if numbers[a] == numbers[b] or pair in compared:
@@ -189,4 +216,4 @@ def _compute_alike(recorder: Recorder, ours: list[Node], theirs: list[Node]) -> 
         if operation(a) != operation(b) or len(a.all_input_nodes) != len(b.all_input_nodes):
             return False
         pending += zip(a.all_input_nodes, b.all_input_nodes)
-    return len(ours) == len(theirs)
+    return len(first_results) == len(second_results)

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 from torch.fx import Graph, Node
 
+from fxshard.core import torch_private
 from fxshard.core.graph import (
     BATCH,
     ResultRole,
@@ -24,23 +25,23 @@ from fxshard.core.graph import (
     value,
 )
 from fxshard.core.sizes import compiled, concrete, plain, product, symbol, symbols
-from fxshard.frontend.trace.guards import Guards, needed_for
+from fxshard.frontend.trace.guards import Guards, SymbolSource
 from fxshard.frontend.trace.recorder import Recorder
 
 
-def _names(recorder: Recorder, rows: str | None) -> dict[sympy.Symbol, sympy.Symbol]:
-    """Readable symbols. The one that the inputs' first dimension came down to is the batch."""
-    known = [each for each in recorder.shapes.var_to_range if each.name in recorder.sizes]
-    batch = next((recorder.shapes.replace(each) for each in known if each.name == rows), None)
+def _readable_symbols(recorder: Recorder, batch_symbol: str | None) -> dict[sympy.Symbol, sympy.Symbol]:
+    """Return a new symbol for each of the recorder's. The one for the inputs' first dim is BATCH."""
+    known = [old for old in torch_private.symbols_of(recorder.shapes) if old.name in recorder.sizes]
+    batch = next((recorder.shapes.replace(old) for old in known if old.name == batch_symbol), None)
     names = {}
-    for i, each in enumerate(known):
-        example = recorder.sizes[each.name]
+    for position, old in enumerate(known):
+        example = recorder.sizes[old.name]
         if isinstance(example, float):
-            names[each] = sympy.Symbol(f"number_{i}", real=True)
+            names[old] = sympy.Symbol(f"number_{position}", real=True)
         elif example < 0:
-            names[each] = sympy.Symbol(f"number_{i}", integer=True)
+            names[old] = sympy.Symbol(f"number_{position}", integer=True)
         else:
-            names[each] = symbol(BATCH if each == batch else f"size_{i}")
+            names[old] = symbol(BATCH if old == batch else f"size_{position}")
     return names
 
 
@@ -57,10 +58,10 @@ def _equal_symbols(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
         difference = recorder.shapes.simplify(sympy.sympify(condition.lhs - condition.rhs)).xreplace(solved)
         factors = sympy.Mul.make_args(sympy.factor(difference))
         # A factor that is a size can't be the one that is zero.
-        zeros = [each for each in factors if each.free_symbols and not each.is_positive]
+        zeros = [factor for factor in factors if factor.free_symbols and not factor.is_positive]
         if len(zeros) != 1 or not zeros[0].is_polynomial():
             continue
-        last = max(zeros[0].free_symbols, key=lambda each: order[each.name])
+        last = max(zeros[0].free_symbols, key=lambda unknown: order[unknown.name])
         slope = zeros[0].diff(last)
         if slope in (1, -1):
             solution = sympy.expand(last - zeros[0] * slope)
@@ -68,127 +69,156 @@ def _equal_symbols(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
     return solved
 
 
-def _fixed_sizes(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
-    """Expressions that the guards pin to a number, such as a count of blocks that has to be 1."""
-    found = {}
-    for guard in recorder.shapes.guards:
-        if isinstance(guard.expr, sympy.Eq):
-            constant, rest = (guard.expr.lhs - guard.expr.rhs).as_coeff_Add()
-            if not rest.is_Add and rest.is_integer and not (rest.is_Mul and rest.args[0].is_number):
-                found[rest] = -constant
+def _sizes_fixed_by_guards(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
+    """Return the expressions that a guard pins to a number, such as a count of blocks that has to be 1."""
+    fixed = {}
+    for guard in torch_private.guards_of(recorder.shapes):
+        if isinstance(guard, sympy.Eq):
+            constant, rest = (guard.lhs - guard.rhs).as_coeff_Add()
+            is_scaled = rest.is_Mul and rest.args[0].is_number
+            if rest.is_integer and not rest.is_Add and not is_scaled:
+                fixed[rest] = -constant
+    return fixed
+
+
+def _sizes_fixed_by_reshapes(recorder: Recorder) -> dict[sympy.Expr, sympy.Expr]:
+    """Return the sizes that must be a certain number for a reshape to keep the count of elements."""
+
+    def sizes_of(tensor: Value) -> Counter[Any]:
+        return Counter(plain(recorder.shapes.simplify(sympy.sympify(size))) for size in tensor.shape)
+
+    fixed = {}
     reshapes = recorder.graph.find_nodes(op="call_function", target=aten.reshape.default)
-    for pair in {(value(operands(node)[0]), value(node)) for node in reshapes}:
-        if 0 in concrete(pair[0].shape, recorder.sizes):  # any two empty shapes have as many elements
+    for operand, result in {(value(operands(node)[0]), value(node)) for node in reshapes}:
+        if 0 in concrete(operand.shape, recorder.sizes):  # any two empty shapes have as many elements
             continue
-        ours, theirs = (
-            Counter(plain(recorder.shapes.simplify(sympy.sympify(n))) for n in each.shape) for each in pair
-        )
-        sides = [list((ours - theirs).elements()), list((theirs - ours).elements())]
-        for a, b in (sides, sides[::-1]):
-            unknown, known = (
-                [n for n in a if not isinstance(n, int)],
-                product(n for n in a if isinstance(n, int)),
-            )
-            if len(unknown) == 1 and all(isinstance(n, int) for n in b):
-                found[unknown[0]] = sympy.Integer(product(b) // known)
-    return found
+        before, after = sizes_of(operand), sizes_of(result)
+        removed, added = list((before - after).elements()), list((after - before).elements())
+        for side, other_side in ((removed, added), (added, removed)):
+            unknown = [size for size in side if not isinstance(size, int)]
+            if len(unknown) == 1 and all(isinstance(size, int) for size in other_side):
+                known = product(size for size in side if isinstance(size, int))
+                fixed[unknown[0]] = sympy.Integer(product(other_side) // known)
+    return fixed
 
 
 def finish(
     recorder: Recorder,
     results: Sequence[tuple[Node, ResultRole]],
     checks: Sequence[Node],
-    slots: Sequence[tuple[int, int | None, str]],
-    rows: str | None,
+    symbol_sources: Sequence[SymbolSource],
     numbers: Sequence[Any],
 ) -> tuple[Trace, Guards, Callable[[Any], Any]]:
-    """Return the trace, its guards, and the renaming of sizes. `numbers` are those that the call leaves."""
-    names = _names(recorder, rows)
-    spelled = {old.name: new.name for old, new in names.items()}
-    fixed = _equal_symbols(recorder) | _fixed_sizes(recorder)
+    """Return the trace, its guards, and the function that gives a recorded size in the trace's symbols.
+
+    `checks` are nodes that stay though nothing reads them. `numbers` are those that the call leaves behind.
+    """
+    batch_symbol = next((source.symbol for source in symbol_sources if source.dim == 0), None)
+    new_symbols = _readable_symbols(recorder, batch_symbol)
+    trace_names = {old.name: new.name for old, new in new_symbols.items()}
+    solved = _equal_symbols(recorder) | _sizes_fixed_by_guards(recorder) | _sizes_fixed_by_reshapes(recorder)
 
     @cache
     def renamed(size: Any) -> Any:
         if not isinstance(size, sympy.Basic):
             return size
         size = recorder.shapes.simplify(size)
-        while (simpler := sympy.sympify(size.xreplace(fixed))) != size:
+        while (simpler := sympy.sympify(size.xreplace(solved))) != size:
             size = simpler
-        size = size.xreplace(names)
+        size = size.xreplace(new_symbols)
         _check_computable([size])
         return plain(size)
 
-    @cache
-    def revalued(old: Value | None) -> Value | None:
-        return old and Value(tuple(map(renamed, old.shape)), old.dtype)
+    live = ancestors([*(node for node, _ in results), *checks])
+    used = {name for node in live for size in _expressions_in(node) for name in symbols(renamed(size))}
+    measured = {name: origin for name, origin in recorder.measured.items() if trace_names[name] in used}
+    live |= ancestors(node for node, _ in measured.values())
+    graph = Graph()
+    copies = _copy_nodes([node for node in recorder.graph.nodes if node in live], graph, renamed)
+    graph.output(tuple(copies[node] for node, _ in results))
+    trace = Trace(
+        graph,
+        tuple(role for _, role in results),
+        {trace_names[name]: size for name, size in recorder.sizes.items()},
+        recorder.constants,
+        {trace_names[name]: (copies[node], dim) for name, (node, dim) in measured.items()},
+    )
+    _check_computable(map(renamed, numbers))
+    return trace, _guards(recorder, symbol_sources, trace_names, solved), renamed
 
+
+def _expressions_in(node: Node) -> list[sympy.Basic]:
+    """Return the symbolic sizes among a node's arguments and in its shape."""
+    sizes = list(leaves(node.args))
+    if (result := info(node).value) is not None:
+        sizes += result.shape
+    return [size for size in sizes if isinstance(size, sympy.Basic)]
+
+
+def _copy_nodes(nodes: Sequence[Node], graph: Graph, renamed: Callable[[Any], Any]) -> dict[Node, Node]:
+    """Append the nodes to `graph` with their sizes renamed, and return the copy of each."""
     copies: dict[Node, Node] = {}
+
+    @cache
+    def renamed_value(old: Value | None) -> Value | None:
+        return None if old is None else Value(tuple(map(renamed, old.shape)), old.dtype)
 
     def copied(arg: Any) -> Any:
         if isinstance(arg, list | tuple):
             return [copied(item) for item in arg]
-        return copies[arg] if isinstance(arg, Node) else renamed(arg) if isinstance(arg, sympy.Basic) else arg
+        if isinstance(arg, Node):
+            return copies[arg]
+        return renamed(arg) if isinstance(arg, sympy.Basic) else arg
 
-    live = ancestors([*(node for node, _ in results), *checks])
-    used = {
-        name
-        for node in live
-        for size in (*leaves(node.args), *(info(node).value or Value((), None)).shape)  # type: ignore[arg-type]
-        if isinstance(size, sympy.Basic)
-        for name in symbols(renamed(size))
-    }
-    measured = {name: at for name, at in recorder.measured.items() if spelled[name] in used}
-    live |= ancestors(node for node, _ in measured.values())
-    graph = Graph()
-    for node in recorder.graph.nodes:
-        if node in live and node.target is aten.alias.default:
+    for node in nodes:
+        if node.target is aten.alias.default:  # it only carried strides; see `Recorder.laid_out`
             copies[node] = copies[operands(node)[0]]
-        elif node in live:
-            about = replace(info(node), value=revalued(info(node).value))
+        else:
+            about = replace(info(node), value=renamed_value(info(node).value))
             kwargs = {key: copied(arg) for key, arg in node.kwargs.items()}
             copies[node] = add_node(graph, node.target, tuple(copied(node.args)), about, **kwargs)
-    graph.output(tuple(copies[node] for node, _ in results))
-    traced = Trace(
-        graph,
-        tuple(role for _, role in results),
-        {spelled[name]: size for name, size in recorder.sizes.items()},
-        recorder.constants,
-        {spelled[name]: (copies[node], dim) for name, (node, dim) in measured.items()},
-    )
-    _check_computable(map(renamed, numbers))
-    return traced, _guards(recorder, slots, spelled, fixed), renamed
+    return copies
 
 
 def _torch_conditions(recorder: Recorder) -> list[sympy.Basic]:
-    shapes = recorder.shapes
-    checks = [check for checks in shapes.deferred_runtime_asserts.values() for check in checks]
-    return [*(guard.expr for guard in shapes.guards), *(check.expr for check in checks)]
+    return torch_private.guards_of(recorder.shapes) + torch_private.runtime_asserts_of(recorder.shapes)
 
 
 def _guards(
-    recorder: Recorder, slots: Any, spelled: dict[str, str], substitutions: dict[sympy.Expr, sympy.Expr]
+    recorder: Recorder,
+    symbol_sources: Sequence[SymbolSource],
+    trace_names: dict[str, str],
+    solved: dict[sympy.Expr, sympy.Expr],
 ) -> Guards:
+    """Collect what torch and the recorder have assumed, and the equations that removed symbols."""
     conditions = [*_torch_conditions(recorder), *recorder.conditions]
-    equal = [*recorder.shapes.replacements.items(), *substitutions.items()]
-    conditions += [sympy.Eq(old, new, evaluate=False) for old, new in equal]
-    for name in recorder.measured:  # each must be the kind of number that its symbol stands for
-        example, measured = recorder.sizes[name], sympy.Symbol(name)
-        if isinstance(example, float):
-            conditions.append(sympy.Le(sympy.Abs(measured), sys.float_info.max))
-        else:
-            conditions.append(sympy.Ge(measured, 2) if example > 0 else sympy.Lt(measured, 0))
+    equations = [*torch_private.replacements_of(recorder.shapes).items(), *solved.items()]
+    conditions += [sympy.Eq(old, new, evaluate=False) for old, new in equations]
+    conditions += [_is_like_example(sympy.Symbol(name), recorder.sizes[name]) for name in recorder.measured]
     _check_computable(conditions)
-    late = {each for each in conditions if symbols(each) & recorder.measured.keys()}
-    recording = Trace(recorder.graph, (), recorder.sizes, recorder.constants, recorder.measured)
+    on_inputs, on_measured = [], []
+    for condition in dict.fromkeys(conditions):
+        if symbols(condition) & recorder.measured.keys():
+            on_measured.append(condition)
+        else:
+            on_inputs.append(condition)
+    probed = [node for node, _ in (*recorder.expected, *recorder.measured.values())]
     return Guards(
-        tuple(slots),
-        tuple(each for each in dict.fromkeys(conditions) if each not in late),
-        tuple(each for each in dict.fromkeys(conditions) if each in late),
+        tuple(symbol_sources),
+        tuple(on_inputs),
+        tuple(on_measured),
         dict(recorder.expected),
-        needed_for([node for node, _ in recorder.expected], recording),
+        tuple(sorted(ancestors(probed))),
         recorder.measured,
-        spelled,
+        trace_names,
     )
+
+
+def _is_like_example(measured: sympy.Symbol, example: int | float) -> sympy.Basic:
+    """Return the condition that a measured number is of its symbol's kind: finite, a size, or negative."""
+    if isinstance(example, float):
+        return sympy.Le(sympy.Abs(measured), sys.float_info.max)
+    return sympy.Ge(measured, 2) if example > 0 else sympy.Lt(measured, 0)
 
 
 def _check_computable(expressions: Iterable[Any]) -> None:

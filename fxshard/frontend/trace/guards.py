@@ -1,49 +1,58 @@
 """Decides whether a trace stands for a call, and finds the call's sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from fxshard.core.graph import Trace, ancestors, leaf_of
+from fxshard.core.graph import leaf_of
 from fxshard.core.sizes import Size, evaluate
 from fxshard.frontend.trace.recorder import run_node
 
 
+class SymbolSource(NamedTuple):
+    """A place in a call that gives a symbol its value. If a symbol has several, they must agree."""
+
+    leaf: int
+    dim: int | None  # None if the leaf is a number
+    symbol: str
+
+
 @dataclass(frozen=True)
 class Guards:
-    slots: tuple[tuple[int, int | None, str], ...]  # (leaf, its dimension or None for a number, symbol)
-    on_inputs: tuple[Size, ...]  # conditions on the sizes
-    on_measured: tuple[Size, ...]
+    """All that a trace has assumed of its call. Symbols have the recorder's names here."""
+
+    symbol_sources: tuple[SymbolSource, ...]
+    on_inputs: tuple[Size, ...]  # conditions on the inputs' sizes
+    on_measured: tuple[Size, ...]  # conditions on the sizes that depend on the inputs' values
     expected: dict[Node, Any]  # values on which the model branched
     probes: tuple[Node, ...]  # what computing those and the measured sizes takes, in order
-    measured: dict[str, tuple[Node, int | None]]
-    spelled: dict[str, str]  # the trace's name for each symbol
+    measured: dict[str, tuple[Node, int | None]]  # as in `Trace`
+    trace_names: dict[str, str]  # the trace's name for each symbol
 
 
-def compute(
-    nodes: Sequence[Node], inputs: Sequence[Any], constants: Any, sizes: dict[str, int], measured: Any
-) -> Any:
-    """Run weight-free nodes on the CPU, yielding each with its value, and adding to `sizes` on the way."""
+def _run_probes(
+    guards: Guards, inputs: Sequence[Any], constants: Mapping[str, torch.Tensor], sizes: dict[str, int]
+) -> Iterator[tuple[Node, Any]]:
+    """Compute the probes on the CPU and yield each with its value. Measured sizes are added to `sizes`."""
     values: dict[Node, Any] = {}
-    for node in nodes:
+    for node in guards.probes:
         if node.op == "placeholder":
             values[node] = inputs[leaf_of(node)].cpu()
         elif node.op == "get_attr":
-            values[node] = constants[node.target].cpu()
+            values[node] = constants[str(node.target)].cpu()
         else:
             values[node] = run_node(node, values, sizes)
-        for name, (origin, dim) in measured.items():
+        for symbol, (origin, dim) in guards.measured.items():
             if origin is node:
-                sizes[name] = values[node].item() if dim is None else values[node].shape[dim]
+                sizes[symbol] = values[node].item() if dim is None else values[node].shape[dim]
         yield node, values[node]
 
 
-def needed_for(nodes: Sequence[Node], trace: Trace) -> tuple[Node, ...]:
-    """The nodes that computing `nodes` takes, those behind the measured sizes included, in order."""
-    return tuple(sorted(ancestors([*nodes, *(node for node, _ in trace.measured.values())])))
+def _are_equal(value: Any, expected: Any) -> bool:
+    return torch.equal(value, expected) if isinstance(value, torch.Tensor) else value == expected
 
 
 def _all_hold(conditions: Sequence[Size], sizes: dict[str, int]) -> bool:
@@ -53,24 +62,20 @@ def _all_hold(conditions: Sequence[Size], sizes: dict[str, int]) -> bool:
 def match(
     guards: Guards, inputs: Sequence[Any], shapes: Sequence[Any], constants: Mapping[str, torch.Tensor]
 ) -> dict[str, int] | None:
-    """The value of each symbol, or None if the model would not do what was traced."""
+    """Return the value of each symbol for a call, or None if the model would not do what was traced."""
     sizes: dict[str, int] = {}
-    for leaf, dim, name in guards.slots:
+    for leaf, dim, symbol in guards.symbol_sources:
         size = inputs[leaf] if dim is None else shapes[leaf][dim]
-        if sizes.setdefault(name, size) != size:
+        if sizes.setdefault(symbol, size) != size:
             return None
     try:
         if not _all_hold(guards.on_inputs, sizes):
             return None
-        for node, found in compute(guards.probes, inputs, constants, sizes, guards.measured):
-            if node in guards.expected:
-                wanted = guards.expected[node]
-                if not (torch.equal(found, wanted) if isinstance(found, torch.Tensor) else found == wanted):
-                    return None
-        return (
-            {guards.spelled[name]: n for name, n in sizes.items()}
-            if _all_hold(guards.on_measured, sizes)
-            else None
-        )
+        for node, value in _run_probes(guards, inputs, constants, sizes):
+            if node in guards.expected and not _are_equal(value, guards.expected[node]):
+                return None
+        if not _all_hold(guards.on_measured, sizes):
+            return None
     except (RuntimeError, IndexError, ArithmeticError, ValueError):
         return None  # an op whose own guard is still to come; tracing again reports a real fault
+    return {guards.trace_names[symbol]: size for symbol, size in sizes.items()}

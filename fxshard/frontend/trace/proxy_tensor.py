@@ -12,7 +12,7 @@ from torch.fx import Node
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import aten, info, op_name
-from fxshard.frontend.trace.recorder import CPU, NeedsValues, Recorder, Spec
+from fxshard.frontend.trace.recorder import CPU, NeedsValues, Recorder, Spec, node_spec
 
 
 class Origin(NamedTuple):
@@ -25,17 +25,23 @@ class Origin(NamedTuple):
     result: int | None = None  # which of the op's results it is, if there are several
 
     def applied_to(self, node: Node) -> Node:
+        """Record the same view of another node."""
+
         def filled(arg: Any) -> Any:
-            return [filled(item) for item in arg] if isinstance(arg, list) else node if arg is PARENT else arg
+            if isinstance(arg, list):
+                return [filled(item) for item in arg]
+            return node if arg is PARENT else arg
 
-        made = self.parent.recorder.call(self.op, filled(list(self.args)), self.kwargs)
-        return made if self.result is None else made[self.result]
+        results = self.parent.recorder.call(self.op, filled(list(self.args)), self.kwargs)
+        return results if self.result is None else results[self.result]
 
 
-PARENT = object()
+PARENT = object()  # marks the parent's place among an origin's arguments
 
 
 class ProxyTensor(torch.Tensor):
+    """A tensor without data, which stands for the node that holds its present value."""
+
     recorder: Recorder
     spec: Spec  # as in a real run; its node may have other strides
     node: Node | None  # None for a weight or cache entry, which `stored` reads before each use
@@ -43,6 +49,7 @@ class ProxyTensor(torch.Tensor):
     root: "ProxyTensor | None"  # for a view: the tensor whose memory it shares
     origin: Origin  # for a view
     is_copy: bool  # a copy that the graph leaves out, so that its node is that of the original
+    is_trainable: bool = False  # for a weight
     writes: int  # of a root: how many it had; of a view: how many of those its node reflects
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
@@ -77,8 +84,8 @@ class ProxyTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Traced({tuple(self.shape)}, {self.dtype})"
 
-    def known(self) -> torch.Tensor:
-        """The example's value; the graph then holds only for inputs that give the same."""
+    def guarded_value(self) -> torch.Tensor:
+        """Return the example's value. The graph then holds only for inputs that give the same."""
         node = read(self)
         with torch_private.untraced():  # the caller may write to its tensor later
             example = self.recorder.example(node).clone()
@@ -86,12 +93,12 @@ class ProxyTensor(torch.Tensor):
         return example
 
     def tolist(self) -> Any:
-        example = self.known()
+        example = self.guarded_value()
         with torch_private.untraced():
             return example.tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        example = self.known()
+        example = self.guarded_value()
         with torch_private.untraced():
             array = example.clone().numpy()
         # A write to it could not reach an input or a buffer.
@@ -100,10 +107,10 @@ class ProxyTensor(torch.Tensor):
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
-        """As in a real run, since a model may hook or branch on it."""
+        """What a real run would say, since a model may hook or branch on it."""
         if self.node is None and self.root is None:
-            return vars(self).get("learns", False)
-        return super().requires_grad or self.recorder.learns(read(self))
+            return self.is_trainable
+        return super().requires_grad or self.recorder.requires_grad(read(self))
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -116,10 +123,14 @@ class ProxyTensor(torch.Tensor):
 
     @property
     def is_leaf(self) -> bool:  # type: ignore[override]
-        return self.node is None or self.node.op != "call_function" or not self.recorder.learns(read(self))
+        return (
+            self.node is None
+            or self.node.op != "call_function"
+            or not self.recorder.requires_grad(read(self))
+        )
 
     def data_ptr(self) -> int:
-        """Good for telling tensors apart."""
+        """Return a number that serves to tell tensors apart, and for nothing else."""
         if self.root is not None:
             raise NeedsValues("it reads the address of a view")
         return id(self)
@@ -141,7 +152,8 @@ class ProxyTensor(torch.Tensor):
 
 
 def wrap(recorder: Recorder, node: Node) -> ProxyTensor:
-    return ProxyTensor(recorder, node.meta["spec"], node)
+    """Return a proxy tensor for a node, with memory of its own."""
+    return ProxyTensor(recorder, node_spec(node), node)
 
 
 def root_of(tensor: ProxyTensor) -> ProxyTensor:
@@ -150,19 +162,21 @@ def root_of(tensor: ProxyTensor) -> ProxyTensor:
 
 
 def as_view(result: ProxyTensor, origin: Origin) -> ProxyTensor:
+    """Make a proxy tensor share the memory of its origin's parent."""
     result.root, result.origin = root_of(origin.parent), origin
     result.writes = result.root.writes
     return result
 
 
 def view(parent: ProxyTensor, op: Any, args: tuple[Any, ...], always: bool = True) -> ProxyTensor:
-    """`op(parent, *args)`. Unless `always`, it is a view only if the strides allow one."""
+    """Record `op(parent, *args)`. Unless `always`, the result is a view only if the strides allow one."""
     node = parent.recorder.call(op, (read(parent), *args), {})
     result = wrap(parent.recorder, node)
     return as_view(result, Origin(parent, op, (PARENT, *args), {})) if always or info(node).alias else result
 
 
 def read(tensor: ProxyTensor) -> Node:
+    """Return the node of a tensor's present value. A view is made again if its root was written since."""
     if tensor.root is not None and tensor.writes != tensor.root.writes:
         tensor.node, tensor.writes = tensor.origin.applied_to(read(tensor.origin.parent)), tensor.root.writes
     return tensor.stored() if tensor.node is None else tensor.node
@@ -179,6 +193,7 @@ def write(tensor: ProxyTensor, node: Node) -> None:
     tensor.writes += 1
 
 
+# How a write to a view reaches its parent: by a scatter op, or by the view's inverse.
 _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
@@ -205,18 +220,27 @@ def _parent_after_write(tensor: ProxyTensor, node: Node) -> Node:
         return call(aten.reshape.default, (node, list(parent.shape)), {})
     if op is aten.detach.default:
         # The values would change and the gradient's path stay, which no graph can say.
-        if parent.recorder.learns(read(parent)):
+        if parent.recorder.requires_grad(read(parent)):
             raise NeedsValues("it writes through .data or detach() to a tensor that has a gradient")
         return node if info(node).parameter_free else call(op, (node,), {})
     overlaps = op in (aten.expand.default, aten.unfold.default)
     if overlaps or tensor.dtype != parent.dtype or op_name(op) == "_neg_view":
         raise NeedsValues(f"it writes through a view made by {op}")
-    # Any other view picks some of its parent's elements. The same view of their positions tells which.
+    return _scattered_into_parent(tensor, node)
+
+
+def _scattered_into_parent(tensor: ProxyTensor, node: Node) -> Node:
+    """Write through a view that picks some of its parent's elements.
+
+    The same view of the elements' positions tells which ones it picks.
+    """
+    parent, call = tensor.origin.parent, tensor.recorder.call
+
+    def reshaped(x: Node, *size: Any) -> Node:
+        return call(aten.reshape.default, (x, list(size)), {})
+
     positions = call(aten.arange.default, (parent.numel(),), {"device": CPU})
-    picked = origin.applied_to(call(aten.reshape.default, (positions, list(parent.shape)), {}))
-    old, index, new = (call(aten.reshape.default, (x, [n]), {}) for x, n in [
-        (read(parent), parent.numel()), (picked, tensor.numel()), (node, tensor.numel())
-    ])  # fmt: skip
-    return call(
-        aten.reshape.default, (call(aten.scatter.src, (old, 0, index, new), {}), list(parent.shape)), {}
-    )
+    picked = tensor.origin.applied_to(reshaped(positions, *parent.shape))
+    old = reshaped(read(parent), parent.numel())
+    index, new = reshaped(picked, tensor.numel()), reshaped(node, tensor.numel())
+    return reshaped(call(aten.scatter.src, (old, 0, index, new), {}), *parent.shape)

@@ -1,24 +1,31 @@
-"""Takes a call's arguments and results apart into tensors and a template, and puts them together again."""
+"""Takes a call's arguments and results apart into leaves and a template, and puts them together again.
+
+Templates are named tuples, because every call builds, hashes and compares one.
+"""
 
 import dataclasses
 import enum
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from fxshard.core.errors import FxshardError
+from fxshard.frontend.dense import check_dense as check_dense
 from fxshard.frontend.trace.python_state import Identity, Snapshot, describe_scalar
 
-Template = tuple[Any, ...]
 _PLAIN = (bool, int, str, type(None), torch.dtype, type, enum.Enum)
+_NUMBERS_BY_STATE = (float, np.generic)  # for which `==` is wrong about NaN and -0.0
+_LEAF_TYPES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Leaf(NamedTuple):
+    """A part of a call that its template leaves open."""
+
     value: Any  # a tensor, or a number that changes from call to call
-    name: str
+    name: str  # the innermost keyword, key or attribute that it is under
     cached: bool  # part of a cache
 
 
@@ -28,115 +35,169 @@ class Varying(NamedTuple):
     number: int | float
 
 
-class _NotKept(FxshardError, AttributeError):
-    pass
+class _LeafTemplate(NamedTuple):
+    """The place of the next leaf."""
+
+    def rebuild(self, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+        return next(values)
 
 
-class Dropped:
-    """In place of a cache that the call did not ask for. None would pass for "no context" in silence."""
+class _PlainTemplate(NamedTuple):
+    """A constant that is compared by value."""
 
-    HINT = "A split model keeps its cache only when asked to. Pass use_cache=True in the call that makes it."
+    cls: type  # tells 1 from True
+    value: Any
 
-    def __getattr__(self, name: str) -> Any:
-        raise _NotKept(self.HINT)
-
-
-def without_caches(result: Any) -> Any:
-    if type(result) is tuple:
-        return tuple(Dropped() if is_cache(each) else each for each in result)
-    for key in [key for key, each in result.items() if is_cache(each)] if isinstance(result, dict) else ():
-        result[key] = Dropped()
-    return result
+    def rebuild(self, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+        return self.value
 
 
-def is_cache(item: Any) -> bool:
-    return not isinstance(item, type) and _is_cache_class(type(item))
+class _OpaqueTemplate(NamedTuple):
+    """An object that is passed on as it is."""
+
+    key: "Identity | _ByState"
+
+    def rebuild(self, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+        return self.key.item
 
 
-_cache_classes: dict[type, bool] = {}
+class _SequenceTemplate(NamedTuple):
+    """A list, a tuple or a slice."""
+
+    cls: type
+    items: tuple["Template", ...]
+
+    def rebuild(self, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+        items = [item.rebuild(values, caches) for item in self.items]
+        takes_items_apart = self.cls is slice or hasattr(self.cls, "_fields")
+        return self.cls(*items) if takes_items_apart else self.cls(items)
 
 
-def _is_cache_class(cls: type) -> bool:
-    if cls not in _cache_classes:
-        _cache_classes[cls] = any("Cache" in base.__name__ for base in cls.__mro__) or (
-            cls.__module__ == "transformers.cache_utils"
-        )
-    return _cache_classes[cls]
+class _MappingTemplate(NamedTuple):
+    """A dict, or one of transformers' output classes."""
+
+    construct: Callable[..., Any]
+    keys: tuple[Any, ...]
+    items: tuple["Template", ...]
+
+    def rebuild(self, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+        fields = {key: item.rebuild(values, caches) for key, item in zip(self.keys, self.items)}
+        if hasattr(self.construct, "__dataclass_fields__"):
+            return self.construct(**fields)
+        return self.construct(fields)
+
+
+class _ObjectTemplate(NamedTuple):
+    """A dataclass or a cache, by its attributes."""
+
+    cls: type
+    keys: tuple[str, ...]
+    items: tuple["Template", ...]
+    cache_number: int | None  # None for a dataclass
+
+    def rebuild(self, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+        fields = {key: item.rebuild(values, caches) for key, item in zip(self.keys, self.items)}
+        instance: object = object.__new__(self.cls)
+        if self.cache_number is not None:
+            instance = caches.setdefault(self.cache_number, instance)
+        vars(instance).update(fields)
+        return instance
+
+
+Template = (
+    _LeafTemplate | _PlainTemplate | _OpaqueTemplate | _SequenceTemplate | _MappingTemplate | _ObjectTemplate
+)
+_LEAF = _LeafTemplate()
+_CPU = _PlainTemplate(torch.device, torch.device("cpu"))
 
 
 def flatten(
-    item: Any, found: list[Leaf], caches: list[Any], name: str = "", cached: bool = False
+    item: Any, leaves: list[Leaf], caches: list[Any], name: str = "", cached: bool = False
 ) -> Template:
-    """A hashable template. Leaves go to `found`; cache objects are numbered by their place in `caches`."""
-    cls: Any = type(item)
+    """Return a hashable template of `item`, and append its leaves to `leaves`.
+
+    A cache object is known by its position in `caches`, to which it is appended if it is new.
+    """
+    cls = type(item)
     if cls is int and cached and item > 1 and ("length" in name or "seen" in name):
-        found.append(Leaf(item, name, cached))  # a cache's count of its tokens
-        return ("leaf",)
+        leaves.append(Leaf(item, name, cached))  # a cache's count of its tokens
+        return _LEAF
     if cls is Varying:
-        found.append(Leaf(item.number, name, cached))
-        return ("leaf",)
-    if issubclass(cls, float | np.generic):
-        return ("opaque", _ByState(item, describe_scalar(item)))
-    if cls is slice:
-        return ("sequence", _sliced, tuple(flatten(x, found, caches, name) for x in _bounds(item)))
+        leaves.append(Leaf(item.number, name, cached))
+        return _LEAF
+    if issubclass(cls, _NUMBERS_BY_STATE):
+        return _OpaqueTemplate(_ByState(item, describe_scalar(item)))
     if isinstance(item, _PLAIN):
-        return ("plain", cls, item)
-    if isinstance(item, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
-        found.append(Leaf(item, name, cached))
-        return ("leaf",)
+        return _PlainTemplate(cls, item)
+    if isinstance(item, _LEAF_TYPES):
+        leaves.append(Leaf(item, name, cached))
+        return _LEAF
     if isinstance(item, torch.device):
-        return ("plain", cls, torch.device("cpu"))  # a cache's note of where it is, as the trace sees it
-    if isinstance(item, list | tuple):
-        return ("sequence", cls, tuple([flatten(each, found, caches, name, cached) for each in item]))
+        return _CPU  # a cache's note of where it is, as the trace sees it
+    if cls is slice:
+        bounds = item.start, item.stop, item.step
+        return _SequenceTemplate(slice, tuple([flatten(bound, leaves, caches, name) for bound in bounds]))
+    if isinstance(item, (list, tuple)):
+        return _SequenceTemplate(cls, tuple([flatten(part, leaves, caches, name, cached) for part in item]))
     if isinstance(item, Mapping):
-        cls = _Defaulting(item.default_factory) if isinstance(item, defaultdict) else cls
-        kind, number, fields = "mapping", 0, item
-    elif is_cache(item):
-        number = next((i for i, each in enumerate(caches) if each is item), len(caches))
-        caches[number:] = caches[number:] or [item]
-        kind, fields, cached = "cache", vars(item), True
-    elif dataclasses.is_dataclass(item) and not cached:
-        kind, number, fields = "object", 0, vars(item)
-    elif cached or cls is Dropped:
-        return ("opaque", Identity(item))
-    elif callable(item):
-        return ("opaque", _ByState(item, frozenset(Snapshot(item).descriptions.items())))
-    else:
-        raise FxshardError(
-            f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers."
+        construct: Callable[..., Any] = cls
+        if isinstance(item, defaultdict):
+            construct = _DefaultDictOf(item.default_factory)
+        return _MappingTemplate(construct, tuple(item), _flatten_fields(item, leaves, caches, name, cached))
+    if is_cache(item):
+        number, fields = _number_of(item, caches), vars(item)
+        return _ObjectTemplate(
+            cls, tuple(fields), _flatten_fields(fields, leaves, caches, name, True), number
         )
-    parts = [
-        flatten(each, found, caches, key if isinstance(key, str) else name, cached)
-        for key, each in fields.items()
-    ]
-    return (kind, cls, tuple(fields), tuple(parts), number)
+    if dataclasses.is_dataclass(item) and not cached:
+        fields = vars(item)
+        return _ObjectTemplate(cls, tuple(fields), _flatten_fields(fields, leaves, caches, name, False), None)
+    if cached or cls is Dropped:
+        return _OpaqueTemplate(Identity(item))
+    if callable(item):
+        return _OpaqueTemplate(_ByState(item, frozenset(Snapshot(item).descriptions.items())))
+    raise FxshardError(f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers.")
 
 
-def check_dense(tensor: torch.Tensor, name: str) -> None:
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise FxshardError(f"{name or 'An input'} is sparse, nested or quantised. Make it a dense tensor.")
+def rebuild(template: Template, values: Iterator[Any], caches: dict[int, Any]) -> Any:
+    """Undo `flatten`, with `values` as the leaves. Cache objects already in `caches` are updated in place."""
+    return template.rebuild(values, caches)
 
 
 def leaf_names(template: Template, name: str = "") -> Iterator[str]:
-    if template[0] == "leaf":
+    """Yield the name of each leaf of a template, as `flatten` gave it."""
+    if isinstance(template, _LeafTemplate):
         yield name
-    elif template[0] == "sequence":
-        for each in template[2]:
-            yield from leaf_names(each, name)
-    elif template[0] in ("mapping", "cache", "object"):
-        for key, each in zip(template[2], template[3]):
-            yield from leaf_names(each, key if isinstance(key, str) else name)
+    elif isinstance(template, _SequenceTemplate):
+        for item in template.items:
+            yield from leaf_names(item, name)
+    elif isinstance(template, _MappingTemplate | _ObjectTemplate):
+        for key, item in zip(template.keys, template.items):
+            yield from leaf_names(item, key if isinstance(key, str) else name)
 
 
-def _bounds(span: slice) -> tuple[Any, ...]:
-    return span.start, span.stop, span.step
+def _flatten_fields(
+    fields: Mapping[Any, Any], leaves: list[Leaf], caches: list[Any], name: str, cached: bool
+) -> tuple[Template, ...]:
+    templates = [
+        flatten(value, leaves, caches, key if isinstance(key, str) else name, cached)
+        for key, value in fields.items()
+    ]
+    return tuple(templates)
 
 
-def _sliced(bounds: list[Any]) -> slice:
-    return slice(*bounds)
+def _number_of(cache: Any, caches: list[Any]) -> int:
+    for number, known in enumerate(caches):
+        if known is cache:
+            return number
+    caches.append(cache)
+    return len(caches) - 1
 
 
-class _Defaulting(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _DefaultDictOf:
+    """Constructs a defaultdict with this factory."""
+
     factory: Any
 
     def __call__(self, fields: dict[Any, Any]) -> Any:
@@ -156,25 +217,43 @@ class _ByState:
         return isinstance(other, _ByState) and other.state == self.state
 
     def __repr__(self) -> str:
-        return repr(self.item) if isinstance(self.item, float | np.generic) else type(self.item).__name__
+        return repr(self.item) if isinstance(self.item, _NUMBERS_BY_STATE) else type(self.item).__name__
 
 
-def rebuild(template: Template, values: Iterator[Any], caches: dict[int, Any]) -> Any:
-    """The reverse of `flatten`. Cache objects already in `caches` are updated in place."""
-    kind = template[0]
-    if kind == "leaf":
-        return next(values)
-    if kind == "plain":
-        return template[2]
-    if kind == "opaque":
-        return template[1].item
-    cls: Any = template[1]
-    if kind == "sequence":
-        items = [rebuild(each, values, caches) for each in template[2]]
-        return cls(*items) if hasattr(cls, "_fields") else cls(items)
-    fields = {key: rebuild(each, values, caches) for key, each in zip(template[2], template[3])}
-    if kind == "mapping":
-        return cls(**fields) if hasattr(cls, "__dataclass_fields__") else cls(fields)
-    item = caches.setdefault(template[4], object.__new__(cls)) if kind == "cache" else object.__new__(cls)
-    vars(item).update(fields)
-    return item
+class _NotKept(FxshardError, AttributeError):
+    """A dropped cache was used. It is an AttributeError too, so that `hasattr` still answers."""
+
+
+class Dropped:
+    """Stands in for a cache that the call did not ask for. None would pass for "no context" in silence."""
+
+    HINT = "A split model keeps its cache only when asked to. Pass use_cache=True in the call that makes it."
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NotKept(self.HINT)
+
+
+def without_caches(result: Any) -> Any:
+    """Return a model's result with `Dropped` in place of each cache. A dict is changed in place."""
+    if type(result) is tuple:
+        return tuple(Dropped() if is_cache(part) else part for part in result)
+    if isinstance(result, dict):
+        for key, part in list(result.items()):
+            if is_cache(part):
+                result[key] = Dropped()
+    return result
+
+
+def is_cache(item: Any) -> bool:
+    """Return whether an object is a key-value cache or a part of one, by the names of its classes."""
+    return not isinstance(item, type) and _is_cache_class(type(item))
+
+
+_cache_classes: dict[type, bool] = {}
+
+
+def _is_cache_class(cls: type) -> bool:
+    if cls not in _cache_classes:
+        is_named_so = any("Cache" in base.__name__ for base in cls.__mro__)
+        _cache_classes[cls] = is_named_so or cls.__module__ == "transformers.cache_utils"
+    return _cache_classes[cls]

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -44,12 +44,35 @@ class NeedsValues(BaseException):
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """One object for each shape, strides and dtype, so that a repeated block's ops are looked up."""
+    """The shape, strides and dtype of a tensor.
+
+    There is one object for each combination, so that the ops of a repeated block are looked up, not inferred.
+    """
 
     fake: torch.Tensor
     value: Value
     size: tuple[Any, ...]
     stride: tuple[Any, ...]
+
+
+class _Inferred(NamedTuple):
+    """What is inferred for one result of an op."""
+
+    spec: Spec
+    viewed: int | None = None  # the position, among the op's tensors, of the one whose memory it shares
+
+
+_INFERRED = "inferred"  # the key in `node.meta`, on the recorded nodes that stand for one tensor
+
+
+def node_spec(node: Node) -> Spec:
+    """Return the spec of a recorded node."""
+    return node.meta[_INFERRED].spec
+
+
+def viewed_operand(node: Node) -> int | None:
+    """Return the position of the operand that a recorded node is a view of, or None."""
+    return node.meta[_INFERRED].viewed
 
 
 def takes_symbol(number: int | float) -> bool:
@@ -58,7 +81,7 @@ def takes_symbol(number: int | float) -> bool:
 
 
 def symbolic(arg: Any) -> Any:
-    """An argument as the graph holds it."""
+    """Return an argument as the graph holds it, with sympy expressions for symbolic numbers."""
     if isinstance(arg, SYMBOLIC):
         return plain(torch_private.expression(arg))
     if isinstance(arg, list | tuple):
@@ -67,7 +90,7 @@ def symbolic(arg: Any) -> Any:
 
 
 def on_values(arg: Any, values: dict[Node, Any], sizes: dict[str, int]) -> Any:
-    """An argument as a real call on the CPU takes it."""
+    """Return an argument of the graph as a real call on the CPU takes it."""
     if isinstance(arg, Node):
         return values[arg]
     if isinstance(arg, list | tuple):
@@ -76,28 +99,32 @@ def on_values(arg: Any, values: dict[Node, Any], sizes: dict[str, int]) -> Any:
 
 
 def run_node(node: Node, values: dict[Node, Any], sizes: dict[str, int]) -> Any:
+    """Compute a node on the CPU from the values of its operands."""
+    assert callable(node.target)
     kwargs = {key: on_values(arg, values, sizes) for key, arg in node.kwargs.items()}
-    return node.target(*on_values(node.args, values, sizes), **kwargs)  # type: ignore[operator]
+    return node.target(*on_values(node.args, values, sizes), **kwargs)
 
 
 class Recorder:
+    """Holds the graph of one trace as it grows, with its symbols and all that it has assumed."""
+
     def __init__(self) -> None:
         self.graph = Graph()
         self.shapes = ShapeEnv(duck_shape=False)
         self.fake_mode = torch_private.FakeTensorMode(shape_env=self.shapes)
         self.fake_mode.cache_enabled = False  # ours is enough, and filling it would double the time
         self.modules = [""]  # the paths of the modules being called
-        self.sizes: dict[str, Any] = {}
+        self.sizes: dict[str, Any] = {}  # the example's value of each symbol
         self.values: dict[Node, Any] = {}  # the example's, of inputs and constants and what was asked for
         self.constants: dict[str, torch.Tensor] = {}
-        self.measured: dict[str, tuple[Node, int | None]] = {}
+        self.measured: dict[str, tuple[Node, int | None]] = {}  # as in `Trace`
         self.expected: list[tuple[Node, Any]] = []  # values on which the model branched
         self.conditions: list[sympy.Basic] = []  # guards on sizes that leave their symbols in the graph
         self.trainable: set[str] | None = None  # the weights' names; None if the call needs no gradients
         self._specs: dict[Any, Spec] = {}
-        self._inferred: dict[Any, Any] = {}
+        self._inferred: dict[Any, _Inferred | list[_Inferred]] = {}
         self._viewable: dict[Any, bool] = {}
-        self._made: dict[Any, Node] = {}
+        self._recorded: dict[Any, Node | list[Node]] = {}
 
     def symbol(self, example: int | float) -> Any:
         """Return a new symbolic number, or the example itself if it can't have a symbol."""
@@ -123,6 +150,7 @@ class Recorder:
         return example
 
     def spec(self, fake: torch.Tensor) -> Spec:
+        """Return the one spec that stands for a fake tensor."""
         size, stride = tuple(fake.shape), fake.stride()
         key = (tuple(symbolic(size)), tuple(symbolic(stride)), fake.dtype)
         if key not in self._specs:
@@ -130,16 +158,21 @@ class Recorder:
         return self._specs[key]
 
     def spec_of(self, size: Sequence[Any], dtype: torch.dtype) -> Spec:
+        """Return the spec of a contiguous tensor."""
         key = (tuple(symbolic(size)), dtype)
         if key not in self._specs:
             with torch_private.untraced(), self.fake_mode:
                 self._specs[key] = self.spec(torch.empty(size, dtype=dtype))
         return self._specs[key]
 
-    def add(self, target: Any, args: Any, kwargs: Any, spec: Spec | None, **about: Any) -> Node:
-        made = Info(spec.value if spec else None, self.modules[-1], **about)
-        node = add_node(self.graph, target, tuple(args), made, **kwargs)
-        node.meta["spec"] = spec
+    def add(
+        self, target: Any, args: Any, kwargs: Any, spec: Spec | None, viewed: int | None = None, **facts: Any
+    ) -> Node:
+        """Append a node whose spec is known, or None if it is no single tensor. `facts` go to its `Info`."""
+        about = Info(spec.value if spec else None, self.modules[-1], **facts)
+        node = add_node(self.graph, target, tuple(args), about, **kwargs)
+        if spec is not None:
+            node.meta[_INFERRED] = _Inferred(spec, viewed)
         return node
 
     def spec_with_strides(self, example: torch.Tensor) -> Spec:
@@ -152,7 +185,7 @@ class Recorder:
         key = spec, tuple(symbolic(size))
         if key not in self._viewable:
             old, strides, new = (
-                concrete(symbolic(each), self.sizes) for each in (spec.size, spec.stride, size)
+                concrete(symbolic(sizes), self.sizes) for sizes in (spec.size, spec.stride, size)
             )
             with torch_private.untraced():
                 example = torch.empty_strided(old, strides, device="meta")
@@ -163,15 +196,16 @@ class Recorder:
         """Return a node's value with the strides that it has in a real run.
 
         The graph leaves out copies, but strides decide which later results are views. The node that is
-        added here serves that inference alone, and finishing drops it.
+        added here serves that inference alone, and `finish` drops it.
         """
-        if node.meta["spec"] is spec:
+        if node_spec(node) is spec:
             return node
         return self.add(
             aten.alias.default, (node,), {}, spec, parameter_free=info(node).parameter_free, alias=True
         )
 
     def constant(self, tensor: torch.Tensor, name: str | None = None) -> Node:
+        """Append a node that reads a real tensor."""
         name = name or f"constant_{len(self.constants)}"
         node = self.add(
             name,
@@ -185,76 +219,82 @@ class Recorder:
         return node
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], infer: Any = None) -> Any:
-        """Record `op` on nodes. `infer` stands in for it on fake tensors. Returns a node for each result."""
-        held = symbolic(args)
-        named = {key: symbolic(arg) for key, arg in kwargs.items()}
-        inputs = [leaf for leaf in leaves(held) if isinstance(leaf, Node)]
-        key = (op, _key(held), *((name, _key(arg)) for name, arg in named.items()))
+        """Record `op` on nodes, and return its node, or a list of them if it has several results.
+
+        `infer` stands in for the op on fake tensors.
+        """
+        graph_args = symbolic(args)
+        graph_kwargs = {name: symbolic(arg) for name, arg in kwargs.items()}
+        inputs = [leaf for leaf in leaves(graph_args) if isinstance(leaf, Node)]
+        key = (op, _key(graph_args), *((name, _key(arg)) for name, arg in graph_kwargs.items()))
         if key not in self._inferred:
             self._inferred[key] = self._infer(infer or op, args, kwargs, inputs)
-        specs, viewed = self._inferred[key]
-        free = all(info(node).parameter_free for node in inputs)
+        if may_draw(op, tuple(graph_args), graph_kwargs):
+            return self._add_call(op, graph_args, graph_kwargs, inputs, self._inferred[key])
         # Masks and position tables are often built again by every block, and casts by every consumer.
-        repeat = (key, *inputs) if not may_draw(op, tuple(held), named) else None
-        if repeat in self._made:
-            return self._made[repeat]
-        if isinstance(specs, Spec):
-            result: Any = self.add(op, held, named, specs, parameter_free=free, alias=viewed == 0)
-            result.meta["viewed"] = viewed
-        else:
-            several = self.add(op, held, named, None, parameter_free=free)
-            result = [
-                self.add(operator.getitem, (several, i), {}, s, parameter_free=free)
-                for i, s in enumerate(specs)
-            ]
-            for part, operand in zip(result, viewed):
-                part.meta["viewed"] = operand
-        if repeat:
-            self._made[repeat] = result
-        return result
+        same_call = (key, *inputs)
+        if same_call not in self._recorded:
+            self._recorded[same_call] = self._add_call(
+                op, graph_args, graph_kwargs, inputs, self._inferred[key]
+            )
+        return self._recorded[same_call]
+
+    def _add_call(
+        self, op: Any, args: Any, kwargs: Any, inputs: list[Node], inferred: _Inferred | list[_Inferred]
+    ) -> Node | list[Node]:
+        parameter_free = all(info(node).parameter_free for node in inputs)
+        if isinstance(inferred, _Inferred):
+            spec, viewed = inferred
+            return self.add(op, args, kwargs, spec, viewed, parameter_free=parameter_free, alias=viewed == 0)
+        results = self.add(op, args, kwargs, None, parameter_free=parameter_free)
+        return [
+            self.add(operator.getitem, (results, index), {}, spec, viewed, parameter_free=parameter_free)
+            for index, (spec, viewed) in enumerate(inferred)
+        ]
 
     def forget_calls(self) -> None:
         """Let later calls make nodes of their own, even where an earlier one has computed the same."""
-        self._made.clear()
+        self._recorded.clear()
 
-    def infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Spec:
-        """The result that `op` would have, without recording it."""
+    def infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the spec that `op`'s result would have, or a list of them, without recording it."""
         key = (op, _key(symbolic(args)), *((name, _key(symbolic(arg))) for name, arg in kwargs.items()))
         if key not in self._inferred:
             self._inferred[key] = self._infer(op, args, kwargs, [])
-        return self._inferred[key][0]
+        inferred = self._inferred[key]
+        return inferred.spec if isinstance(inferred, _Inferred) else [result.spec for result in inferred]
 
-    def _infer(self, op: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Node]) -> Any:
-        """Return the results' specs, and for each the position of the operand that it is a view of."""
+    def _infer(
+        self, op: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Node]
+    ) -> _Inferred | list[_Inferred]:
+        """Run an op on fake tensors."""
         with torch_private.inferring_shapes(self.fake_mode), torch.autocast("cpu", enabled=False):
-            made = op(*substitute(tuple(args), lambda node: node.meta["spec"].fake), **kwargs)
+            fakes = op(*substitute(tuple(args), lambda node: node_spec(node).fake), **kwargs)
 
-        def viewed(result: torch.Tensor) -> int | None:
-            shared = [torch_private.share_storage(result, node.meta["spec"].fake) for node in inputs]
-            return shared.index(True) if any(shared) else _declared_view(op)
+        def describe(fake: torch.Tensor) -> _Inferred:
+            shared = [torch_private.share_storage(fake, node_spec(node).fake) for node in inputs]
+            return _Inferred(self.spec(fake), shared.index(True) if any(shared) else _declared_view(op))
 
-        if not isinstance(made, torch.Tensor):
-            return [self.spec(each) for each in made], [viewed(each) for each in made]
-        return self.spec(made), viewed(made)
+        return describe(fakes) if isinstance(fakes, torch.Tensor) else [describe(fake) for fake in fakes]
 
     def example(self, node: Node, random: float | None = None) -> Any:
-        """The value that a node has for the example. `random` replaces every uniform draw."""
+        """Return the value that a node has for the example. `random` replaces every uniform draw."""
         if not info(node).parameter_free:
             raise NeedsValues("it reads a value that depends on the weights")
         values = self.values if random is None else dict(self.values)
         needed = [] if node in values else sorted(ancestors([node]) - values.keys())
         with torch_private.untraced(), torch.autocast("cpu", enabled=False):
-            for each in needed:
-                if not is_random(each.target, each.args, each.kwargs):
-                    values[each] = run_node(each, values, self.sizes)
-                elif random is not None and each.target is aten.rand.default:
-                    values[each] = torch.full(on_values(each.args[0], values, self.sizes), random)
+            for step in needed:
+                if not is_random(step.target, step.args, step.kwargs):
+                    values[step] = run_node(step, values, self.sizes)
+                elif random is not None and step.target is aten.rand.default:
+                    values[step] = torch.full(on_values(step.args[0], values, self.sizes), random)
                 else:
                     raise NeedsValues("it reads a random value")
         return values[node]
 
-    def learns(self, node: Node) -> bool:
-        """Whether autograd would follow this node."""
+    def requires_grad(self, node: Node) -> bool:
+        """Return whether autograd would follow this node."""
         if self.trainable is None or info(node).parameter_free:
             return False
         return node in requiring_grad(
@@ -279,13 +319,20 @@ def _declared_view(op: Any) -> int | None:
     """
     if not is_custom(op):
         return None
-    tensors = [each for each in torch_private.schema(op).arguments if isinstance(each.type, torch.TensorType)]
-    return next((position for position, each in enumerate(tensors) if each.alias_info is not None), None)
+    tensors = [
+        argument
+        for argument in torch_private.schema(op).arguments
+        if isinstance(argument.type, torch.TensorType)
+    ]
+    return next(
+        (position for position, argument in enumerate(tensors) if argument.alias_info is not None), None
+    )
 
 
 def _key(arg: Any) -> Any:
+    """Return all that the spec of an op's result can depend on in an argument."""
     if isinstance(arg, Node):
-        return arg.meta["spec"]
+        return node_spec(arg)
     if isinstance(arg, list):
         return tuple(_key(item) for item in arg)
     # 1, 1.0 and True are equal, but promote differently.

@@ -1,10 +1,9 @@
 """Runs a throwaway copy of the model on traced tensors."""
 
 import contextlib
-import enum
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,83 +13,90 @@ from torch import nn
 
 from fxshard.core import torch_private
 from fxshard.core.errors import Untraceable
-from fxshard.core.graph import Stored
+from fxshard.core.graph import BATCH, Stored
 from fxshard.frontend.trace import patches
+from fxshard.frontend.trace.call import Call, Symbols
 from fxshard.frontend.trace.dispatch_mode import TracingMode
+from fxshard.frontend.trace.guards import SymbolSource
 from fxshard.frontend.trace.opaque import call_opaque
+from fxshard.frontend.trace.prepare_model import copy_without_tensors, prepare
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, wrap
 from fxshard.frontend.trace.python_state import Address, Snapshot, dotted
-from fxshard.frontend.trace.pytree import Leaf, Template, is_cache, rebuild, without_caches
-from fxshard.frontend.trace.recorder import SYMBOLIC, Recorder
+from fxshard.frontend.trace.pytree import is_cache, rebuild, without_caches
+from fxshard.frontend.trace.recorder import SYMBOLIC, Recorder, Spec
 
 
-class Symbols(enum.Enum):
-    """Which of a call's sizes and varying numbers the model sees as symbols."""
+class _InputBuilder:
+    """Makes the traced twins of a call's leaves, and notes where each symbol's value is found."""
 
-    ALL = enum.auto()
-    BATCH = enum.auto()
-    NONE = enum.auto()
+    def __init__(self, recorder: Recorder, call: Call) -> None:
+        self._recorder, self._call = recorder, call
+        self._symbols: dict[Hashable, Any] = {}
+        tensors = (leaf.value for leaf in call.leaves if isinstance(leaf.value, torch.Tensor))
+        self._batch_size = next((len(x) for x in tensors if x.dim()), 0)
+        self.symbol_sources: list[SymbolSource] = []
 
+    def build(self) -> list[Any]:
+        twins: list[Any] = []
+        for index, leaf in enumerate(self._call.leaves):
+            if index in self._call.same_as:
+                twins.append(twins[self._call.same_as[index]])
+            elif not isinstance(leaf.value, torch.Tensor):
+                twins.append(self._number(index, None, leaf.value))
+            elif index in self._call.held:
+                twins.append(self._cache_entry(index, leaf.value))
+            else:
+                twins.append(self._placeholder(index, leaf.value, leaf.name))
+        return twins
 
-@dataclass(frozen=True)
-class Call:
-    """Everything that shapes a trace, besides the model."""
-
-    template: Template  # of (args, kwargs)
-    leaves: Sequence[Leaf]  # the template's, and then those of `attributes`
-    entry: str = ""  # the submodule that is called
-    grad: bool = False
-    autocast: tuple[str, torch.dtype] | None = None  # device kind and dtype
-    # The leaves that are cache entries on the ranks, with the dimension that is cut.
-    held: Mapping[int, int | None] = field(default_factory=dict)
-    loss_only: bool = False
-    same_as: Mapping[int, int] = field(default_factory=dict)  # for a tensor passed again, its first leaf
-    attributes: Mapping[Address, int] = field(default_factory=dict)  # the leaves of those that vary
-    strided: bool = False  # inputs have their real strides, and are otherwise taken to be contiguous
-    symbols: Symbols = Symbols.ALL
-
-
-def _inputs(recorder: Recorder, call: Call) -> tuple[list[Any], list[tuple[int, int | None, str]]]:
-    """Traced twins of the call's leaves, and where each symbol's value is found."""
-    shared: dict[Any, Any] = {}
-    twins: list[Any] = []
-    slots: list[tuple[int, int | None, str]] = []
-    rows = next((len(x.value) for x in call.leaves if isinstance(x.value, torch.Tensor) and x.value.dim()), 0)
-
-    def size(leaf: int, dim: int | None, example: Any) -> Any:
+    def _number(self, index: int, dim: int | None, example: Any) -> Any:
+        """Return what the model sees of a leaf's size along `dim`, or with None of the leaf itself."""
         # Sizes share a symbol only where they surely mean the same; guards join the others.
-        key: Any = (dim, example) if call.leaves[leaf].cached else (leaf, dim, example)
-        key = "rows" if dim == 0 and example == rows else key
-        if key not in shared:
-            shared[key] = recorder.symbol(example)
-        if not isinstance(shared[key], SYMBOLIC):
+        is_batch = dim == 0 and example == self._batch_size
+        key: Hashable
+        if is_batch:
+            key = BATCH
+        elif self._call.leaves[index].cached:
+            key = dim, example
+        else:
+            key = index, dim, example
+        if key not in self._symbols:
+            self._symbols[key] = self._recorder.symbol(example)
+        number = self._symbols[key]
+        if not isinstance(number, SYMBOLIC):
             return example
-        slots.append((leaf, dim, torch_private.expression(shared[key]).name))
-        is_symbol = call.symbols is Symbols.ALL or (call.symbols is Symbols.BATCH and key == "rows")
-        return shared[key] if is_symbol else _fixed(shared[key])
-
-    for i, (example, name, _) in enumerate(call.leaves):
-        if i in call.same_as:
-            twins.append(twins[call.same_as[i]])
-            continue
-        if not isinstance(example, torch.Tensor):
-            twins.append(size(i, None, example))
-            continue
-        spec = recorder.spec_of([size(i, dim, n) for dim, n in enumerate(example.shape)], example.dtype)
-        if i in call.held:
-            if (cut := call.held[i]) is not None:
-                torch_private.require(spec.size[cut] == example.shape[cut])
-            twins.append(ProxyTensor(recorder, spec, None))
-            twins[-1].stored = partial(recorder.add, f"state_{i}", (), {}, spec, stored=Stored.CACHE)
-            continue
-        spec = recorder.spec_with_strides(example) if call.strided else spec
-        free = not (call.grad and example.requires_grad)
-        node = recorder.add(
-            name if name.isidentifier() else "input", (), {}, spec, parameter_free=free, leaf=i
+        self.symbol_sources.append(SymbolSource(index, dim, torch_private.expression(number).name))
+        stays_symbolic = self._call.symbols is Symbols.ALL or (
+            self._call.symbols is Symbols.BATCH and is_batch
         )
+        return number if stays_symbolic else _fixed(number)
+
+    def _spec(self, index: int, example: torch.Tensor) -> Spec:
+        shape = [self._number(index, dim, size) for dim, size in enumerate(example.shape)]
+        return self._recorder.spec_of(shape, example.dtype)
+
+    def _cache_entry(self, index: int, example: torch.Tensor) -> ProxyTensor:
+        spec = self._spec(index, example)
+        if (sharded_dim := self._call.held[index]) is not None:
+            torch_private.require(spec.size[sharded_dim] == example.shape[sharded_dim])
+        return _stored_tensor(self._recorder, f"state_{index}", spec, Stored.CACHE)
+
+    def _placeholder(self, index: int, example: torch.Tensor, name: str) -> ProxyTensor:
+        recorder, spec = self._recorder, self._spec(index, example)
+        if self._call.strided:
+            spec = recorder.spec_with_strides(example)
+        target = name if name.isidentifier() else "input"
+        requires_grad = self._call.grad and example.requires_grad
+        node = recorder.add(target, (), {}, spec, parameter_free=not requires_grad, leaf=index)
         recorder.values[node] = example.detach().cpu()
-        twins.append(wrap(recorder, node))
-    return twins, slots
+        return wrap(recorder, node)
+
+
+def _stored_tensor(recorder: Recorder, name: str, spec: Spec, stored: Stored) -> ProxyTensor:
+    """Return the twin of a weight or a cache entry, which the graph reads anew before each use."""
+    twin = ProxyTensor(recorder, spec, None)
+    twin.stored = partial(recorder.add, name, (), {}, spec, stored=stored)
+    return twin
 
 
 def _fixed(number: Any) -> int | float:
@@ -99,6 +105,7 @@ def _fixed(number: Any) -> int | float:
 
 
 def _set_varying_attributes(model: nn.Module, numbers: Mapping[Address, Any], opaque: set[type]) -> None:
+    """Put traced twins in the attributes that change from call to call."""
     state = Snapshot(model, through_code=False)
     unseen = [Snapshot(module, through_code=False) for module in model.modules() if type(module) in opaque]
     # An opaque module runs with the real numbers that it has now.
@@ -110,14 +117,14 @@ def _set_varying_attributes(model: nn.Module, numbers: Mapping[Address, Any], op
         state.assign(address, _fixed(number) if is_fixed else number)
 
 
-def _install(model: nn.Module, recorder: Recorder) -> dict[str, ProxyTensor]:
-    """Replace the model's tensors by traced ones. Returns the buffers."""
+def _install_proxies(model: nn.Module, recorder: Recorder) -> dict[str, ProxyTensor]:
+    """Replace the model's weights and buffers by proxy tensors, and return those of the buffers."""
     twins: dict[int, ProxyTensor] = {}
     for name, weight in model.named_parameters():
         spec = recorder.spec_of(weight.shape, weight.dtype)
-        twin = twins[id(weight)] = ProxyTensor(recorder, spec, None)
-        twin.stored = partial(recorder.add, name, (), {}, spec, stored=Stored.WEIGHT)
-        vars(twin).update(_is_param=True, learns=weight.requires_grad)
+        twin = twins[id(weight)] = _stored_tensor(recorder, name, spec, Stored.WEIGHT)
+        twin.is_trainable = weight.requires_grad
+        torch_private.mark_as_parameter(twin)
     buffers = {
         name: wrap(recorder, recorder.constant(buffer, name)) for name, buffer in model.named_buffers()
     }
@@ -130,19 +137,28 @@ def _install(model: nn.Module, recorder: Recorder) -> dict[str, ProxyTensor]:
     return buffers
 
 
-def _follow_modules(model: nn.Module, meta_model: nn.Module, tracing: TracingMode, opaque: set[type]) -> None:
+def _track_module_calls(
+    model: nn.Module, meta_model: nn.Module, tracing: TracingMode, opaque: set[type]
+) -> None:
+    """Keep the recorder's stack of module paths up to date, and divert opaque modules' calls."""
     stack = tracing.recorder.modules
+
+    def leave(*_: Any) -> None:
+        stack.pop()
+
     for path, module in model.named_modules():
         if type(module) in opaque:
-            plain = patches.copy_without_tensors(meta_model.get_submodule(path))
+            plain = copy_without_tensors(meta_model.get_submodule(path))
             torch_private.divide_hooks(module, plain)
-            module.forward = partial(call_opaque, tracing, path, plain, module)  # type: ignore[method-assign]
+            vars(module)["forward"] = partial(call_opaque, tracing, path, plain, module)
         module.register_forward_pre_hook(lambda *_, path=path: stack.append(path), prepend=True)
-        module.register_forward_hook(lambda *_: stack.__delitem__(-1))
+        module.register_forward_hook(leave)
 
 
 @contextlib.contextmanager
 def _no_host_randomness() -> Iterator[None]:
+    """Refuse a model that draws from Python's or NumPy's global generator."""
+
     def states() -> Any:
         return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
 
@@ -161,11 +177,11 @@ class Run:
 
     model: nn.Module
     tracing: TracingMode
-    twins: list[Any]
-    slots: list[tuple[int, int | None, str]]
+    twins: list[Any]  # what the model saw for each of the call's leaves
+    symbol_sources: list[SymbolSource]
     model_buffers: dict[str, ProxyTensor]  # as they were before the call, each under its first name
     buffers_by_alias: dict[str, Any]  # the same under all their names
-    passed: list[Any]  # caches
+    passed_caches: list[Any]  # the cache objects among the arguments
     result: Any
     before: Snapshot
     after: Snapshot
@@ -180,17 +196,20 @@ def run_model(
     left: Mapping[Address, Any] | None = None,
 ) -> Run:
     """Run the call, as the model's first or with the attributes that an earlier call has `left`."""
-    model = patches.copy_without_tensors(meta_model)
-    twins, slots = _inputs(recorder, call)
+    model = copy_without_tensors(meta_model)
+    inputs = _InputBuilder(recorder, call)
+    twins = inputs.build()
     if call.attributes:
-        _set_varying_attributes(model, {at: twins[leaf] for at, leaf in call.attributes.items()}, opaque)
+        _set_varying_attributes(
+            model, {address: twins[leaf] for address, leaf in call.attributes.items()}, opaque
+        )
     tracing = TracingMode(recorder, call.grad, call.autocast is not None and call.autocast[0] == "cuda")
-    tracing.notes |= dict.fromkeys(patches.prepare(model, default_cache))
+    tracing.notes |= dict.fromkeys(prepare(model, default_cache))
     if call.grad:
         recorder.trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
-    buffers = _install(model, recorder)
+    buffers = _install_proxies(model, recorder)
     by_alias = dict(model.named_buffers(remove_duplicate=False))
-    _follow_modules(model, meta_model, tracing, opaque)
+    _track_module_calls(model, meta_model, tracing, opaque)
     if left:
         state = Snapshot(model, through_code=False)
         for address, value in left.items():
@@ -198,9 +217,9 @@ def run_model(
     before = Snapshot(model, through_code=False)
     caches: dict[int, Any] = {}
     args, kwargs = rebuild(call.template, iter(twins), caches)
-    passed = [caches[number] for number in sorted(caches)]
+    passed_caches = [caches[number] for number in sorted(caches)]
     arguments = {f"argument {i + 1}": arg for i, arg in enumerate(args)} | kwargs
-    given = Snapshot(arguments)
+    arguments_before = Snapshot(arguments)
     with (
         _no_host_randomness(),
         patches.patched(),
@@ -211,13 +230,20 @@ def run_model(
         tracing,
     ):
         result = model.get_submodule(call.entry)(*args, **kwargs)
-    if not passed and not kwargs.get("use_cache"):
+    if not passed_caches and not kwargs.get("use_cache"):
         result = without_caches(result)
-    for address in given.changes_to(Snapshot(arguments)):
-        if not any(is_cache(given.items.get(address[:depth])) for depth in range(len(address))):
+    _note_changed_arguments(tracing, arguments_before, Snapshot(arguments))
+    after = Snapshot(model, through_code=False)
+    return Run(
+        model, tracing, twins, inputs.symbol_sources, buffers, by_alias, passed_caches, result, before, after
+    )
+
+
+def _note_changed_arguments(tracing: TracingMode, before: Snapshot, after: Snapshot) -> None:
+    """Note each argument that the model has changed in place, unless the change is inside a cache."""
+    for address in before.changes_to(after):
+        if not any(is_cache(before.items.get(address[:depth])) for depth in range(len(address))):
             message = (
                 f"The model changes {address[0]} as it runs. The split model does not do that in each call."
             )
             tracing.notes["frozen-attribute", message] = None
-    after = Snapshot(model, through_code=False)
-    return Run(model, tracing, twins, slots, buffers, by_alias, passed, result, before, after)

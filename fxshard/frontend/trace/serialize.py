@@ -32,14 +32,15 @@ class NotStorable(Exception):
 
 
 def to_data(trace: Trace) -> dict[str, Any]:
+    """Return a trace in JSON's types. Nodes, shapes and expressions are named by their positions."""
     *nodes, _ = trace.graph.nodes
-    position = {node: i for i, node in enumerate(nodes)}
+    position = {node: index for index, node in enumerate(nodes)}
     sizes: dict[Any, int] = {}
     values: dict[Value | None, int] = {}
 
-    def stored(arg: Any) -> Any:
+    def encoded(arg: Any) -> Any:
         if isinstance(arg, list | tuple):
-            return [stored(item) for item in arg]
+            return [encoded(item) for item in arg]
         if isinstance(arg, Node):
             return {"node": position[arg]}
         if isinstance(arg, sympy.Basic):
@@ -55,26 +56,27 @@ def to_data(trace: Trace) -> dict[str, Any]:
     rows = []
     for node in nodes:
         about = info(node)
-        kwargs = {key: stored(arg) for key, arg in node.kwargs.items()}
-        made = values.setdefault(about.value, len(values))
+        kwargs = {key: encoded(arg) for key, arg in node.kwargs.items()}
+        value_index = values.setdefault(about.value, len(values))
         facts = about.module, about.parameter_free, about.alias, about.stored, about.leaf
-        rows.append([node.op, _spelled(node.target), stored(node.args), kwargs, made, facts])
+        rows.append([node.op, _target_name(node.target), encoded(node.args), kwargs, value_index, facts])
     return {
         "nodes": rows,
-        "values": [each and stored([each.shape, each.dtype]) for each in values],
-        "expressions": [_tree(size) for size in sizes],
-        "results": stored(results(trace.graph)),
+        "values": [None if value is None else encoded([value.shape, value.dtype]) for value in values],
+        "expressions": [_expression_to_data(size) for size in sizes],
+        "results": encoded(results(trace.graph)),
         **{name: getattr(trace, name) for name in ("roles", "sizes", "grad", "notes")},
     }
 
 
 def from_data(data: dict[str, Any]) -> Trace:
+    """Return the trace that `to_data` stored."""
     graph, nodes = Graph(), list[Node]()
-    sizes = [_expression(tree) for tree in data["expressions"]]
+    sizes = [_expression_from_data(tree) for tree in data["expressions"]]
 
-    def loaded(arg: Any) -> Any:
+    def decoded(arg: Any) -> Any:
         if isinstance(arg, list):
-            return [loaded(item) for item in arg]
+            return [decoded(item) for item in arg]
         if not isinstance(arg, dict):
             return arg
         ((kind, name),) = arg.items()
@@ -82,21 +84,29 @@ def from_data(data: dict[str, Any]) -> Trace:
             if not isinstance(constant := vars(torch)[name], _TORCH_CONSTANTS):
                 raise ValueError(name)
             return constant
-        return nodes[name] if kind == "node" else sizes[name] if kind == "size" else DEVICE
+        if kind == "node":
+            return nodes[name]
+        return sizes[name] if kind == "size" else DEVICE
 
-    values = [each and Value(tuple(loaded(each[0])), loaded(each[1])) for each in data["values"]]
-    for kind, target, args, kwargs, made, facts in data["nodes"]:
-        target = _function(target) if kind == "call_function" else target
-        named = {key: loaded(arg) for key, arg in kwargs.items()}
+    def decoded_value(entry: list[Any] | None) -> Value | None:
+        if entry is None:
+            return None
+        shape, dtype = decoded(entry)
+        return Value(tuple(shape), dtype)
+
+    values = [decoded_value(entry) for entry in data["values"]]
+    for kind, target, args, kwargs, value_index, facts in data["nodes"]:
+        target = _target_named(target) if kind == "call_function" else target
+        named = {key: decoded(arg) for key, arg in kwargs.items()}
         module, parameter_free, alias, stored, leaf = facts
-        about = Info(values[made], module, parameter_free, alias, stored and Stored(stored), leaf)
-        nodes.append(add_node(graph, target, tuple(loaded(args)), about, **named))
-    graph.output(tuple(loaded(data["results"])))
+        about = Info(values[value_index], module, parameter_free, alias, stored and Stored(stored), leaf)
+        nodes.append(add_node(graph, target, tuple(decoded(args)), about, **named))
+    graph.output(tuple(decoded(data["results"])))
     notes = tuple((kind, message) for kind, message in data["notes"])
     return Trace(graph, tuple(map(ResultRole, data["roles"])), data["sizes"], grad=data["grad"], notes=notes)
 
 
-def _spelled(target: Any) -> str:
+def _target_name(target: Any) -> str:
     if isinstance(target, str) or (isinstance(target, OpOverload) and target.namespace == "aten"):
         return str(target)
     if target is operator.getitem or getattr(ops, getattr(target, "__name__", ""), None) is target:
@@ -105,32 +115,35 @@ def _spelled(target: Any) -> str:
 
 
 @cache
-def _function(name: str) -> Any:
+def _target_named(name: str) -> Any:
     if name.startswith("aten."):
         _, packet, overload = name.split(".")
         return getattr(getattr(torch.ops.aten, packet), overload)
     return operator.getitem if name == "getitem" else vars(ops)[name]
 
 
-def _tree(size: Any) -> Any:
+def _expression_to_data(size: Any) -> Any:
+    """Return a size as a symbol's name, a float, or a list of a function and its arguments."""
     if size.is_Symbol:
         if size != symbol(size.name):  # a number that is no size
             raise NotStorable
         return size.name
-    if size.is_Rational or size.is_Float:
-        return ["Rational", int(size.p), int(size.q)] if size.is_Rational else float(size)
-    if type(size).__name__ not in FUNCTIONS or _class(type(size).__name__) is not type(size):
+    if size.is_Rational:
+        return ["Rational", int(size.p), int(size.q)]
+    if size.is_Float:
+        return float(size)
+    if type(size).__name__ not in FUNCTIONS or _expression_class(type(size).__name__) is not type(size):
         raise NotStorable
-    return [type(size).__name__, *map(_tree, size.args)]
+    return [type(size).__name__, *map(_expression_to_data, size.args)]
 
 
-def _class(name: str) -> Any:
+def _expression_class(name: str) -> Any:
     return getattr(size_functions, name, None) or getattr(sympy, name, None)
 
 
-def _expression(tree: Any) -> Any:
+def _expression_from_data(tree: Any) -> Any:
     if not isinstance(tree, list):
         return symbol(tree) if isinstance(tree, str) else sympy.Number(tree)
     if tree[0] != "Rational" and tree[0] not in FUNCTIONS:
         raise ValueError(tree[0])
-    return _class(tree[0])(*map(_expression, tree[1:]))
+    return _expression_class(tree[0])(*map(_expression_from_data, tree[1:]))

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from fxshard.frontend.trace.dispatch_mode import LIBRARIES, active_tracing
+from fxshard.frontend.trace.dispatch_mode import active_tracing
 from fxshard.frontend.trace.recorder import SYMBOLIC
+from fxshard.frontend.trace.source_lines import is_model_code
 
 Patch = tuple[Any, str, Callable[[Any], Any]]  # the owner, the attribute, and what wraps its value
 _REAL_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -19,6 +20,7 @@ _DIVISIONS = ("__mod__", "__rmod__", "__floordiv__", "__rfloordiv__")
 
 
 def patches() -> list[Patch]:
+    """Return the patches to torch's symbolic numbers, and to the functions that make tensors of them."""
     methods = {
         "__repr__": _as_text(repr),
         "__format__": _as_text(format),
@@ -43,11 +45,11 @@ def _is_asked_by_model() -> bool:
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):  # an abstract base class asks
         frame = frame.f_back
-    return not frame.f_code.co_filename.startswith(LIBRARIES)
+    return is_model_code(frame.f_code.co_filename)
 
 
 def _as_text(convert: Callable[..., str]) -> Callable[[Any], Any]:
-    """Text holds the number's digits, so the trace stands for that value alone."""
+    """Return a patch for `repr` or `format`. Text holds the number's digits, so it pins the number."""
 
     def wrap(original: Any) -> Any:
         def as_text(number: Any, *spec: str) -> str:
@@ -61,7 +63,10 @@ def _as_text(convert: Callable[..., str]) -> Callable[[Any], Any]:
 
 
 def _real_with_floats(name: str) -> Callable[[Any], Any]:
-    """torch takes every remainder for an integer, and rounds a quotient of floats unlike Python."""
+    """Return a patch that divides floats as real numbers.
+
+    torch takes every remainder for an integer, and rounds a quotient of floats unlike Python.
+    """
 
     def wrap(original: Any) -> Any:
         def divide(*operands: Any) -> Any:
@@ -78,7 +83,7 @@ def _real_with_floats(name: str) -> Callable[[Any], Any]:
 
 
 def _with_real_type(original: Any) -> Any:
-    """`isinstance` asks an object for its `__class__` when its type gives no match."""
+    """Answer with the real type when `isinstance` asks a symbolic number for its `__class__`."""
 
     def attribute(number: Any, name: str) -> Any:
         if name == "__class__" and _is_asked_by_model():
@@ -89,7 +94,7 @@ def _with_real_type(original: Any) -> Any:
 
 
 def _keeping_symbols(original: Any) -> Any:
-    """torch would fix the number that a tensor is made from, which costs a trace for each value."""
+    """Make a tensor of a symbolic number without fixing it, which would cost a trace for each value."""
 
     def tensor(*args: Any, **kwargs: Any) -> Any:
         is_number = len(args) == 1 and type(args[0]) in (torch.SymInt, torch.SymFloat)

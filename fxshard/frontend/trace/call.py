@@ -1,0 +1,36 @@
+"""A call of a model, as the tracer takes it."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fxshard.frontend.trace.python_state import Address
+from fxshard.frontend.trace.pytree import Leaf, Template
+
+
+class Symbols(enum.Enum):
+    """Which of a call's sizes and varying numbers the model sees as symbols."""
+
+    ALL = enum.auto()
+    BATCH = enum.auto()
+    NONE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Call:
+    """Everything that shapes a trace, besides the model."""
+
+    template: Template  # of (args, kwargs)
+    leaves: Sequence[Leaf]  # the template's, and then those of `attributes`
+    entry: str = ""  # the submodule that is called
+    grad: bool = False
+    autocast: tuple[str, torch.dtype] | None = None  # device kind and dtype
+    # The leaves that are cache entries on the ranks, with the dim that is sharded.
+    held: Mapping[int, int | None] = field(default_factory=dict)
+    loss_only: bool = False  # the graph returns the loss and no other output
+    same_as: Mapping[int, int] = field(default_factory=dict)  # for a tensor passed again, its first leaf
+    attributes: Mapping[Address, int] = field(default_factory=dict)  # the leaves of those that vary
+    strided: bool = False  # inputs have their real strides, and are otherwise taken to be contiguous
+    symbols: Symbols = Symbols.ALL

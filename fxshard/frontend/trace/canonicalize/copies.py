@@ -1,0 +1,155 @@
+"""Rewrites of the ops that make new tensors without arithmetic: joins, repeats, copies, casts and fills."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fxshard.core import torch_private
+from fxshard.core.graph import aten, op_name
+from fxshard.frontend.trace.canonicalize.table import rewrites
+from fxshard.frontend.trace.canonicalize.views import sliced
+from fxshard.frontend.trace.proxy_ops import (
+    Arguments,
+    cast,
+    expand,
+    fresh,
+    full,
+    record,
+    reshape,
+    result_spec,
+)
+from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, wrap
+from fxshard.frontend.trace.recorder import CPU, Recorder, symbolic
+
+_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+
+
+@rewrites("cat concat concatenate")
+def _cat(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    # A cache starts as a one-dimensional empty tensor, which `cat` ignores.
+    parts = [x for x in named["tensors"] if symbolic(x.shape) != [0]] or named["tensors"]
+    return record(recorder, aten.cat.default, parts, named["dim"] % parts[0].dim())
+
+
+@rewrites("stack")
+def _stack(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    dim = named["dim"] % (named["tensors"][0].dim() + 1)
+    parts = [reshape(x, [*x.shape[:dim], 1, *x.shape[dim:]]) for x in named["tensors"]]
+    return record(recorder, aten.cat.default, parts, dim)
+
+
+class _Factor(NamedTuple):
+    """One factor of a dim's size, before and after repeating."""
+
+    before: Any
+    after: Any
+
+
+def _repeated(x: ProxyTensor, dims: list[tuple[_Factor, _Factor]]) -> ProxyTensor:
+    """Repeat `x` by a reshape, an expand and a reshape. Each dim is an outer factor and an inner one."""
+    factors = [factor for dim in dims for factor in dim if symbolic(factor.after) != 1]
+    x = expand(reshape(x, [factor.before for factor in factors]), [factor.after for factor in factors])
+    return fresh(reshape(x, [outer.after * inner.after for outer, inner in dims]))
+
+
+@rewrites("repeat tile")
+def _repeat(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    x, times = named.values()
+    times = [1] * (x.dim() - len(times)) + list(times)
+    size = [1] * (len(times) - x.dim()) + list(x.shape)
+    return _repeated(x, [(_Factor(1, count), _Factor(n, n)) for count, n in zip(times, size)])
+
+
+@rewrites("repeat_interleave")
+def _repeat_interleave(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    if isinstance(named["repeats"], torch.Tensor) or named["dim"] is None:
+        return NotImplemented
+    x, dim = named["self"], named["dim"] % named["self"].dim()
+    times = [named["repeats"] if other == dim else 1 for other in range(x.dim())]
+    return _repeated(x, [(_Factor(n, n), _Factor(1, count)) for count, n in zip(times, x.shape)])
+
+
+@rewrites("index")
+def _index(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    """Rewrite indexing by a constant list of consecutive numbers as a slice."""
+    *before, last = named["indices"]
+    example = recorder.values.get(read(last)) if read(last).op == "get_attr" else None
+    if any(index is not None for index in before) or example is None or example.dim() != 1:
+        return NotImplemented
+    size = named["self"].shape[len(before)]
+    if example.dtype != torch.long or not isinstance(size, int) or not len(example):
+        return NotImplemented
+    chosen = [i + size if i < 0 else i for i in example.tolist()]
+    if chosen != list(range(max(chosen[0], 0), min(chosen[-1] + 1, size))):
+        return NotImplemented
+    recorder.expected.append((read(last), example.clone()))  # it may be a buffer, which can be loaded anew
+    return fresh(sliced(named["self"], len(before), chosen[0], chosen[-1] + 1))
+
+
+@rewrites("index_put")
+def _index_put(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    """Rewrite the writing of one value under a mask as `where`."""
+    x, (mask, *others), new_value = named["self"], named["indices"], named["values"]
+    if others or named["accumulate"] or new_value.dim() or mask.dtype != torch.bool:
+        return NotImplemented
+    for size, mask_size in zip(x.shape, mask.shape):
+        torch_private.require(size == mask_size)
+    mask = reshape(mask, [*mask.shape, *[1] * (x.dim() - mask.dim())])
+    return record(recorder, aten.where.self, mask, cast(new_value, x.dtype), x)
+
+
+@rewrites("to _to_copy type_as")
+def _to(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    """Keep only a cast, since the plan decides the device."""
+    x = named["self"]
+    dtype = named["other"].dtype if "other" in named else named["dtype"]
+    x = cast(x, dtype if isinstance(dtype, torch.dtype) else x.dtype)
+    if not named.get("copy") and op_name(op) != "_to_copy":
+        return x
+    return fresh(x, recorder.infer(aten.clone.default, [read(x)], {}))
+
+
+@rewrites("clone lift_fresh lift_fresh_copy")
+def _clone(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    """Leave a copy out of the graph, unless it changes the strides.
+
+    `lift_fresh` takes a tensor that the model has just made from data, and makes again in each call.
+    """
+    keeps_strides = named["self"].is_contiguous() and named.get("memory_format") not in _CHANNELS_LAST
+    return (
+        fresh(named["self"], named["self"].spec)
+        if keeps_strides or op is not aten.clone.default
+        else NotImplemented
+    )
+
+
+@rewrites(
+    "zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty "
+    "empty zeros ones empty_strided new_empty_strided"
+)
+def _filled(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    """Rewrite as `full`. These ops take only a shape from their operand, so they are parameter-free."""
+    dtype = named["dtype"] or (named["self"].dtype if "self" in named else torch.get_default_dtype())
+    size = named["size"] if "size" in named else named["self"].shape
+    result = full(recorder, size, named.get("fill_value", 1 if "ones" in str(op) else 0), dtype)
+    if "_like" in str(op) and not named["self"].is_contiguous():  # it takes its operand's order of dimensions
+        return wrap(recorder, recorder.laid_out(read(result), result_spec(recorder, op, named)))
+    return result
+
+
+@rewrites("rand_like randn_like")
+def _random_like(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    draw = aten.rand.default if op is aten.rand_like.default else aten.randn.default
+    return record(
+        recorder, draw, list(named["self"].shape), dtype=named["dtype"] or named["self"].dtype, device=CPU
+    )
+
+
+@rewrites("copy fill zero")
+def _overwrite(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    """Return the new values alone, in the shape and dtype of the tensor that they replace."""
+    x, new = named["self"], named.get("src", named.get("value", 0))
+    if not isinstance(new, ProxyTensor):
+        return full(recorder, x.shape, new, x.dtype)
+    result_spec(recorder, aten.add.Tensor, {"self": x, "other": new, "alpha": 1})  # guards the sizes
+    return expand(cast(new, x.dtype), x.shape)

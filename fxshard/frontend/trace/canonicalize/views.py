@@ -1,0 +1,130 @@
+"""Rewrites of the ops that return views. Most become `reshape`, `expand`, `permute`, `slice` or `select`."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxshard.core.graph import aten
+from fxshard.frontend.trace.canonicalize.table import rewrites
+from fxshard.frontend.trace.proxy_ops import Arguments, expand, reshape, result_spec
+from fxshard.frontend.trace.proxy_tensor import ProxyTensor, view
+from fxshard.frontend.trace.recorder import Recorder, symbolic
+
+_END_OF_DIM = 2**62  # torch spells an open end as a number of at least this size
+
+
+@rewrites("view _unsafe_view reshape")
+def _view(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    if "dtype" in named:
+        return NotImplemented
+    as_reshape = {"self": named["self"], "shape": named.get("size", named.get("shape"))}
+    size = result_spec(recorder, aten.reshape.default, as_reshape).size
+    return reshape(named["self"], size, always=op is aten.view.default)
+
+
+@rewrites("view_as reshape_as flatten unflatten squeeze unsqueeze ravel")
+def _reshape(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return reshape(named["self"], result_spec(recorder, op, named).size)
+
+
+@rewrites("expand expand_as broadcast_to")
+def _expand(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return expand(named["self"], result_spec(recorder, op, named).size)
+
+
+@rewrites("broadcast_tensors")
+def _broadcast(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return [expand(x, spec.size) for x, spec in zip(named["tensors"], result_spec(recorder, op, named))]
+
+
+@rewrites("permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis")
+def _permute(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    x, *rest = named.values()
+    # The order is read off a tensor whose dims all differ in size.
+    sizes = list(range(2, x.dim() + 2))
+    order = [sizes.index(size) for size in op(torch.empty(sizes, device="meta"), *rest).shape]
+    return x if order == sorted(order) else view(x, aten.permute.default, (order,))
+
+
+def sliced(x: ProxyTensor, dim: int, start: Any, end: Any, step: Any = 1) -> ProxyTensor:
+    """Return a slice of `x`, or `x` itself if the slice takes all of it."""
+    dim %= x.dim()
+    size = x.shape[dim]
+    if all(isinstance(bound, int | None) for bound in (start, end, step, size)):
+        start, end, step = slice(start, end, step).indices(size)
+        end = max(start, end)
+    start = 0 if start is None else start
+    to_the_end = (
+        end is None or (isinstance(end, int) and end >= _END_OF_DIM) or statically_known_true(end == size)
+    )
+    if symbolic([start, step]) == [0, 1] and to_the_end:
+        return x
+    return view(x, aten.slice.Tensor, (dim, start, end, step))
+
+
+@rewrites("slice")
+def _slice(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return sliced(*named.values())
+
+
+@rewrites("narrow")
+def _narrow(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    x, dim, start, length = named.values()
+    start = start + x.shape[dim] if start < 0 else start
+    return sliced(x, dim, start, start + length)
+
+
+@rewrites("split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk")
+def _split(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    edges = [0, *itertools.accumulate(spec.size[named["dim"]] for spec in result_spec(recorder, op, named))]
+    return [sliced(named["self"], named["dim"], start, end) for start, end in itertools.pairwise(edges)]
+
+
+@rewrites("select")
+def _select(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return view(named["self"], op, (named["dim"] % named["self"].dim(), named["index"]))
+
+
+@rewrites("unbind")
+def _unbind(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    x, dim = named["self"], named["dim"] % named["self"].dim()
+    return [view(x, aten.select.int, (dim, i)) for i in range(x.shape[dim])]
+
+
+@rewrites("diagonal unfold")
+def _other_view(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    x, *rest = named.values()
+    return view(x, op, tuple(rest))
+
+
+@rewrites("conj _conj")
+def _conjugate(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    """Compute a conjugate at once. torch only flags one, and some ops refuse that flag."""
+    x = named["self"]
+    return view(x, aten.conj_physical.default, ()) if x.dtype.is_complex else x
+
+
+@rewrites("mH adjoint matrix_H")
+def _adjoint(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return _conjugate(recorder, op, {"self": _permute(recorder, op, named)})
+
+
+@rewrites("real imag")
+def _complex_part(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    x = named["self"]
+    if not x.dtype.is_complex:
+        return NotImplemented
+    pairs = view(x, aten.view_as_real.default, ())
+    return view(pairs, aten.select.int, (x.dim(), 1 if op is aten.imag.default else 0))
+
+
+@rewrites("alias resolve_conj resolve_neg")
+def _identity(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return named["self"]
+
+
+@rewrites("detach")
+def _detach(recorder: Recorder, op: Any, named: Arguments) -> Any:
+    return view(named["self"], aten.detach.default, ())
