@@ -16,17 +16,19 @@ from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, root_of, view
 from fxshard.frontend.trace.recorder import NeedsValues, Recorder, node_spec, run_node, symbolic
 from fxshard.frontend.trace.source_lines import model_line
 
-# Ops that return a Python value, that size their result by values, that only describe a tensor, and
-# that address its storage.
+# These ops turn a tensor's values into a Python number or flag.
 _READ_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+# The length of these ops' results depends on their operands' values.
 _SIZED_BY_VALUES = {
     "nonzero", "nonzero_numpy", "argwhere", "masked_select", "unique_consecutive", "_unique2",
     "unique_dim", "bincount", "repeat_interleave",
 }  # fmt: skip
+# These only describe a tensor, so its fake can answer.
 _ABOUT_LAYOUT = {
     "sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "is_contiguous", "sym_is_contiguous",
     "is_same_size", "result_type", "is_floating_point", "_has_compatible_shallow_copy_type",
 }  # fmt: skip
+# These address a tensor's storage, which a functional graph does not have.
 _BY_ADDRESS = {"as_strided", "set", "resize", "resize_as"}
 # Tracing runs under the CPU's autocast; CUDA's also runs these in float32.
 _FLOAT32_ON_CUDA = {
