@@ -17,7 +17,7 @@ So each collective's backward pass is another of them:
     keep_first_gradient    partial_grad > replicate   replicate_to_partial
     all_gather             shard > replicate          each rank takes its shard
 
-The first two are `f` and `g` in Shoeybi et al. 2019, "Megatron-LM". Ranks that share a process follow the same
+The first two are `f` and `g` in Shoeybi et al. 2019, "Megatron-LM". Ranks in one process follow the same
 convention, in runtime/backends/joint_collectives.py. Emitted code calls these functions, so they keep their
 names and arguments.
 """
@@ -127,7 +127,12 @@ def join_owned_parts(parts: Sequence[Tensor], dim: int, held: tuple[Ranges, ...]
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Context, part: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], group: ProcessGroup
+        ctx: Context,
+        part: Tensor,
+        dim: int,
+        factors: Sequence[int],
+        held: tuple[Ranges, ...],
+        group: ProcessGroup,
     ) -> Tensor:
         rank = dist.get_rank(group)
         ctx.dim, ctx.factors, ctx.ranges = dim, factors, owned(held)[rank]
@@ -147,7 +152,7 @@ class _AllGather(torch.autograd.Function):
 def all_gather(
     x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], group: ProcessGroup | None
 ) -> Tensor:
-    """Return the whole of a sharded tensor. `held` has each rank's ranges of the middle of `dim`'s factors."""
+    """Return the whole of a sharded tensor, given each rank's ranges of the middle of `dim`'s factors."""
     part = owned_part(x, dim, factors, held, dist.get_rank(group))
     return _AllGather.apply(part, dim, factors, held, group)
 

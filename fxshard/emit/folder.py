@@ -24,9 +24,9 @@ from fxshard.frontend.trace.results import SourceKind
 from fxshard.frontend.trace.tracer import TracedCall
 from fxshard.frontend.workload import call_for, example_for, in_mode
 from fxshard.options import parse_options
-from fxshard.passes.lower import batch_coupling
 from fxshard.runtime.checkpoint.atomic import publish, staging
-from fxshard.runtime.program_cache import Program, Programs
+from fxshard.runtime.program import Program
+from fxshard.runtime.program_cache import ProgramCache
 
 log = logging.getLogger("fxshard")
 
@@ -45,18 +45,15 @@ def emit(
     source = api.open_source(model, request, weights=weights)
     plan = api.plan_for(model, source, request, example_inputs, plan)
     workload, folder = plan.request.workload, as_path(folder, "folder")
-    programs = Programs(source.meta_model, plan, range(plan.tp), together=False)
     with in_mode(source.meta_model, workload.mode == "train"):
         example = example_for(source, workload, example_inputs)
         call = call_for(example, workload, plan.request.cluster.gpu.kind)
-        entry, _ = programs.entry(call)
-    divided = plan.dp * plan.microbatches > 1 and not batch_coupling(entry.traces.trace)
-    program = programs.program(entry, divided, ())
+        compiled = ProgramCache(source.meta_model, plan, range(plan.tp)).compile(call, least_rows=1)
     with staging(folder) as draft:
         plan.save(draft / "plan.json")
         (draft / "run.py").write_bytes(Path(__file__).with_name("run.py").read_bytes())
-        _write_inputs_and_constants(draft, program, entry.traces, call)
-        _write_ranks(draft, plan, program, entry.traces, source if weights else None)
+        _write_inputs_and_constants(draft, compiled.program, compiled.traced, call)
+        _write_ranks(draft, plan, compiled.program, compiled.traced, source if weights else None)
         return _move_into(folder, draft)
 
 
@@ -130,7 +127,7 @@ def _shard(source: Source, plan: Plan, stage: int, tp_rank: int) -> dict[str, Te
 
 def _rank_source(program: Program, traced: TracedCall, stage: int, tp_rank: int) -> str:
     """Return the text of one rank's file: how it is called, its recomputed regions, and `forward`."""
-    local, stage_graph = program.graph(stage, tp_rank), program.parts[stage]
+    local, stage_graph = program.lowered.rank_graph(stage, tp_rank), program.stages[stage]
     regions = []
     for name, region in local.callables.items():
         if not isinstance(region, GraphModule):

@@ -1,6 +1,6 @@
 """Takes one call of the split model from its arguments to its results.
 
-    arguments ─flatten─▶ Call ─program cache─▶ CompiledCall ─▶ Job ─interpreter─▶ results ─rebuild─▶ the caller
+arguments ─flatten─▶ Call ─program cache─▶ CompiledCall ─▶ Job ─interpreter─▶ results ─rebuild─▶ the caller
 """
 
 import contextlib
@@ -17,9 +17,11 @@ from fxshard.core.errors import FxshardError
 from fxshard.core.graph import ResultRole, value
 from fxshard.core.sharding import sharding_of
 from fxshard.core.sizes import concrete, evaluate
+from fxshard.frontend.dense import check_dense
 from fxshard.frontend.load.tied_weights import aliases
-from fxshard.frontend.trace.pytree import Dropped, Leaf, check_dense, flatten, rebuild
-from fxshard.frontend.trace.run_model import Call
+from fxshard.frontend.trace.call import Call
+from fxshard.frontend.trace.pytree import Dropped, Leaf, flatten, rebuild
+from fxshard.frontend.trace.results import SourceKind
 from fxshard.runtime.backends.base import Backend
 from fxshard.runtime.budget import overrun
 from fxshard.runtime.effects import DeviceConstants, Effects
@@ -112,7 +114,9 @@ class Engine:
             elif isinstance(x, Tensor):
                 check_dense(x, name)
                 if x.is_meta:
-                    raise FxshardError(f"`{name}` has no data. Was it computed from weights outside forward()?")
+                    raise FxshardError(
+                        f"`{name}` has no data. Was it computed from weights outside forward()?"
+                    )
                 if not is_cached and (first := first_leaves.setdefault(id(x), index)) != index:
                     same_as[index] = first
         grad, loss_only = mode is not Mode.NO_GRAD, mode is Mode.TRAIN_STEP
@@ -133,18 +137,20 @@ class Engine:
             )
         if mode is Mode.TRAIN_STEP:
             if torch.is_inference_mode_enabled():
-                raise FxshardError("train_step() makes gradients, so it can't run under torch.inference_mode().")
+                raise FxshardError(
+                    "train_step() makes gradients, so it can't run under torch.inference_mode()."
+                )
             if any(torch_private.has_gradient_hooks(piece.parameter) for piece in self.store.pieces.values()):
                 self.programs.warn_once(
-                    "In train_step() a hook on a parameter runs for each microbatch and replica, and sees only "
-                    "that part of the gradient. Change .grad after the step instead."
+                    "In train_step() a hook on a parameter runs for each microbatch and replica, and sees "
+                    "only that part of the gradient. Change .grad after the step instead."
                 )
         if mode is Mode.TRAIN_STEP or (mode is Mode.AUTOGRAD and self.backend.is_distributed):
             self.store.check_nothing_thawed()
 
     def _run(self, compiled: CompiledCall, mode: Mode, seed: int, generating: bool) -> list[Any]:
         inputs = [leaf.value for leaf in compiled.call.leaves]
-        returned = [inputs[leaf] for kind, leaf in compiled.traced.sources if kind == "input"]
+        returned = [inputs[leaf] for kind, leaf in compiled.traced.sources if kind is SourceKind.INPUT]
         with contextlib.ExitStack() as modes:
             modes.enter_context(torch.set_grad_enabled(mode is not Mode.NO_GRAD))
             for kind in {device.type for device in self.backend.devices.values()}:
@@ -198,9 +204,9 @@ class Engine:
             elif role is not ResultRole.EFFECT:
                 results[index] = self.backend.hand_over(results[index], mode)
         for kind, source in compiled.traced.sources:
-            if kind == "result":
+            if kind is SourceKind.RESULT:
                 yield results[source]
-            elif kind == "input":
+            elif kind is SourceKind.INPUT:
                 yield compiled.call.leaves[source].value
             else:
                 yield evaluate(source, compiled.sizes)

@@ -80,5 +80,9 @@ def sharded_pretrained(source: Source, engine: Engine, example_inputs: Any) -> S
 
     can_generate = original.can_generate()
     namespace = {name: getattr(original, name) for name in _CLASS_ATTRIBUTES if hasattr(original, name)}
-    namespace |= {"forward": forward, "can_generate": classmethod(lambda _: can_generate), "__module__": __name__}
+    namespace |= {
+        "forward": forward,
+        "can_generate": classmethod(lambda _: can_generate),
+        "__module__": __name__,
+    }
     return type(type(original).__name__, (_ShardedPreTrained,), namespace)(source, engine, example_inputs)

@@ -41,7 +41,11 @@ class _Pass(NamedTuple):
 
 class Interpreter:
     def __init__(
-        self, job: Job, communicator: Communicator, devices: Mapping[int, torch.device], constants: DeviceConstants
+        self,
+        job: Job,
+        communicator: Communicator,
+        devices: Mapping[int, torch.device],
+        constants: DeviceConstants,
     ) -> None:
         self.job, self.communicator, self.devices, self.constants = job, communicator, devices, constants
         self.program, self.is_training = job.program, job.mode is Mode.TRAIN_STEP
@@ -52,12 +56,16 @@ class Interpreter:
         self._output_grads: dict[_Pass, ByRank] = {}
         self._mergers: dict[int, Merger] = {}
         self._cache_parts: dict[int, dict[int, Tensor]] = {}  # by result and rank
-        self._streams_running = len(communicator.dp_ranks) * len({job.plan.pipeline.coordinates[r].stage for r in devices})
+        self._streams_running = len(communicator.dp_ranks) * len(
+            {job.plan.pipeline.coordinates[r].stage for r in devices}
+        )
         self._results: list[Any] = []
 
     def run(self) -> list[Any]:
-        """Return the graph's results: tensors for the whole batch, and for a cache entry its parts by rank."""
-        for dp_rank, instruction in self.communicator.instructions(one_f_one_b if self.is_training else forward_only):
+        """Return the graph's results: tensors for the whole batch, or a cache entry's parts by rank."""
+        for dp_rank, instruction in self.communicator.instructions(
+            one_f_one_b if self.is_training else forward_only
+        ):
             self._execute(dp_rank, instruction)
         return self._results
 
@@ -68,15 +76,21 @@ class Interpreter:
             case Backward(stage, microbatch):
                 self._backward(_Pass(dp_rank, stage, microbatch))
             case Send(stage, microbatch, _, Payload.ACTIVATIONS):
-                self.communicator.send(dp_rank, instruction, self._activations(_Pass(dp_rank, stage, microbatch)))
+                self.communicator.send(
+                    dp_rank, instruction, self._activations(_Pass(dp_rank, stage, microbatch))
+                )
             case Send(stage, microbatch, _, Payload.GRADIENTS):
-                self.communicator.send(dp_rank, instruction, self._input_grads(_Pass(dp_rank, stage, microbatch)))
+                self.communicator.send(
+                    dp_rank, instruction, self._input_grads(_Pass(dp_rank, stage, microbatch))
+                )
             case Receive(stage, microbatch, _, Payload.ACTIVATIONS):
                 tensors = self.communicator.receive(dp_rank, instruction, self.program.stages[stage].received)
                 self._received[_Pass(dp_rank, stage, microbatch)] = tensors
             case Receive(stage, microbatch, _, Payload.GRADIENTS):
                 nodes = [node for node in self.program.stages[stage].sent if node in self.program.behind_loss]
-                self._output_grads[_Pass(dp_rank, stage, microbatch)] = self.communicator.receive(dp_rank, instruction, nodes)
+                self._output_grads[_Pass(dp_rank, stage, microbatch)] = self.communicator.receive(
+                    dp_rank, instruction, nodes
+                )
             case Wait(stage):
                 self.communicator.wait(dp_rank, stage)
             case ReduceGradients(stage):
@@ -124,7 +138,7 @@ class Interpreter:
         ]
 
     def _feeds(self, at: _Pass) -> list[Any]:
-        """Return the list that a stage's function takes. Outside training it alone then has what was received."""
+        """Return the list that a stage's function takes. Outside training, only it keeps what was received."""
         ranks = self._ranks(at.dp_rank, at.stage)
         sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch])
         received = self._received.get(at, []) if self.is_training else self._received.pop(at, [])
@@ -148,11 +162,15 @@ class Interpreter:
             ranks, feeds = self._ranks(dp_rank, stage), self.program.function(stage).feeds
             leaves = {int(feed.name) for _, feed in feeds if feed.kind is FeedKind.INPUT}
             inputs = {
-                leaf: dict(zip(ranks, self.communicator.scatter_input(self.job.inputs[leaf], list(ranks.values()))))
+                leaf: dict(
+                    zip(ranks, self.communicator.scatter_input(self.job.inputs[leaf], list(ranks.values())))
+                )
                 for leaf in sorted(leaves)
             }
             self._lasting_feeds[dp_rank, stage] = [
-                inputs[int(feed.name)][tp_rank] if feed.kind is FeedKind.INPUT else self._value(ranks[tp_rank], feed)
+                inputs[int(feed.name)][tp_rank]
+                if feed.kind is FeedKind.INPUT
+                else self._value(ranks[tp_rank], feed)
                 for tp_rank, feed in feeds
             ]
         return self._lasting_feeds[dp_rank, stage]

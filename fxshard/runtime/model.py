@@ -28,7 +28,13 @@ Folder = str | os.PathLike[str]
 # What a copy or a pickle leaves out, because making the model gives it again.
 _MADE_ANEW = frozenset(
     ["_engine", "_original", "_path", "_example_inputs", "_generator", "source", "plan", "graphs"]
-) | {torch_private.BUFFERS, torch_private.UNSAVED_BUFFERS, torch_private.PARAMETERS, torch_private.CHILDREN, *torch_private.STATE_DICT_HOOKS}
+) | {
+    torch_private.BUFFERS,
+    torch_private.UNSAVED_BUFFERS,
+    torch_private.PARAMETERS,
+    torch_private.CHILDREN,
+    *torch_private.STATE_DICT_HOOKS,
+}
 
 
 class ShardedModel(Proxy):
@@ -71,7 +77,9 @@ class ShardedModel(Proxy):
 
     def _warn_of_hooks(self, method: str) -> None:
         if any(vars(self)[hooks] for hooks in torch_private.CALL_HOOKS):
-            self._engine.programs.warn_once(f"Hooks on the split model run when it is called, but not in {method}().")
+            self._engine.programs.warn_once(
+                f"Hooks on the split model run when it is called, but not in {method}()."
+            )
 
     @cached_property
     def graphs(self) -> dict[int, GraphModule]:
@@ -98,7 +106,9 @@ class ShardedModel(Proxy):
         try:
             max_norm, norm_type = float(max_norm), float(norm_type)
         except (TypeError, ValueError):
-            raise FxshardError(f"clip_grad_norm_() takes numbers, not {max_norm!r} and {norm_type!r}.") from None
+            raise FxshardError(
+                f"clip_grad_norm_() takes numbers, not {max_norm!r} and {norm_type!r}."
+            ) from None
         engine = self._engine
         return engine.backend.clip_grad_norm_(engine.store, list(self.parameters()), max_norm, norm_type)
 
@@ -145,8 +155,12 @@ class ShardedModel(Proxy):
 
         self._checkpoint(load_checkpoint, folder, optimizer)
 
-    def _checkpoint(self, action: Callable[..., None], folder: Folder, optimizer: torch.optim.Optimizer | None) -> None:
+    def _checkpoint(
+        self, action: Callable[..., None], folder: Folder, optimizer: torch.optim.Optimizer | None
+    ) -> None:
         engine = self._engine
         pieces, buffers = list(engine.store.pieces.values()), state_dict.stored_buffers(engine)
         with engine.backend.guarded():
-            action(folder, pieces, buffers, optimizer, self.plan.model.fingerprint, engine.backend.world.control)
+            action(
+                folder, pieces, buffers, optimizer, self.plan.model.fingerprint, engine.backend.world.control
+            )

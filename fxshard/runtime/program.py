@@ -29,8 +29,15 @@ from fxshard.runtime.backends.lockstep import StageFunction, lockstep
 class Program:
     """`tp_ranks` are the ranks of each tensor group that this process runs: all of them, or one."""
 
-    def __init__(self, lowered: Lowered, divides_batch: bool, trainable: set[str], tp_ranks: Sequence[int]) -> None:
-        self.lowered, self.divides_batch, self.trainable, self.tp_ranks = lowered, divides_batch, trainable, tp_ranks
+    def __init__(
+        self, lowered: Lowered, divides_batch: bool, trainable: set[str], tp_ranks: Sequence[int]
+    ) -> None:
+        self.lowered, self.divides_batch, self.trainable, self.tp_ranks = (
+            lowered,
+            divides_batch,
+            trainable,
+            tp_ranks,
+        )
         self.trace, self.stages, self.merges = lowered.trace, lowered.stages, lowered.merges
         self.results = results(self.trace.graph)
         self._functions: dict[int, StageFunction] = {}
@@ -44,7 +51,7 @@ class Program:
         return self._functions[stage]
 
     def _wanted_outputs(self, stage: int, tp_rank: int) -> list[bool]:
-        """The first rank's copy of a result is enough, unless it stays on the ranks or may have a gradient."""
+        """The first rank's copy of a result will do, unless it stays on the ranks or may have a gradient."""
         graph, is_first = self.stages[stage], tp_rank == self.tp_ranks[0]
         wanted = [True] * len(graph.sent)
         for index in graph.results:

@@ -13,11 +13,11 @@ from fxshard.core.errors import FxshardWarning
 from fxshard.core.graph import BATCH, ResultRole, Stored, info
 from fxshard.core.plan import Plan
 from fxshard.core.sharding import Sharding, weight_sharding
+from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.effects import Target
 from fxshard.frontend.trace.guards import match
 from fxshard.frontend.trace.python_state import dotted
 from fxshard.frontend.trace.pytree import Leaf
-from fxshard.frontend.trace.run_model import Call
 from fxshard.frontend.trace.tracer import TracedCall, trace
 from fxshard.passes.lower import StageAssignment, batch_coupling, lower
 from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
@@ -63,7 +63,9 @@ class ProgramCache:
         self.trainable = {name for name, weight in meta_model.named_parameters() if weight.requires_grad}
         self.state = ModelState(meta_model)
         self.traced = 0  # how many traces were made
-        self._weight_shardings = {name: weight_sharding(placement) for name, placement in plan.weights.items()}
+        self._weight_shardings = {
+            name: weight_sharding(placement) for name, placement in plan.weights.items()
+        }
         self._entries: dict[Hashable, list[Entry]] = {}  # by the kind of call, the latest used last
         self._warned: set[str] = set()
 
@@ -72,26 +74,32 @@ class ProgramCache:
             self._warned.add(message)
             warnings.warn(message, FxshardWarning, stacklevel=2)
 
-    def compile(self, call: Call, may_divide_batch: bool = True, least_rows: int | None = None) -> CompiledCall:
+    def compile(
+        self, call: Call, may_divide_batch: bool = True, least_rows: int | None = None
+    ) -> CompiledCall:
         """Return the program for a call in the model's present state.
 
         The batch is divided if the plan does that and it has `least_rows`, by default one for each replica.
         """
         call = self._with_attributes(call)
         entry, sizes = self._matching(call) or self._traced(call)
-        written = [call.leaves[write.key].value for write in entry.traced.writes if write.target is Target.INPUT]
+        written = [
+            call.leaves[write.key].value for write in entry.traced.writes if write.target is Target.INPUT
+        ]
         if not all(tensor.is_contiguous() for tensor in written):
             # Strides decide which of the model's writes reach the caller's tensor.
             call = replace(call, strided=True)
             entry, sizes = self._matching(call) or self._traced(call)
-        handles = {leaf: call.leaves[leaf].value for leaf in call.held}
+        handles = {leaf: call.leaves[leaf].value for leaf in call.cache_shard_dims}
         placements = tuple(CachePlacement(leaf, x.stage, x.sharding) for leaf, x in handles.items())
         has_cache = bool(placements) or ResultRole.CACHE in entry.traced.trace.roles
         has_rows = sizes.get(BATCH, 0) >= (least_rows or self.plan.dp)
         divides_batch = may_divide_batch and has_rows and not has_cache and self._can_divide_batch(entry)
         if (divides_batch, placements) not in entry.programs:
             entry.programs[divides_batch, placements] = self._lowered(entry, divides_batch, placements)
-        return CompiledCall(call, entry.traced, entry.programs[divides_batch, placements], sizes, self.state.buffers)
+        return CompiledCall(
+            call, entry.traced, entry.programs[divides_batch, placements], sizes, self.state.buffers
+        )
 
     def _with_attributes(self, call: Call) -> Call:
         self.state.refresh()
@@ -104,7 +112,14 @@ class ProgramCache:
         """Return all that a trace fixes of a call without a guard."""
         inputs = tuple([_kind_of_leaf(leaf.value, call) for leaf in call.leaves])
         modes = call.entry, call.grad, call.autocast, call.loss_only, torch.get_default_dtype()
-        return call.template, inputs, tuple(call.same_as.items()), tuple(call.attributes), modes, self.state.number
+        return (
+            call.template,
+            inputs,
+            tuple(call.same_as.items()),
+            tuple(call.attributes),
+            modes,
+            self.state.number,
+        )
 
     def _matching(self, call: Call) -> tuple[Entry, dict[str, int]] | None:
         kind = self._kind(call)
@@ -114,7 +129,11 @@ class ProgramCache:
         inputs = [leaf.value for leaf in call.leaves]
         shapes = [x.whole_shape if isinstance(x, CacheHandle) else getattr(x, "shape", x) for x in inputs]
         for entry in reversed(entries):
-            if (sizes := match(entry.traced.guards, inputs, shapes, _constants(entry.traced, self.state.buffers))) is not None:
+            if (
+                sizes := match(
+                    entry.traced.guards, inputs, shapes, _constants(entry.traced, self.state.buffers)
+                )
+            ) is not None:
                 return entry, sizes
         return None
 
@@ -138,15 +157,17 @@ class ProgramCache:
         if not entries:
             del self._entries[kind]
         self.warn_once(
-            "The model branches on its inputs' sizes or values, or on state that keeps changing, so most calls "
-            "are traced anew, which is slow."
+            "The model branches on its inputs' sizes or values, or on state that keeps changing, so most "
+            "calls are traced anew, which is slow."
         )
 
     def _can_divide_batch(self, entry: Entry) -> bool:
         if self.plan.dp * self.plan.microbatches == 1:
             return False
         if coupling := batch_coupling(entry.traced.trace):
-            self.warn_once(f"This call's batch is not divided, and may need more memory than planned: {coupling}.")
+            self.warn_once(
+                f"This call's batch is not divided, and may need more memory than planned: {coupling}."
+            )
         return coupling is None
 
     def _lowered(self, entry: Entry, divides_batch: bool, placements: Sequence[CachePlacement]) -> Program:
@@ -162,7 +183,8 @@ class ProgramCache:
                 self.warn_once(message)
         if any(info(node).stored is Stored.WEIGHT for stage in lowered.stages for node in stage.sent):
             self.warn_once(
-                "This call uses weights in another order than the planned one, so some are sent between stages."
+                "This call uses weights in another order than the planned one, so some are sent between "
+                "stages."
             )
         return Program(lowered, divides_batch, self.trainable, self.tp_ranks)
 

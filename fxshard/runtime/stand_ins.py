@@ -84,5 +84,3 @@ class Slices(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing, since the module that has this weight loads it whole."""
-
-

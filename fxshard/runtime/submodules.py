@@ -11,14 +11,13 @@ import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
-from fxshard.frontend.load.tied_weights import aliases
 from fxshard.frontend.load.tasks import transformers_model
 from fxshard.frontend.trace.python_state import SCALARS, Snapshot
 from fxshard.runtime.engine import Engine
@@ -83,9 +82,9 @@ class Proxy(nn.Module):
                 f"forward() stores a tensor in {self._dotted(name)}, and a split model does not keep it. "
                 "Return it from forward(), or hold it in a buffer."
             )
-        if "_original" in own and not own["_path"] and hasattr(type(own["_original"]), name):
-            if not name.startswith("_") and name not in self._part_names():
-                return self._from_originals_class(name)
+        is_public_on_root = "_original" in own and not own["_path"] and not name.startswith("_")
+        if is_public_on_root and hasattr(type(own["_original"]), name) and name not in self._part_names():
+            return self._from_originals_class(name)
         return super().__getattr__(name)
 
     def _from_originals_class(self, name: str) -> Any:
@@ -108,7 +107,9 @@ class Proxy(nn.Module):
             if self._path:
                 raise FxshardError(f"{self._dotted(name)} can't be replaced after compile(). Do that before.")
             object.__setattr__(self, name, value)  # such as a wrapper around the whole model's forward()
-        elif not isinstance(vars(original).get(name), KeptOutside) and (hasattr(original, name) or _is_data(value)):
+        elif not isinstance(vars(original).get(name), KeptOutside) and (
+            hasattr(original, name) or _is_data(value)
+        ):
             self._pass_on(name, value)
         else:
             # It may be anything, such as a trainer, and tracing would have to copy it and follow its state.
@@ -119,11 +120,15 @@ class Proxy(nn.Module):
         """Return whether a name is a method, or else fxshard's or torch's and not the model's own."""
         if callable(getattr(type(self), name, None)) or name in _NAMES_OF_TORCH:
             return True
-        return name in _names_of_fxshard(type(self)) and (name not in vars(self._original) or hasattr(type(self), name))
+        return name in _names_of_fxshard(type(self)) and (
+            name not in vars(self._original) or hasattr(type(self), name)
+        )
 
     def _pass_on(self, name: str, value: Any) -> None:
         if any(isinstance(item, Proxy) for item in Snapshot(value, through_code=False).items.values()):
-            raise FxshardError(f"{self._dotted(name)} can't refer to the split model. Set it before compile().")
+            raise FxshardError(
+                f"{self._dotted(name)} can't refer to the split model. Set it before compile()."
+            )
         setattr(self._original, name, value)
         self._engine.programs.state.restore(self._original, name)
 

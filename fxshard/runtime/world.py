@@ -112,7 +112,7 @@ def join_world(devices: Sequence[Any] | None) -> World:
 
 
 def node_size(local_sizes: Sequence[str | None]) -> int | None:
-    """Return the most ranks whose groups never span two nodes, given each rank's node's size. None for one."""
+    """Return the most ranks whose groups never span nodes, given each rank's node's size, or None for one."""
     sizes = [int(size or len(local_sizes)) for size in local_sizes]
     if sizes[0] >= len(sizes):
         return None

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fxshard import FxshardError
-from fxshard.frontend.load.open_model import fingerprint
+from fxshard.frontend.load.fingerprint import fingerprint
 from fxshard.frontend.load.tied_weights import aliases
 from fxshard.runtime.checkpoint import pretrained
 from fxshard.runtime.checkpoint.pretrained import write_pretrained

@@ -8,7 +8,6 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
 from fxshard.core.errors import FxshardError, first_line
-from fxshard.core.textfile import read_json as read_json
 
 
 @dataclass(frozen=True)

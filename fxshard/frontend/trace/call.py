@@ -28,7 +28,7 @@ class Call:
     grad: bool = False
     autocast: tuple[str, torch.dtype] | None = None  # device kind and dtype
     # The leaves that are cache entries on the ranks, with the dim that is sharded.
-    held: Mapping[int, int | None] = field(default_factory=dict)
+    cache_shard_dims: Mapping[int, int | None] = field(default_factory=dict)
     loss_only: bool = False  # the graph returns the loss and no other output
     same_as: Mapping[int, int] = field(default_factory=dict)  # for a tensor passed again, its first leaf
     attributes: Mapping[Address, int] = field(default_factory=dict)  # the leaves of those that vary

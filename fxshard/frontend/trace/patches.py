@@ -16,7 +16,6 @@ from fxshard.core import torch_private
 from fxshard.frontend import hf_private
 from fxshard.frontend.trace import symbolic_numbers
 from fxshard.frontend.trace.dispatch_mode import active_tracing
-from fxshard.frontend.trace.prepare_model import copy_without_tensors as copy_without_tensors
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor
 from fxshard.frontend.trace.recorder import NeedsValues
 

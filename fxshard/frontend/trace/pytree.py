@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from fxshard.core.errors import FxshardError
-from fxshard.frontend.dense import check_dense as check_dense
 from fxshard.frontend.trace.python_state import Identity, Snapshot, describe_scalar
 
 _PLAIN = (bool, int, str, type(None), torch.dtype, type, enum.Enum)

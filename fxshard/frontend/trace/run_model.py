@@ -43,7 +43,7 @@ class _InputBuilder:
                 twins.append(twins[self._call.same_as[index]])
             elif not isinstance(leaf.value, torch.Tensor):
                 twins.append(self._number(index, None, leaf.value))
-            elif index in self._call.held:
+            elif index in self._call.cache_shard_dims:
                 twins.append(self._cache_entry(index, leaf.value))
             else:
                 twins.append(self._placeholder(index, leaf.value, leaf.name))
@@ -77,7 +77,7 @@ class _InputBuilder:
 
     def _cache_entry(self, index: int, example: torch.Tensor) -> ProxyTensor:
         spec = self._spec(index, example)
-        if (sharded_dim := self._call.held[index]) is not None:
+        if (sharded_dim := self._call.cache_shard_dims[index]) is not None:
             torch_private.require(spec.size[sharded_dim] == example.shape[sharded_dim])
         return _stored_tensor(self._recorder, f"state_{index}", spec, Stored.CACHE)
 

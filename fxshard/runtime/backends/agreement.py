@@ -99,6 +99,4 @@ def agree_on_copies(world: World, parts: Mapping[tuple[str, Ranges], Tensor], hi
         for key, total in sums.items():
             first, expected = holders.setdefault(key, (rank, total))
             if total != expected:
-                raise FxshardError(
-                    f"Rank {rank} and rank {first} disagree on the values of {key[0]}. {hint}"
-                )
+                raise FxshardError(f"Rank {rank} and rank {first} disagree on the values of {key[0]}. {hint}")

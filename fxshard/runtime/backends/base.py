@@ -87,7 +87,9 @@ class Backend(ABC):
         """Return how a plain call runs under the present grad mode."""
 
     @abstractmethod
-    def agree_on_call(self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool) -> int:
+    def agree_on_call(
+        self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool
+    ) -> int:
         """Refuse a call that the ranks can't run together, and return the seed that they all use."""
 
     @abstractmethod

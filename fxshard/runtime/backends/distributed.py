@@ -1,4 +1,4 @@
-"""The backend under torchrun, where this process is one rank and the others are reached by torch.distributed."""
+"""The backend under torchrun, where this process is one rank and torch.distributed reaches the others."""
 
 import contextlib
 import hashlib
@@ -33,11 +33,17 @@ from fxshard.runtime.world import World, make_groups
 class DistributedBackend(Backend):
     is_distributed = True
 
-    def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device], meta_model: nn.Module) -> None:
+    def __init__(
+        self, plan: Plan, world: World, devices: dict[int, torch.device], meta_model: nn.Module
+    ) -> None:
         self.layout = _describe_layout(plan, meta_model)
-        agreement.agree_on(world, "the plan", self.layout, "Give every rank the same model and options, or one saved plan.")
+        agreement.agree_on(
+            world, "the plan", self.layout, "Give every rank the same model and options, or one saved plan."
+        )
         super().__init__(plan, world, devices)
-        agreement.agree_on(world, "the kind of device", self.device.type, "Under torchrun use only GPUs or only CPUs.")
+        agreement.agree_on(
+            world, "the kind of device", self.device.type, "Under torchrun use only GPUs or only CPUs."
+        )
         (self.rank,) = devices
         self.coordinates = plan.pipeline.coordinates[self.rank]
         self.tp_ranks = [self.coordinates.tp_rank]
@@ -69,7 +75,9 @@ class DistributedBackend(Backend):
         """Autograd does not cross processes, so a pipeline records no graph."""
         return Mode.AUTOGRAD if torch.is_grad_enabled() and self.plan.pp == 1 else Mode.NO_GRAD
 
-    def agree_on_call(self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool) -> int:
+    def agree_on_call(
+        self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool
+    ) -> int:
         if compiled.call.grad and self.plan.pp * self.plan.dp > 1:
             for leaf in compiled.call.leaves:
                 if isinstance(leaf.value, Tensor) and not leaf.cached and leaf.value.requires_grad:
@@ -96,7 +104,9 @@ class DistributedBackend(Backend):
         self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
     ) -> Tensor:
         with self.guarded():
-            norm = self.gradient_sync.norm(store.local[self.rank], norm_type, self.world.control).to(self.device)
+            norm = self.gradient_sync.norm(store.local[self.rank], norm_type, self.world.control).to(
+                self.device
+            )
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
@@ -112,7 +122,9 @@ class DistributedBackend(Backend):
             if owned and self.rank == holder:
                 shard = data_of(store.local[holder][name]).cpu().contiguous()
             elif owned and whole is not None:
-                shard = whole.new_empty([count(ranges) if d == placement.dim else n for d, n in enumerate(whole.shape)])
+                shard = whole.new_empty(
+                    [count(ranges) if d == placement.dim else n for d, n in enumerate(whole.shape)]
+                )
             else:
                 continue
             if everywhere:
@@ -143,14 +155,21 @@ def _facts_of(compiled: CompiledCall, generating: bool) -> dict[str, str]:
     method = "train_step" if call.loss_only else call.entry or "forward"
     # Replicas may round differently, so what one step of generate() hands to the next is left out.
     values = [leaf.value for leaf in tensors if not (generating and leaf.value.is_floating_point())]
-    settings: list[object] = [program.digest, *(compiled.sizes.get(symbol.name) for symbol in program.symbols)]
+    settings: list[object] = [
+        program.digest,
+        *(compiled.sizes.get(symbol.name) for symbol in program.symbols),
+    ]
     if not generating:
-        settings += [compiled.constants[name] for name in program.constants_read if name not in compiled.buffers]
+        settings += [
+            compiled.constants[name] for name in program.constants_read if name not in compiled.buffers
+        ]
         settings += [call.leaves[leaf].value for leaf in program.leaves_read if leaf >= len(arguments)]
     return {
         "the call or the batch's shape": f"{method}({shapes}), grad={call.grad}",
         "the batch's values": f"checksum {agreement.checksum(values):08x}",
-        "the other arguments, or the model's flags and attributes": f"checksum {agreement.checksum(settings):08x}",
+        "the other arguments, or the model's flags and attributes": (
+            f"checksum {agreement.checksum(settings):08x}"
+        ),
     }
 
 
@@ -161,7 +180,9 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: collectives.Context, grad: Tensor) -> None:
-        raise FxshardError("Under torchrun, backward() can't cross pipeline stages. Call train_step(), or use pp=1.")
+        raise FxshardError(
+            "Under torchrun, backward() can't cross pipeline stages. Call train_step(), or use pp=1."
+        )
 
 
 def _refuse_second_derivative(grad: Tensor) -> None:
@@ -181,7 +202,9 @@ class _DistributedCommunicator(Communicator):
             self.loss_gradient = 1 / job.plan.dp
         is_step = job.mode is Mode.TRAIN_STEP
         reached = job.program.weights_behind_loss if is_step else job.program.weights_requiring_grad
-        self._trained = {name: weight for name, weight in local.items() if name in reached and weight.requires_grad}
+        self._trained = {
+            name: weight for name, weight in local.items() if name in reached and weight.requires_grad
+        }
         self._weights: dict[str, Tensor] = dict(local)
         if is_step:
             self.gradient_sync.prepare(self._trained)
@@ -223,7 +246,9 @@ class _DistributedCommunicator(Communicator):
         return x
 
     def _empty(self, node: Node, rows: range) -> Tensor:
-        return torch.empty(self.job.local_shape(node, rows, self.tp_rank), dtype=value(node).dtype, device=self.device)
+        return torch.empty(
+            self.job.local_shape(node, rows, self.tp_rank), dtype=value(node).dtype, device=self.device
+        )
 
     def reduce_gradients(self, dp_rank: int, stage: int) -> None:
         grads = {name: weight.grad for name, weight in self._trained.items() if weight.grad is not None}
@@ -242,7 +267,9 @@ class _DistributedCommunicator(Communicator):
                     for stage in others:
                         self._post(dist.isend, dense, stage)
             else:
-                gathered.append(self._post(dist.irecv, self._empty(node, self.job.rows), program.result_stages[result]))
+                gathered.append(
+                    self._post(dist.irecv, self._empty(node, self.job.rows), program.result_stages[result])
+                )
             self.wait(self.dp_rank, self.stage)
         return gathered
 
@@ -252,7 +279,9 @@ class _DistributedCommunicator(Communicator):
             return x
         if isinstance(merge, BatchShard):
             by_replica = tuple(((rows.start, rows.stop),) for rows in map(job.rows_of, range(job.plan.dp)))
-            return collectives.all_gather(x, merge.dim, batch_factors(job, result, job.rows), by_replica, group)
+            return collectives.all_gather(
+                x, merge.dim, batch_factors(job, result, job.rows), by_replica, group
+            )
         if merge is Merge.SUM:
             return collectives.all_reduce(x, group)
         return collectives.keep_first_gradient(x, self.dp_rank, group)

@@ -178,6 +178,10 @@ def recompute(region: Callable[..., tuple[object, ...]], results: int, *args: ob
         return recompute_first
 
     for sentinel, output in zip(sentinels, outputs):
-        if isinstance(output, Tensor) and output.grad_fn is not None and all(output is not arg for arg in args):
+        if (
+            isinstance(output, Tensor)
+            and output.grad_fn is not None
+            and all(output is not arg for arg in args)
+        ):
             output.register_hook(hook_for(sentinel.grad_fn))
     return outputs

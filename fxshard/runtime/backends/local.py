@@ -35,7 +35,9 @@ class LocalBackend(Backend):
     def mode_of_forward(self) -> Mode:
         return Mode.AUTOGRAD if torch.is_grad_enabled() else Mode.NO_GRAD
 
-    def agree_on_call(self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool) -> int:
+    def agree_on_call(
+        self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool
+    ) -> int:
         return seed
 
     def communicator(self, job: Job, store: ParameterStore) -> Communicator:
@@ -72,7 +74,9 @@ class _LocalCommunicator(Communicator):
         self.job, self.store, self.devices, self.pipeline = job, store, devices, job.plan.pipeline
         self.dp_ranks = range(job.plan.dp if job.program.divides_batch else 1)
         self._weights: dict[int, dict[str, Any]] = store.local
-        self._links: dict[int, dict[str, Tensor]] = {}  # from the gradients of a rank's mirrors to their owners
+        self._links: dict[
+            int, dict[str, Tensor]
+        ] = {}  # from the gradients of a rank's mirrors to their owners
         if job.mode is Mode.AUTOGRAD:
             self._weights = self._weights_for_autograd()
         elif job.mode is Mode.TRAIN_STEP:
@@ -81,8 +85,10 @@ class _LocalCommunicator(Communicator):
         self._posted: dict[tuple[int, int], list[tuple[Receive, ByRank]]] = {}
 
     def _weights_for_autograd(self) -> dict[int, dict[str, Any]]:
-        """Autograd takes each mirror's gradient to its owner, once for each tensor group that has all of it."""
-        weights = {rank: {**self.store.local[rank], **self.store.linked_mirrors(rank)} for rank in self.devices}
+        """Autograd takes each mirror's gradient to its owner, once for each tensor group."""
+        weights = {
+            rank: {**self.store.local[rank], **self.store.linked_mirrors(rank)} for rank in self.devices
+        }
         if self.job.plan.tp == 1:
             return weights
         for mesh in self.pipeline.meshes:
@@ -98,13 +104,18 @@ class _LocalCommunicator(Communicator):
         """Each mirror sums its microbatches' gradients on its own device, until `reduce_gradients`."""
         self._links = {rank: self.store.linked_mirrors(rank) for rank in self.devices}
         return {
-            rank: {**self.store.local[rank], **{name: link.detach().requires_grad_() for name, link in links.items()}}
+            rank: {
+                **self.store.local[rank],
+                **{name: link.detach().requires_grad_() for name, link in links.items()},
+            }
             for rank, links in self._links.items()
         }
 
     def instructions(self, make_stream: StreamMaker) -> Iterable[tuple[int, Instruction]]:
         """Replicas take turns, so that their devices work at once."""
-        orders = [_in_turn(make_stream, self.job.plan.pp, len(self.job.microbatches(r))) for r in self.dp_ranks]
+        orders = [
+            _in_turn(make_stream, self.job.plan.pp, len(self.job.microbatches(r))) for r in self.dp_ranks
+        ]
         for turn in zip_longest(*orders):
             yield from ((dp_rank, each) for dp_rank, each in enumerate(turn) if each is not None)
 
@@ -124,7 +135,9 @@ class _LocalCommunicator(Communicator):
     def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
         receivers = self.pipeline.meshes[transfer.peer].tensor_group(dp_rank)
         receive = Receive(transfer.peer, transfer.microbatch, transfer.stage, transfer.payload)
-        self._sent[dp_rank, receive] = [[x.to(self.devices[rank]) for x in own] for rank, own in zip(receivers, tensors)]
+        self._sent[dp_rank, receive] = [
+            [x.to(self.devices[rank]) for x in own] for rank, own in zip(receivers, tensors)
+        ]
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
         tensors: ByRank = []

@@ -1,4 +1,4 @@
-"""Makes the graphs of a stage's ranks in this process into one function, in which they take turns op by op."""
+"""Makes the graphs of a stage's ranks in this process into one function, where they take turns op by op."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,7 +53,10 @@ def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], 
         merger.add_turn(turn)
     merger.graph.output(
         [
-            [merger.copies[node] if is_wanted else None for node, is_wanted in zip(results(rank.graph), flags)]
+            [
+                merger.copies[node] if is_wanted else None
+                for node, is_wanted in zip(results(rank.graph), flags)
+            ]
             for rank, flags in zip(graphs.values(), wanted)
         ]
     )
@@ -63,7 +66,9 @@ def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], 
         for call in merged.graph.find_nodes(op="call_function", target=ops.recompute):
             region, *arguments = call.args
             with merged.graph.inserting_before(call):
-                joint = merged.graph.call_function(joint_collectives.recompute, (region, len(call.users), *arguments))
+                joint = merged.graph.call_function(
+                    joint_collectives.recompute, (region, len(call.users), *arguments)
+                )
             call.replace_all_uses_with(joint)
             merged.graph.erase_node(call)
     return StageFunction(GraphModule(merged.callables, merged.graph).forward, tuple(merger.feeds))
@@ -84,7 +89,7 @@ class _Merger:
         self.feeds: dict[tuple[int, Feed], Node] = {}
 
     def ops_of(self, tp_rank: int) -> Iterator[list[Node]]:
-        """Yield a rank's ops, which are as many on every rank. Its feeds and arithmetic are copied on the way.
+        """Yield a rank's ops, as many on every rank. Its feeds and arithmetic are copied on the way.
 
         A random op stays together with its seeding, since ranks may share a device and its generator.
         """
@@ -141,4 +146,6 @@ class _Merger:
         # Without a backward pass, only the ranks that go on with the result need a copy of it.
         whole = call(collectives.TOGETHER[target], operands, *settings)
         for tp_rank, node in zip(self.graphs, nodes):
-            self.copies[node] = self.graph.call_method("to", (whole, self._read(tp_rank, Feed(FeedKind.DEVICE))))
+            self.copies[node] = self.graph.call_method(
+                "to", (whole, self._read(tp_rank, Feed(FeedKind.DEVICE)))
+            )

@@ -1,15 +1,13 @@
 """An optimizer's state by the weights' names, so that other pieces of them can take it up."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from fxshard.core.errors import FxshardError
-from fxshard.core.plan import Ranges
 from fxshard.runtime.checkpoint.dcp import Extent, Part
 from fxshard.runtime.params.store import Piece
 

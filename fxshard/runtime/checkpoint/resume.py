@@ -22,9 +22,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fxshard.core.errors import FxshardError
-from fxshard.core.textfile import as_path
-from fxshard.frontend.load.hub import first_line, read_json
+from fxshard.core.errors import FxshardError, first_line
+from fxshard.core.textfile import as_path, read_json
 from fxshard.runtime.checkpoint import optimizer_state
 from fxshard.runtime.checkpoint.atomic import cannot_save, publish, staging
 from fxshard.runtime.checkpoint.dcp import Extent, Part, check_parts, read_parts, share_out, write_parts

@@ -24,7 +24,9 @@ def generate_in_step(backend: Backend, driver: Any, args: tuple[Any, ...], kwarg
     _agree_on_request(backend, config, args, kwargs)
     is_cuda = device.type == "cuda"
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if is_cuda else [], enabled=bool(backend.world.rank)))
+        stack.enter_context(
+            torch.random.fork_rng([device] if is_cuda else [], enabled=bool(backend.world.rank))
+        )
         with backend.guarded():
             rng = torch.cuda if is_cuda else torch
             rng.set_rng_state(backend.world.from_all(rng.get_rng_state())[0])
@@ -37,7 +39,9 @@ def generate_in_step(backend: Backend, driver: Any, args: tuple[Any, ...], kwarg
     return output
 
 
-def _agree_on_request(backend: Backend, config: GenerationConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _agree_on_request(
+    backend: Backend, config: GenerationConfig, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     """Later steps compare only tokens, and ranks with other settings would wait for each other."""
     # The first rank alone decides when time is up.
     settings = {key: x for key, x in sorted((config.to_dict() | kwargs).items()) if key != "max_time"}

@@ -28,7 +28,9 @@ class CacheHandle(Tensor):
     parts: dict[int, Tensor]  # by rank
 
     @staticmethod
-    def __new__(cls: type, size: Sequence[int], dtype: torch.dtype, device: torch.device, *rest: object) -> Any:
+    def __new__(
+        cls: type, size: Sequence[int], dtype: torch.dtype, device: torch.device, *rest: object
+    ) -> Any:
         return torch_private.tensor_without_data(cls, size, None, dtype, device)
 
     def __init__(
@@ -45,7 +47,7 @@ class CacheHandle(Tensor):
         self.whole_shape, self.element_type = tuple(size), dtype
         self.sharded_dim = sharding.dim if isinstance(sharding, Shard) else None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"CacheHandle({self.whole_shape}, {self.element_type}, stage={self.stage})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -80,7 +82,9 @@ def parts_to_read(inputs: Sequence[object], keep: Sequence[object]) -> dict[tupl
     Otherwise the old cache would live beside the new one for a whole step.
     """
     handles = {leaf: x for leaf, x in enumerate(inputs) if isinstance(x, CacheHandle)}
-    parts = {(rank, cache_entry_name(leaf)): part for leaf, x in handles.items() for rank, part in x.parts.items()}
+    parts = {
+        (rank, cache_entry_name(leaf)): part for leaf, x in handles.items() for rank, part in x.parts.items()
+    }
     kept = set(map(id, keep))
     for handle in handles.values():  # only now, since one entry may be in the cache twice
         if id(handle) not in kept:
@@ -119,7 +123,9 @@ def _on_each_rank(function: Callable[..., Tensor], args: Any, kwargs: Any) -> Ca
     if isinstance(sharding, Shard):
         # The sharded dimension must pass through untouched. Making it one wider shows where it lands.
         width, wider = first.whole_shape[sharding.dim], without_data(1)
-        changes = {dim: sizes for dim, sizes in enumerate(zip(whole.shape, wider.shape)) if len(set(sizes)) > 1}
+        changes = {
+            dim: sizes for dim, sizes in enumerate(zip(whole.shape, wider.shape)) if len(set(sizes)) > 1
+        }
         if list(changes.values()) != [(width, width + 1)]:
             raise _unsupported(function.__name__)
         sharding = replace(sharding, dim=min(changes))

@@ -1,20 +1,14 @@
 """generate(): transformers' own loop, on a copy of the model whose forward passes run on the ranks."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.frontend.load.tasks import transformers_model
-from fxshard.frontend.trace.patches import copy_without_tensors
-from fxshard.frontend.trace.python_state import SCALARS
-from fxshard.runtime.backends.agreement import SAME_CALLS, agree_on, checksum
+from fxshard.frontend.trace.prepare_model import copy_without_tensors
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.generation.in_step import generate_in_step
 
@@ -73,7 +67,9 @@ def _check(model: Any, kwargs: dict[str, Any]) -> None:
     cache = getattr(cache, "self_attention_cache", cache)
     class_names = " ".join(type(part).__name__ for part in (cache, *getattr(cache, "layers", ())))
     if any(word in class_names for word in _REFUSED_CACHES) or getattr(cache, "offloading", False):
-        raise FxshardError(f"A split model can't use this {type(cache).__name__}. Pass a DynamicCache, or none.")
+        raise FxshardError(
+            f"A split model can't use this {type(cache).__name__}. Pass a DynamicCache, or none."
+        )
 
 
 class Generator:

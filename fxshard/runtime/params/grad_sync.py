@@ -26,7 +26,7 @@ class GradientSync:
         self._overlaps = {name: ranges for name, ranges in overlaps.items() if ranges}
 
     def prepare(self, weights: Mapping[str, Tensor]) -> None:
-        """Before a training step, leave each earlier gradient with one holder, so that the sum counts it once."""
+        """Before a step, leave each earlier gradient with one holder, so that the sum counts it once."""
         for name, weight in weights.items():
             placement = self.plan.weights[name]
             if weight.grad is None:
@@ -44,7 +44,9 @@ class GradientSync:
         self._reduce_overlaps({name: grad for name, grad in grads.items() if name in self._overlaps})
         for stages, group in self.groups.holders.items():
             if group is not None and self.stage in stages:
-                on_these = [grad for name, grad in grads.items() if stages_holding(self.plan.weights[name]) == stages]
+                on_these = [
+                    grad for name, grad in grads.items() if stages_holding(self.plan.weights[name]) == stages
+                ]
                 _all_reduce_in_buckets(on_these, group)
 
     def reducing_in_backward(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -63,10 +65,14 @@ class GradientSync:
             if grad is None or not owned or not self._is_in_first_group(placement):
                 continue
             if placement.dim is not None:
-                grad = select_ranges(grad, placement.dim, positions(owned, ranges_of(placement, self.tp_rank)))
+                grad = select_ranges(
+                    grad, placement.dim, positions(owned, ranges_of(placement, self.tp_rank))
+                )
             wide = torch.promote_types(grad.dtype, torch.float32)
             norms.append(torch.linalg.vector_norm(grad, order, dtype=wide).double())
-        own_norm = torch.linalg.vector_norm(torch.stack(norms), order).cpu() if norms else torch.zeros(()).double()
+        own_norm = (
+            torch.linalg.vector_norm(torch.stack(norms), order).cpu() if norms else torch.zeros(()).double()
+        )
         by_rank = [torch.empty_like(own_norm) for _ in range(self.plan.gpus)]
         dist.all_gather(by_rank, own_norm, group=all_ranks)
         return torch.linalg.vector_norm(torch.stack(by_rank), order).float()
@@ -75,7 +81,7 @@ class GradientSync:
         return self.dp_rank == 0 and self.stage == min(placement.stages)
 
     def _reduce_overlaps(self, grads: Mapping[str, Tensor]) -> None:
-        """Sum the elements that several shards have, such as copied key heads. A rank without them gives zeros."""
+        """Sum the elements that several shards have, such as copied key heads. Other ranks give zeros."""
         buffers: list[Tensor] = []
         pairs: list[tuple[Tensor, Tensor]] = []
         for name, grad in grads.items():

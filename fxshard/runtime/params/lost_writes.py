@@ -1,4 +1,4 @@
-"""Notices writes to the tensors of a state dict, by which the user of a plain model would change its weights."""
+"""Notices writes to the tensors of a state dict, which would change the weights of a plain model."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ STATE_DICTS_WATCHED = 4  # the latest ones
 
 
 class LostWrites:
-    """A split model's state dict holds copies. Their counts of writes are watched, without keeping their memory."""
+    """A split model's state dict holds copies. This watches their version counters, and keeps no memory."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
@@ -23,10 +23,12 @@ class LostWrites:
         self._watched.append([(witness, torch_private.writes_to(witness)) for witness in witnesses])
 
     def check(self) -> None:
-        if any(torch_private.writes_to(witness) != writes for state in self._watched for witness, writes in state):
+        if any(
+            torch_private.writes_to(witness) != writes for state in self._watched for witness, writes in state
+        ):
             self._warn(
-                "A tensor from state_dict() was written in place. It is a copy, so the model has not changed. "
-                "Write to parameters(), or call load_state_dict()."
+                "A tensor from state_dict() was written in place. It is a copy, so the model has not "
+                "changed. Write to parameters(), or call load_state_dict()."
             )
 
     def forget(self) -> None:

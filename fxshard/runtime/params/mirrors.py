@@ -1,6 +1,6 @@
 """The weights of all ranks in one process.
 
-Each element has one owner, which is the parameter that optimizers see. Its other holders are mirrors: they are
+Each element has one owner, the parameter that optimizers see. Its other holders are mirrors: they are
 refreshed before every call, and their gradients go to the owner.
 """
 
@@ -51,7 +51,11 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *(None if grad is None else run.in_mirror(grad).to(run.owner.device) for run in ctx.runs)
+        return (
+            None,
+            None,
+            *(None if grad is None else run.in_mirror(grad).to(run.owner.device) for run in ctx.runs),
+        )
 
 
 class MirroredStore(ParameterStore):
@@ -68,7 +72,14 @@ class MirroredStore(ParameterStore):
                 continue
             own = ranges_of(placement, self.plan.pipeline.coordinates[rank].tp_rank)
             self._mirrors[rank][name] = [
-                _Run(placement.dim, _position(start, own), stop - start, owner, _position(start, theirs), at == rank)
+                _Run(
+                    placement.dim,
+                    _position(start, own),
+                    stop - start,
+                    owner,
+                    _position(start, theirs),
+                    at == rank,
+                )
                 for at, theirs, owner in owners
                 for start, stop in common(own, theirs)
             ]
@@ -87,7 +98,9 @@ class MirroredStore(ParameterStore):
                 continue
             # An earlier rank owns some of this shard, so the rest is owned through views.
             for number, (start, stop) in enumerate(owned):
-                view = nn.Parameter(_narrowed(shard.data, placement.dim, _position(start, ranges), stop - start), False)
+                view = nn.Parameter(
+                    _narrowed(shard.data, placement.dim, _position(start, ranges), stop - start), False
+                )
                 self._add_piece(f"{label}_{number}", name, ((start, stop),), view)
                 owners.append((rank, ((start, stop),), view))
         return owners
@@ -99,19 +112,22 @@ class MirroredStore(ParameterStore):
             for name, runs in mirrors.items():
                 for run in runs:
                     mirror, owner = run.in_mirror(self.local[rank][name].data), run.in_owner(run.owner.data)
-                    if not (run.is_view and mirror.data_ptr() == owner.data_ptr()):  # `p.data = x` ends a view
+                    if not (
+                        run.is_view and mirror.data_ptr() == owner.data_ptr()
+                    ):  # `p.data = x` ends a view
                         mirror.copy_(owner)
 
     def linked_mirrors(self, rank: int) -> dict[str, Tensor]:
-        """Return those of a rank's mirrors whose gradients count, as tensors that lead autograd to the owners.
+        """Return a rank's mirrors whose gradients count, as tensors that lead autograd to the owners.
 
-        Every rank of a tensor group gets the whole gradient of a replicated weight, so only the first's counts.
+        Each rank of a tensor group gets a replicated weight's whole gradient, so only the first's counts.
         """
         is_first = self.plan.pipeline.coordinates[rank].tp_rank == 0
         return {
             name: _Link.apply(self.local[rank][name], runs, *(run.in_owner(run.owner) for run in runs))
             for name, runs in self._mirrors[rank].items()
-            if (is_first or self.plan.weights[name].dim is not None) and any(run.owner.requires_grad for run in runs)
+            if (is_first or self.plan.weights[name].dim is not None)
+            and any(run.owner.requires_grad for run in runs)
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxshard.core.errors import FxshardError, FxshardWarning
-from fxshard.frontend.load.hub import first_line
-from fxshard.runtime.backends.distributed import DistributedBackend
+from fxshard.core.errors import FxshardWarning
 from fxshard.runtime.engine import Engine
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()

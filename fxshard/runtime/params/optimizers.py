@@ -1,26 +1,21 @@
 """The optimizer that a plan budgets."""
 
 import functools
-import inspect
-import itertools
-import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxshard.core.errors import FxshardError, FxshardWarning
-from fxshard.frontend.load.hub import first_line
+from fxshard.core.errors import FxshardError, first_line
 from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.params.optimizer_check import check_optimizer
 
 
-def make_optimizer(engine: Engine, cls: Callable[..., Optimizer], params: Iterable[Any] | None, settings: dict[str, Any]) -> Any:
+def make_optimizer(
+    engine: Engine, cls: Callable[..., Optimizer], params: Iterable[Any] | None, settings: dict[str, Any]
+) -> Any:
     pieces = engine.store.pieces.values()
     trainable = [piece.parameter for piece in pieces if piece.parameter.requires_grad]
     try:
@@ -41,12 +36,15 @@ def make_optimizer(engine: Engine, cls: Callable[..., Optimizer], params: Iterab
     return optimizer
 
 
-def _with_zero(engine: Engine, cls: Callable[..., Optimizer], groups: list[Any], settings: dict[str, Any]) -> Optimizer:
+def _with_zero(
+    engine: Engine, cls: Callable[..., Optimizer], groups: list[Any], settings: dict[str, Any]
+) -> Optimizer:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     assert isinstance(engine.backend, DistributedBackend)
     if isinstance(cls, functools.partial):
-        cls, settings = cls.func, cls.keywords | settings
+        settings = cls.keywords | settings
+        cls = cls.func
     # It takes one dtype at first, and any other in later groups.
     by_dtype: list[dict[str, Any]] = []
     for group in groups:
@@ -57,5 +55,3 @@ def _with_zero(engine: Engine, cls: Callable[..., Optimizer], groups: list[Any],
     for group in by_dtype[1:]:
         optimizer.add_param_group(group)
     return optimizer
-
-

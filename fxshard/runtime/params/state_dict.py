@@ -1,24 +1,17 @@
 """The original's tensors, put together from the ranks' pieces one at a time, and taken apart again."""
 
-from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.ops import select_ranges
-from fxshard.core.plan import Ranges
-from fxshard.core.ranges import count
 from fxshard.runtime.backends.agreement import agree_on, checksum
-from fxshard.runtime.checkpoint.optimizer_state import Piece
 from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
-from fxshard.runtime.params.store import owned_ranges, ranges_of
-from fxshard.runtime.world import rank_at
 
 SLICES_OF = "fxshard_slices_of"  # in a state dict's metadata: the rank and the plan that its tensors are from
 _EXTRA_STATE = "_extra_state"  # torch's key for what a module's `get_extra_state` returns
@@ -53,7 +46,10 @@ def full_gradients(engine: Engine) -> dict[str, Tensor]:
     def gradient(weight: Tensor) -> Tensor:
         return torch.zeros_like(weight) if weight.grad is None else weight.grad.detach()
 
-    wholes = {name: engine.backend.whole_tensor(engine.store, name, gradient, True) for name in engine.store.pieces_of}
+    wholes = {
+        name: engine.backend.whole_tensor(engine.store, name, gradient, True)
+        for name in engine.store.pieces_of
+    }
     return {name: whole for name, whole in wholes.items() if whole is not None}
 
 
@@ -124,7 +120,9 @@ def load(
     if engine.backend.is_distributed and given and not are_slices:
         with engine.backend.guarded():
             values = f"checksum {checksum(given.values()):08x}"
-            agree_on(engine.backend.world, "the state dict's values", values, "Load the same one on every rank.")
+            agree_on(
+                engine.backend.world, "the state dict's values", values, "Load the same one on every rank."
+            )
     with torch.no_grad():
         for piece in pieces:
             if (tensor := given.get(piece.name)) is not None:

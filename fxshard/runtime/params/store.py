@@ -54,7 +54,9 @@ class ParameterStore:
         weights = dict(source.meta_model.named_parameters())
         self.trainable = {name for name, weight in weights.items() if weight.requires_grad}
         self._dtypes = {name: weight.dtype for name, weight in weights.items()}
-        self.local: dict[int, dict[str, nn.Parameter]] = {rank: {} for rank in devices}  # what the graphs read
+        self.local: dict[int, dict[str, nn.Parameter]] = {
+            rank: {} for rank in devices
+        }  # what the graphs read
         self.pieces: dict[str, Piece] = {}  # by the name that the model lists the parameter under
         self.pieces_of: dict[str, list[Piece]] = {name: [] for name in weights}
         for name in weights:
@@ -77,7 +79,9 @@ class ParameterStore:
     def _add_piece(self, label: str, name: str, ranges: Ranges, parameter: nn.Parameter) -> None:
         placement = self.plan.weights[name]
         parameter.requires_grad_(name in self.trainable)
-        piece = Piece(name, placement.shape, placement.dim, () if placement.dim is None else ranges, parameter)
+        piece = Piece(
+            name, placement.shape, placement.dim, () if placement.dim is None else ranges, parameter
+        )
         self.pieces[label] = piece
         self.pieces_of[name].append(piece)
 
@@ -96,7 +100,9 @@ class ParameterStore:
     def check_nothing_thawed(self) -> None:
         for label, piece in self.pieces.items():
             if piece.parameter.requires_grad and piece.name not in self.trainable:
-                raise FxshardError(f"{label} was frozen when the model was compiled. Unfreeze it before compile().")
+                raise FxshardError(
+                    f"{label} was frozen when the model was compiled. Unfreeze it before compile()."
+                )
 
 
 def _kind_of(weight: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
