@@ -1,11 +1,10 @@
-"""A tensor group's graph as arrays, so that pricing it at other sizes or cuts takes no walk over it."""
+"""A tensor group's graph as arrays, so that pricing it at other sizes or boundaries takes no walk over it."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.fx import Node
 
 from fxshard.core import collectives, ops
@@ -22,8 +21,9 @@ from fxshard.core.graph import (
     value,
 )
 from fxshard.core.ranges import count, owned
-from fxshard.core.sharding import Shard, Sharding, sharding_of, work_sharding
+from fxshard.core.sharding import RankRanges, Shard, Sharding, sharding_of, work_sharding
 from fxshard.core.sizes import Size, Sizes, evaluate
+from fxshard.cost_model.arrays import Array, Uses, sum_by_index
 from fxshard.cost_model.ops import LOOKUPS, Amount, flops, needs
 from fxshard.passes.pipeline import (
     Boundaries,
@@ -34,171 +34,289 @@ from fxshard.passes.pipeline import (
     find_regions,
 )
 
-Array = NDArray[Any]
+NO_REGION = -1
+# A fused attention's backward pass has five products to the forward's two: it makes the scores again.
+_ATTENTION_BACKWARD_MATMULS = 2.5
+_FP64_SLOWDOWN = 2  # against float32
 
 
-class Amounts:
-    """Quantities at positions in the graph, each a product of sizes of which every rank has a share."""
+class SymbolicAmounts:
+    """A quantity at each position: a sum of terms `constant * product(sizes) * the rank's fraction`.
 
-    def __init__(self, ranks: int) -> None:
-        self._ranks = ranks
-        self._shapes: dict[tuple[Size, ...], int] = {}
-        self._cuts: dict[Any, int] = {None: 0}
-        self._rows: list[tuple[int, int, int, float]] = []
-        self._table: Array | None = None
+    A graph has few distinct shapes and shards, so each is evaluated once.
+    """
 
-    def add(self, position: int, amount: Amount, where: Sharding | None = None) -> None:
-        sizes = self._shapes.setdefault(amount[0], len(self._shapes))
-        share = (
-            self._cuts.setdefault((where.n, where.ranges), len(self._cuts)) if isinstance(where, Shard) else 0
-        )
-        self._rows.append((position, sizes, share, amount[1]))
+    def __init__(self, positions: int, tp: int) -> None:
+        self._positions = positions
+        self._shape_ids: dict[tuple[Size, ...], int] = {}
+        self._shard_ids: dict[tuple[int, RankRanges], int] = {}
+        self._fractions = [[1.0] * tp]  # by shard id and rank; id 0 is for what is not sharded
+        self._terms: list[tuple[int, int, int, float]] = []
+        self._table = np.zeros((0, 4))  # the terms, converted when they are first evaluated
 
-    def at(self, sizes: Sizes, positions: int) -> Array:
-        """[position, rank]"""
-        if self._table is None:
-            self._table = np.array(self._rows, float).reshape(-1, 4)
-        position, shapes, cuts = self._table[:, :3].T.astype(int)
+    def add(self, position: int, amount: Amount, sharding: Sharding | None = None) -> None:
+        sizes, constant = amount
+        shape_id = self._shape_ids.setdefault(sizes, len(self._shape_ids))
+        self._terms.append((position, shape_id, self._shard_id(sharding), constant))
+
+    def _shard_id(self, sharding: Sharding | None) -> int:
+        if not isinstance(sharding, Shard):
+            return 0
+        key = sharding.n, sharding.ranges
+        shard_id = self._shard_ids.setdefault(key, len(self._fractions))
+        if shard_id == len(self._fractions):
+            self._fractions.append([count(ranges) / sharding.n for ranges in sharding.ranges])
+        return shard_id
+
+    def at(self, sizes: Sizes) -> Array:
+        """Return the quantity by [position, tp_rank], for these values of the symbols."""
+        if len(self._table) != len(self._terms):
+            self._table = np.array(self._terms, float)
+        position, shape_id, shard_id = self._table[:, :3].T.astype(int)
         elements = np.array(
-            [np.prod([max(float(evaluate(n, sizes)), 0) for n in each]) for each in self._shapes]
+            [np.prod([max(float(evaluate(size, sizes)), 0) for size in dims]) for dims in self._shape_ids]
         )
-        shares = np.array(
-            [[count(r) / cut[0] for r in cut[1]] if cut else [1] * self._ranks for cut in self._cuts]
-        )
-        return summed_at(position, (elements[shapes] * self._table[:, 3])[:, None] * shares[cuts], positions)
-
-
-def summed_at(index: Array, rows: Array, length: int) -> Array:
-    """`rows` [n, rank] added up by `index`."""
-    return np.stack([np.bincount(index, column, length) for column in rows.T], 1).astype(float)
+        unsharded = elements[shape_id] * self._table[:, 3]
+        by_rank = unsharded[:, None] * np.array(self._fractions)[shard_id]
+        return sum_by_index(position, by_rank, self._positions)
 
 
 @dataclass(frozen=True)
-class Profile:
-    """Arrays are by position in `gaps.nodes`; a pair of arrays lists (tensor, position) pairs."""
+class NodeAmounts:
+    """What grows with the sizes of a call."""
 
-    trace: Trace
-    ranks: int
-    gaps: Boundaries
-    blocks: Array  # of each anchor
+    result_bytes: SymbolicAmounts
+    matmul_s: SymbolicAmounts  # at the peak rate
+    internal_saved_bytes: SymbolicAmounts  # saved for the backward pass, and no node's result
+    forward_scratch_bytes: SymbolicAmounts
+    backward_scratch_bytes: SymbolicAmounts
+    all_reduce_bytes: SymbolicAmounts
+    all_gather_bytes: SymbolicAmounts  # of the longest shard, to which the others are padded
+    gradient_all_reduce_bytes: SymbolicAmounts
+    routed_weight_bytes: SymbolicAmounts  # of experts' weights, if every token were to read its own anew
+
+
+@dataclass(frozen=True)
+class NodeFlags:
+    """Masks over the positions."""
+
+    is_stored: Array  # it reads a weight, a cache entry or a constant
+    crosses_stages: Array  # a later stage that needs it receives it, and does not make its own
+    requires_grad: Array
+    launches_kernel: Array
+    is_lookup: Array  # it reads only as much of its table as it returns
+    is_output: Array
+    is_cache: Array  # its memory stays after the call, as a cache entry
+    is_all_reduce: Array
+    is_all_gather: Array
+    all_reduces_gradient: Array
+
+
+@dataclass(frozen=True)
+class GraphArrays:
+    """All that the cost model knows of a graph. Arrays are by position, unless they say otherwise."""
+
+    tp: int
+    has_backward: bool
+    boundaries: Boundaries
+    block_of_read: Array  # by index in `boundaries.reads`
     block: Array
-    region: Array  # the run that is recomputed with its block, or -1
-    root: Array  # the position of the node whose memory this one shares
+    region: Array  # the run of nodes that is recomputed with its block, or NO_REGION
+    storage: Array  # the position of the node that allocated its memory: its own, unless it is a view
     last_use: Array
-    flags: dict[str, Array]
-    edges: Array  # operands that are read in full
-    keeps: Array  # memory kept for the backward pass
-    holds: Array  # memory kept instead when the position's region is recomputed
-    amounts: dict[str, Amounts]
-    backward_products: Array  # how many products the backward pass makes for each of the forward's
+    backward_matmuls: Array  # how many matrix products the backward pass makes for each of the forward's
+    flags: NodeFlags
+    amounts: NodeAmounts
+    operands_read: Uses  # the operands that a node reads in full
+    saved: Uses  # the storages that a node saves for the backward pass
+    region_inputs: Uses  # the storages that are saved in their place, if the node's region is recomputed
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.boundaries.nodes
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(len(self.nodes))
+
+    @property
+    def block_count(self) -> int:
+        return int(self.block.max()) + 1
+
+    @property
+    def start_of_read(self) -> Array:
+        """For each read of a weight or a cache entry, the first position of a stage that begins with it."""
+        return np.array(self.boundaries.starts or (0,))
 
 
-_AMOUNTS = ("bytes", "product_s", "kept", "forward", "backward", "reduced", "gathered", "entered", "routed")
-_FLAGS = ("stored", "travels", "learns", "runs", "lookup", "output", "state", "reduces", "gathers", "enters")
+def graph_arrays(trace: Trace, tp: int, trainable: Collection[str], gpu: Gpu) -> GraphArrays:
+    """Return the arrays of a lowered trace, which has its collectives and a sharding on every node."""
+    return _GraphWalk(trace, tp, trainable, gpu).run()
 
 
-def profile_of(trace: Trace, ranks: int, trainable: set[str], gpu: Gpu) -> Profile:
-    gaps = find_boundaries(trace, ranks)
-    nodes, blocks = gaps.nodes, find_blocks(gaps)
-    block = by_position(gaps, blocks)
-    regions = find_regions(nodes, block) if trace.grad else {}
-    learning = requiring_grad(trace.graph, lambda node: node.target in trainable) if trace.grad else set()
-    position = {node: i for i, node in enumerate(nodes)}
-    amounts = {name: Amounts(ranks) for name in _AMOUNTS}
-    flags: dict[str, list[int]] = {name: [] for name in _FLAGS}
-    root, last_use, products = list(range(len(nodes))), list(range(len(nodes))), [0.0] * len(nodes)
-    edges, keeps, holds = [], [], []
-    for i, node in enumerate(nodes):
-        about, xs = info(node), node.all_input_nodes
-        if about.value:
-            amounts["bytes"].add(i, (about.value.shape, about.value.dtype.itemsize), sharding_of(node))
-        for x in xs:
-            last_use[position[x]] = i
-        for name, is_so in (
-            ("stored", about.stored),
-            ("travels", crosses_stages(node)),
-            ("learns", node in learning),
-        ):
-            if is_so:
-                flags[name].append(i)
-        if node in regions:
-            holds += [(root[position[x]], i) for x in xs if regions.get(x) != regions[node]]
-        if node.op != "call_function":
-            continue
-        if node.target is collectives.copy_to_tensor_group and node in learning:
-            flags["enters"].append(i)
-            amounts["entered"].add(i, (shape(node), value(node).dtype.itemsize))
-        if about.alias:
-            root[i] = root[position[xs[0]]]
-            continue
-        if node.target in collectives.TOGETHER:
-            _add_collective(node, i, amounts, flags)
-        else:
-            flags["runs"].append(i)
-            edges += [(position[x], i) for x in _read_in_full(node, i, amounts, flags)]
-        work = _work(node)
-        if arithmetic := flops(node):
-            amounts["product_s"].add(i, (arithmetic[0], arithmetic[1] / _rate(gpu, value(node).dtype)), work)
-            products[i] = _backward_products(node, learning)
-        need = needs(node, learning, gpu.kind == "cuda")
-        for name in ("forward", "kept", "backward") if node in learning else ("forward",):
-            for amount in getattr(need, name):
-                amounts[name].add(i, amount, work)
-        keeps += [(root[position[x]], i) for x in need.keeps if node in learning]
-    for x, role in zip(results(trace.graph), trace.roles):
-        flags["state" if role is ResultRole.CACHE else "output"].append(
-            root[position[x]] if role is ResultRole.CACHE else position[x]
+def unsharded_matmul_seconds(trace: Trace, trainable: Collection[str], sizes: Sizes, gpu: Gpu) -> float:
+    """Return the time of a trace's matrix products, forward and backward, on one GPU at its peak rate."""
+    requires_grad = _nodes_requiring_grad(trace, trainable)
+    seconds = SymbolicAmounts(positions=1, tp=1)
+    for node in trace.graph.nodes:
+        if node.op == "call_function" and (matmul := _matmul_seconds(node, gpu)):
+            dims, constant = matmul
+            seconds.add(0, (dims, constant * (1 + _backward_matmuls(node, requires_grad))))
+    return seconds.at(sizes).item()
+
+
+class _GraphWalk:
+    """Fills the arrays in one pass over the nodes."""
+
+    def __init__(self, trace: Trace, tp: int, trainable: Collection[str], gpu: Gpu) -> None:
+        self.trace, self.tp, self.gpu = trace, tp, gpu
+        self.boundaries = find_boundaries(trace, tp)
+        nodes = self.boundaries.nodes
+        self.block_of_read = find_blocks(self.boundaries)
+        self.block = by_position(self.boundaries, self.block_of_read)
+        self.regions = find_regions(nodes, self.block) if trace.grad else {}
+        self.requires_grad = _nodes_requiring_grad(trace, trainable)
+        self.position = {node: position for position, node in enumerate(nodes)}
+        self.flags = NodeFlags(*(np.zeros(len(nodes), bool) for _ in fields(NodeFlags)))
+        self.amounts = NodeAmounts(*(SymbolicAmounts(len(nodes), tp) for _ in fields(NodeAmounts)))
+        self.storage = list(range(len(nodes)))
+        self.last_use = list(range(len(nodes)))
+        self.backward_matmuls = np.zeros(len(nodes))
+        self.operands_read: list[tuple[int, int]] = []
+        self.saved: list[tuple[int, int]] = []
+        self.region_inputs: list[tuple[int, int]] = []
+
+    def run(self) -> GraphArrays:
+        for node, position in self.position.items():
+            self._add_value(node, position)
+            if node.op == "call_function":
+                self._add_call(node, position)
+        for result, role in zip(results(self.trace.graph), self.trace.roles):
+            if role is ResultRole.CACHE:
+                self.flags.is_cache[self._storage_of(result)] = True
+            else:
+                self.flags.is_output[self.position[result]] = True
+        return GraphArrays(
+            tp=self.tp,
+            has_backward=self.trace.grad,
+            boundaries=self.boundaries,
+            block_of_read=np.array(self.block_of_read, int),
+            block=np.array(self.block),
+            region=np.array([self.regions.get(node, NO_REGION) for node in self.position]),
+            storage=np.array(self.storage),
+            last_use=np.array(self.last_use),
+            backward_matmuls=self.backward_matmuls,
+            flags=self.flags,
+            amounts=self.amounts,
+            operands_read=Uses.from_pairs(self.operands_read),
+            saved=Uses.from_pairs(self.saved),
+            region_inputs=Uses.from_pairs(self.region_inputs),
         )
 
-    def pairs(found: list[tuple[int, int]]) -> Array:
-        return np.array(found, int).reshape(-1, 2).T
+    def _storage_of(self, node: Node) -> int:
+        return self.storage[self.position[node]]
 
-    marks = {
-        name: np.bincount(np.array(found, int), minlength=len(nodes)) > 0 for name, found in flags.items()
-    }
-    region = np.array([regions.get(node, -1) for node in nodes])
-    return Profile(
-        trace, ranks, gaps, np.array(blocks, int), np.array(block), region, np.array(root),
-        np.array(last_use), marks, pairs(edges), pairs(keeps), pairs(holds), amounts, np.array(products),
-    )  # fmt: skip
+    def _add_value(self, node: Node, position: int) -> None:
+        if info(node).value is not None:
+            self.amounts.result_bytes.add(position, _result_bytes(node), sharding_of(node))
+        self.flags.is_stored[position] = info(node).stored is not None
+        self.flags.crosses_stages[position] = crosses_stages(node)
+        self.flags.requires_grad[position] = node in self.requires_grad
+        for operand in node.all_input_nodes:
+            self.last_use[self.position[operand]] = position
+            if node in self.regions and self.regions.get(operand) != self.regions[node]:
+                self.region_inputs.append((self._storage_of(operand), position))
+
+    def _add_call(self, node: Node, position: int) -> None:
+        if node.target is collectives.copy_to_tensor_group and node in self.requires_grad:
+            self.flags.all_reduces_gradient[position] = True
+            self.amounts.gradient_all_reduce_bytes.add(position, _result_bytes(node))
+        if info(node).alias:
+            self.storage[position] = self._storage_of(node.all_input_nodes[0])
+            return
+        if node.target in collectives.TOGETHER:
+            self._add_collective(node, position)
+        else:
+            self._add_kernel(node, position)
+        self._add_memory_needs(node, position)
+
+    def _add_collective(self, node: Node, position: int) -> None:
+        if node.target is collectives.all_reduce:
+            self.flags.is_all_reduce[position] = True
+            self.amounts.all_reduce_bytes.add(position, _result_bytes(node))
+            return
+        shard = sharding_of(operands(node)[0])
+        assert isinstance(shard, Shard)
+        dims, itemsize = _result_bytes(node)
+        longest = max(map(count, owned(shard.ranges)))
+        self.flags.is_all_gather[position] = True
+        self.amounts.all_gather_bytes.add(position, (dims, itemsize * longest / shard.n))
+
+    def _add_kernel(self, node: Node, position: int) -> None:
+        self.flags.launches_kernel[position] = True
+        if op_name(node.target) in LOOKUPS:
+            self.flags.is_lookup[position] = True
+        else:
+            self.operands_read += [(self.position[operand], position) for operand in node.all_input_nodes]
+        if node.target is ops.expert_linear:
+            _tokens, chosen_experts, weight = operands(node)
+            routed = (*shape(chosen_experts), *shape(weight)[1:]), value(weight).dtype.itemsize
+            self.amounts.routed_weight_bytes.add(position, routed, sharding_of(weight))
+        if matmul := _matmul_seconds(node, self.gpu):
+            self.amounts.matmul_s.add(position, matmul, _sharding_of_work(node))
+            self.backward_matmuls[position] = _backward_matmuls(node, self.requires_grad)
+
+    def _add_memory_needs(self, node: Node, position: int) -> None:
+        memory, sharding = needs(node, self.requires_grad, self.gpu.kind == "cuda"), _sharding_of_work(node)
+        for amount in memory.forward:
+            self.amounts.forward_scratch_bytes.add(position, amount, sharding)
+        if node not in self.requires_grad:
+            return
+        for amount in memory.kept:
+            self.amounts.internal_saved_bytes.add(position, amount, sharding)
+        for amount in memory.backward:
+            self.amounts.backward_scratch_bytes.add(position, amount, sharding)
+        self.saved += [(self._storage_of(tensor), position) for tensor in memory.keeps]
 
 
-def _work(node: Node) -> Sharding:
+def _nodes_requiring_grad(trace: Trace, trainable: Collection[str]) -> set[Node]:
+    return requiring_grad(trace.graph, lambda node: node.target in trainable) if trace.grad else set()
+
+
+def _result_bytes(node: Node) -> Amount:
+    return shape(node), value(node).dtype.itemsize
+
+
+def _sharding_of_work(node: Node) -> Sharding:
+    """Return how the ranks divide a node's arithmetic and its scratch space."""
     if node.target is ops.class_statistics:
         return sharding_of(operands(node)[0])
     return work_sharding(node) or sharding_of(node)
 
 
-def _rate(gpu: Gpu, dtype: torch.dtype) -> float:
-    half = {torch.float16: gpu.fp16_flops_per_s, torch.bfloat16: gpu.bf16_flops_per_s}
-    return half.get(dtype) or gpu.fp32_flops_per_s / (2 if dtype == torch.float64 else 1)
+def _matmul_seconds(node: Node, gpu: Gpu) -> Amount | None:
+    arithmetic = flops(node)
+    if arithmetic is None:
+        return None
+    dims, constant = arithmetic
+    return dims, constant / _peak_flops_per_s(gpu, value(node).dtype)
 
 
-def _backward_products(node: Node, learning: set[Node]) -> float:
-    if node not in learning:
+def _peak_flops_per_s(gpu: Gpu, dtype: torch.dtype) -> float:
+    if dtype == torch.float16:
+        return gpu.fp16_flops_per_s
+    if dtype == torch.bfloat16 and gpu.bf16_flops_per_s:
+        return gpu.bf16_flops_per_s
+    if dtype == torch.float64:
+        return gpu.fp32_flops_per_s / _FP64_SLOWDOWN
+    return gpu.fp32_flops_per_s
+
+
+def _backward_matmuls(node: Node, requires_grad: set[Node]) -> float:
+    """Return the backward pass's products for one forward product: one for each matrix that requires grad."""
+    if node not in requires_grad:
         return 0
     if op_name(node.target) == "scaled_dot_product_attention":
-        return 2.5  # the scores are made again
-    return min(2, sum(x in learning for x in operands(node) if len(shape(x)) > 1))
-
-
-def _read_in_full(node: Node, i: int, amounts: dict[str, Amounts], flags: dict[str, list[int]]) -> list[Node]:
-    if op_name(node.target) in LOOKUPS:
-        flags["lookup"].append(i)
-        return []
-    if node.target is ops.expert_linear:  # a token reads only its own experts
-        _x, experts, weight = operands(node)
-        each = (*shape(experts), *shape(weight)[1:]), value(weight).dtype.itemsize
-        amounts["routed"].add(i, each, sharding_of(weight))
-    return node.all_input_nodes
-
-
-def _add_collective(node: Node, i: int, amounts: dict[str, Amounts], flags: dict[str, list[int]]) -> None:
-    whole = shape(node), value(node).dtype.itemsize
-    if node.target is collectives.all_reduce:
-        flags["reduces"].append(i)
-        amounts["reduced"].add(i, whole)
-        return
-    split: Any = sharding_of(operands(node)[0])
-    flags["gathers"].append(i)
-    amounts["gathered"].add(i, (whole[0], whole[1] * max(map(count, owned(split.ranges))) / split.n))
+        return _ATTENTION_BACKWARD_MATMULS
+    matrices = [operand for operand in operands(node) if operand in requires_grad and len(shape(operand)) > 1]
+    return min(2, len(matrices))

@@ -1,46 +1,81 @@
-"""The time and bytes of collectives, on rings of the slowest link that they use."""
+"""The links between ranks. A collective runs on a ring, at the speed of the ring's slowest link."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from itertools import pairwise
+from typing import TypeVar
 
 from fxshard.core.cluster import Cluster
+from fxshard.core.mesh import Mesh, Pipeline
+from fxshard.cost_model.arrays import Array
+
+_Numbers = TypeVar("_Numbers", float, Array)
 
 
 @dataclass(frozen=True)
 class Link:
+    """A connection in the alpha-beta model: each hop takes a latency, and each byte its time on the wire."""
+
     bytes_per_s: float
     latency_s: float
 
-    def seconds(self, nbytes: Any, hops: Any = 1) -> Any:
+    def seconds(self, nbytes: Array, hops: Array | int = 0) -> Array:
         return nbytes / self.bytes_per_s + hops * self.latency_s
 
 
-def ring_share(members: Any) -> Any:
-    """What each member of an all-reduce sends, for each byte reduced: a scatter, then a gather."""
-    return 2 * (members - 1) / members
+@dataclass(frozen=True)
+class Links:
+    """The slowest link of each kind of group, when all groups of that kind send at once."""
+
+    tensor_group: Link
+    replica_group: Link
+    pipeline_group: Link
+    tied_weights: Link  # among the ranks of all stages and replicas that have one `tp_rank`
+    boundaries: tuple[Link, ...]  # from each stage to the next
 
 
-def link_among(cluster: Cluster, members: int, stride: int) -> Link:
-    """For groups of `members` ranks, `stride` apart, that all send at once."""
-    gpu, node = cluster.gpu, cluster.gpus_per_node
-    if cluster.gpus <= node or members == 1 or node % (members * stride) == 0:
+def all_reduce_factor(ranks: _Numbers) -> _Numbers:
+    """Return the bytes that each rank of a ring all-reduce sends, for each byte of the tensor.
+
+    A reduce-scatter and an all-gather each send `(ranks - 1) / ranks` (Patarasuk and Yuan 2009).
+    """
+    return 2 * (ranks - 1) / ranks
+
+
+def all_reduce_hops(ranks: int) -> int:
+    return 2 * (ranks - 1)
+
+
+@lru_cache(maxsize=256)
+def find_links(cluster: Cluster, pipeline: Pipeline) -> Links:
+    first_mesh = pipeline.meshes[0]
+    return Links(
+        tensor_group=ring_link(cluster, first_mesh.tensor_group(0)),
+        replica_group=ring_link(cluster, first_mesh.replica_group(0)),
+        pipeline_group=ring_link(cluster, pipeline.pipeline_groups()[0]),
+        tied_weights=ring_link(cluster, pipeline.holder_groups(range(len(pipeline.meshes)))[0]),
+        boundaries=tuple(_boundary_link(cluster, *meshes) for meshes in pairwise(pipeline.meshes)),
+    )
+
+
+def ring_link(cluster: Cluster, group: Sequence[int]) -> Link:
+    """Return the slowest link of a ring of evenly spaced ranks, if such rings tile the cluster."""
+    gpu, node_size = cluster.gpu, cluster.gpus_per_node
+    stride = group[1] - group[0] if len(group) > 1 else 1
+    if cluster.gpus <= node_size or node_size % (len(group) * stride) == 0:
         return Link(gpu.link_bytes_per_s, gpu.link_latency_s)
-    # A ring leaves each node once, so its members there pool their shares of the network.
-    pooled = max(min(node // stride, members // 2), 1)
-    latency_s = gpu.link_latency_s + (gpu.network_latency_s - gpu.link_latency_s) / pooled
-    return Link(min(gpu.link_bytes_per_s, gpu.network_bytes_per_s * pooled), latency_s)
+    # A ring leaves each node once, so its ranks there pool their shares of the network.
+    pooled = max(min(node_size // stride, len(group) // 2), 1)
+    mean_latency_s = gpu.link_latency_s + (gpu.network_latency_s - gpu.link_latency_s) / pooled
+    return Link(min(gpu.link_bytes_per_s, gpu.network_bytes_per_s * pooled), mean_latency_s)
 
 
-def links_between_stages(cluster: Cluster, tp: int, pp: int) -> list[Link]:
-    """The slowest link into each stage in any replica, and one more out of the last."""
-    gpu, node = cluster.gpu, cluster.gpus_per_node
-    near = Link(gpu.link_bytes_per_s, gpu.link_latency_s)
-    far = Link(gpu.network_bytes_per_s, gpu.network_latency_s)
-    firsts = range(0, min(cluster.gpus, tp * pp * node), tp * pp)  # the pattern repeats after that
-
-    def leaves_node(stage: int) -> bool:
-        return any(
-            (first + (stage - 1) * tp) // node != (first + (stage + 1) * tp - 1) // node for first in firsts
-        )
-
-    return [far if 0 < stage < pp and leaves_node(stage) else near for stage in range(pp + 1)]
+def _boundary_link(cluster: Cluster, sender: Mesh, receiver: Mesh) -> Link:
+    """Return the network if the two stages span nodes in any replica, and otherwise the link in a node."""
+    gpu = cluster.gpu
+    for dp_rank in range(sender.dp):
+        ranks = sender.tensor_group(dp_rank) + receiver.tensor_group(dp_rank)
+        if len({rank // cluster.gpus_per_node for rank in ranks}) > 1:
+            return Link(gpu.network_bytes_per_s, gpu.network_latency_s)
+    return Link(gpu.link_bytes_per_s, gpu.link_latency_s)

@@ -1,212 +1,136 @@
 """The costs of every run of consecutive segments of a graph, which is what a stage is.
 
-Tables are [first segment, last segment, rank]. The search makes them for all places to cut; a chosen
-plan's figures come from the same code, with its stages as the segments.
+The search makes these tables for all candidate boundaries. A chosen layout's figures come from the same code,
+with its stages as the segments.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from fxshard.cost_model.graph_arrays import Array, Profile, summed_at
-from fxshard.cost_model.network import ring_share
-from fxshard.cost_model.node_costs import Loads, alive
-
-
-@dataclass(frozen=True, eq=False)
-class Holdings:
-    """The weights. Arrays of bytes are [weight, rank]."""
-
-    uses: Array  # (weight, position) pairs
-    nbytes: Array
-    gradient: Array
-    overlap: Array  # of the gradient that a tensor group sums, because several of its ranks hold it
-    constants: int
+from fxshard.cost_model.activation_memory import activation_memory
+from fxshard.cost_model.arrays import Array, masked
+from fxshard.cost_model.graph_arrays import NO_REGION, GraphArrays
+from fxshard.cost_model.network import all_reduce_factor
+from fxshard.cost_model.node_costs import NodeCosts
+from fxshard.cost_model.parameter_bytes import ParameterBytes
+from fxshard.cost_model.segments import Segments
 
 
 @dataclass(frozen=True)
-class Spans:
-    weights: Array
-    gradients: Array
-    largest_gradient: Array
-    overlap: Array
-    synced: Array  # sent to sum gradients over replicas and over the stages that share a weight
-    tied: Array  # the part of that for weights on several stages
-    cache: Array
-    kept: Array  # by one microbatch until its backward pass
-    peak: Array  # of one microbatch's activations
-    outputs: Array  # one microbatch's
+class SegmentCosts:
+    """Tables by [first segment, last segment, tp_rank]. What concerns activations is for one microbatch."""
+
+    weight_bytes: Array
+    gradient_bytes: Array
+    largest_gradient_bytes: Array
+    overlap_bytes: Array
+    tied_traffic_bytes: Array  # sent to sum the gradients of weights that other stages hold too
+    cache_bytes: Array
+    saved_bytes: Array  # until the backward pass
+    peak_activation_bytes: Array
+    output_bytes: Array
     forward_s: Array
     backward_s: Array
-    sent: Array
-    received: Array
-    received_back: Array  # the gradients of what it receives
-    received_in_all: Array
-    passed: Array
-    passed_back: Array
-    passed_in_all: Array
+    collective_bytes: Array
+    # What crosses the boundary before the run, and the one after it. See `NodeCosts.boundary_bytes`.
+    inbound_bytes: Array
+    inbound_gradient_bytes: Array
+    inbound_traffic_bytes: Array
+    outbound_bytes: Array
+    outbound_gradient_bytes: Array
+    outbound_traffic_bytes: Array
 
-    def pick(self, index: Any) -> "Spans":
-        return Spans(**{name: table[index] for name, table in vars(self).items()})
+    def select(self, first: Array | int, last: Array | int, tp_rank: slice | int) -> "SegmentCosts":
+        """Return the same entries of every table."""
+        return SegmentCosts(*(table[first, last, tp_rank] for table in vars(self).values()))
 
-
-class Segments:
-    def __init__(self, starts: Array, positions: int) -> None:
-        self.starts, self.count = starts, len(starts)
-        self.of = np.searchsorted(starts, np.arange(positions), "right") - 1
-        self._ordered = np.triu(np.ones((self.count, self.count), bool))[..., None]
-
-    def total(self, amounts: Array) -> Array:
-        sums = np.add.reduceat(amounts, self.starts, 0)
-        if not sums.any():
-            return np.broadcast_to(0.0, (self.count, *sums.shape))
-        upto = np.cumsum(sums, 0)
-        return upto[None] - (upto - sums)[:, None]
-
-    def highest(self, table: Array) -> Array:
-        """The maximum of `table[i, s]` over the segments `s` of each run."""
-        return np.maximum.accumulate(np.where(self._ordered, table, 0), 1)
-
-    def firsts(self, pairs: Array) -> Array:
-        """Of (item, position) pairs, each item's first in each segment, by item."""
-        pairs = pairs[:, np.lexsort(pairs[::-1])]
-        return pairs[:, np.unique(pairs[0] * self.count + self.of[pairs[1]], return_index=True)[1]]
-
-    def using(self, pairs: Array, amounts: Array) -> Array:
-        """The items that a run uses, each counted once."""
-        item, position = self.firsts(pairs)
-        last = self.of[position]
-        first = np.where(np.diff(item, prepend=-1) == 0, np.roll(last, 1) + 1, 0)
-        return self._boxes(first, last, last, amounts[item])
-
-    def containing(self, first: Array, last: Array, amounts: Array) -> Array:
-        """The items that are used from segment `first` to `last`, and so in the run alone."""
-        return self._boxes(0 * first, first, last, amounts)
-
-    def _boxes(self, low: Array, high: Array, end: Array, amounts: Array) -> Array:
-        """Each amount, for the runs that start from `low` to `high` and end at `end` or later."""
-        n = self.count
-        if not amounts.any():
-            return np.broadcast_to(0.0, (n, n, amounts.shape[1]))
-        changes = summed_at(low * n + end, amounts, n * n + n) - summed_at(
-            (high + 1) * n + end, amounts, n * n + n
-        )
-        return np.maximum(changes.reshape(n + 1, n, -1)[:-1].cumsum(0).cumsum(1), 0)
+    def of_segment(self, segment: int) -> "SegmentCosts":
+        """Return the costs of a single segment, by tp_rank."""
+        return self.select(segment, segment, slice(None))
 
 
-def _activations(profile: Profile, loads: Loads, segments: Segments, again: Array) -> tuple[Array, Array]:
-    """Tables of the bytes kept for the backward pass, and of the peak. `again` marks recomputed nodes."""
-    n, flags = len(profile.root), profile.flags
-    here = np.arange(n)
-    ends = np.where(flags["output"], n - 1, profile.last_use)
-    dies = here.copy()
-    np.maximum.at(dies, profile.root, ends)
-    # Items are the nodes' memory, and then what each op keeps of its own.
-    amounts = np.concatenate([loads.owned, loads.kept])
-    inner = np.flatnonzero(loads.kept.any(1))
-    keeps = np.concatenate([profile.keeps, [n + inner, inner]], 1)
-    outputs = np.flatnonzero(flags["output"] & profile.trace.grad)
-    holds = profile.holds[:, again[profile.holds[1]]]
-    lasting = np.concatenate([keeps[:, ~again[keeps[1]]], holds, [profile.root[outputs], outputs]], 1)
-    passing = keeps[:, again[keeps[1]] & ~np.isin(keeps[0], lasting[0])]
-    passing = passing[:, np.unique(passing[0], return_index=True)[1]]
-    # A tensor counts as alive until it counts as kept.
-    item, position = np.concatenate([lasting, passing], 1)
-    np.minimum.at(dies, item[item < n], position[item < n] - 1)
-    transient = alive(here, dies, loads.owned)[:-1] + loads.forward_scratch
-    if profile.trace.grad:
-        learning = flags["learns"] & ((profile.root == here) | ~flags["stored"][profile.root])
-        # A view's gradient takes the place of its source's, so only one of them is alive at a time.
-        first = here + (profile.root != here)
-        gradients = alive(first, np.maximum(profile.last_use, first - 1), loads.nbytes * learning[:, None])[
-            :-1
-        ]
-        transient = np.maximum(transient, gradients + loads.backward_scratch)
-        region_end = np.zeros(profile.region.max() + 2, int)
-        np.maximum.at(region_end, profile.region, here)
-        remade = summed_at(passing[1], amounts[passing[0]], n)
-        transient += alive(here, np.where(again, region_end[profile.region], here), remade)[:-1]
-    item, position = segments.firsts(lasting)
-    added = summed_at(position, amounts[item], n)
-    so_far = np.cumsum(added, 0)
-    so_far -= (so_far - added)[segments.starts][segments.of]
-    within = np.maximum.reduceat(so_far + transient, segments.starts, 0)
-    kept = segments.using(lasting, amounts)
-    before = np.concatenate([0 * kept[:, :1], kept[:, :-1]], 1)
-    return kept, segments.highest(before + within[None])
-
-
-@lru_cache(maxsize=16)
-def _weight_tables(
-    held: Holdings, starts: tuple[int, ...], positions: int, dp: int, rank: int | None
-) -> dict[str, Array]:
-    """These are the same for every size of microbatch, and whatever is recomputed."""
-    segments, ranks = Segments(np.array(starts), positions), _columns(rank)
-    gradient = held.gradient[:, ranks]
-    weight, position = segments.firsts(held.uses)
-    segment = segments.of[position]
-    first, last = np.full(len(gradient), segments.count - 1), np.zeros(len(gradient), int)
-    np.minimum.at(first, weight, segment)
-    np.maximum.at(last, weight, segment)
-    # Exact when the segments are the stages; while searching, a tied weight's holders are not known yet.
-    holders = np.maximum(np.bincount(weight, minlength=len(gradient)), 1)[:, None]
-    extra = gradient * (ring_share(dp * holders) - ring_share(dp))
-    tied = np.maximum(segments.using(held.uses, extra) - segments.containing(first, last, extra), 0)
-    largest = np.zeros((segments.count, gradient.shape[1]))
-    np.maximum.at(largest, segment, gradient[weight])
-    gradients = segments.using(held.uses, gradient)
-    return {
-        "weights": segments.using(held.uses, held.nbytes[:, ranks]) + held.constants,
-        "gradients": gradients,
-        "largest_gradient": segments.highest(largest[None]),
-        "overlap": segments.using(held.uses, held.overlap[:, ranks]),
-        "synced": gradients * ring_share(dp) + tied,
-        "tied": tied,
-    }
-
-
-def _columns(rank: int | None) -> slice:
-    return slice(None) if rank is None else slice(rank, rank + 1)
-
-
-def spans_of(
-    profile: Profile,
-    loads: Loads,
-    held: Holdings,
+def segment_costs(
+    graph: GraphArrays,
+    costs: NodeCosts,
+    parameters: ParameterBytes,
     starts: Array,
     recomputed: Array,
     dp: int,
-    rank: int | None = None,
-) -> Spans:
-    """For one rank or for all. `starts` are the segments' first positions; `recomputed` flags blocks."""
-    ranks, n = _columns(rank), len(profile.root)
-    columns: Any = {name: v[:, ranks] for name, v in vars(loads).items() if isinstance(v, np.ndarray)}
-    loads = replace(loads, **columns)
-    segments, ends = Segments(starts, n), np.append(starts[1:], n)
-    again = recomputed[profile.block] & (profile.region >= 0)
-    kept, peak = _activations(profile, loads, segments, again)
+    tp_rank: int | None = None,
+) -> SegmentCosts:
+    """Return the tables of one rank, or of all.
 
-    def at_start(amounts: Array) -> Array:
-        return np.broadcast_to(amounts[starts][:, None], kept.shape)
-
-    def at_end(amounts: Array) -> Array:
-        return np.broadcast_to(amounts[ends][None], kept.shape)
-
-    return Spans(
-        **_weight_tables(held, tuple(starts), n, dp, rank),
-        cache=segments.total(loads.cache),
-        kept=kept,
-        peak=peak,
-        outputs=segments.total(loads.nbytes * profile.flags["output"][:, None]),
-        forward_s=segments.total(loads.forward_s),
-        backward_s=segments.total(loads.backward_s + loads.compute_s * again[:, None]),
-        sent=segments.total(loads.sent),
-        received=at_start(loads.crossing),
-        received_back=at_start(loads.crossing_back),
-        received_in_all=at_start(loads.passed_on),
-        passed=at_end(loads.crossing),
-        passed_back=at_end(loads.crossing_back),
-        passed_in_all=at_end(loads.passed_on),
+    `starts` are the segments' first positions, and `recomputed` is a mask over the blocks.
+    """
+    costs = costs.for_ranks(_columns(tp_rank))
+    segments = Segments(starts, len(graph.nodes))
+    is_recomputed = recomputed[graph.block] & (graph.region != NO_REGION)
+    activations = activation_memory(graph, costs, segments, is_recomputed)
+    weights = _parameter_tables(parameters, tuple(starts), len(graph.nodes), dp, tp_rank)
+    return SegmentCosts(
+        **weights._asdict(),
+        cache_bytes=segments.total(costs.cache_bytes),
+        saved_bytes=activations.saved_bytes,
+        peak_activation_bytes=activations.peak_bytes,
+        output_bytes=segments.total(masked(graph.flags.is_output, costs.result_bytes)),
+        forward_s=segments.total(costs.forward_s),
+        backward_s=segments.total(costs.backward_s + masked(is_recomputed, costs.recompute_s)),
+        collective_bytes=segments.total(costs.collective_bytes),
+        inbound_bytes=segments.at_start(costs.boundary_bytes),
+        inbound_gradient_bytes=segments.at_start(costs.boundary_gradient_bytes),
+        inbound_traffic_bytes=segments.at_start(costs.boundary_traffic_bytes),
+        outbound_bytes=segments.at_stop(costs.boundary_bytes),
+        outbound_gradient_bytes=segments.at_stop(costs.boundary_gradient_bytes),
+        outbound_traffic_bytes=segments.at_stop(costs.boundary_traffic_bytes),
     )
+
+
+class _ParameterTables(NamedTuple):
+    """The tables that are the same for every size of microbatch, whatever is recomputed."""
+
+    weight_bytes: Array
+    gradient_bytes: Array
+    largest_gradient_bytes: Array
+    overlap_bytes: Array
+    tied_traffic_bytes: Array
+
+
+@lru_cache(maxsize=16)
+def _parameter_tables(
+    parameters: ParameterBytes, starts: tuple[int, ...], positions: int, dp: int, tp_rank: int | None
+) -> _ParameterTables:
+    segments, ranks, uses = Segments(np.array(starts), positions), _columns(tp_rank), parameters.uses
+    gradient_bytes = parameters.gradient_bytes[:, ranks]
+    weight, position = segments.first_uses(uses)
+    largest = np.zeros((segments.count, gradient_bytes.shape[1]))
+    np.maximum.at(largest, segments.of_position[position], gradient_bytes[weight])
+    return _ParameterTables(
+        weight_bytes=segments.total_used(uses, parameters.weight_bytes[:, ranks]) + parameters.buffer_bytes,
+        gradient_bytes=segments.total_used(uses, gradient_bytes),
+        largest_gradient_bytes=segments.maximum(largest[None]),
+        overlap_bytes=segments.total_used(uses, parameters.overlap_bytes[:, ranks]),
+        tied_traffic_bytes=_tied_traffic(segments, parameters, gradient_bytes, dp),
+    )
+
+
+def _tied_traffic(segments: Segments, parameters: ParameterBytes, gradient_bytes: Array, dp: int) -> Array:
+    """Return what it adds to all-reduce a tied weight's gradient over `dp * holders` ranks, and not `dp`.
+
+    Each segment that uses the weight counts as a holder, which is exact when the segments are the stages.
+    """
+    weights = len(gradient_bytes)
+    weight, position = segments.first_uses(parameters.uses)
+    first_segment, last_segment = np.full(weights, segments.count - 1), np.zeros(weights, int)
+    np.minimum.at(first_segment, weight, segments.of_position[position])
+    np.maximum.at(last_segment, weight, segments.of_position[position])
+    holders = np.maximum(np.bincount(weight, minlength=weights), 1)[:, None]
+    extra_bytes = gradient_bytes * (all_reduce_factor(dp * holders) - all_reduce_factor(dp))
+    used = segments.total_used(parameters.uses, extra_bytes)
+    return np.maximum(used - segments.total_contained(first_segment, last_segment, extra_bytes), 0)
+
+
+def _columns(tp_rank: int | None) -> slice:
+    return slice(None) if tp_rank is None else slice(tp_rank, tp_rank + 1)

@@ -1,145 +1,187 @@
-"""A stage's memory, time and traffic in one step, from the costs of its span of the graph."""
+"""A stage's memory, time and traffic in one step, from the costs of its run of segments.
+
+In training, with `k` microbatches in flight:
+
+    activations = peak of one + (k - 1) * saved by one + k * (inbound + outbound) + one outbound gradient
+    optimizer   = state + max(0, a step's temporaries - activations)
+
+The temporaries count only beyond the activations, which are gone by the time that the optimizer steps.
+"""
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from fxshard.core.request import Request
-from fxshard.cost_model.graph_arrays import Array
-from fxshard.cost_model.network import Link, link_among, links_between_stages, ring_share
-from fxshard.cost_model.segment_costs import Spans
+from fxshard.core.plan import Memory
+from fxshard.core.schedule import microbatches_in_flight
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
+from fxshard.cost_model.optimizer_costs import optimizer_bytes, optimizer_seconds
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.segment_costs import SegmentCosts
 
 BUCKET_BYTES = 25 * 2**20  # gradients are summed over replicas in pieces of this size
 
-# In multiples of the gradients: the state, and the passes over memory that a step makes.
-OPTIMIZER_STATE = {"adamw": 2.0, "sgd": 1.0, "adafactor": 0.01}
-_PASSES = {"adamw": 20, "sgd": 8, "adafactor": 12}
 
+class StageMemory(NamedTuple):
+    """The fields of a plan's `Memory`, as arrays of bytes."""
 
-@dataclass(frozen=True)
-class Setting:
-    """A layout, but for its cuts and what it recomputes."""
+    weights: Array
+    gradients: Array
+    optimizer: Array
+    activations: Array
+    kv_cache: Array
+    overhead: Array
 
-    request: Request
-    tp: int
-    pp: int
-    dp: int
-    microbatches: int
-    zero: int
+    @property
+    def peak_bytes(self) -> Array:
+        return (
+            self.weights + self.gradients + self.optimizer + self.activations + self.kv_cache + self.overhead
+        )
 
-    @cached_property
-    def links(self) -> list[Link]:
-        return links_between_stages(self.request.cluster, self.tp, self.pp)
-
-    @cached_property
-    def limits(self) -> Array:
-        """[stage, rank], of the smallest GPU in any replica."""
-        return np.array(self.request.cluster.limits_bytes, float).reshape(self.dp, self.pp, self.tp).min(0)
+    def of_rank(self, tp_rank: int) -> Memory:
+        return Memory(**{name: int(nbytes[tp_rank]) for name, nbytes in self._asdict().items()})
 
 
 @dataclass(frozen=True)
 class StageCosts:
-    memory: dict[str, Array]
-    forward_s: Array  # of one microbatch
+    """The arrays have the shape of the segment costs that were given: by tp_rank, or by candidate run."""
+
+    memory: StageMemory
+    forward_s: Array  # of one microbatch, with its transfers
     backward_s: Array
-    tail_s: Array  # once a step: summing gradients, the optimizer, returning outputs
-    sent_per_microbatch: Array
-    sent_once: Array
+    reduce_gradients_s: Array  # once a step, with the optimizer's update
+    gather_results_s: Array  # once a step
+    sent_bytes_per_microbatch: Array
+    sent_bytes_per_step: Array
 
     @property
-    def peak(self) -> Array:
-        return sum(self.memory.values())  # type: ignore[return-value]
+    def microbatch_s(self) -> Array:
+        return self.forward_s + self.backward_s
+
+    @property
+    def once_s(self) -> Array:
+        return self.reduce_gradients_s + self.gather_results_s
 
 
-@dataclass(frozen=True)
-class Totals:
-    """What is known of the whole graph."""
-
-    outputs: float  # bytes, for the whole batch
-    passes: int
+class _Transfer(NamedTuple):
+    seconds: Array
+    sent_bytes: Array
 
 
-def optimizer_bytes(setting: Setting, gradients: Array, largest: Array) -> tuple[Array, Array]:
-    """The state, and a step's temporaries."""
-    name, dp = setting.request.workload.optimizer, setting.dp
-    # ZeRO deals out whole tensors, largest first.
-    own = np.minimum(gradients, gradients / dp + largest * (1 - 1 / dp)) if setting.zero else gradients
-    if name == "adafactor":
-        return own * OPTIMIZER_STATE[name], 3 * largest
-    if setting.request.cluster.gpu.kind == "cuda":  # foreach kernels work on all tensors at once
-        return own * OPTIMIZER_STATE[name], own
-    return own * OPTIMIZER_STATE[name], np.minimum(2 * largest if name == "adamw" else largest, 2 * own)
-
-
-def optimizer_seconds(setting: Setting, gradients: Array) -> Array:
-    passes = _PASSES[setting.request.workload.optimizer] / (setting.dp if setting.zero else 1)
-    return gradients * passes / setting.request.cluster.gpu.memory_bytes_per_s
-
-
-def stage_costs(setting: Setting, spans: Spans, totals: Totals, stage: int) -> StageCosts:
-    request, tp, pp, dp, m = setting.request, setting.tp, setting.pp, setting.dp, setting.microbatches
-    work, cluster, gpu = request.workload, request.cluster, request.cluster.gpu
-    training = work.mode == "train"
-    returns = not training or work.loop == "backward"
-    zeros = np.zeros_like(spans.weights)
-    activations, gradients, state = spans.peak, zeros, zeros
-    if returns:  # every rank is handed the whole batch's outputs
-        collected = spans.outputs * m * (m > 1)
-        # The stage that makes them also holds its own rows, and every replica's before they are joined.
-        joining = totals.outputs + spans.outputs * m * (dp + 1) * (dp > 1 and work.mode != "generate")
-        activations = activations + joining if training else np.maximum(activations + collected, joining)
-    if training:
-        flying = m if returns else min(m, pp - stage)
-        edges = spans.received + spans.passed
-        activations = activations + (flying - 1) * spans.kept + flying * edges + spans.passed_back
-        # An ordinary backward pass sums the new gradients over replicas before it adds them to the old.
-        gradients = spans.gradients * (2 if returns and dp > 1 else 1)
-        state, temporaries = optimizer_bytes(setting, spans.gradients, spans.largest_gradient)
-        state = state + np.maximum(np.maximum(temporaries, spans.overlap) - activations, 0)
-    memory = {
-        "weights": spans.weights,
-        "gradients": gradients,
-        "optimizer": state,
-        "activations": activations,
-        "kv_cache": spans.cache,
-        "overhead": gpu.overhead_bytes + gpu.allocator_slack * (activations + gradients + spans.cache),
-    }
-    before, after = setting.links[stage], setting.links[stage + 1]
-    inward, outward = (stage > 0) * totals.passes, (stage < pp - 1) * totals.passes
-    # Half of each transfer is charged to either end, so that a pass through all stages pays it once.
-    forward_s = (
-        spans.forward_s
-        + (before.seconds(spans.received_in_all, inward) + after.seconds(spans.passed_in_all, outward)) / 2
+def stage_costs(
+    config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float
+) -> StageCosts:
+    """Return the costs of a run of segments as this stage. `batch_output_bytes` is of the whole graph."""
+    zeros = np.zeros_like(run.weight_bytes)
+    reduction = gathering = _Transfer(zeros, zeros)
+    transfers_s = _boundary_seconds(config, stage, run.inbound_traffic_bytes, run.outbound_traffic_bytes)
+    backward_s = run.backward_s
+    if config.workload.mode == "train":
+        gradients = run.inbound_gradient_bytes, run.outbound_gradient_bytes
+        backward_s = backward_s + _boundary_seconds(config, stage, *gradients)
+        reduction = _reduce_gradients(config, run)
+    if not is_one_f_one_b(config.workload):
+        gathering = _gather_results(config, run)
+    return StageCosts(
+        memory=_memory(config, run, stage, batch_output_bytes),
+        forward_s=run.forward_s + transfers_s,
+        backward_s=backward_s,
+        reduce_gradients_s=reduction.seconds,
+        gather_results_s=gathering.seconds,
+        sent_bytes_per_microbatch=run.collective_bytes
+        + run.outbound_traffic_bytes
+        + run.inbound_gradient_bytes,
+        sent_bytes_per_step=reduction.sent_bytes + gathering.sent_bytes,
     )
-    backward_s = spans.backward_s
-    replicas, farthest = link_among(cluster, dp, tp * pp), link_among(cluster, pp * dp, tp)
-    tail_s, sent_once = zeros, zeros
-    if training:
-        backward_s = (
-            backward_s
-            + (before.seconds(spans.received_back, inward) + after.seconds(spans.passed_back, outward)) / 2
-        )
-        among_replicas = spans.synced - spans.tied + setting.zero * spans.gradients * (dp - 1) / dp
-        buckets = np.ceil(spans.gradients / BUCKET_BYTES)
-        in_group = spans.overlap * ring_share(tp)
-        sent_once = among_replicas + spans.tied + in_group
-        tail_s = (
-            replicas.seconds(among_replicas, 2 * (dp - 1) * buckets)
-            + farthest.seconds(spans.tied, 0)
-            + link_among(cluster, tp, 1).seconds(in_group, 0)
-            + optimizer_seconds(setting, spans.gradients)
-        )
-    if returns:
-        own = spans.outputs * m * totals.passes
-        sharing = 1 if work.mode == "generate" else dp
-        gathered, handed = own * (sharing - 1), own * sharing * (pp - 1)
-        sent_once = sent_once + gathered + handed
-        tail_s = tail_s + replicas.seconds(gathered, 0) + link_among(cluster, pp, tp).seconds(handed, 0)
-    sent = spans.sent + spans.passed_in_all + spans.received_back
-    return StageCosts(memory, forward_s, backward_s, tail_s, sent, sent_once)
 
 
-def step_seconds(stage_s: Array, tail_s: Array, microbatches: int) -> float:
-    """One microbatch passes through every stage; the slowest stage then paces the others."""
-    return float(stage_s.sum() + ((microbatches - 1) * stage_s + tail_s).max())
+def replica_traffic_bytes(config: ParallelConfig, gradient_bytes: Array) -> Array:
+    """Return what a rank sends to all-reduce its gradients, and under ZeRO to broadcast its new weights."""
+    broadcast = (config.dp - 1) / config.dp if config.zero else 0
+    return gradient_bytes * (all_reduce_factor(config.dp) + broadcast)
+
+
+def _memory(config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float) -> StageMemory:
+    gpu = config.request.cluster.gpu
+    if config.workload.mode == "train":
+        activations = _training_activations(config, run, stage, batch_output_bytes)
+        gradients = run.gradient_bytes
+        if config.dp > 1 and not is_one_f_one_b(config.workload):
+            gradients = 2 * gradients  # the new ones are summed over replicas before they join the old
+        state, temporaries = optimizer_bytes(config, run.gradient_bytes, run.largest_gradient_bytes)
+        optimizer = state + np.maximum(np.maximum(temporaries, run.overlap_bytes) - activations, 0)
+    else:
+        collected = run.output_bytes * config.microbatches if config.microbatches > 1 else 0
+        gathering = _gathering_bytes(config, run, batch_output_bytes)
+        activations = np.maximum(run.peak_activation_bytes + collected, gathering)
+        gradients = optimizer = np.zeros_like(run.weight_bytes)
+    overhead = gpu.overhead_bytes + gpu.allocator_slack * (activations + gradients + run.cache_bytes)
+    return StageMemory(run.weight_bytes, gradients, optimizer, activations, run.cache_bytes, overhead)
+
+
+def _training_activations(
+    config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float
+) -> Array:
+    peak = run.peak_activation_bytes
+    if is_one_f_one_b(config.workload):
+        in_flight = microbatches_in_flight(stage, config.pp, config.microbatches)
+    else:
+        in_flight = config.microbatches
+        peak = peak + _gathering_bytes(config, run, batch_output_bytes)
+    boundaries = run.inbound_bytes + run.outbound_bytes
+    return peak + (in_flight - 1) * run.saved_bytes + in_flight * boundaries + run.outbound_gradient_bytes
+
+
+def _gathering_bytes(config: ParallelConfig, run: SegmentCosts, batch_output_bytes: float) -> Array:
+    """Return the memory that it takes to hand every rank the whole batch's outputs."""
+    replicas = _replicas_dividing_batch(config)
+    if replicas == 1:
+        return np.full_like(run.output_bytes, batch_output_bytes)
+    # The stage that makes them also holds its own rows, and every replica's before they are joined.
+    return batch_output_bytes + run.output_bytes * config.microbatches * (replicas + 1)
+
+
+def _boundary_seconds(config: ParallelConfig, stage: int, inbound: Array, outbound: Array) -> Array:
+    """Return half of each transfer's time, so that a pass through all stages pays for each of them once."""
+    links, messages = config.links.boundaries, _pipeline_passes(config)
+    seconds = np.zeros_like(inbound)
+    if stage > 0:
+        seconds += links[stage - 1].seconds(inbound, messages)
+    if stage < config.pp - 1:
+        seconds += links[stage].seconds(outbound, messages)
+    return seconds / 2
+
+
+def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
+    """Price the sums over replicas, tied weights and overlapping shards, and the optimizer's update."""
+    links = config.links
+    among_replicas = replica_traffic_bytes(config, run.gradient_bytes)
+    buckets = np.ceil(run.gradient_bytes / BUCKET_BYTES)
+    in_tensor_group = run.overlap_bytes * all_reduce_factor(config.tp)
+    seconds = (
+        links.replica_group.seconds(among_replicas, all_reduce_hops(config.dp) * buckets)
+        + links.tied_weights.seconds(run.tied_traffic_bytes)
+        + links.tensor_group.seconds(in_tensor_group)
+        + optimizer_seconds(config, run.gradient_bytes)
+    )
+    return _Transfer(seconds, among_replicas + run.tied_traffic_bytes + in_tensor_group)
+
+
+def _gather_results(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
+    """Price gathering the outputs over the replicas, and then handing them to the other stages."""
+    links, replicas = config.links, _replicas_dividing_batch(config)
+    output_bytes = run.output_bytes * config.microbatches * _pipeline_passes(config)
+    to_replicas, to_stages = output_bytes * (replicas - 1), output_bytes * replicas * (config.pp - 1)
+    seconds = links.replica_group.seconds(to_replicas) + links.pipeline_group.seconds(to_stages)
+    return _Transfer(seconds, to_replicas + to_stages)
+
+
+def _replicas_dividing_batch(config: ParallelConfig) -> int:
+    return 1 if config.workload.mode == "generate" else config.dp
+
+
+def _pipeline_passes(config: ParallelConfig) -> int:
+    """Return how often a microbatch goes through the pipeline."""
+    return config.workload.new_tokens if config.workload.mode == "generate" else 1

@@ -1,46 +1,30 @@
 """Whether an ordinary forward and backward pass stays within a plan that was not made for one."""
 
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
-import numpy as np
-
+from fxshard.core.graph import Trace
+from fxshard.core.plan import Plan
+from fxshard.core.sizes import Sizes
 from fxshard.core.units import format_bytes
-from fxshard.cost_model.graph_arrays import profile_of
-from fxshard.cost_model.node_costs import loads_of
-from fxshard.cost_model.segment_costs import Holdings, spans_of
-from fxshard.cost_model.stage_costs import Setting, Totals, stage_costs
-from fxshard.runtime.job import Job
+from fxshard.cost_model.model import ordinary_loop_peak_bytes
 
 
-def overrun(job: Job) -> str | None:
-    plan, program, rows = job.plan, job.program, job.microbatches(0)
-    request = replace(plan.request, workload=replace(plan.request.workload, mode="train", loop="backward"))
-    profile = profile_of(program.trace, plan.tp, program.trainable, request.cluster.gpu)
-    loads = loads_of(profile, job.sizes_at(rows[0]), request.cluster)
-    starts = {part.start: stage for stage, part in enumerate(program.parts) if part.start is not None}
-    none = np.zeros((0, plan.tp))
-    recomputed = np.isin(np.arange(profile.block.max() + 1), plan.recomputed)
-    spans = spans_of(
-        profile,
-        loads,
-        Holdings(np.zeros((2, 0), int), none, none, none, 0),
-        np.array(list(starts)),
-        recomputed,
-        1,
-    )
-    outputs = loads.nbytes[profile.flags["output"], 0].sum() * job.rows / (rows[0][1] - rows[0][0])
-    setting = Setting(request, plan.tp, plan.pp, plan.dp, len(rows), plan.zero)
-    for segment, stage in enumerate(starts.values()):
-        needed = stage_costs(setting, spans.pick((segment, segment)), Totals(outputs, 1), stage).peak
-        for rank in (rank for rank in plan.ranks if rank.stage == stage):
-            memory = rank.memory
-            peak = int(needed[rank.rank % plan.tp]) + memory.weights + memory.gradients + memory.optimizer
-            if peak > rank.limit_bytes:
-                return (
-                    "An ordinary forward and backward pass holds every microbatch at once: GPU "
-                    f"{rank.rank} would need "
-                    f"{format_bytes(peak)} of {format_bytes(rank.limit_bytes)}. Call train_step(), or "
-                    "plan with "
-                    "mode='train' and loop='backward'."
-                )
+def overrun(
+    plan: Plan,
+    trace: Trace,
+    stage_starts: Sequence[int | None],
+    trainable: Collection[str],
+    sizes: Sizes,
+    rows: int,
+    microbatches: int,
+) -> str | None:
+    """Return a warning if a rank would overflow. The arguments are `ordinary_loop_peak_bytes`'s."""
+    peaks = ordinary_loop_peak_bytes(plan, trace, stage_starts, trainable, sizes, rows, microbatches)
+    for rank, peak_bytes in zip(plan.ranks, peaks):
+        if peak_bytes > rank.limit_bytes:
+            return (
+                f"An ordinary forward and backward pass holds every microbatch at once: GPU {rank.rank} "
+                f"would need {format_bytes(peak_bytes)} of {format_bytes(rank.limit_bytes)}. "
+                "Call train_step(), or plan with mode='train' and loop='backward'."
+            )
     return None

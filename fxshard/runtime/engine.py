@@ -330,7 +330,11 @@ class Engine:
             and size > self._largest_checked
         ):
             self._largest_checked = size
-            if message := overrun(job):
+            program, microbatches = job.program, job.microbatches(0)
+            starts, sizes = [part.start for part in program.parts], job.sizes_at(microbatches[0])
+            if message := overrun(
+                self.plan, program.trace, starts, program.trainable, sizes, job.rows, len(microbatches)
+            ):
                 self._largest_checked = 2**62
                 self.programs.tell(message)
 

@@ -1,0 +1,9 @@
+"""Chooses a layout. From the outside in:
+
+planner                        a request to a Plan; `explain` adds the findings, alternatives and advice
+configs, branch_and_bound      the parallel configurations, and which of them to solve
+stage_partition, partition_dp  the stage boundaries of one configuration
+recomputation                  the blocks to recompute, given the boundaries
+factor_choice, tensor_shards   how a tensor group shards the weights
+space                          the traced model, with a cost model for each tensor group that is tried
+"""

@@ -1,24 +1,25 @@
 """From a traced model and a request to a Plan."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
+from fxshard.core.choices import MAX_TOKENS
 from fxshard.core.errors import FxshardError
-from fxshard.core.graph import info, results, value
+from fxshard.core.graph import info, results, shape
 from fxshard.core.module_paths import largest_modules
-from fxshard.core.plan import Crossing, Generation, Memory, ModelInfo, Placement, Plan, Rank, Stage
+from fxshard.core.plan import Advice, Crossing, Generation, ModelInfo, Placement, Plan, Rank, Stage
 from fxshard.core.request import Request
 from fxshard.core.sizes import concrete
+from fxshard.cost_model.model import CostModel, Estimate
 from fxshard.frontend.workload import TracedWorkload
-from fxshard.search import advice, fitting
-from fxshard.search.alternatives import alternatives
-from fxshard.search.findings import findings
-from fxshard.search.layouts import search
-from fxshard.search.pricing import Priced, Pricer
+from fxshard.search.branch_and_bound import search
+from fxshard.search.explain.advice import advise
+from fxshard.search.explain.alternatives import alternatives
+from fxshard.search.explain.findings import findings
+from fxshard.search.space import SearchSpace
 
 
 def make_plan(
@@ -28,104 +29,111 @@ def make_plan(
     retrace: Callable[[Request], TracedWorkload],
     limit: int | None,
 ) -> Plan:
-    """`retrace` gives the model in another dtype; `limit` is the longest context that it takes."""
+    """Search for the best layout, and return it with its forecast and its reasons.
 
-    def pricer_of(traced: TracedWorkload) -> Pricer:
-        return Pricer(traced, request.cluster.gpu, request.workload.mode == "generate")
-
+    `retrace` gives the model in another dtype, for advice. `limit` is the longest context that it takes.
+    """
     if not results(subject.trace.graph):
         raise FxshardError(
             f"{model.name} computes no tensor from these inputs, so there is nothing to split."
         )
-    pricer = pricer_of(subject)
-    outcome = search(pricer, request)
-    best, setting = outcome.best, outcome.best.setting
-    generates = request.workload.mode == "generate"
+    space = SearchSpace(subject, request)
+    result = search(space, request)
+    best, config = result.best, result.best.config
+    cost_model = space.cost_model(config)
+    advice: tuple[Advice, ...] = ()
+    if not best.fits:
+        advice = advise(space, best, retrace)
     return Plan(
         model=model,
         request=request,
-        tp=setting.tp,
-        pp=setting.pp,
-        dp=setting.dp,
-        microbatches=setting.microbatches,
-        zero=setting.zero,
+        tp=config.tp,
+        pp=config.pp,
+        dp=config.dp,
+        microbatches=config.microbatches,
+        zero=config.zero,
         recomputed=tuple(map(int, np.flatnonzero(best.recomputed))),
         step_seconds=best.step_s,
         ranks=_ranks(best),
-        stages=_stages(pricer, best),
-        weights=_placements(subject, best),
-        findings=(*findings(pricer, best), *(advice.fewer_gpus(pricer, best) if best.fits else ())),
-        alternatives=alternatives(pricer, outcome),
-        advice=() if best.fits else advice.advise(pricer, best, lambda changed: pricer_of(retrace(changed))),
-        generation=_generation(pricer, best, limit) if generates else None,
+        stages=_stages(cost_model, best),
+        weights=_placements(space, best),
+        findings=tuple(findings(space, result)),
+        alternatives=alternatives(space, result),
+        advice=advice,
+        generation=_generation(cost_model, best, limit) if request.workload.mode == "generate" else None,
     )
 
 
-def _ranks(best: Priced) -> tuple[Rank, ...]:
-    memory = [
-        [
-            Memory(**{name: int(nbytes[t]) for name, nbytes in stage.memory.items()})
-            for t in range(best.setting.tp)
-        ]
-        for stage in best.stages
-    ]
-    limits = best.setting.request.cluster.limits_bytes
+def _ranks(best: Estimate) -> tuple[Rank, ...]:
+    limits = best.config.request.cluster.limits_bytes
+    memory = [[stage.memory.of_rank(tp_rank) for tp_rank in range(best.config.tp)] for stage in best.stages]
     return tuple(
-        Rank(rank, stage, limits[rank], int(best.sent[replica, stage, t]), memory[stage][t])
-        for rank, (replica, stage, t) in enumerate(np.ndindex(best.sent.shape))
+        Rank(rank, stage, limits[rank], int(best.sent_bytes[dp_rank, stage, tp_rank]), memory[stage][tp_rank])
+        for rank, (dp_rank, stage, tp_rank) in enumerate(best.config.pipeline.coordinates)
     )
 
 
-def _placements(subject: TracedWorkload, best: Priced) -> dict[str, Placement]:
-    blocks = best.lowered.profile.blocks
+def _placements(space: SearchSpace, best: Estimate) -> dict[str, Placement]:
+    model, shards = space.cost_model(best.config), space.shards(best.config).weights
+    block_of_read = model.graph.block_of_read.tolist() or [0]  # a graph may read no weight at all
     return {
         name: Placement(
-            subject.weights[name].shape,
-            tuple(bisect_right(best.cuts, k) - 1 for k in anchors),
-            tuple(int(blocks[k]) if len(blocks) else 0 for k in anchors),
-            *best.lowered.shares.weights.get(name, ()),
+            space.traced.weights[name].shape,
+            tuple(bisect_right(best.first_reads, read) - 1 for read in reads),
+            tuple(block_of_read[read] for read in reads),
+            *shards.get(name, ()),
         )
-        for name, anchors in best.lowered.uses.items()
+        for name, reads in model.parameters.reads.items()
     }
 
 
-def _modules(best: Priced) -> list[tuple[str, ...]]:
-    """For each stage, the largest modules whose weights it alone reads."""
-    paths = [info(anchor).module or str(anchor.target) for anchor in best.lowered.profile.gaps.reads]
-    return largest_modules([paths[first:end] for first, end in pairwise((*best.cuts, len(paths)))])
-
-
-def _stages(pricer: Pricer, best: Priced) -> tuple[Stage, ...]:
-    profile, loads, sizes = best.lowered.profile, pricer.loads(best.setting), pricer.sizes(best.setting)
-    nodes, position = profile.gaps.nodes, np.arange(len(profile.root))
-    ends = [*(profile.gaps.starts[k] for k in best.cuts[1:]), len(nodes)]
+def _stages(model: CostModel, best: Estimate) -> tuple[Stage, ...]:
+    graph = model.graph
+    paths = [info(read).module or str(read.target) for read in graph.boundaries.reads]
+    reads = [slice(*edges) for edges in pairwise((*best.first_reads, len(paths)))]
+    modules = largest_modules([paths[of_stage] for of_stage in reads])
+    stops = [*(graph.boundaries.starts[read] for read in best.first_reads[1:]), len(graph.nodes)]
     stages = []
-    for costs, modules, blocks, end in zip(
-        best.stages, _modules(best), np.split(profile.blocks, best.cuts[1:]), ends
-    ):
-        crossing = np.flatnonzero(profile.flags["travels"] & (position < end) & (profile.last_use >= end))
-        sends = tuple(
-            Crossing(
-                info(nodes[i]).module, concrete(value(nodes[i]).shape, sizes), int(loads.nbytes[i].sum())
+    for stage, costs in enumerate(best.stages):
+        blocks = np.unique(graph.block_of_read[reads[stage]])
+        stages.append(
+            Stage(
+                modules=modules[stage],
+                forward_seconds=float(costs.forward_s.max()),
+                backward_seconds=float(costs.backward_s.max()),
+                blocks=len(blocks),
+                recomputed_blocks=int(best.recomputed[blocks].sum()),
+                sends=_crossings(model, best, stops[stage]),
             )
-            for i in crossing
         )
-        own = np.unique(blocks)
-        seconds = float(costs.forward_s.max()), float(costs.backward_s.max())
-        stages.append(Stage(modules, *seconds, len(own), int(best.recomputed[own].sum()), sends))
     return tuple(stages)
 
 
-def _generation(pricer: Pricer, best: Priced, limit: int | None) -> Generation:
-    request = best.setting.request
-    work = request.workload
+def _crossings(model: CostModel, best: Estimate, boundary: int) -> tuple[Crossing, ...]:
+    """Return the tensors that are made before a position, and used at it or later."""
+    graph, sizes = model.graph, model.sizes(best.config)
+    result_bytes = model.node_costs(best.config).result_bytes
+    crosses = graph.flags.crosses_stages & (graph.positions < boundary) & (graph.last_use >= boundary)
+    crossings = []
+    for position in np.flatnonzero(crosses):
+        node = graph.nodes[position]
+        crossings.append(
+            Crossing(info(node).module, concrete(shape(node), sizes), int(result_bytes[position].sum()))
+        )
+    return tuple(crossings)
 
-    def seconds(tokens: int) -> float:
-        setting = replace(best.setting, request=replace(request, workload=replace(work, new_tokens=tokens)))
-        return fitting.fit(pricer, setting, best.cuts, 1).step_s
 
-    first_s, tokens = seconds(1), max(work.new_tokens, 2)
-    longest = advice.longest_context(pricer, best)
-    return Generation(
-        first_s, work.batch * (tokens - 1) / (seconds(tokens) - first_s), min(longest, limit or longest)
+def _generation(model: CostModel, best: Estimate, limit: int | None) -> Generation:
+    """Price the chosen layout again for other numbers of new tokens."""
+    workload = best.config.workload
+
+    def generating(new_tokens: int) -> Estimate:
+        return model.estimate(best.config.with_new_tokens(new_tokens), best.first_reads, best.recomputed)
+
+    first_token_s, new_tokens = generating(1).step_s, max(workload.new_tokens, 2)
+    tokens_per_s = workload.batch * (new_tokens - 1) / (generating(new_tokens).step_s - first_token_s)
+    most_new_tokens = bisect_left(
+        range(1, MAX_TOKENS + 1), True, key=lambda count: not generating(count).fits
     )
+    longest_context = workload.seq + most_new_tokens
+    return Generation(first_token_s, tokens_per_s, min(longest_context, limit or longest_context))

@@ -18,6 +18,9 @@ from fxshard.cost_model.hardware import profiles
 
 MAX_SECONDS = 60.0
 _START_S = 120.0  # allowed for importing torch and meeting the other rank
+_RUN_BUDGETS = 20  # allowed for all measurements together, in multiples of the time for one
+_POLL_S = 0.05
+_FALLBACK_GPU = "l4"  # a PCIe card on a modest network: the safer guess for an unknown one
 
 log = logging.getLogger("fxshard")
 
@@ -36,13 +39,13 @@ def calibrate(path: str | os.PathLike[str], seconds: float = 1.0) -> Gpu:
 
 
 def profile_text(devices: tuple[profiles.Device, ...], figures: dict[str, float]) -> str:
-    """What was not measured comes from the nearest built-in profile."""
+    """Return a profile as TOML. What was not measured comes from the nearest built-in profile."""
     if not devices:
         base = "cpu"
     elif profiles.has_profile(devices[0]):
         base = profiles.find_gpu(devices[0].name).name
     else:
-        base = "l4"  # a PCIe card on a modest network: the safer guess
+        base = _FALLBACK_GPU
     where = devices[0].name if devices else "the CPU"
     lines = [f"format = {profiles.FORMAT}", f'extends = "{base}"']
     if devices:
@@ -58,34 +61,37 @@ def profile_text(devices: tuple[profiles.Device, ...], figures: dict[str, float]
 
 
 def _run_probes(kind: str, ranks: int, seconds: float) -> dict[str, float]:
+    """Start a process for each rank, and return the figures that the first one measured."""
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), None)
     env = {"OMP_NUM_THREADS": "1", **os.environ}  # torchrun's default
     if loopback:
         env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, f"rank-{rank}.log") for rank in range(ranks)]
-        jobs = []
+        processes = []
         try:
             for rank, path in enumerate(logs):
                 arguments = map(str, (kind, rank, ranks, seconds, folder))
                 command = [sys.executable, "-m", "fxshard.cost_model.hardware.probe", *arguments]
                 with path.open("wb") as output:
-                    jobs.append(subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT))
-            _wait(jobs, logs, time.monotonic() + _START_S + 20 * seconds)
+                    processes.append(
+                        subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
+                    )
+            _wait(processes, logs, time.monotonic() + _START_S + _RUN_BUDGETS * seconds)
         finally:
-            for job in jobs:
-                job.kill()
-                job.wait()
+            for process in processes:
+                process.kill()
+                process.wait()
         return json.loads(Path(folder, "figures.json").read_text())
 
 
-def _wait(jobs: list[subprocess.Popen[bytes]], logs: list[Path], deadline: float) -> None:
+def _wait(processes: list[subprocess.Popen[bytes]], logs: list[Path], deadline: float) -> None:
     """Watch all ranks at once: one that waits for a dead peer would never end."""
-    while (codes := [job.poll() for job in jobs]) != [0] * len(jobs):
+    while (codes := [process.poll() for process in processes]) != [0] * len(processes):
         for rank, code in enumerate(codes):
             if code:
                 last = logs[rank].read_text(errors="replace").strip().rpartition("\n")[2]
                 raise FxshardError(f"Calibration failed on rank {rank} with status {code}: {last}")
         if time.monotonic() > deadline:
             raise FxshardError("Calibration did not finish in time. Run it on an idle machine.")
-        time.sleep(0.05)
+        time.sleep(_POLL_S)

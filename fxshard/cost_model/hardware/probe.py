@@ -12,20 +12,21 @@ import torch
 import torch.distributed as dist
 
 _CALLS_PER_SAMPLE = 200  # for work so short that the clock and the synchronisation would dominate
+_MATMUL_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 def measure(device: torch.device, ranks: int, seconds: float) -> dict[str, float]:
-    """Figures under the keys of a profile."""
-    gpu = device.type == "cuda"
+    """Return the measured figures, under the keys of a profile."""
+    is_gpu = device.type == "cuda"
     figures = {
         "fp32_tflops": _matmul_flops_per_s(device, torch.float32, seconds) / 1e12,
         "fp16_tflops": _matmul_flops_per_s(device, torch.float16, seconds) / 1e12,
         "bf16_tflops": 0.0,
     }
-    if not gpu or torch.cuda.is_bf16_supported(including_emulation=False):
+    if not is_gpu or torch.cuda.is_bf16_supported(including_emulation=False):
         figures["bf16_tflops"] = _matmul_flops_per_s(device, torch.bfloat16, seconds) / 1e12
 
-    source = torch.ones(2**26 if gpu else 2**25, device=device)  # well beyond the caches
+    source = torch.ones(2**26 if is_gpu else 2**25, device=device)  # well beyond the caches
     copy = partial(torch.empty_like(source).copy_, source)
     figures["memory_gb_per_s"] = 2 * source.nbytes / _seconds(copy, device, seconds) / 1e9
     tiny = torch.zeros(8, device=device)
@@ -33,7 +34,7 @@ def measure(device: torch.device, ranks: int, seconds: float) -> dict[str, float
 
     if ranks == 2:
         # A ring of two makes two hops, and each rank sends the whole tensor's worth of bytes.
-        large = torch.zeros(2**26 if gpu else 2**22, device=device)
+        large = torch.zeros(2**26 if is_gpu else 2**22, device=device)
         small_s = _seconds(partial(dist.all_reduce, tiny), device, seconds, 10, together=True)
         large_s = _seconds(partial(dist.all_reduce, large), device, seconds, together=True)
         figures["link_gb_per_s"] = large.nbytes / large_s / 1e9
@@ -42,11 +43,13 @@ def measure(device: torch.device, ranks: int, seconds: float) -> dict[str, float
 
 
 def _matmul_flops_per_s(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """The best over growing sizes; it stops early where a dtype is emulated, and so very slow."""
+    """Return the best rate over growing sizes. It stops early where a dtype is emulated, and so very slow."""
     best = 0.0
-    for size in (128, 256, 512, 1024, 2048, 4096, 8192):
+    for size in _MATMUL_SIZES:
         left, right = torch.randn(2, size, size, device=device, dtype=dtype)
-        taken = _seconds(partial(torch.nn.functional.linear, left, right), device, seconds / 7)
+        taken = _seconds(
+            partial(torch.nn.functional.linear, left, right), device, seconds / len(_MATMUL_SIZES)
+        )
         best = max(best, 2 * size**3 / taken)
         if 8 * taken > seconds / 2:  # the next size is 8 times the work
             break
@@ -56,7 +59,7 @@ def _matmul_flops_per_s(device: torch.device, dtype: torch.dtype, seconds: float
 def _seconds(
     work: Callable[[], object], device: torch.device, budget_s: float, calls: int = 1, together: bool = False
 ) -> float:
-    """The median time of one call. With `together`, all ranks make the same number of calls."""
+    """Return the median time of one call. With `together`, all ranks make the same number of calls."""
 
     def sample() -> float:
         start = time.perf_counter()

@@ -59,7 +59,7 @@ def gpu_names() -> list[str]:
 
 
 def find_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
-    """A built-in profile, in any case or as nvidia-smi prints it, or a TOML file.
+    """Return a built-in profile, named in any case or as nvidia-smi prints it, or that of a TOML file.
 
     The result's `name` finds the same profile again, so a file's profile is named by its path.
     """
@@ -71,13 +71,13 @@ def find_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
 
 
 def detect_devices() -> tuple[Device, ...]:
-    """The GPUs that torch may use, so CUDA_VISIBLE_DEVICES counts."""
+    """Return the GPUs that torch may use, so CUDA_VISIBLE_DEVICES counts."""
     import torch
 
     if not torch.cuda.is_available():
         return ()
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return tuple(Device(device.name, device.total_memory) for device in found)
+    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return tuple(Device(device.name, device.total_memory) for device in properties)
 
 
 def has_profile(device: Device) -> bool:
@@ -85,7 +85,7 @@ def has_profile(device: Device) -> bool:
 
 
 def profile_of(devices: tuple[Device, ...]) -> Gpu:
-    """The profile to plan with for these GPUs: the slowest one's, as the others wait for it."""
+    """Return the profile to plan with for these GPUs: the slowest one's, as the others wait for it."""
     known = {device.name: find_gpu(device.name) for device in devices if has_profile(device)}
     gpu = min(known.values(), key=lambda gpu: gpu.fp16_flops_per_s, default=find_gpu(DEFAULT_GPU))
     if unknown := sorted({device.name for device in devices} - known.keys()):
@@ -104,13 +104,14 @@ def _tables() -> dict[str, Table]:
 
 
 def _matches(text: str) -> list[str]:
-    """The profiles that `text` may mean; the memory size may be left out."""
+    """Return the profiles that `text` may mean; the memory size may be left out."""
     wanted = _FILLER.sub("", text.lower())
     spellings = {name: (name, re.sub(r"-\d+gb$", "", name)) for name in gpu_names()}
     return [name for name, both in spellings.items() if wanted in (_FILLER.sub("", s) for s in both)]
 
 
 def _built_in(text: str) -> tuple[str, Table]:
+    """Return the name and the keys of the one built-in profile that `text` means."""
     names = _matches(text)
     if len(names) > 1:
         raise FxshardError(f"gpu {text!r} comes in several sizes. Name one: {', '.join(names)}.")
@@ -129,11 +130,13 @@ def _built_in(text: str) -> tuple[str, Table]:
 
 
 def _resolve(name: str) -> Table:
+    """Return a built-in table with the keys that it inherits."""
     table = dict(_tables()[name])
     return _extend(_resolve(table.pop("extends")), table) if "extends" in table else table
 
 
 def _extend(base: Table, table: Table) -> Table:
+    """Return `base` with the keys of `table` in place of its own, and the sources of both."""
     merged = base | table
     if isinstance(table.get("sources"), list):
         merged["sources"] = table["sources"] + base["sources"]
@@ -141,6 +144,7 @@ def _extend(base: Table, table: Table) -> Table:
 
 
 def _read_table(path: str) -> Table:
+    """Return the keys of a user's profile, with those that it inherits."""
     try:
         table = tomllib.loads(read_text(path, "gpu profile"))
     except (ValueError, RecursionError) as error:
@@ -174,8 +178,8 @@ def _to_gpu(name: str, table: Table) -> Gpu:
     return Gpu(
         name=name,
         kind=profile.kind,
-        memory_bytes=_size(name, "memory", profile.memory, least=1),
-        overhead_bytes=_size(name, "overhead", profile.overhead, least=0),
+        memory_bytes=_parse_size(name, "memory", profile.memory, least=1),
+        overhead_bytes=_parse_size(name, "overhead", profile.overhead, least=0),
         allocator_slack=profile.allocator_slack,
         fp32_flops_per_s=profile.fp32_tflops * 1e12,
         fp16_flops_per_s=profile.fp16_tflops * 1e12,
@@ -190,7 +194,7 @@ def _to_gpu(name: str, table: Table) -> Gpu:
     )
 
 
-def _size(name: str, key: str, value: int | str, least: int) -> int:
+def _parse_size(name: str, key: str, value: int | str, least: int) -> int:
     nbytes = parse_bytes(str(value))
     if nbytes is None or not least <= nbytes <= MAX_MEMORY_BYTES:
         raise FxshardError(f'In the gpu profile {name}, {key} is {value!r}. Give a size such as "16GiB".')

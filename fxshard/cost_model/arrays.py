@@ -1,0 +1,51 @@
+"""The array operations that the whole cost model uses. A position is a node's index in running order."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Uses(NamedTuple):
+    """A list of pairs, as two arrays: `item[i]`, such as a tensor or a weight, is used at `position[i]`."""
+
+    item: Array
+    position: Array
+
+    @staticmethod
+    def from_pairs(pairs: Sequence[tuple[int, int]]) -> "Uses":
+        return Uses(*np.array(pairs, int).reshape(-1, 2).T)
+
+    @staticmethod
+    def join(*parts: "Uses") -> "Uses":
+        return Uses(*np.concatenate(parts, axis=1))
+
+    def select(self, which: Array) -> "Uses":
+        """Return the pairs that a mask or an array of indices picks."""
+        return Uses(self.item[which], self.position[which])
+
+    def first_of_each_item(self) -> "Uses":
+        return self.select(np.unique(self.item, return_index=True)[1])
+
+
+def sum_by_index(index: Array, rows: Array, length: int) -> Array:
+    """Return a table of `length` rows, in which `rows[i]` has been added to row `index[i]`."""
+    return np.stack([np.bincount(index, column, length) for column in rows.T], 1).astype(float)
+
+
+def live_bytes(first: Array, last: Array, nbytes: Array) -> Array:
+    """Return the bytes that are alive at each position, and at one more past the end.
+
+    There is a tensor for each position. Tensor `i` has `nbytes[i]`, and lives from `first[i]` to `last[i]`.
+    """
+    length = len(nbytes) + 2
+    changes = sum_by_index(first, nbytes, length) - sum_by_index(last + 1, nbytes, length)
+    return np.maximum(np.cumsum(changes, 0), 0)[:-1]
+
+
+def masked(mask: Array, table: Array) -> Array:
+    """Return a table with zeros in the rows that a mask leaves out."""
+    return np.where(mask[:, None], table, 0.0)

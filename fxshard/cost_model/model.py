@@ -1,0 +1,193 @@
+"""The cost model's entry point. Each step is a module, and depends on more of the layout than the last:
+
+graph_arrays, parameter_bytes   the lowered graph as arrays             given the tensor shards
+node_costs                      each node's seconds and bytes           and a microbatch's sizes
+segment_costs                   the same for each run of nodes          and boundaries, recomputation
+stage_costs                     a stage's memory, time and traffic      and the parallel configuration
+step_time                       the time of the whole step
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from torch.fx import Node
+
+from fxshard.core.cluster import Gpu
+from fxshard.core.graph import BATCH, Trace
+from fxshard.core.plan import Plan
+from fxshard.core.request import Workload
+from fxshard.core.sharding import make_shard
+from fxshard.core.sizes import Sizes
+from fxshard.cost_model import call_sizes, step_time
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.graph_arrays import graph_arrays
+from fxshard.cost_model.network import Link
+from fxshard.cost_model.node_costs import NodeCosts, generation_costs, node_costs
+from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parameter_bytes import ParameterBytes, WeightShard, parameter_bytes
+from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs
+from fxshard.cost_model.stage_costs import StageCosts, stage_costs
+from fxshard.frontend.workload import TracedWorkload
+from fxshard.passes.lower import lower
+
+_MAX_CACHED_ENTRIES = 2**20  # of node costs, as positions times ranks; each is about 100 bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A layout, and what it is forecast to cost."""
+
+    config: ParallelConfig
+    first_reads: tuple[int, ...]  # the stage boundaries: each stage's first index in `Boundaries.reads`
+    recomputed: Array  # a mask over the blocks
+    stages: tuple[StageCosts, ...]  # their arrays are by tp_rank
+
+    @cached_property
+    def step_s(self) -> float:
+        microbatch_s = np.array([stage.microbatch_s.max() for stage in self.stages])
+        once_s = np.array([stage.once_s.max() for stage in self.stages])
+        return step_time.step_seconds(microbatch_s, once_s, self.config.microbatches)
+
+    @cached_property
+    def peak_bytes(self) -> Array:
+        """The peak memory by [stage, tp_rank]."""
+        return np.array([stage.memory.peak_bytes for stage in self.stages])
+
+    @property
+    def stage_utilisation(self) -> Array:
+        """For each stage, the largest share of its memory limit that any of its ranks uses."""
+        return (self.peak_bytes / self.config.limits_bytes).max(1)
+
+    @property
+    def utilisation(self) -> float:
+        return float(self.stage_utilisation.max())
+
+    @property
+    def fits(self) -> bool:
+        return self.utilisation <= 1
+
+    @cached_property
+    def sent_bytes(self) -> Array:
+        """The bytes sent in a step, by [dp_rank, stage, tp_rank]."""
+        per_microbatch = np.array([stage.sent_bytes_per_microbatch for stage in self.stages])
+        per_step = np.array([stage.sent_bytes_per_step for stage in self.stages])
+        return self.config.full_microbatches[:, None, None] * per_microbatch + per_step
+
+    @property
+    def comm_bytes(self) -> float:
+        return float(self.sent_bytes.sum())
+
+
+class CostModel:
+    """Prices the layouts of one traced workload whose weights are sharded in one way over `tp` ranks."""
+
+    def __init__(
+        self, traced: TracedWorkload, tp: int, shards: Mapping[str, WeightShard], divide_batch: bool, gpu: Gpu
+    ) -> None:
+        shardings = {
+            name: make_shard(dim, traced.weights[name].shape[dim], 1, ranges)
+            for name, (dim, ranges) in shards.items()
+        }
+        self._traced, self._gpu = traced, gpu
+        self._trace = lower(traced.trace, tp, shardings, divide_batch).trace
+        self._node_costs: dict[tuple[Workload, int, Link], NodeCosts] = {}
+        self.graph = graph_arrays(self._trace, tp, traced.trainable, gpu)
+        self.parameters = parameter_bytes(traced, shards, self.graph)
+
+    def estimate(self, config: ParallelConfig, first_reads: tuple[int, ...], recomputed: Array) -> Estimate:
+        """Price a layout, for every rank."""
+        tables = self.segment_costs(config, np.array(first_reads), recomputed)
+        output_bytes = self.batch_output_bytes(config)
+        stages = (
+            stage_costs(config, tables.of_segment(stage), stage, output_bytes) for stage in range(config.pp)
+        )
+        return Estimate(config, first_reads, recomputed, tuple(stages))
+
+    def segment_costs(
+        self, config: ParallelConfig, first_reads: Array, recomputed: Array, tp_rank: int | None = None
+    ) -> SegmentCosts:
+        """Price every run of the segments that begin with these reads, for one rank or for all."""
+        starts, costs = self.graph.start_of_read[first_reads], self.node_costs(config)
+        return segment_costs(self.graph, costs, self.parameters, starts, recomputed, config.dp, tp_rank)
+
+    def node_costs(self, config: ParallelConfig) -> NodeCosts:
+        """Price every node, for one microbatch or for a whole generation."""
+        key = config.workload, config.microbatch_rows, config.links.tensor_group
+        if key not in self._node_costs:
+            if len(self._node_costs) * len(self.graph.nodes) * self.graph.tp > _MAX_CACHED_ENTRIES:
+                del self._node_costs[next(iter(self._node_costs))]
+            costs = node_costs(self.graph, self.sizes(config), self._gpu, config.links.tensor_group)
+            if config.workload.mode == "generate":
+                costs = self._add_decoding(config, costs)
+            self._node_costs[key] = costs
+        return self._node_costs[key]
+
+    def sizes(self, config: ParallelConfig) -> dict[str, int]:
+        """Return the values of the graph's symbols for one microbatch."""
+        return call_sizes.microbatch_sizes(self._traced, self._trace, config)
+
+    def batch_output_bytes(self, config: ParallelConfig) -> int:
+        return call_sizes.output_bytes(self._trace, call_sizes.whole_batch_sizes(self.sizes(config)))
+
+    def _add_decoding(self, config: ParallelConfig, prefill: NodeCosts) -> NodeCosts:
+        """Price decoding as the prompt's graph at length 1, and the cache as it is at the last length."""
+
+        def at_length(length: int) -> NodeCosts:
+            sizes = call_sizes.with_decoder_length(self._traced, self.sizes(config), length)
+            return node_costs(self.graph, sizes, self._gpu, config.links.tensor_group)
+
+        new_tokens = config.workload.new_tokens
+        prompt_length = config.workload.seq if self._traced.decoder_input == "input_ids" else 1
+        final_cache_bytes = at_length(prompt_length + new_tokens).cache_bytes
+        return generation_costs(
+            self.graph, prefill, at_length(1), final_cache_bytes, self._runs_per_token, new_tokens, self._gpu
+        )
+
+    @cached_property
+    def _runs_per_token(self) -> Array:
+        """A mask of the nodes that depend on the decoder's input. An encoder's do not."""
+        dependent: set[Node] = set()
+        for node in self.graph.nodes:
+            is_decoder_input = node.op == "placeholder" and node.target == self._traced.decoder_input
+            if is_decoder_input or not dependent.isdisjoint(node.all_input_nodes):
+                dependent.add(node)
+        return np.array([node in dependent for node in self.graph.nodes])
+
+
+def ordinary_loop_peak_bytes(
+    plan: Plan,
+    trace: Trace,
+    stage_starts: Sequence[int | None],
+    trainable: Collection[str],
+    sizes: Sizes,
+    rows: int,
+    microbatches: int,
+) -> list[int]:
+    """Return each rank's peak memory if a call is followed by `loss.backward()`, whatever was planned.
+
+    `trace` is the call's lowered trace, and `stage_starts` has each stage's first position in it, or None for
+    a stage that runs nothing. `sizes` are those of the largest microbatch, `rows` counts the whole batch's,
+    and `microbatches` one replica's. The weights, gradients and optimizer state are taken from the plan.
+    """
+    workload = replace(plan.request.workload, mode="train", loop="backward")
+    request, gpu = replace(plan.request, workload=workload), plan.request.cluster.gpu
+    config = ParallelConfig(request, plan.tp, plan.pp, plan.dp, microbatches, plan.zero)
+    graph = graph_arrays(trace, plan.tp, trainable, gpu)
+    costs = node_costs(graph, sizes, gpu, config.links.tensor_group)
+    stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}
+    recomputed = np.isin(np.arange(graph.block_count), plan.recomputed)
+    no_parameters = ParameterBytes.empty(plan.tp)
+    tables = segment_costs(graph, costs, no_parameters, np.array(list(stage_at)), recomputed, plan.dp)
+    output_bytes = costs.result_bytes[graph.flags.is_output, 0].sum() * rows / sizes[BATCH]
+
+    call_bytes = np.full((plan.pp, plan.tp), float(gpu.overhead_bytes))
+    for segment, stage in enumerate(stage_at.values()):
+        call_bytes[stage] = stage_costs(
+            config, tables.of_segment(segment), stage, output_bytes
+        ).memory.peak_bytes
+    return [
+        int(call_bytes[stage, tp_rank]) + rank.memory.weights + rank.memory.gradients + rank.memory.optimizer
+        for rank, (_, stage, tp_rank) in zip(plan.ranks, plan.pipeline.coordinates)
+    ]

@@ -1,0 +1,72 @@
+"""A parallel configuration. With stage boundaries and the blocks to recompute, it makes a layout."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from fxshard.core.mesh import MeshAxis, Pipeline
+from fxshard.core.request import Request, Workload
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.network import Links, find_links
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """The degrees of parallelism, the microbatches of each replica, and the ZeRO stage, for a request."""
+
+    request: Request
+    tp: int
+    pp: int
+    dp: int
+    microbatches: int
+    zero: int
+
+    @property
+    def workload(self) -> Workload:
+        return self.request.workload
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline.uniform(self.tp, self.pp, self.dp)
+
+    @cached_property
+    def links(self) -> Links:
+        return find_links(self.request.cluster, self.pipeline)
+
+    @cached_property
+    def limits_bytes(self) -> Array:
+        """The memory limits by [stage, tp_rank]. Replicas are alike, so the smallest GPU of them counts."""
+        by_rank = np.array(self.request.cluster.limits_bytes, float)
+        return by_rank[_replica_groups(self.pipeline)].min(-1)
+
+    @property
+    def microbatch_rows(self) -> int:
+        """The rows of the largest microbatch, which is the one that is priced."""
+        if self.workload.mode == "generate":
+            return self.workload.batch * self.workload.beams
+        return math.ceil(math.ceil(self.workload.batch / self.dp) / self.microbatches)
+
+    @property
+    def full_microbatches(self) -> Array:
+        """Each replica's rows, in units of the largest microbatch. Traffic is in proportion to this."""
+        if self.workload.mode == "generate":
+            return np.ones(self.dp)
+        rows, remainder = divmod(self.workload.batch, self.dp)
+        return np.where(np.arange(self.dp) < remainder, rows + 1, rows) / self.microbatch_rows
+
+    def with_new_tokens(self, new_tokens: int) -> "ParallelConfig":
+        workload = replace(self.workload, new_tokens=new_tokens)
+        return replace(self, request=replace(self.request, workload=workload))
+
+
+def is_one_f_one_b(workload: Workload) -> bool:
+    """Return whether a step is a `train_step`. Every other kind returns the whole batch's outputs."""
+    return workload.mode == "train" and workload.loop == "train_step"
+
+
+@lru_cache(maxsize=256)
+def _replica_groups(pipeline: Pipeline) -> Array:
+    """Return the ranks by [stage, tp_rank, dp_rank]."""
+    return np.array([mesh.groups(MeshAxis.DP) for mesh in pipeline.meshes])

@@ -1,0 +1,64 @@
+"""The bytes of the weights and of their gradients on each rank, and where the graph reads them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fxshard.core.ranges import count, overlap
+from fxshard.core.sharding import RankRanges
+from fxshard.cost_model.arrays import Array, Uses
+from fxshard.cost_model.graph_arrays import GraphArrays
+from fxshard.frontend.workload import TracedWorkload
+
+
+class WeightShard(NamedTuple):
+    """The dim along which a weight is sharded, and each rank's ranges of it."""
+
+    dim: int
+    ranges: RankRanges
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterBytes:
+    """Arrays of bytes are by [weight, tp_rank], with the weights in the order of `reads`."""
+
+    reads: dict[str, list[int]]  # by name, the indices of its reads in `Boundaries.reads`
+    uses: Uses  # the same, as positions
+    weight_bytes: Array
+    gradient_bytes: Array
+    overlap_bytes: Array  # the part of the gradient that a tensor group sums, because shards overlap
+    buffer_bytes: int
+
+    @staticmethod
+    def empty(tp: int) -> "ParameterBytes":
+        nothing = np.zeros((0, tp))
+        return ParameterBytes({}, Uses.from_pairs([]), nothing, nothing, nothing, 0)
+
+
+def parameter_bytes(
+    traced: TracedWorkload, shards: Mapping[str, WeightShard], graph: GraphArrays
+) -> ParameterBytes:
+    """Return each rank's bytes. A weight that is never read goes with the one before it in the model."""
+    actual_reads: dict[str, list[int]] = {}
+    for index, node in enumerate(graph.boundaries.reads):
+        actual_reads.setdefault(str(node.target), []).append(index)
+    reads: dict[str, list[int]] = {}
+    previous_read = 0
+    weight_bytes, gradient_bytes, overlap_bytes = np.zeros((3, len(traced.weights), graph.tp))
+    for row, (name, weight) in enumerate(traced.weights.items()):
+        reads[name] = actual_reads.get(name, [previous_read])
+        previous_read = reads[name][0]
+        has_gradient = graph.has_backward and name in actual_reads and name in traced.trainable
+        weight_bytes[row] = unsharded_bytes = weight.nbytes({})
+        if name in shards:
+            dim, ranges = shards[name]
+            weight_bytes[row] *= np.array([count(of_rank) for of_rank in ranges]) / weight.shape[dim]
+            if has_gradient:
+                overlap_bytes[row] = unsharded_bytes * count(overlap(ranges)) / weight.shape[dim]
+        if has_gradient:
+            gradient_bytes[row] = weight_bytes[row]
+    starts = graph.start_of_read
+    uses = Uses.from_pairs([(row, starts[read]) for row, name in enumerate(reads) for read in reads[name]])
+    return ParameterBytes(reads, uses, weight_bytes, gradient_bytes, overlap_bytes, traced.buffer_bytes)

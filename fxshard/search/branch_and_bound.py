@@ -1,0 +1,190 @@
+"""Solves parallel configurations in the order of their lower bounds, until no bound can beat the best."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fxshard.core.errors import FxshardError
+from fxshard.core.request import Request
+from fxshard.cost_model.model import Estimate
+from fxshard.cost_model.optimizer_costs import optimizer_bytes, optimizer_seconds
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.stage_costs import replica_traffic_bytes
+from fxshard.search import stage_partition
+from fxshard.search.configs import allowed_degrees, parallel_configs
+from fxshard.search.space import SearchSpace
+
+log = logging.getLogger("fxshard")
+
+TIE = 1 + 1e-9  # costs within this factor are equal
+_MAX_NODES_PER_TENSOR_GROUP = 2  # unless the pins ask for more
+
+
+@dataclass(frozen=True)
+class LowerBound:
+    """What no layout of a configuration can beat, whatever its boundaries and its recomputation."""
+
+    config: ParallelConfig
+    step_s: float
+    comm_bytes: float
+    utilisation: float
+
+    @property
+    def may_fit(self) -> bool:
+        return self.utilisation <= 1
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The chosen layout, and what the search learned on the way."""
+
+    best: Estimate
+    others: tuple[Estimate, ...]
+    bounds: tuple[LowerBound, ...]
+
+
+def search(space: SearchSpace, request: Request) -> SearchResult:
+    """Return the best layout, or the closest if none fits. Tensor groups span nodes only to make it fit."""
+    preferred = list(configs_of(space, request))
+    result = _search_among(space, request, preferred)
+    if result is None or not result.best.fits:
+        searched = {(config.tp, config.pp) for config in preferred}
+        wide = [
+            config for config in configs_of(space, request, True) if (config.tp, config.pp) not in searched
+        ]
+        narrowest = min((config.tp for config in wide), default=0)
+        max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * request.cluster.gpus_per_node, narrowest)
+        across_nodes = _search_among(space, request, [config for config in wide if config.tp <= max_tp])
+        if across_nodes and (result is None or across_nodes.best.fits):
+            result = across_nodes
+    if result is None:
+        raise _why_impossible(space, request)
+    return result
+
+
+def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
+    """Return some layout that fits. It tries only the smallest microbatches and the highest ZeRO stage."""
+    leanest = {(config.tp, config.pp): config for config in configs_of(space, request)}
+    bounds = [lower_bound(space, config) for config in leanest.values()]
+    for bound in sorted(bounds, key=lambda bound: bound.utilisation):
+        if bound.may_fit and (
+            estimate := stage_partition.least_time(space.cost_model(bound.config), bound.config)
+        ):
+            return estimate
+    return None
+
+
+def configs_of(space: SearchSpace, request: Request, across_nodes: bool = False) -> Iterator[ParallelConfig]:
+    return parallel_configs(request, space.batch_coupling is None, across_nodes)
+
+
+def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
+    """Bound the costs by spreading the graph perfectly over the stages, with free boundaries."""
+    model, pp = space.cost_model(config), config.pp
+    costs, gradient_bytes = model.node_costs(config), model.parameters.gradient_bytes.sum(0)
+    reduced_bytes = replica_traffic_bytes(config, gradient_bytes)
+
+    node_s = costs.forward_s[:, 0] + costs.backward_s[:, 0]
+    once_s = config.links.replica_group.seconds(reduced_bytes) + optimizer_seconds(config, gradient_bytes)
+    whole_s = costs.forward_s[:, 0].sum() + costs.backward_s[:, 0].sum()
+    slowest_s = max(whole_s / pp, node_s.max())
+    step_s = whole_s + (config.microbatches - 1) * slowest_s + once_s.max() / pp * (slowest_s == whole_s / pp)
+
+    comm_bytes = (
+        costs.collective_bytes.sum() * config.full_microbatches.sum() + config.dp * reduced_bytes.sum()
+    )
+
+    state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
+    resident_bytes = (
+        model.parameters.weight_bytes.sum(0) + gradient_bytes + state_bytes + costs.cache_bytes.sum(0)
+    )
+    least_bytes = resident_bytes + pp * space.gpu.overhead_bytes + costs.allocated_bytes.max(0)
+    return LowerBound(config, step_s, comm_bytes, (least_bytes / config.limits_bytes.sum(0)).max())
+
+
+def least_time(
+    space: SearchSpace, bounds: Sequence[LowerBound], max_seconds: float = math.inf
+) -> list[Estimate]:
+    """Return the layouts that were solved and fit, the fastest first."""
+    return _branch_and_bound(
+        [bound for bound in bounds if bound.may_fit],
+        cost=lambda layout: layout.step_s,
+        solve=lambda config, best_s: stage_partition.least_time(space.cost_model(config), config, best_s),
+        best_cost=max_seconds,
+    )
+
+
+def _least_traffic(space: SearchSpace, bounds: Sequence[LowerBound], max_seconds: float) -> list[Estimate]:
+    return _branch_and_bound(
+        [bound for bound in bounds if bound.may_fit and bound.step_s <= max_seconds],
+        cost=lambda layout: layout.comm_bytes,
+        solve=lambda config, _: stage_partition.least_traffic(space.cost_model(config), config, max_seconds),
+    )
+
+
+def _least_memory(space: SearchSpace, request: Request, bounds: Sequence[LowerBound]) -> list[Estimate]:
+    # Smaller microbatches and ZeRO never need more memory, so the last configuration of each kind will do.
+    leanest = {(bound.config.tp, bound.config.pp): bound for bound in bounds}
+    candidates = list(leanest.values())
+    if not is_one_f_one_b(request.workload):  # except that joining the microbatches' outputs takes some
+        undivided = {
+            (bound.config.tp, bound.config.pp): bound for bound in bounds if bound.config.microbatches == 1
+        }
+        candidates += [bound for degrees, bound in undivided.items() if bound is not leanest[degrees]]
+    return _branch_and_bound(
+        candidates,
+        cost=lambda layout: layout.utilisation,
+        solve=lambda config, _: stage_partition.least_memory(space.cost_model(config), config),
+    )
+
+
+def _branch_and_bound(
+    bounds: Sequence[LowerBound],
+    cost: Callable[[LowerBound | Estimate], float],
+    solve: Callable[[ParallelConfig, float], Estimate | None],
+    best_cost: float = math.inf,
+) -> list[Estimate]:
+    """Return all that were solved, the cheapest first, and the fastest first among equals."""
+    solved: list[Estimate] = []
+    for bound in sorted(bounds, key=cost):
+        if cost(bound) > best_cost * TIE:
+            break
+        if estimate := solve(bound.config, best_cost):
+            solved.append(estimate)
+            best_cost = min(best_cost, cost(estimate))
+    return sorted(solved, key=lambda estimate: (max(cost(estimate), best_cost * TIE), estimate.step_s))
+
+
+def _search_among(
+    space: SearchSpace, request: Request, configs: Sequence[ParallelConfig]
+) -> SearchResult | None:
+    if not configs:
+        return None
+    bounds = tuple(lower_bound(space, config) for config in configs)
+    log.info("Searching layouts (%d)", len(bounds))
+    solved = least_time(space, bounds) if request.objective != "memory" else []
+    if solved and request.objective == "comm":
+        solved = _least_traffic(space, bounds, solved[0].step_s * (1 + request.slack)) + solved
+    if not solved:
+        solved = _least_memory(space, request, bounds)
+    return SearchResult(solved[0], tuple(solved[1:]), bounds) if solved else None
+
+
+def _why_impossible(space: SearchSpace, request: Request) -> FxshardError:
+    """Return the error for a request that has no layout at all, not even one that overflows."""
+    if configs := list(configs_of(space, request, across_nodes=True)):
+        shortest = min(configs, key=lambda config: config.pp)
+        max_pp = len(stage_partition.candidate_boundaries(space.cost_model(shortest), shortest.pp))
+        return FxshardError(
+            f"pp={shortest.pp} is too many: this model can be cut into at most {max_pp} stages. Lower pp."
+        )
+    if space.batch_coupling and allowed_degrees(request, rows_independent=True, across_nodes=True):
+        return FxshardError(
+            f"Replicas can't divide this model's batch, because {space.batch_coupling}. Use dp=1."
+        )
+    return FxshardError(
+        f"The pins leave more replicas than the batch has rows ({request.workload.batch}). Raise batch."
+    )

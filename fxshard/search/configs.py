@@ -1,0 +1,85 @@
+"""Lists the parallel configurations that a request allows."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fxshard.core.cluster import Cluster
+from fxshard.core.request import Request
+from fxshard.cost_model.parallel_config import ParallelConfig
+
+_MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
+
+
+class Degrees(NamedTuple):
+    """The degrees of tensor, pipeline and data parallelism. Their product is the number of GPUs."""
+
+    tp: int
+    pp: int
+    dp: int
+
+
+def parallel_configs(
+    request: Request, rows_independent: bool, across_nodes: bool = False
+) -> Iterator[ParallelConfig]:
+    """Yield the configurations, with the microbatches and then the ZeRO stage rising for the same degrees.
+
+    `rows_independent` says that the model allows its batch to be divided. With `across_nodes`, tensor groups
+    that span nodes are included even where there are others.
+    """
+    for tp, pp, dp in allowed_degrees(request, rows_independent, across_nodes):
+        for microbatches in _microbatch_counts(request, dp, rows_independent):
+            for zero in _zero_stages(request, dp):
+                yield ParallelConfig(request, tp, pp, dp, microbatches, zero)
+
+
+def allowed_degrees(request: Request, rows_independent: bool, across_nodes: bool) -> list[Degrees]:
+    """Return the degrees that the pins and the batch allow. A preference gives way if it would leave none."""
+    pins, workload, cluster = request.pins, request.workload, request.cluster
+    max_dp = max(workload.batch // (pins.microbatches or 1), 1) if rows_independent else 1
+    allowed = []
+    for tp in divisors(cluster.gpus):
+        for pp in divisors(cluster.gpus // tp):
+            dp = cluster.gpus // (tp * pp)
+            if pins.tp in (None, tp) and pins.pp in (None, pp) and pins.dp in (None, dp) and dp <= max_dp:
+                allowed.append(Degrees(tp, pp, dp))
+    if workload.mode == "generate":  # it does not divide its batch
+        allowed = _preferring(allowed, lambda degrees: degrees.dp == 1)
+    if workload.mode == "train" and workload.optimizer == "adafactor":  # its update is not elementwise
+        allowed = _preferring(allowed, lambda degrees: degrees.tp == 1)
+    if not across_nodes:
+        allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees.tp))
+    return allowed
+
+
+def spans_nodes(cluster: Cluster, tp: int) -> bool:
+    """Return whether some tensor group of this size would have ranks on two nodes."""
+    return cluster.gpus > cluster.gpus_per_node and cluster.gpus_per_node % tp != 0
+
+
+def divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _preferring(options: list[Degrees], is_preferred: Callable[[Degrees], bool]) -> list[Degrees]:
+    return list(filter(is_preferred, options)) or options
+
+
+def _microbatch_counts(request: Request, dp: int, rows_independent: bool) -> list[int]:
+    rows = math.ceil(request.workload.batch / dp)
+    if not rows_independent or request.workload.mode == "generate":
+        return [1]
+    if request.pins.microbatches:
+        return [min(request.pins.microbatches, rows)]
+    if rows <= _MAX_ROWS_FOR_EVERY_SIZE:
+        sizes = set(range(1, rows + 1))
+    else:
+        sizes = {*divisors(rows), *(2**power for power in range(rows.bit_length()))}
+    return sorted({math.ceil(rows / size) for size in sizes})
+
+
+def _zero_stages(request: Request, dp: int) -> list[int]:
+    if dp == 1 or request.workload.mode != "train":
+        return [0]
+    return [0, 1] if request.pins.zero is None else [request.pins.zero]

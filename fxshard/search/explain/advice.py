@@ -1,0 +1,155 @@
+"""What would fit, when nothing does. Every suggestion is planned before it is made."""
+
+import logging
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from fxshard.core.choices import MAX_GPUS
+from fxshard.core.plan import Advice
+from fxshard.core.request import Pins, Request, Workload
+from fxshard.core.units import spell_bytes, spell_limits
+from fxshard.cost_model.model import Estimate
+from fxshard.cost_model.optimizer_costs import OPTIMIZERS
+from fxshard.frontend.workload import TracedWorkload
+from fxshard.search.branch_and_bound import any_that_fits
+from fxshard.search.space import SearchSpace
+
+log = logging.getLogger("fxshard")
+
+_GPU_COUNTS_TRIED = 24
+_CONSECUTIVE_GPU_COUNTS = 12  # after these, the count grows geometrically and in whole nodes
+_GPU_COUNT_GROWTH = 1.25
+_MAX_NODES_PARTLY_USED = 8  # a larger cluster is advised in whole nodes
+_MIN_SEQ = 16
+_MIB, _GIB = 2**20, 2**30
+_MAX_ADVISED_IN_MIB = 8 * _GIB
+
+
+def advise(
+    space: SearchSpace, closest: Estimate, retrace: Callable[[Request], TracedWorkload]
+) -> tuple[Advice, ...]:
+    """Return changes to a request, each of which is enough to make it fit."""
+    log.info("Nothing fits; looking for what would")
+    request = closest.config.request
+    return (
+        *_other_pins(space, request),
+        *_more_gpus(space, request),
+        *_smaller_inputs(space, request),
+        *_smaller_state(space, request, retrace),
+        _more_memory(closest),
+    )
+
+
+def with_gpus(request: Request, gpus: int) -> Request:
+    """Return the request on its first GPUs, or with more that are like its smallest."""
+    limits = request.cluster.limits_bytes
+    added = [min(limits) for _ in range(len(limits), gpus)]
+    return replace(request, cluster=replace(request.cluster, limits_bytes=(*limits[:gpus], *added)))
+
+
+def _fits(space: SearchSpace, request: Request, workload: Workload) -> bool:
+    return any_that_fits(space, replace(request, workload=workload)) is not None
+
+
+def _other_pins(space: SearchSpace, request: Request) -> Iterator[Advice]:
+    pins = request.pins
+    if pins == Pins():
+        return
+    unpinned = any_that_fits(space, replace(request, pins=Pins()))
+    if unpinned is None:
+        return
+    config = unpinned.config
+    fitting = vars(Pins(config.tp, config.pp, config.dp, config.microbatches, "full", config.zero))
+    changes = {name: fitting[name] for name, pin in vars(pins).items() if pin not in (None, fitting[name])}
+    if changes and any_that_fits(space, replace(request, pins=replace(pins, **changes))):
+        yield Advice("another layout", " ".join(f"--{name} {pin}" for name, pin in changes.items()))
+
+
+def _more_gpus(space: SearchSpace, request: Request) -> Iterator[Advice]:
+    for gpus in _gpu_counts(space.traced, request):
+        larger = with_gpus(request, gpus)
+        if any_that_fits(space, larger):
+            limits = larger.cluster.limits_bytes
+            memory = f" --memory {spell_limits(limits)}" if len(set(limits)) > 1 else ""
+            yield Advice("the fewest GPUs", f"--gpus {gpus}{memory}")
+            return
+
+
+def _gpu_counts(traced: TracedWorkload, request: Request) -> Iterator[int]:
+    """Yield the counts worth trying, from the fewest that could hold the weights and their state."""
+    cluster, pins, workload = request.cluster, request.pins, request.workload
+    usable_bytes = max(cluster.limits_bytes) - cluster.gpu.overhead_bytes
+    if usable_bytes <= 0 or (pins.tp and pins.pp and pins.dp):
+        return
+    resident_bytes: float = sum(weight.nbytes({}) for weight in traced.weights.values())
+    if workload.mode == "train":
+        gradient_bytes = sum(traced.weights[name].nbytes({}) for name in traced.trainable)
+        resident_bytes += gradient_bytes * (1 + OPTIMIZERS[workload.optimizer].state)
+    pinned_product = math.prod(degree or 1 for degree in (pins.tp, pins.pp, pins.dp))
+    gpus = max(cluster.gpus + 1, math.ceil(resident_bytes / usable_bytes))
+    for tried in range(_GPU_COUNTS_TRIED):
+        gpus = _round_up(gpus, pinned_product)
+        if gpus > MAX_GPUS:
+            return
+        yield gpus
+        gpus += 1
+        if tried >= _CONSECUTIVE_GPU_COUNTS:
+            gpus = _round_up(gpus * _GPU_COUNT_GROWTH, cluster.gpus_per_node)
+        elif gpus > _MAX_NODES_PARTLY_USED * cluster.gpus_per_node:
+            gpus = _round_up(gpus, cluster.gpus_per_node)
+
+
+def _smaller_inputs(space: SearchSpace, request: Request) -> Iterator[Advice]:
+    workload, pins = request.workload, request.pins
+    batches = range((pins.dp or 1) * (pins.microbatches or 1), workload.batch)
+    if batch := _largest(batches, lambda batch: _fits(space, request, replace(workload, batch=batch))):
+        yield Advice("the largest batch", f"--batch {batch}")
+    if space.traced.lengths:
+        lengths = range(_MIN_SEQ, workload.seq)
+        if seq := _largest(lengths, lambda seq: _fits(space, request, replace(workload, seq=seq))):
+            yield Advice("the longest input", f"--seq {seq}")
+
+
+def _smaller_state(
+    space: SearchSpace, request: Request, retrace: Callable[[Request], TracedWorkload]
+) -> Iterator[Advice]:
+    """Yield a smaller optimizer and half precision, or both together if neither is enough."""
+    workload = request.workload
+    may_switch_optimizer = workload.mode == "train" and workload.optimizer != "adafactor"
+    adafactor_fits = may_switch_optimizer and _fits(space, request, replace(workload, optimizer="adafactor"))
+    if adafactor_fits:
+        yield Advice("a smaller optimizer", "--optimizer adafactor")
+    if not any(weight.dtype in (torch.float32, torch.float64) for weight in space.traced.weights.values()):
+        return
+    dtype = "bfloat16" if request.cluster.gpu.bf16_flops_per_s else "float16"
+    half = replace(workload, dtype=dtype)
+    half_space = SearchSpace(retrace(replace(request, workload=half)), request)
+    if _fits(half_space, request, half):
+        yield Advice("half precision", f"--dtype {dtype}")
+    elif (
+        may_switch_optimizer
+        and not adafactor_fits
+        and _fits(half_space, request, replace(half, optimizer="adafactor"))
+    ):
+        yield Advice("half precision and a smaller optimizer", f"--dtype {dtype} --optimizer adafactor")
+
+
+def _more_memory(closest: Estimate) -> Advice:
+    peak_bytes = closest.peak_bytes.max()
+    unit = _GIB if peak_bytes > _MAX_ADVISED_IN_MIB else _MIB
+    return Advice("GPUs with more memory", f"--memory {spell_bytes(_round_up(peak_bytes, unit))}")
+
+
+def _largest(numbers: range, fits: Callable[[int], bool]) -> int | None:
+    """Return the largest number that fits, given that all below one that fits do too."""
+    if not numbers or not fits(numbers[0]):
+        return None
+    return numbers[bisect_left(numbers[1:], True, key=lambda number: not fits(number))]
+
+
+def _round_up(number: float, unit: int) -> int:
+    return math.ceil(number / unit) * unit

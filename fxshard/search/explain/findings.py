@@ -1,0 +1,171 @@
+"""What a user should know about the chosen layout."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from fxshard.core import collectives
+from fxshard.core.choices import DEFAULT_GPUS_PER_NODE
+from fxshard.core.graph import aten, info, op_name
+from fxshard.core.plan import Finding
+from fxshard.core.request import Pins
+from fxshard.core.units import format_bytes, format_seconds
+from fxshard.cost_model.call_sizes import microbatch_sizes, whole_batch_sizes
+from fxshard.cost_model.graph_arrays import unsharded_matmul_seconds
+from fxshard.cost_model.model import Estimate
+from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.passes.microbatch import BALANCING
+from fxshard.passes.rules import rule_of
+from fxshard.search.branch_and_bound import TIE, SearchResult, configs_of, least_time, lower_bound
+from fxshard.search.configs import divisors, spans_nodes
+from fxshard.search.explain.advice import with_gpus
+from fxshard.search.space import SearchSpace, capacities
+
+_SHARDED_WITHOUT_A_RULE = (aten.reshape.default, aten.cross_entropy_loss.default)
+_NOTABLE_REPLICATED_FRACTION = 0.25  # of all weights
+_NOTABLE_TIED_FRACTION = 0.01  # of the fullest rank's peak
+
+
+def findings(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
+    best, config = result.best, result.best.config
+    is_divided = config.microbatches * config.dp > 1
+    yield from (Finding(*note) for note in space.microbatch_trace.notes if is_divided or note != BALANCING)
+    yield from _heads(space, config)
+    yield from _ops_without_a_rule(space, config)
+    yield from _replicated_weights(space, config)
+    yield from _workload(space, config)
+    yield from _hardware(space, config)
+    yield from _tied_weights(space, best)
+    if best.fits:
+        yield from _fewer_gpus(space, result)
+
+
+def _heads(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    sizes_by_attention = {
+        (sharded.factor.size, sharded.factor.factor.size if sharded.factor.group else None): sharded.sizes
+        for sharded in space.shards(config).factors
+        if sharded.factor.kind == "heads"
+    }
+    for (heads, key_heads), sizes in sizes_by_attention.items():
+        if len(set(sizes)) > 1:
+            ranks_by_size = sorted(Counter(sizes).items(), reverse=True)
+            spelled = ", ".join(f"{ranks} with {size}" for size, ranks in ranks_by_size)
+            slowdown = max(sizes) * config.tp / heads - 1
+            yield Finding(
+                "uneven-heads",
+                f"{heads} heads on {config.tp} GPUs: {spelled}. Attention takes {slowdown:.0%} longer than "
+                "with even shares.",
+            )
+        if key_heads and any(size % (heads // key_heads) for size in sizes):
+            yield Finding(
+                "copied-key-heads",
+                f"{key_heads} key heads serve {heads} query heads on {config.tp} GPUs, so some GPUs hold "
+                "copies of one. The copies are budgeted, in the cache too, and their gradients are summed.",
+            )
+
+
+def _ops_without_a_rule(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    calls = [node for node in space.traced.trace.graph.nodes if node.op == "call_function"]
+    without_rule = {node.target for node in calls if not rule_of(node)}.difference(_SHARDED_WITHOUT_A_RULE)
+    gathers = [node for node in space.cost_model(config).graph.nodes if node.target is collectives.all_gather]
+    first_module: dict[str, str] = {}
+    for gather in gathers:
+        for user in gather.users:
+            if user.target in without_rule:
+                first_module.setdefault(op_name(user.target), info(user).module or "the model")
+    for name, module in first_module.items():
+        yield Finding(
+            "no-rule", f"{name}, as in {module}, has no rule for splitting: it runs whole, after a gather."
+        )
+
+
+def _replicated_weights(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    nbytes = {name: weight.nbytes({}) for name, weight in space.traced.weights.items()}
+    all_bytes = sum(nbytes.values())
+    replicated_bytes = all_bytes - sum(nbytes[name] for name in space.shards(config).weights)
+    if config.tp > 1 and replicated_bytes > _NOTABLE_REPLICATED_FRACTION * all_bytes:
+        fraction = replicated_bytes / all_bytes
+        yield Finding(
+            "whole-weights", f"{fraction:.0%} of the weights are whole on every GPU of a tensor group."
+        )
+
+
+def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    workload = config.workload
+    if space.batch_coupling and workload.batch > 1:
+        yield Finding(
+            "coupled-rows",
+            f"The batch is not divided (microbatches=1, dp=1), because {space.batch_coupling}.",
+        )
+    if workload.mode == "generate" and (config.dp > 1 or (config.request.pins.microbatches or 1) > 1):
+        yield Finding(
+            "undivided-batch", "generate() does not divide its batch: replicas and microbatches gain nothing."
+        )
+    if workload.mode == "train" and workload.optimizer == "adafactor" and config.tp > 1:
+        yield Finding(
+            "adafactor", "Adafactor's update of a sliced weight differs from that of the whole. Use tp=1."
+        )
+
+
+def _hardware(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    cluster = config.request.cluster
+    if spans_nodes(cluster, config.tp):
+        yield Finding(
+            "slow-link",
+            f"A tensor group of {config.tp} spans nodes of {cluster.gpus_per_node}, so it is priced on "
+            "the network. If these GPUs share a machine, say so with --gpus-per-node.",
+        )
+    elif cluster.gpus_per_node == DEFAULT_GPUS_PER_NODE < cluster.gpus < 2 * DEFAULT_GPUS_PER_NODE:
+        yield Finding(
+            "two-nodes",
+            f"{cluster.gpus} GPUs are taken as nodes of {cluster.gpus_per_node} and "
+            f"{cluster.gpus - cluster.gpus_per_node}, which limits tensor groups. If they share a machine, "
+            f"pass --gpus-per-node {cluster.gpus}.",
+        )
+    dtypes = {weight.dtype for weight in space.traced.weights.values()}
+    uses_bfloat16 = config.workload.autocast == "bfloat16" or torch.bfloat16 in dtypes
+    if uses_bfloat16 and cluster.gpu.bf16_flops_per_s is None:
+        yield Finding(
+            "no-bfloat16", f"{cluster.gpu.name} has no bfloat16 units; --dtype float16 would be faster."
+        )
+
+
+def _tied_weights(space: SearchSpace, best: Estimate) -> Iterator[Finding]:
+    for name, reads in space.cost_model(best.config).parameters.reads.items():
+        stages = len({bisect_right(best.first_reads, read) for read in reads})
+        nbytes = space.traced.weights[name].nbytes({})
+        if stages > 1 and nbytes > _NOTABLE_TIED_FRACTION * best.peak_bytes.max():
+            yield Finding(
+                "tied-weights",
+                f"{name} ({format_bytes(nbytes)}) is used on {stages} stages; each holds a copy.",
+            )
+
+
+def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
+    """Yield the least divisor of the GPU count that is as fast.
+
+    Lowering a graph is slow, so besides a single GPU it tries only tensor groups that are lowered already.
+    """
+    best, request = result.best, result.best.config.request
+    if request.cluster.gpus == 1:
+        return
+    unpinned = replace(request, pins=Pins(recompute=request.pins.recompute))
+    trace = space.microbatch_trace
+    sizes = whole_batch_sizes(microbatch_sizes(space.traced, trace, best.config))
+    matmul_s = unsharded_matmul_seconds(trace, space.traced.trainable, sizes, space.gpu)
+    tensor_groups = {(1.0,), *(capacities(bound.config) for bound in result.bounds)}
+    for gpus in divisors(request.cluster.gpus)[:-1]:
+        if matmul_s / gpus > best.step_s:
+            continue
+        configs = configs_of(space, with_gpus(unpinned, gpus))
+        bounds = [lower_bound(space, config) for config in configs if capacities(config) in tensor_groups]
+        solved = least_time(space, bounds, best.step_s)
+        if solved and solved[0].step_s <= best.step_s * TIE:
+            times = f"{format_seconds(solved[0].step_s)} a step against {format_seconds(best.step_s)}"
+            yield Finding(
+                "fewer-gpus", f"Fewer GPUs would be as fast: with --gpus {gpus} it fits, at {times}."
+            )
+            return

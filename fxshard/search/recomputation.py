@@ -1,0 +1,82 @@
+"""Chooses the fewest blocks to recompute, for given stage boundaries.
+
+Each stage ranks its blocks by the bytes that recomputing them frees for each second that it takes, and
+recomputes the shortest prefix of that ranking with which it fits.
+"""
+
+import numpy as np
+
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.graph_arrays import NO_REGION
+from fxshard.cost_model.model import CostModel, Estimate
+from fxshard.cost_model.parallel_config import ParallelConfig
+
+_WORTH_DIGITS = 1  # of its logarithm, so that blocks within about 10% of each other stay in running order
+_EPSILON_S = 1e-12
+
+
+def extremes(model: CostModel, config: ParallelConfig) -> list[Array]:
+    """Return masks over the blocks: the least and the most that may be recomputed, or the pinned one."""
+    nothing = np.zeros(model.graph.block_count, bool)
+    if config.workload.mode != "train" or config.request.pins.recompute == "none":
+        return [nothing]
+    if config.request.pins.recompute == "full":
+        return [~nothing]
+    return [nothing, ~nothing]
+
+
+def recompute_to_fit(
+    model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...], max_utilisation: float = 1.0
+) -> Estimate:
+    """Price these boundaries with only as much recomputed as it takes to stay within `max_utilisation`.
+
+    If that is out of reach, as 0 always is, return the layout that comes closest.
+    """
+    masks = extremes(model, config)
+    least = model.estimate(config, first_reads, masks[0])
+    if len(masks) == 1 or least.utilisation <= max_utilisation:
+        return least
+    most = model.estimate(config, first_reads, masks[-1])
+    target = max(max_utilisation, np.minimum(least.stage_utilisation, most.stage_utilisation).max())
+    rankings = _rank_blocks(model, config, first_reads)
+
+    def estimate_with(counts: Array) -> Estimate:
+        recomputed = masks[0].copy()
+        for ranking, count in zip(rankings, counts):
+            recomputed[ranking[:count]] = True
+        return model.estimate(config, first_reads, recomputed)
+
+    # All stages bisect their counts at once, since one estimate prices them all.
+    lower = np.zeros(config.pp, int)
+    upper = np.where(least.stage_utilisation <= target, 0, [len(ranking) for ranking in rankings])
+    while (is_open := lower < upper).any():
+        middle = np.where(is_open, (lower + upper) // 2, upper)
+        is_enough = estimate_with(middle).stage_utilisation <= target
+        lower = np.where(is_open & ~is_enough, middle + 1, lower)
+        upper = np.where(is_enough, middle, upper)
+    chosen = estimate_with(upper)
+    if chosen.utilisation <= target:
+        return chosen
+    return min((chosen, least, most), key=lambda estimate: estimate.utilisation)
+
+
+def _rank_blocks(model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...]) -> list[Array]:
+    """Return each stage's blocks, best first. Its last comes last, as the backward pass needs it at once."""
+    graph, costs = model.graph, model.node_costs(config)
+    in_region = graph.region != NO_REGION
+    item, position = graph.saved.first_of_each_item()
+
+    def by_block(positions: Array, amounts: Array) -> Array:
+        return np.bincount(
+            graph.block[positions], np.where(in_region[positions], amounts, 0), graph.block_count
+        )
+
+    freed_bytes = by_block(position, costs.allocated_bytes[item, 0])
+    freed_bytes = freed_bytes + by_block(graph.positions, costs.internal_saved_bytes[:, 0])
+    seconds = by_block(graph.positions, costs.recompute_s[:, 0])
+    worth = np.round(np.log1p(freed_bytes / (seconds + _EPSILON_S)), _WORTH_DIGITS)
+    rankings = []
+    for blocks in np.split(graph.block_of_read, first_reads[1:]):
+        *earlier, last = np.unique(blocks) if len(blocks) else [0]
+        rankings.append(np.array([*sorted(earlier, key=lambda block: -worth[block]), last]))
+    return rankings

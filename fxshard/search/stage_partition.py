@@ -1,0 +1,217 @@
+"""Chooses the stage boundaries of one parallel configuration, for each of the three objectives.
+
+    least_time      minimise the step time        such that every rank fits
+    least_traffic   minimise the bytes sent       such that every rank fits, the step is in time, and
+                                                  the slowest stage is within `slack` of the best balance
+    least_memory    minimise the highest memory utilisation
+
+Every run between two candidate boundaries is priced as every stage, for the tensor group's fullest rank, with
+nothing recomputed (utilisation `u0`, time `t0`) and with everything (`u1`, `t1`). To stay within a limit `u`
+a stage is taken to recompute a fraction of itself:
+
+    fraction = clip((u0 - u) / (u0 - u1), 0, 1)
+    time     = t0 + fraction * (t1 - t0)
+
+`partition_dp` chooses by these tables. Its choice is then priced exactly, for every rank and in whole blocks.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fxshard.cost_model import step_time
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.model import CostModel, Estimate
+from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.segment_costs import SegmentCosts
+from fxshard.cost_model.stage_costs import stage_costs
+from fxshard.passes.pipeline import NEVER
+from fxshard.search import partition_dp, recomputation
+from fxshard.search.partition_dp import Partition, StageTables
+
+_CANDIDATES = 160  # boundaries tried in a deep model, besides the starts of blocks; tables grow as its square
+_MIN_CANDIDATES_PER_STAGE = 3
+_MAX_IMBALANCE = 6  # no stage takes more than this many times an even part of the weights or the time...
+_MIN_LONGEST_RUN = 3  # ...unless that is less than this many of the largest segment
+_TABLE_ERROR = 1.02  # the tables recompute a fraction of a stage, where a layout recomputes whole blocks
+_ATTEMPTS = 4  # to find boundaries that fit every rank, and not only the one in the tables
+_RETRY_MARGIN = 1.002
+_TINY = 1e-30
+
+
+def candidate_boundaries(model: CostModel, pp: int) -> Array:
+    """Return the reads with which a stage may begin.
+
+    A deep model is divided into stretches, half by bytes of weights and half by count of reads. It keeps the
+    boundary of each stretch that the fewest bytes cross, and the start of every block.
+    """
+    graph, parameters = model.graph, model.parameters
+    widths = graph.boundaries.widths
+    usable = np.array([0] + [read for read in range(1, len(widths)) if widths[read] < NEVER])
+    stretches = max(_CANDIDATES, _MIN_CANDIDATES_PER_STAGE * pp)
+    if len(usable) <= stretches:
+        return usable
+    weight, position = parameters.uses
+    read_of_use = np.searchsorted(graph.start_of_read, position)
+    read_bytes = np.bincount(read_of_use, parameters.weight_bytes[weight, 0], len(widths))
+    progress_by_bytes = (np.cumsum(read_bytes) - read_bytes)[usable] / read_bytes.sum()
+    progress_by_count = np.arange(len(usable)) / len(usable)
+    narrowest: dict[int, int] = {}
+    for read, stretch in zip(usable, ((progress_by_bytes + progress_by_count) / 2 * stretches).astype(int)):
+        if stretch not in narrowest or widths[read] < widths[narrowest[stretch]]:
+            narrowest[stretch] = read
+    block_starts = np.flatnonzero(np.diff(graph.block_of_read)) + 1
+    return np.union1d([0, *narrowest.values()], np.intersect1d(block_starts, usable))
+
+
+def least_time(model: CostModel, config: ParallelConfig, max_seconds: float = math.inf) -> Estimate | None:
+    """Return the fastest layout, or None if none fits. One slower than `max_seconds` may give None too."""
+    if config.pp == 1:
+        return _single_stage(model, config)
+    runs = _price_runs(model, config, max_seconds)
+    return None if runs is None else runs.solve(partition_dp.least_time, max_seconds)
+
+
+def least_traffic(model: CostModel, config: ParallelConfig, max_seconds: float) -> Estimate | None:
+    """Return the balanced layout that sends the fewest bytes in at most `max_seconds`, if any fits."""
+
+    def fewest_bytes(stages: list[StageTables]) -> Partition | None:
+        return partition_dp.least_traffic(partition_dp.balanced(stages, config.request.slack), max_seconds)
+
+    if config.pp == 1:
+        estimate = _single_stage(model, config)
+    else:
+        runs = _price_runs(model, config, max_seconds)
+        estimate = None if runs is None else runs.solve(fewest_bytes, max_seconds)
+    return estimate if estimate and estimate.step_s <= max_seconds else None
+
+
+def least_memory(model: CostModel, config: ParallelConfig) -> Estimate | None:
+    """Return the layout with the lowest utilisation, whether it fits or not, or None if `pp` is too large."""
+    if config.pp == 1:
+        return recomputation.recompute_to_fit(model, config, (0,), max_utilisation=0)
+    runs = _price_runs(model, config, math.inf)
+    if runs is None:
+        return None
+    utilisation = partition_dp.least_maximum([stage.least_utilisation for stage in runs.stages])
+    if not np.isfinite(utilisation):
+        return None
+    partition = partition_dp.least_time(runs.tables(utilisation))
+    return None if partition is None else runs.estimate(partition, max_utilisation=0)
+
+
+def _single_stage(model: CostModel, config: ParallelConfig) -> Estimate | None:
+    estimate = recomputation.recompute_to_fit(model, config, (0,))
+    return estimate if estimate.fits else None
+
+
+@dataclass(frozen=True)
+class _RunsAsStage:
+    """Every run's costs as one particular stage, in the shape of `partition_dp`'s tables."""
+
+    utilisation: Array  # u0
+    recomputing_utilisation: Array  # u1
+    seconds: Array  # t0
+    recomputing_seconds: Array  # t1
+    once_s: Array
+    sent_bytes: Array
+
+    @property
+    def least_utilisation(self) -> Array:
+        return np.minimum(self.utilisation, self.recomputing_utilisation)
+
+    def tables(self, max_utilisation: float, microbatches: int) -> StageTables:
+        with np.errstate(invalid="ignore"):  # a run that is ruled out is infinite in both
+            freed = np.maximum(self.utilisation - self.recomputing_utilisation, _TINY)
+            fraction = np.clip((self.utilisation - max_utilisation) / freed, 0, 1)
+        seconds = self.seconds + fraction * (self.recomputing_seconds - self.seconds)
+        pace = step_time.pace_seconds(seconds, self.once_s, microbatches)
+        return StageTables(seconds, pace, self.sent_bytes).only(self.least_utilisation <= max_utilisation)
+
+
+@dataclass(frozen=True)
+class _PricedRuns:
+    """A configuration's candidate boundaries, and the costs of the runs between them."""
+
+    model: CostModel
+    config: ParallelConfig
+    candidates: Array
+    stages: list[_RunsAsStage]
+
+    def tables(self, max_utilisation: float) -> list[StageTables]:
+        return [stage.tables(max_utilisation, self.config.microbatches) for stage in self.stages]
+
+    def estimate(self, partition: Partition, max_utilisation: float = 1.0) -> Estimate:
+        first_reads = tuple(map(int, self.candidates[partition]))
+        return recomputation.recompute_to_fit(self.model, self.config, first_reads, max_utilisation)
+
+    def solve(
+        self, choose: Callable[[list[StageTables]], Partition | None], max_seconds: float
+    ) -> Estimate | None:
+        """Return the layout that `choose` picks. If a rank overflows, try again under a lower limit."""
+        max_utilisation = 1.0
+        for _ in range(_ATTEMPTS):
+            tables = self.tables(max_utilisation)
+            partition = choose(tables)
+            if partition is None:
+                return None
+            if partition_dp.nominal_seconds(tables, partition) > max_seconds * _TABLE_ERROR:
+                return None
+            estimate = self.estimate(partition)
+            if estimate.fits:
+                return estimate
+            max_utilisation /= estimate.utilisation * _RETRY_MARGIN
+        return None
+
+
+def _price_runs(model: CostModel, config: ParallelConfig, max_seconds: float) -> _PricedRuns | None:
+    candidates = candidate_boundaries(model, config.pp)
+    if len(candidates) < config.pp:
+        return None
+    fullest_rank = int(model.parameters.weight_bytes.sum(0).argmax())
+    all_runs = [
+        model.segment_costs(config, candidates, recomputed, fullest_rank)
+        for recomputed in recomputation.extremes(model, config)
+    ]
+    first, last = _plausible_runs(all_runs[0], config, max_seconds)
+    if not len(first):
+        return None
+    extremes = [runs.select(first, last, 0) for runs in all_runs]
+    output_bytes, microbatches = model.batch_output_bytes(config), config.full_microbatches.mean()
+    more_segments = last - first
+
+    def as_table(by_run: Array, elsewhere: float = 0.0) -> Array:
+        table = np.full((len(candidates), more_segments.max() + 1), elsewhere)
+        table[first, more_segments] = by_run
+        return table
+
+    stages = []
+    for stage, limit_bytes in enumerate(config.limits_bytes.min(1)):
+        costs = [stage_costs(config, runs, stage, output_bytes) for runs in extremes]
+        plain, recomputing = costs[0], costs[-1]
+        stages.append(
+            _RunsAsStage(
+                utilisation=as_table(plain.memory.peak_bytes / limit_bytes, np.inf),
+                recomputing_utilisation=as_table(recomputing.memory.peak_bytes / limit_bytes, np.inf),
+                seconds=as_table(plain.microbatch_s),
+                recomputing_seconds=as_table(recomputing.microbatch_s),
+                once_s=as_table(plain.once_s),
+                sent_bytes=as_table(
+                    plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
+                ),
+            )
+        )
+    return _PricedRuns(model, config, candidates, stages)
+
+
+def _plausible_runs(runs: SegmentCosts, config: ParallelConfig, max_seconds: float) -> tuple[Array, ...]:
+    """Return the first and the last segments of the runs that are worth pricing as stages."""
+    seconds, weight_bytes = (runs.forward_s + runs.backward_s)[..., 0], runs.weight_bytes[..., 0]
+    is_plausible = seconds[0, -1] + (config.microbatches - 1) * seconds <= max_seconds * _TABLE_ERROR
+    max_fraction = _MAX_IMBALANCE * config.limits_bytes.max() / config.limits_bytes.min() / config.pp
+    for table in (weight_bytes, seconds):
+        whole_graph, largest_segment = table[0, -1], np.diag(table).max()
+        is_plausible &= table <= max(max_fraction * whole_graph, _MIN_LONGEST_RUN * largest_segment)
+    return np.nonzero(np.triu(is_plausible))
