@@ -138,7 +138,7 @@ class Interpreter:
         ]
 
     def _feeds(self, at: _Pass) -> list[Any]:
-        """Return the list that a stage's function takes. Outside training, only it keeps what was received."""
+        """Return the list that a stage's function takes. Outside training, nothing else keeps its inputs."""
         ranks = self._ranks(at.dp_rank, at.stage)
         sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch])
         received = self._received.get(at, []) if self.is_training else self._received.pop(at, [])
