@@ -13,7 +13,7 @@ $(READY): pyproject.toml constraints.txt
 
 # One thread each, or the workers and the ranks that they start fight over the cores.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -20,12 +20,13 @@ def start(*args, **env):
 
 
 def finish(job, status=0, timeout=400):
+    """Wait for a job and return its output. With a `status` of None, the job may end in any way."""
     try:
         output, _ = job.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         job.terminate()  # torchrun then ends its workers
         raise
-    assert job.returncode == status, output[-6000:]
+    assert status is None or job.returncode == status, output[-6000:]
     return output
 
 

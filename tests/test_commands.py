@@ -12,6 +12,7 @@ import fxshard
 from fxshard.cli import main
 from fxshard.core import collectives
 from fxshard.emit import emit
+from fxshard.runtime.backends import joint_collectives
 from tests.launch import ROOT, finish, start, start_ranks, torchrun
 from tests.models import assert_near, batch, build
 
@@ -38,17 +39,13 @@ def test_verify_passes_and_can_fail(run, folder, monkeypatch, mode):
     args = "verify", folder, "--gpus", 4, "--tp", 2, "--pp", 2, "--mode", mode, "--seq", 8, "--new-tokens", 8
     status, output = run(*args)
     assert status == 0 and "MATCHES" in output
-    monkeypatch.setitem(collectives.TOGETHER, collectives.all_reduce, lambda parts: parts[0] + 0.5 * parts[1])
+    monkeypatch.setattr(collectives, "total", lambda parts: parts[0] + 0.5 * parts[1])
     status, output = run(*args)
     assert status == 1 and "MISMATCH" in output
 
 
-def test_verify_sees_wrong_gradients_alone(run, folder, monkeypatch):
-    monkeypatch.setitem(
-        collectives.TOGETHER,
-        collectives.all_reduce,
-        lambda parts: parts[0] + parts[1].detach() + 0 * parts[1],
-    )
+def test_verify_sees_in_one_process_that_a_backward_all_reduce_is_missing(run, folder, monkeypatch):
+    monkeypatch.setitem(joint_collectives.JOINT, collectives.copy_to_tensor_group, tuple)
     status, output = run("verify", folder, "--gpus", 2, "--tp", 2, "--mode", "train", "--seq", 8)
     assert status == 1 and output.count("MISMATCH") == 1
 

@@ -187,8 +187,8 @@ def test_no_op_mixes_devices(kind):
     plan = fxshard.plan(model, gpus=8, tp=2, pp=2, dp=2, microbatches=2, seq=16)
     source = open_model(model, task=None, dtype=None, trust_remote_code=False, weights=True)
     sharded = sharded_model(source, plan, World(None), dict.fromkeys(range(8), torch.device("cpu")), None)
-    engine, calls = sharded._engine, []
-    execute, engine._execute = engine._execute, lambda job, step: calls.append(job) or execute(job, step)
+    engine, jobs = sharded._engine, []
+    execute, engine._execute = engine._execute, lambda job: jobs.append(job) or execute(job)
     with torch.no_grad():
         want = sharded(**inputs).logits
         with FakeTensorMode():
@@ -196,24 +196,17 @@ def test_no_op_mixes_devices(kind):
             def on(device, x):
                 return torch.empty(x.shape, dtype=x.dtype, device=device)
 
-            devices = {rank: torch.device("cuda", rank) for rank in range(8)}
-            weights = {
-                r: {name: on(devices[r], x) for name, x in own.items()} for r, own in calls[0].weights.items()
+            devices = engine.backend.devices = {rank: torch.device("cuda", rank) for rank in range(8)}
+            engine.store.local = {
+                rank: {name: on(devices[rank], x) for name, x in weights.items()}
+                for rank, weights in engine.store.local.items()
             }
-            given_inputs = [on("cpu", x) for x in calls[0].inputs]
-            job = replace(
-                calls[0],
-                devices=devices,
-                weights=weights,
-                inputs=given_inputs,
-                constant=lambda x, d: on(d, x),
-                _feeds={},
-            )
-            logits = execute(job, False)[0]
+            engine.constants.on = lambda x, device: on(device, x)
+            logits = execute(replace(jobs[0], inputs=[on("cpu", x) for x in jobs[0].inputs]))[0]
     assert (logits.device, logits.shape) == (devices[0], want.shape)
 
 
-def test_a_rank_graph_runs_under_torch_compile():
+def test_a_graph_without_collectives_runs_under_torch_compile():
     model, inputs = build("llama"), batch("llama")
     graph = split(model, gpus=1).graphs[0]
     feed = {

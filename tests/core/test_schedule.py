@@ -1,59 +1,95 @@
+from itertools import pairwise
+
 import pytest
 
-from fxshard.runtime.backends.actions import in_dependency_order, one_f_one_b
+from fxshard.core.schedule import (
+    Backward,
+    Forward,
+    Payload,
+    Receive,
+    Send,
+    Wait,
+    forward_only,
+    forward_then_backward,
+    microbatches_in_flight,
+    one_f_one_b,
+)
+from fxshard.core.simulator import Deadlock, critical_path_seconds, simulate
 
-PEER = {"send_forward": 1, "recv_backward": 1, "send_backward": -1, "recv_forward": -1}
-
-
-def runs_to_the_end(schedules):
-    """As on NCCL: a send blocks until it is received, and two ranks' transfers match by order alone."""
-    queues = [[list(step) for step in steps] for steps in schedules]
-    while any(queues):
-        moved = False
-        for stage, queue in enumerate(queues):
-            for action in list(queue[0]) if queue else ():
-                if action.kind.startswith("send"):
-                    peer = queues[stage + PEER[action.kind]]
-                    waiting = [
-                        a
-                        for a in (peer[0] if peer else ())
-                        if a.kind.startswith("recv") and PEER[a.kind] == -PEER[action.kind]
-                    ]
-                    if not waiting:
-                        continue
-                    assert (waiting[0].kind[4:], waiting[0].microbatch) == (
-                        action.kind[4:],
-                        action.microbatch,
-                    )
-                    peer[0].remove(waiting[0])
-                elif action.kind.startswith("recv"):
-                    continue
-                queue[0].remove(action)
-                moved = True
-            if queue and not queue[0]:
-                queue.pop(0)
-                moved = True
-        if not moved:
-            return False
-    return True
+SHAPES = [(stages, microbatches) for stages in range(1, 9) for microbatches in range(1, 11)]
 
 
-@pytest.mark.parametrize("backward", [True, False])
-def test_no_deadlock_when_every_send_blocks(backward):
-    for stages in range(1, 9):
-        for microbatches in range(1, 11):
-            assert runs_to_the_end([one_f_one_b(s, stages, microbatches, backward) for s in range(stages)])
+def schedule_of(make_stream, stages, microbatches):
+    return tuple(make_stream(stage, stages, microbatches) for stage in range(stages))
 
 
-def test_the_same_schedule_deadlocks_if_its_transfers_are_posted_singly():
-    assert not runs_to_the_end(
-        [[(action,) for step in one_f_one_b(s, 2, 3) for action in step] for s in range(2)]
+def step_seconds(stage_seconds, microbatches):
+    """A third of each stage's time is its forward pass."""
+
+    def seconds(instruction):
+        return {Forward: 1 / 3, Backward: 2 / 3}.get(type(instruction), 0) * stage_seconds[instruction.stage]
+
+    return critical_path_seconds(
+        simulate(schedule_of(one_f_one_b, len(stage_seconds), microbatches), seconds)
     )
 
 
-def test_a_stage_holds_no_more_microbatches_than_are_budgeted():
-    held, most = [0] * 4, [0] * 4
-    for stage, action in in_dependency_order(4, 7):
-        held[stage] += 1 if action.kind == "forward" else -1
-        most[stage] = max(most[stage], held[stage])
-    assert (most, held) == ([4, 3, 2, 1], [0] * 4)
+@pytest.mark.parametrize(
+    ("make_stream", "passes"),
+    [
+        (forward_only, [Forward]),
+        (one_f_one_b, [Forward, Backward]),
+        (forward_then_backward, [Forward, Backward]),
+    ],
+)
+def test_every_pass_runs_once_and_after_what_it_needs(make_stream, passes):
+    for stages, microbatches in SHAPES:
+        events = simulate(schedule_of(make_stream, stages, microbatches), lambda instruction: 1.0)
+        for microbatch in range(microbatches):
+            chain = [Forward(stage, microbatch) for stage in range(stages)]
+            if Backward in passes:
+                chain += [Backward(stage, microbatch) for stage in reversed(range(stages))]
+            ran = sorted((event for event in events if event.instruction in chain), key=lambda e: e.start_s)
+            assert [event.instruction for event in ran] == chain
+            assert all(before.stop_s <= after.start_s for before, after in pairwise(ran))
+
+
+def test_1f1b_deadlocks_if_its_transfers_are_posted_singly():
+    def singly(stream):
+        for instruction in stream:
+            if isinstance(instruction, Send | Receive):
+                yield from (instruction, Wait(instruction.stage))
+            elif not isinstance(instruction, Wait):
+                yield instruction
+
+    schedule = tuple(tuple(singly(stream)) for stream in schedule_of(one_f_one_b, 2, 3))
+    with pytest.raises(Deadlock, match="wait for ever"):
+        simulate(schedule, lambda instruction: 1.0)
+
+
+def test_transfers_in_different_orders_are_caught():
+    sends = [Send(0, microbatch, 1, Payload.ACTIVATIONS) for microbatch in (0, 1)]
+    receives = [Receive(1, microbatch, 0, Payload.ACTIVATIONS) for microbatch in (1, 0)]
+    with pytest.raises(Deadlock, match="would be matched"):
+        simulate(((*sends, Wait(0)), (*receives, Wait(1))), lambda instruction: 1.0)
+
+
+def test_a_stage_holds_as_many_microbatches_as_are_budgeted():
+    for stages, microbatches in SHAPES:
+        for stage in range(stages):
+            in_flight = most = 0
+            for instruction in one_f_one_b(stage, stages, microbatches):
+                in_flight += {Forward: 1, Backward: -1}.get(type(instruction), 0)
+                most = max(most, in_flight)
+            assert (most, in_flight) == (microbatches_in_flight(stage, stages, microbatches), 0)
+
+
+def test_equal_stages_take_the_textbook_time():
+    for stages, microbatches in SHAPES:
+        assert step_seconds([1.0] * stages, microbatches) == pytest.approx(stages + microbatches - 1)
+
+
+def test_a_slow_first_stage_hides_the_rest_of_the_pipeline():
+    """Its second forward pass overlaps the other stage's work, so it never waits: 2 x 6 seconds."""
+    assert step_seconds([6.0, 1.0], 2) == pytest.approx(12.0)
+    assert step_seconds([1.0, 6.0], 2) == pytest.approx(13.0)

@@ -298,5 +298,5 @@ def freezes(folder):
 if __name__ == "__main__":
     for scenario in sys.argv[2:]:
         globals()[scenario](Path(sys.argv[1]))
-        print("scenario done", scenario, flush=True)
+        Path(sys.argv[1], f"{scenario}.passed-on-{RANK}").touch()
     dist.destroy_process_group()

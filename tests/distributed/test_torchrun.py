@@ -2,7 +2,9 @@ import re
 import socket
 from pathlib import Path
 
-from tests.launch import finish, start, start_ranks, torchrun
+import pytest
+
+from tests.launch import finish, start, start_ranks
 from tests.models import build
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
@@ -14,60 +16,86 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_op_rules_between_processes(tmp_path):
-    assert torchrun(3, SCENARIOS, tmp_path, "op_rules").count("scenario done") == 3
+def on_one_node(ranks, **env):
+    return lambda folder, names: finish(start_ranks(ranks, SCENARIOS, folder, *names, **env), status=None)
 
 
-def test_two_nodes_train_generate_save_and_disagree(tmp_path):
-    names = [
-        "training",
-        "ordinary_loop",
-        "frozen_stages",
-        "dropout",
-        "zero_saving_and_resuming",
-        "generation",
-        "nodes",
-        "own_backward",
-        "disagreement",
-    ]
+def on_two_nodes(folder, names):
     flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [
-        start("-m", "torch.distributed.run", *flags, f"--node-rank={n}", SCENARIOS, tmp_path, *names)
+        start("-m", "torch.distributed.run", *flags, f"--node-rank={n}", SCENARIOS, folder, *names)
         for n in range(2)
     ]
     try:
-        assert [finish(node).count("scenario done") for node in nodes] == [2 * len(names)] * 2
+        return "".join(finish(node, status=None) for node in nodes)
     finally:
         for node in nodes:
             node.terminate()
 
 
-def test_ranks_that_differ_copies_and_random_modules(tmp_path):
-    names = ["other_values", "other_weights", "as_an_object", "random_modules"]
-    assert torchrun(4, SCENARIOS, tmp_path, *names).count("scenario done") == 4 * len(names)
-
-
-def test_a_rank_in_a_long_call_into_c_is_not_taken_for_dead(tmp_path):
-    assert torchrun(2, SCENARIOS, tmp_path, "holds_the_interpreter").count("scenario done") == 2
-
-
-def test_host_memory_when_loading_and_the_forecast(tmp_path):
+def with_a_saved_model(folder, names):
     model = build("llama", hidden_size=768, intermediate_size=2048, num_hidden_layers=6)
-    model.save_pretrained(tmp_path, max_shard_size="40MB")
+    model.save_pretrained(folder, max_shard_size="40MB")
     # Freed tensors then go straight back to the system, so the resident set follows the live ones.
-    assert (
-        torchrun(4, SCENARIOS, tmp_path, "loading", "costs", MALLOC_MMAP_THRESHOLD_="16384").count(
-            "scenario done"
-        )
-        == 8
-    )
+    return on_one_node(4, MALLOC_MMAP_THRESHOLD_="16384")(folder, names)
+
+
+class SharedJob:
+    """Runs some scenarios in one job, since ranks are slow to start. After a failure a new job goes on."""
+
+    def __init__(self, launch, ranks, names):
+        self.launch, self.ranks, self.names = launch, ranks, names
+        self.failures = {}  # by scenario: the job's output, or None if it passed
+
+    def failure_of(self, name, folder):
+        if name not in self.failures:
+            pending = [later for later in self.names[self.names.index(name) :] if later not in self.failures]
+            output = self.launch(folder, pending)
+            for scenario in pending:
+                has_passed = len(list(folder.glob(f"{scenario}.passed-on-*"))) == self.ranks
+                self.failures[scenario] = None if has_passed else output
+                if not has_passed:
+                    break
+        return self.failures[name]
+
+
+TRAINING = [
+    "training",
+    "ordinary_loop",
+    "frozen_stages",
+    "dropout",
+    "zero_saving_and_resuming",
+    "own_backward",
+]
+JOBS = {
+    "three ranks": SharedJob(on_one_node(3), 3, ["op_rules"]),
+    "two nodes": SharedJob(on_two_nodes, 4, [*TRAINING, "generation", "nodes", "disagreement"]),
+    "four ranks": SharedJob(
+        on_one_node(4), 4, ["other_values", "other_weights", "as_an_object", "random_modules"]
+    ),
+    "two ranks": SharedJob(on_one_node(2), 2, ["holds_the_interpreter"]),
+    "memory": SharedJob(with_a_saved_model, 4, ["loading", "costs"]),
+}
+
+
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [
+        pytest.param(job, name, id=name, marks=pytest.mark.xdist_group(group))
+        for group, job in JOBS.items()
+        for name in job.names
+    ],
+)
+def test_scenario(job, name, tmp_path):
+    output = job.failure_of(name, tmp_path)
+    assert output is None, output[-8000:]
 
 
 def test_two_jobs_at_once_end_soon_after_a_rank_fails(tmp_path):
     jobs = {name: start_ranks(2, SCENARIOS, tmp_path, name) for name in ("dies", "raises")}
     for name, cause in [("dies", r"rank\s*:? 1\b"), ("raises", "because rank 1 raised ZeroDivisionError")]:
         output = finish(jobs[name], status=1)
-        assert re.search(cause, output) and "scenario done" not in output
+        assert re.search(cause, output) and not list(tmp_path.glob("*.passed-on-*"))
     commands = [path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline") if path.exists()]
     assert not any(str(tmp_path).encode() in command for command in commands)
 

@@ -184,8 +184,10 @@ def test_resuming_under_another_plan_gives_the_same_next_step(tmp_path):
 @pytest.mark.parametrize("indices", [(0, 1), (0, 0)])
 def test_trainer_takes_gpu_ranks_for_model_parallel(tmp_path, indices):
     sharded = split(build("gpt2"), gpus=2, tp=2)
-    sharded._engine.devices = {rank: torch.device("cuda", index) for rank, index in enumerate(indices)}
-    sharded._engine.device = torch.device("cuda", 0)
+    sharded._engine.backend.devices = {
+        rank: torch.device("cuda", index) for rank, index in enumerate(indices)
+    }
+    sharded._engine.backend.device = torch.device("cuda", 0)
     trainer = transformers.Trainer(sharded, transformers.TrainingArguments(tmp_path, report_to=[]))
     assert trainer.is_model_parallel and not trainer.place_model_on_device
 
