@@ -4,7 +4,7 @@ graph_arrays, parameter_bytes   the lowered graph as arrays             given th
 node_costs                      each node's seconds and bytes           and a microbatch's sizes
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
 stage_costs                     a stage's memory, time and traffic      and the parallel configuration
-step_time                       the time of the whole step
+step_time                       the critical path of the schedule
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -32,6 +32,7 @@ from fxshard.cost_model.stage_costs import StageCosts, stage_costs
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.passes.lower import lower
 
+TIE = 1 + 1e-9  # costs within this factor are equal
 _MAX_CACHED_ENTRIES = 2**20  # of node costs, as positions times ranks; each is about 100 bytes
 
 
@@ -45,10 +46,24 @@ class Estimate:
     stages: tuple[StageCosts, ...]  # their arrays are by tp_rank
 
     @cached_property
+    def stage_seconds(self) -> list[step_time.StageSeconds]:
+        return [stage.of_slowest_rank() for stage in self.stages]
+
+    @cached_property
     def step_s(self) -> float:
-        microbatch_s = np.array([stage.microbatch_s.max() for stage in self.stages])
-        once_s = np.array([stage.once_s.max() for stage in self.stages])
-        return step_time.step_seconds(microbatch_s, once_s, self.config.microbatches)
+        return step_time.step_seconds(self.config.workload, self.stage_seconds, self.config.microbatches)
+
+    @property
+    def nominal_s(self) -> float:
+        return step_time.nominal_seconds(self.stage_seconds, self.config.microbatches)
+
+    def takes_at_most(self, seconds: float) -> bool:
+        """Return whether the step is this fast. It is simulated only if its lower bound allows that."""
+        stages = self.stage_seconds
+        microbatch_s = np.array([stage.forward + stage.backward for stage in stages])
+        # The paths of the bound end on the first stage, which then still has its gradients to reduce.
+        least_s = step_time.least_partition_seconds(self.config, microbatch_s) + stages[0].reduce_gradients
+        return least_s <= seconds * TIE and self.step_s <= seconds * TIE
 
     @cached_property
     def peak_bytes(self) -> Array:

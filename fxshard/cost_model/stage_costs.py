@@ -20,6 +20,7 @@ from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.optimizer_costs import optimizer_bytes, optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.segment_costs import SegmentCosts
+from fxshard.cost_model.step_time import StageSeconds
 
 BUCKET_BYTES = 25 * 2**20  # gradients are summed over replicas in pieces of this size
 
@@ -63,6 +64,10 @@ class StageCosts:
     @property
     def once_s(self) -> Array:
         return self.reduce_gradients_s + self.gather_results_s
+
+    def of_slowest_rank(self) -> StageSeconds:
+        seconds = self.forward_s, self.backward_s, self.reduce_gradients_s, self.gather_results_s
+        return StageSeconds(*(float(by_rank.max()) for by_rank in seconds))
 
 
 class _Transfer(NamedTuple):

@@ -1,12 +1,133 @@
-"""The time of a step, from the times of its stages."""
+"""The time of a step: the critical path of the instruction stream that will run, found by simulating it.
 
+The search can't simulate every partition, so this module also has two closed forms. With `m` microbatches,
+`t[s]` for one microbatch's passes on stage `s`, `T` for their sum, and `once[s]` for the work of once a step:
+
+- The nominal time, `T + max((m - 1) * t[s] + once[s])`, guides the choice of boundaries, because it is a sum
+  plus a maximum over the stages. It is exact for equal stages, and may otherwise err in either direction.
+- The lower bound, `least_step_seconds`, is all that rules a configuration out of being the fastest.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fxshard.core import schedule
+from fxshard.core.request import Workload
+from fxshard.core.simulator import Event, critical_path_seconds, simulate
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+
+_SIMULATED_PASSES = 2048  # a step is simulated in full up to this many stages times microbatches
+_MIN_STEADY_ROUNDS = 32  # a larger one, for at least this many microbatches after the pipeline has filled
 
 
-def pace_seconds(microbatch_s: Array, once_s: Array, microbatches: int) -> Array:
-    """Return what a stage adds to one microbatch's trip through the pipeline, if it is the slowest."""
+class StageSeconds(NamedTuple):
+    """The times of a stage's instructions. The passes include their halves of the transfers' times."""
+
+    forward: float
+    backward: float = 0.0
+    reduce_gradients: float = 0.0
+    gather_results: float = 0.0
+
+
+def simulate_step(workload: Workload, stages: Sequence[StageSeconds], microbatches: int) -> list[Event]:
+    """Return when each instruction of a step runs."""
+
+    def seconds(instruction: schedule.Instruction) -> float:
+        stage = stages[instruction.stage]
+        match instruction:
+            case schedule.Forward():
+                return stage.forward
+            case schedule.Backward():
+                return stage.backward
+            case schedule.ReduceGradients():
+                return stage.reduce_gradients
+            case _:
+                return stage.gather_results
+
+    stream_of = _schedule_of(workload)
+    streams = tuple(stream_of(stage, len(stages), microbatches) for stage in range(len(stages)))
+    return simulate(streams, seconds)
+
+
+def step_seconds(workload: Workload, stages: Sequence[StageSeconds], microbatches: int) -> float:
+    """Return the critical path of a step.
+
+    Each microbatch beyond the simulated ones adds the steady state's period. That is exact if the slowest
+    stage is on the critical path by then. Otherwise it is too long, by less than the pipeline's bubble.
+    """
+    simulated = min(microbatches, max(_SIMULATED_PASSES // len(stages), len(stages) + _MIN_STEADY_ROUNDS))
+    if is_one_f_one_b(workload):
+        period_s = max(stage.forward + stage.backward for stage in stages)
+    else:
+        period_s = max(stage.forward for stage in stages) + max(stage.backward for stage in stages)
+    simulated_s = critical_path_seconds(simulate_step(workload, stages, simulated))
+    return simulated_s + (microbatches - simulated) * period_s
+
+
+def pace_seconds(microbatch_s: Array, once_s: Array | float, microbatches: int) -> Array:
+    """Return a stage's term in the maximum of the nominal time."""
     return (microbatches - 1) * microbatch_s + once_s
 
 
-def step_seconds(microbatch_s: Array, once_s: Array, microbatches: int) -> float:
+def nominal_seconds(stages: Sequence[StageSeconds], microbatches: int) -> float:
+    microbatch_s = np.array([stage.forward + stage.backward for stage in stages])
+    once_s = np.array([stage.reduce_gradients + stage.gather_results for stage in stages])
     return float(microbatch_s.sum() + pace_seconds(microbatch_s, once_s, microbatches).max())
+
+
+def least_step_seconds(
+    config: ParallelConfig, total_s: float, stage_s: Array, later_s: Array, stage: int
+) -> Array:
+    """Return a lower bound on a step in which one stage has `t[s] = stage_s`, and those after it `later_s`.
+
+    Each bound is the length of one path through the stream. If all forward passes come first, a path can
+    queue at the stage in both directions: `T + (m - 1) * t[s]`.
+
+    Under 1F1B a path can still queue for the longer of the two passes, which is `T + (m - 1) * t[s] / 2` at
+    least. If `m` is more than the `k` microbatches in flight, another path follows the first microbatch to
+    the last stage and back to this one, stays for `m - k` rounds, and follows the last microbatch there and
+    back: `T + (m - k) * t[s] + later_s`. The bound for stage 0 holds for any stage.
+    """
+    microbatches = config.microbatches
+    if not is_one_f_one_b(config.workload):
+        return total_s + (microbatches - 1) * stage_s
+    queueing_s = (microbatches - 1) * stage_s / 2
+    rounds = microbatches - schedule.microbatches_in_flight(stage, config.pp, microbatches)
+    return total_s + (np.maximum(queueing_s, rounds * stage_s + later_s) if rounds else queueing_s)
+
+
+def least_partition_seconds(config: ParallelConfig, microbatch_s: Array) -> float:
+    """Return the lower bound for stages with these `t[s]`."""
+    total_s = microbatch_s.sum()
+    later_s = total_s - np.cumsum(microbatch_s)
+    return max(
+        float(least_step_seconds(config, total_s, microbatch_s[stage], later_s[stage], stage))
+        for stage in range(config.pp)
+    )
+
+
+def least_config_seconds(config: ParallelConfig, node_s: Array, once_s: float) -> float:
+    """Return the lower bound for any partition of these nodes, whose work of once a step adds up to `once_s`.
+
+    For a step of `T + K`, solving `least_step_seconds` from the last stage backwards shows that a stage holds
+    on average at most `K / (m - 1)` of `T`, or twice that if all `m` microbatches are in flight on it under
+    1F1B. Besides, some stage has the slowest node, and some stage has at least its part of all the work.
+    """
+    microbatches, total_s = config.microbatches, node_s.sum()
+    capacity = config.pp  # in units of K / (m - 1)
+    if is_one_f_one_b(config.workload):
+        capacity += max(config.pp - microbatches + 1, 0)
+    return max(
+        total_s + (microbatches - 1) * total_s / capacity,
+        float(least_step_seconds(config, total_s, node_s.max(), np.zeros(()), stage=0)),
+        (microbatches * total_s + once_s) / config.pp,
+    )
+
+
+def _schedule_of(workload: Workload) -> Callable[[int, int, int], schedule.Stream]:
+    if is_one_f_one_b(workload):
+        return schedule.one_f_one_b
+    return schedule.forward_then_backward if workload.mode == "train" else schedule.forward_only

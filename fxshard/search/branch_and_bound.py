@@ -9,17 +9,17 @@ import numpy as np
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
-from fxshard.cost_model.model import Estimate
+from fxshard.cost_model.model import TIE, Estimate
 from fxshard.cost_model.optimizer_costs import optimizer_bytes, optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.stage_costs import replica_traffic_bytes
+from fxshard.cost_model.step_time import least_config_seconds
 from fxshard.search import stage_partition
 from fxshard.search.configs import allowed_degrees, parallel_configs
 from fxshard.search.space import SearchSpace
 
 log = logging.getLogger("fxshard")
 
-TIE = 1 + 1e-9  # costs within this factor are equal
 _MAX_NODES_PER_TENSOR_GROUP = 2  # unless the pins ask for more
 
 
@@ -89,9 +89,7 @@ def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
 
     node_s = costs.forward_s[:, 0] + costs.backward_s[:, 0]
     once_s = config.links.replica_group.seconds(reduced_bytes) + optimizer_seconds(config, gradient_bytes)
-    whole_s = costs.forward_s[:, 0].sum() + costs.backward_s[:, 0].sum()
-    slowest_s = max(whole_s / pp, node_s.max())
-    step_s = whole_s + (config.microbatches - 1) * slowest_s + once_s.max() / pp * (slowest_s == whole_s / pp)
+    step_s = least_config_seconds(config, node_s, once_s.max())
 
     comm_bytes = (
         costs.collective_bytes.sum() * config.full_microbatches.sum() + config.dp * reduced_bytes.sum()
@@ -117,12 +115,18 @@ def least_time(
     )
 
 
-def _least_traffic(space: SearchSpace, bounds: Sequence[LowerBound], max_seconds: float) -> list[Estimate]:
-    return _branch_and_bound(
-        [bound for bound in bounds if bound.may_fit and bound.step_s <= max_seconds],
-        cost=lambda layout: layout.comm_bytes,
-        solve=lambda config, _: stage_partition.least_traffic(space.cost_model(config), config, max_seconds),
+def _least_traffic(space: SearchSpace, bounds: Sequence[LowerBound], fastest: Estimate) -> list[Estimate]:
+    """Return layouts within the request's slack of the fastest, those that send the fewest bytes first."""
+    allowed = 1 + fastest.config.request.slack
+    deadline = stage_partition.Deadline(
+        allowed * fastest.step_s, allowed * max(fastest.step_s, fastest.nominal_s)
     )
+
+    def solve(config: ParallelConfig, best_bytes: float) -> Estimate | None:
+        return stage_partition.least_traffic(space.cost_model(config), config, deadline, best_bytes)
+
+    hopeful = [bound for bound in bounds if bound.may_fit and bound.step_s <= deadline.simulated_s * TIE]
+    return _branch_and_bound(hopeful, cost=lambda layout: layout.comm_bytes, solve=solve)
 
 
 def _least_memory(space: SearchSpace, request: Request, bounds: Sequence[LowerBound]) -> list[Estimate]:
@@ -167,7 +171,7 @@ def _search_among(
     log.info("Searching layouts (%d)", len(bounds))
     solved = least_time(space, bounds) if request.objective != "memory" else []
     if solved and request.objective == "comm":
-        solved = _least_traffic(space, bounds, solved[0].step_s * (1 + request.slack)) + solved
+        solved = _least_traffic(space, bounds, solved[0]) + solved
     if not solved:
         solved = _least_memory(space, request, bounds)
     return SearchResult(solved[0], tuple(solved[1:]), bounds) if solved else None

@@ -53,7 +53,7 @@ def costs_along(tables: Sequence[Array], partition: Partition) -> Array:
     return np.array([table[first, stop - 1 - first] for table, first, stop in zip(tables, partition, stops)])
 
 
-def nominal_seconds(stages: Sequence[StageTables], partition: Partition) -> float:
+def _nominal_seconds(stages: Sequence[StageTables], partition: Partition) -> float:
     seconds = costs_along([stage.seconds for stage in stages], partition)
     pace = costs_along([stage.pace for stage in stages], partition)
     return float(seconds.sum() + pace.max())
@@ -65,12 +65,12 @@ def least_time(stages: Sequence[StageTables]) -> Partition | None:
     if not np.isfinite(pace):
         return None
     even = _most_even_least_sum([np.where(stage.pace <= pace, stage.seconds, np.inf) for stage in stages])
-    even_s = nominal_seconds(stages, even)
+    even_s = _nominal_seconds(stages, even)
     ignoring_bytes = [
         replace(stage, sent_bytes=np.where(np.isfinite(stage.pace), 0, np.inf)) for stage in stages
     ]
     rival = _label_search(ignoring_bytes, even_s)
-    return rival if rival and nominal_seconds(stages, rival) * _ROUNDING < even_s else even
+    return rival if rival and _nominal_seconds(stages, rival) * _ROUNDING < even_s else even
 
 
 def balanced(stages: Sequence[StageTables], slack: float) -> list[StageTables]:
@@ -132,7 +132,7 @@ def _label_search(stages: Sequence[StageTables], max_seconds: float) -> Partitio
     rest_seconds = _cost_to_go([stage.seconds for stage in stages], np.add)
     rest_pace = _cost_to_go([stage.pace for stage in stages], np.maximum)
     max_sent = np.inf
-    if nominal_seconds(stages, _least_sum(sent_tables)) <= max_seconds:
+    if _nominal_seconds(stages, _least_sum(sent_tables)) <= max_seconds:
         max_sent = rest_sent[0][0] * _ROUNDING + len(stages)  # each stage rounds to whole bytes
 
     labels = np.array([[0.0, 0.0, rest_pace[0][0]]])

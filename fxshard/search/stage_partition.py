@@ -12,18 +12,20 @@ a stage is taken to recompute a fraction of itself:
     fraction = clip((u0 - u) / (u0 - u1), 0, 1)
     time     = t0 + fraction * (t1 - t0)
 
-`partition_dp` chooses by these tables. Its choice is then priced exactly, for every rank and in whole blocks.
+`partition_dp` chooses by these tables, and by the nominal step time. Its choice is then priced exactly, for
+every rank and in whole blocks, and its step is simulated.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fxshard.cost_model import step_time
 from fxshard.cost_model.arrays import Array
-from fxshard.cost_model.model import CostModel, Estimate
+from fxshard.cost_model.model import TIE, CostModel, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.segment_costs import SegmentCosts
 from fxshard.cost_model.stage_costs import stage_costs
@@ -39,6 +41,8 @@ _TABLE_ERROR = 1.02  # the tables recompute a fraction of a stage, where a layou
 _ATTEMPTS = 4  # to find boundaries that fit every rank, and not only the one in the tables
 _RETRY_MARGIN = 1.002
 _TINY = 1e-30
+
+_RunFilter = Callable[[Array], Array]  # from the table of the runs' seconds to a mask of them
 
 
 def candidate_boundaries(model: CostModel, pp: int) -> Array:
@@ -67,32 +71,69 @@ def candidate_boundaries(model: CostModel, pp: int) -> Array:
 
 
 def least_time(model: CostModel, config: ParallelConfig, max_seconds: float = math.inf) -> Estimate | None:
-    """Return the fastest layout, or None if none fits. One slower than `max_seconds` may give None too."""
-    if config.pp == 1:
-        return _single_stage(model, config)
-    runs = _price_runs(model, config, max_seconds)
-    return None if runs is None else runs.solve(partition_dp.least_time, max_seconds)
+    """Return the fastest layout, if it fits and takes at most `max_seconds`."""
 
-
-def least_traffic(model: CostModel, config: ParallelConfig, max_seconds: float) -> Estimate | None:
-    """Return the balanced layout that sends the fewest bytes in at most `max_seconds`, if any fits."""
-
-    def fewest_bytes(stages: list[StageTables]) -> Partition | None:
-        return partition_dp.least_traffic(partition_dp.balanced(stages, config.request.slack), max_seconds)
+    def may_be_in_time(seconds: Array) -> Array:
+        total_s = seconds[0, -1]
+        least_s = step_time.least_step_seconds(
+            config, total_s, seconds, later_s=total_s - seconds[0], stage=0
+        )
+        return least_s <= max_seconds * _TABLE_ERROR
 
     if config.pp == 1:
         estimate = _single_stage(model, config)
     else:
-        runs = _price_runs(model, config, max_seconds)
-        estimate = None if runs is None else runs.solve(fewest_bytes, max_seconds)
-    return estimate if estimate and estimate.step_s <= max_seconds else None
+        runs = _price_runs(model, config, may_be_in_time)
+        estimate = None if runs is None else runs.solve(partition_dp.least_time, max_seconds)
+    return estimate if estimate and estimate.takes_at_most(max_seconds) else None
+
+
+class Deadline(NamedTuple):
+    """The longest that a step may take by the simulator, and by the nominal time that guides the DP."""
+
+    simulated_s: float
+    nominal_s: float
+
+
+def least_traffic(
+    model: CostModel, config: ParallelConfig, deadline: Deadline, max_bytes: float = math.inf
+) -> Estimate | None:
+    """Return the balanced layout that sends the fewest bytes by the deadline, if any fits.
+
+    It may also give None for one that sends more than `max_bytes`.
+    """
+
+    def may_be_in_time(seconds: Array) -> Array:
+        nominal_s = seconds[0, -1] + step_time.pace_seconds(seconds, 0.0, config.microbatches)
+        return nominal_s <= deadline.nominal_s * _TABLE_ERROR
+
+    def fewest_bytes(stages: list[StageTables]) -> Partition | None:
+        return partition_dp.least_traffic(
+            partition_dp.balanced(stages, config.request.slack), deadline.nominal_s
+        )
+
+    def fastest(stages: list[StageTables]) -> Partition | None:
+        return partition_dp.least_time(partition_dp.balanced(stages, config.request.slack))
+
+    if config.pp == 1:
+        return least_time(model, config, deadline.simulated_s)
+    runs = _price_runs(model, config, may_be_in_time)
+    if runs is None:
+        return None
+    for choose in (fewest_bytes, fastest):  # the second, if the simulator finds the first one late
+        estimate = runs.solve(choose, math.inf)
+        if estimate is None or estimate.comm_bytes > max_bytes * TIE:
+            return None
+        if estimate.takes_at_most(deadline.simulated_s):
+            return estimate
+    return None
 
 
 def least_memory(model: CostModel, config: ParallelConfig) -> Estimate | None:
     """Return the layout with the lowest utilisation, whether it fits or not, or None if `pp` is too large."""
     if config.pp == 1:
         return recomputation.recompute_to_fit(model, config, (0,), max_utilisation=0)
-    runs = _price_runs(model, config, math.inf)
+    runs = _price_runs(model, config)
     if runs is None:
         return None
     utilisation = partition_dp.least_maximum([stage.least_utilisation for stage in runs.stages])
@@ -157,7 +198,8 @@ class _PricedRuns:
             partition = choose(tables)
             if partition is None:
                 return None
-            if partition_dp.nominal_seconds(tables, partition) > max_seconds * _TABLE_ERROR:
+            microbatch_s = partition_dp.costs_along([stage.seconds for stage in tables], partition)
+            if step_time.least_partition_seconds(self.config, microbatch_s) > max_seconds * _TABLE_ERROR:
                 return None
             estimate = self.estimate(partition)
             if estimate.fits:
@@ -166,7 +208,10 @@ class _PricedRuns:
         return None
 
 
-def _price_runs(model: CostModel, config: ParallelConfig, max_seconds: float) -> _PricedRuns | None:
+def _price_runs(
+    model: CostModel, config: ParallelConfig, may_be_in_time: _RunFilter | None = None
+) -> _PricedRuns | None:
+    """Price the plausible runs as every stage. Return None if they make no partition."""
     candidates = candidate_boundaries(model, config.pp)
     if len(candidates) < config.pp:
         return None
@@ -175,9 +220,10 @@ def _price_runs(model: CostModel, config: ParallelConfig, max_seconds: float) ->
         model.segment_costs(config, candidates, recomputed, fullest_rank)
         for recomputed in recomputation.extremes(model, config)
     ]
-    first, last = _plausible_runs(all_runs[0], config, max_seconds)
-    if not len(first):
+    is_plausible = _plausible_runs(all_runs[0], config, may_be_in_time)
+    if not _can_cover(is_plausible, config.pp):
         return None
+    first, last = np.nonzero(is_plausible)
     extremes = [runs.select(first, last, 0) for runs in all_runs]
     output_bytes, microbatches = model.batch_output_bytes(config), config.full_microbatches.mean()
     more_segments = last - first
@@ -206,12 +252,24 @@ def _price_runs(model: CostModel, config: ParallelConfig, max_seconds: float) ->
     return _PricedRuns(model, config, candidates, stages)
 
 
-def _plausible_runs(runs: SegmentCosts, config: ParallelConfig, max_seconds: float) -> tuple[Array, ...]:
-    """Return the first and the last segments of the runs that are worth pricing as stages."""
+def _plausible_runs(runs: SegmentCosts, config: ParallelConfig, may_be_in_time: _RunFilter | None) -> Array:
+    """Return a mask, by [first segment, last segment], of the runs that are worth pricing as stages."""
     seconds, weight_bytes = (runs.forward_s + runs.backward_s)[..., 0], runs.weight_bytes[..., 0]
-    is_plausible = seconds[0, -1] + (config.microbatches - 1) * seconds <= max_seconds * _TABLE_ERROR
+    is_plausible = np.ones_like(seconds, bool) if may_be_in_time is None else may_be_in_time(seconds)
     max_fraction = _MAX_IMBALANCE * config.limits_bytes.max() / config.limits_bytes.min() / config.pp
     for table in (weight_bytes, seconds):
         whole_graph, largest_segment = table[0, -1], np.diag(table).max()
         is_plausible &= table <= max(max_fraction * whole_graph, _MIN_LONGEST_RUN * largest_segment)
-    return np.nonzero(np.triu(is_plausible))
+    return np.triu(is_plausible)
+
+
+def _can_cover(is_allowed: Array, pp: int) -> bool:
+    """Return whether so many of the allowed runs can reach from the first segment to the last."""
+    segments = len(is_allowed)
+    furthest_stop = np.maximum.accumulate(np.where(is_allowed, np.arange(segments) + 1, 0).max(1))
+    reached = 0
+    for _ in range(pp):
+        reached = furthest_stop[reached]
+        if reached == segments:
+            return True
+    return False

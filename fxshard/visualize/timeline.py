@@ -1,16 +1,22 @@
-"""When each stage computes, replayed from the schedule and the stages' times."""
+"""When each stage computes, from the same simulation that gives a plan's step time."""
 
 from dataclasses import dataclass
 
 from fxshard.core.plan import Plan
-from fxshard.runtime.backends.actions import Action, in_dependency_order
+from fxshard.core.schedule import Backward, Forward
+from fxshard.core.simulator import critical_path_seconds
+from fxshard.cost_model.step_time import StageSeconds, simulate_step
 
 MAX_ROWS = 16
+# Two microbatches for each stage show the steady state. These limit that count, if the plan has more.
+MIN_MICROBATCHES = 16
 MAX_MICROBATCHES = 48
 
 
 @dataclass(frozen=True)
-class Span:
+class Bar:
+    """One pass of one microbatch on a stage."""
+
     kind: str  # "forward" or "backward"
     microbatch: int
     start_s: float
@@ -19,31 +25,23 @@ class Span:
 
 @dataclass(frozen=True)
 class Timeline:
-    rows: dict[int, list[Span]]  # of all stages, or of some spread evenly from the first to the last
-    microbatches: int  # fewer than the plan's where the rest would only repeat the steady middle
+    """The passes of a step. What follows them once a step, such as the optimizer's update, is not drawn."""
+
+    rows: dict[int, list[Bar]]  # of all stages, or of some spread evenly from the first to the last
+    microbatches: int  # fewer than the plan's where the rest would only repeat the steady state
     seconds: float
 
 
 def timeline(plan: Plan) -> Timeline:
-    microbatches = min(plan.microbatches, max(16, 2 * plan.pp), MAX_MICROBATCHES)
-    spans: list[list[Span]] = [[] for _ in plan.stages]
-    finished: dict[tuple[int, Action], float] = {}
-    for stage, action in _order(plan, microbatches):
-        forward = action.kind == "forward"
-        arrives = finished.get((stage - 1 if forward else stage + 1, action), 0.0)
-        start = max(arrives, spans[stage][-1].stop_s if spans[stage] else 0.0)
-        seconds = plan.stages[stage].forward_seconds if forward else plan.stages[stage].backward_seconds
-        finished[stage, action] = start + seconds
-        spans[stage].append(Span(action.kind, action.microbatch, start, start + seconds))
-    count = min(plan.pp, MAX_ROWS)
-    shown = [row * (plan.pp - 1) // max(count - 1, 1) for row in range(count)]
-    return Timeline({stage: spans[stage] for stage in shown}, microbatches, max(finished.values()))
-
-
-def _order(plan: Plan, microbatches: int) -> list[tuple[int, Action]]:
-    if plan.mode == "train" and plan.request.workload.loop == "train_step":
-        return in_dependency_order(plan.pp, microbatches)
-    order = in_dependency_order(plan.pp, microbatches, backward=False)
-    if plan.mode == "train":  # loss.backward() starts only when every forward pass is done
-        order += [(stage, Action("backward", action.microbatch)) for stage, action in reversed(order)]
-    return order
+    microbatches = min(plan.microbatches, max(MIN_MICROBATCHES, 2 * plan.pp), MAX_MICROBATCHES)
+    stages = [StageSeconds(stage.forward_seconds, stage.backward_seconds) for stage in plan.stages]
+    events = simulate_step(plan.request.workload, stages, microbatches)
+    row_count = min(plan.pp, MAX_ROWS)
+    rows: dict[int, list[Bar]] = {
+        row * (plan.pp - 1) // max(row_count - 1, 1): [] for row in range(row_count)
+    }
+    for instruction, start_s, stop_s in events:
+        if isinstance(instruction, Forward | Backward) and instruction.stage in rows:
+            kind = "forward" if isinstance(instruction, Forward) else "backward"
+            rows[instruction.stage].append(Bar(kind, instruction.microbatch, start_s, stop_s))
+    return Timeline(rows, microbatches, critical_path_seconds(events))

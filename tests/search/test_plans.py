@@ -81,6 +81,19 @@ def test_no_pinned_layout_beats_the_search():
     assert quiet.comm_bytes <= fastest.comm_bytes and quiet.step_seconds <= 2 * fastest.step_seconds
 
 
+@pytest.mark.parametrize("workload", [{"mode": "train"}, {"mode": "train", "loop": "backward"}, {}], ids=str)
+def test_no_pinned_microbatch_count_beats_the_search(workload):
+    options = {"gpus": 4, "pp": 4, "gpu": "t4", "batch": 8, "seq": 128, "objective": "time", **workload}
+    pinned = [fxshard.plan(config(3), microbatches=count, **options) for count in (1, 2, 3, 4, 8)]
+    assert fxshard.plan(config(3), **options).step_seconds == min(plan.step_seconds for plan in pinned)
+
+
+def test_no_slack_gives_the_fastest_time():
+    options = {"gpus": 4, "gpu": "t4", "mode": "train", "batch": 8, "seq": 128}
+    fastest = fxshard.plan(config(3), objective="time", **options)
+    assert fxshard.plan(config(3), slack=0, **options).step_seconds == pytest.approx(fastest.step_seconds)
+
+
 @pytest.mark.parametrize(("memory", "least"), [("10kB", 1), ("500MiB", 4)])
 def test_when_nothing_fits_all_advice_does(memory, least):
     options = {"gpus": 2, "gpu": "cpu", "mode": "train", "memory": memory, "seq": 512, "microbatches": 1}

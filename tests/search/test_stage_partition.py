@@ -11,6 +11,7 @@ from torch import nn, ones
 
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.search import partition_dp, stage_partition
+from fxshard.search.branch_and_bound import lower_bound
 from fxshard.search.recomputation import recompute_to_fit
 from tests.search.spaces import space_of
 
@@ -86,8 +87,8 @@ def test_graphs(widths, pp, microbatches):
         recompute_to_fit(model, config, (0, *inner)) for inner in itertools.combinations(candidates, pp - 1)
     ]
 
-    least_s = min(layout.step_s for layout in layouts)
-    assert stage_partition.least_time(model, config).step_s == pytest.approx(least_s)
+    least_s = min(layout.nominal_s for layout in layouts)
+    assert stage_partition.least_time(model, config).nominal_s == pytest.approx(least_s)
     least_utilisation = min(layout.utilisation for layout in layouts)
     assert stage_partition.least_memory(model, config).utilisation == pytest.approx(least_utilisation)
 
@@ -95,7 +96,13 @@ def test_graphs(widths, pp, microbatches):
     allowed = [
         layout.comm_bytes
         for layout in layouts
-        if layout.step_s <= 1.3 * least_s and slowest_stage_seconds(layout) <= 1.3 * best_balance_s
+        if layout.nominal_s <= 1.3 * least_s and slowest_stage_seconds(layout) <= 1.3 * best_balance_s
     ]
-    chosen = stage_partition.least_traffic(model, config, 1.3 * least_s)
+    chosen = stage_partition.least_traffic(model, config, stage_partition.Deadline(np.inf, 1.3 * least_s))
     assert (chosen and chosen.comm_bytes) == pytest.approx(min(allowed, default=None))
+
+    bound = lower_bound(space, config)
+    for layout in layouts:
+        assert bound.step_s <= layout.step_s and bound.comm_bytes <= layout.comm_bytes
+        assert bound.utilisation <= layout.utilisation
+        assert layout.takes_at_most(layout.step_s) and not layout.takes_at_most(0.999 * layout.step_s)

@@ -19,7 +19,7 @@ from fxshard.cost_model.model import Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.passes.microbatch import BALANCING
 from fxshard.passes.rules import rule_of
-from fxshard.search.branch_and_bound import TIE, SearchResult, configs_of, least_time, lower_bound
+from fxshard.search.branch_and_bound import SearchResult, configs_of, least_time, lower_bound
 from fxshard.search.configs import divisors, spans_nodes
 from fxshard.search.explain.advice import with_gpus
 from fxshard.search.space import SearchSpace, capacities
@@ -162,8 +162,7 @@ def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
             continue
         configs = configs_of(space, with_gpus(unpinned, gpus))
         bounds = [lower_bound(space, config) for config in configs if capacities(config) in tensor_groups]
-        solved = least_time(space, bounds, best.step_s)
-        if solved and solved[0].step_s <= best.step_s * TIE:
+        if solved := least_time(space, bounds, best.step_s):
             times = f"{format_seconds(solved[0].step_s)} a step against {format_seconds(best.step_s)}"
             yield Finding(
                 "fewer-gpus", f"Fewer GPUs would be as fast: with --gpus {gpus} it fits, at {times}."
