@@ -1,4 +1,4 @@
-"""Small functions of weights, one or two ops each, to be run with those weights cut by hand."""
+"""Small functions of weights, one or two ops each, to be run with those weights sharded by hand."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ SHARES = {
 IDS = torch.tensor([[0, 2, 3], [5, 3, 1]])
 INDEX = torch.tensor([2, 0, 2])
 
-# Name: the function, its weights' shapes, and the collectives that it takes. A size of 6 is cut.
+# Name: the function, its weights' shapes, and the collectives that it takes. A size of 6 is sharded.
 CASES = {
     "pointwise": (lambda a, b, c: torch.where(a > 0, F.gelu(a) * b, c), [(4, 6), (6,), (4, 1)], "g"),
     "expand": (lambda a: a[:, None].expand(6, 3, 4) * 2, [(6, 4)], "g"),
@@ -67,6 +67,12 @@ CASES = {
         "r",
     ),
     "depthwise": (lambda x, w, b: F.conv1d(x, w, b, groups=6), [(2, 6, 7), (6, 1, 2), (6,)], "g"),
+    "grouped convolution by sample": (lambda x, w: F.conv1d(x, w, groups=2), [(6, 4, 7), (4, 2, 2)], "g"),
+    "transposed convolution by sample": (
+        lambda x, w: F.conv_transpose1d(x, w, groups=2),
+        [(6, 4, 7), (4, 2, 2)],
+        "g",
+    ),
     "attention": (
         lambda q, k, m: F.scaled_dot_product_attention(q, k, k, m),
         [(2, 6, 3, 4), (2, 6, 3, 4), (1, 6, 3, 3)],
@@ -75,6 +81,11 @@ CASES = {
     "grouped attention": (
         lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True),
         [(1, 6, 3, 4), (1, 2, 3, 4)],
+        "g",
+    ),
+    "grouped attention with only its mask sharded": (
+        lambda q, k, m: F.scaled_dot_product_attention(q.reshape(1, 6, 3, 4), k, k, m, enable_gqa=True),
+        [(72,), (1, 2, 3, 4), (1, 6, 3, 3)],
         "g",
     ),
     "cross_entropy": (lambda a: F.cross_entropy(a, torch.tensor([0, 5, -100, 3])), [(4, 6)], "g"),

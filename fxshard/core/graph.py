@@ -1,8 +1,8 @@
-"""The traced graph that all passes read.
+"""The IR that all passes read: a functional torch.fx graph of ATen ops, with an `Info` on every node.
 
-It is a functional torch.fx graph of ATen ops. Sizes among the arguments are sympy expressions, so no
-node computes one. `get_attr` nodes read a weight, a cache entry or a constant; weights and cache
-entries are read anew before each use, which is what ties a place in the graph to a stage.
+Sizes among the arguments are sympy expressions, so no node computes one. `get_attr` nodes read a weight, a
+cache entry or a constant. Weights and cache entries are read anew before each use, which is what ties a place
+in the graph to a stage. passes/verify.py states the invariants.
 """
 
 from collections import defaultdict
@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
-from typing import Any
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.fx import Graph, Node
@@ -20,14 +21,23 @@ from fxshard.core.sizes import Size, Sizes, concrete, product
 from fxshard.core.torch_private import OpOverload, schema
 
 aten = torch.ops.aten
-BATCH = "batch"  # the rows that a graph works on
-ALL_ROWS = "all_rows"  # in a microbatch's graph, the rows of the whole batch
-FIRST_ROW = "first_row"
-_EFFECTS = (ops.expect, ops.restore)
+
+# The names of symbols.
+BATCH = "batch"  # the number of rows that a graph works on
+ALL_ROWS = "all_rows"  # in a microbatch's graph, the number of rows in the whole batch
+FIRST_ROW = "first_row"  # in a microbatch's graph, where its rows start in the whole batch
+
+TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)  # Their second argument is their result's shape.
+_HAVE_EFFECTS = (ops.expect, ops.restore)
+_NOMINAL_ROWS, _NOMINAL_LENGTH = 2, 4096
+_INFO = "info"
 
 
 class Device:
-    """Stands for the device of whichever rank runs a node."""
+    """As an argument, this stands for the device of whichever rank runs the node."""
+
+    def __repr__(self) -> str:
+        return "device"
 
 
 DEVICE = Device()
@@ -35,7 +45,7 @@ DEVICE = Device()
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor's unsplit shape. Equal values of one trace are mostly one object, so they hash fast."""
+    """A tensor's unsharded shape and dtype. Equal ones are mostly one object, so they hash by identity."""
 
     shape: tuple[Size, ...]
     dtype: torch.dtype
@@ -53,6 +63,8 @@ class Stored(StrEnum):
 
 
 class ResultRole(StrEnum):
+    """What one of a graph's results is for."""
+
     LOSS = "loss"
     OUTPUT = "output"
     CACHE = "state"  # it stays on the ranks
@@ -61,10 +73,10 @@ class ResultRole(StrEnum):
 
 @dataclass(frozen=True)
 class Info:
-    """What is known of a node, under `node.meta["info"]`."""
+    """What is known of a node."""
 
     value: Value | None  # None for an op with several results, which `getitem` nodes take apart
-    module: str
+    module: str  # the path of the module that it comes from
     parameter_free: bool = False  # follows from the inputs and constants alone, so any rank can compute it
     alias: bool = False  # shares its first operand's memory
     stored: Stored | None = None  # for `get_attr`
@@ -73,51 +85,98 @@ class Info:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """A graph, with what it takes to run it."""
+
     graph: Graph  # returns a flat tuple of tensors
     roles: tuple[ResultRole, ...]
     sizes: dict[str, int]  # the example's value of each symbol
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # buffers too
-    # Symbols that depend on the inputs' values: a node's length in a dimension, or with None its item.
+    # Symbols that depend on the inputs' values: a node's length in a dim, or with None its item.
     measured: dict[str, tuple[Node, int | None]] = field(default_factory=dict)
-    grad: bool = False
+    grad: bool = False  # whether it runs with gradients on
     notes: tuple[tuple[str, str], ...] = ()  # (kind, message) of what the user should know
 
 
-@cache
-def nominal_elements(size: tuple[Size, ...]) -> int:
-    """At two long rows. Choices that compare tensors use this, to come out alike for every call."""
-    sizes = defaultdict(lambda: 4096, {BATCH: 2, ALL_ROWS: 2})
-    return product(max(n, 0) for n in concrete(size, sizes))
+@runtime_checkable
+class OpaqueTarget(Protocol):
+    """The target of a node that calls a module which could not be traced."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def module(self) -> torch.nn.Module: ...
+
+    @property
+    def random(self) -> bool: ...
+
+    def __call__(self, shapes: Any, *tensors: torch.Tensor) -> list[torch.Tensor]: ...
+
+
+# What is known of a node.
+
+
+def has_info(node: Node) -> bool:
+    return _INFO in node.meta
 
 
 def info(node: Node) -> Info:
-    return node.meta["info"]
+    return node.meta[_INFO]
+
+
+def set_info(node: Node, about: Info) -> None:
+    node.meta[_INFO] = about
+
+
+def value(node: Node) -> Value:
+    """Return the shape and dtype of a node that is one tensor."""
+    return node.meta[_INFO].value
+
+
+def shape(node: Node) -> tuple[Size, ...]:
+    """Return the unsharded shape of a node that is one tensor."""
+    return node.meta[_INFO].value.shape
+
+
+def result_shape(node: Node) -> tuple[Size, ...]:
+    """Return a node's shape or, if it has several results, that of the first one that is used."""
+    result = info(node).value
+    return result.shape if result else next((shape(user) for user in node.users), ())
 
 
 def leaf_of(placeholder: Node) -> int:
+    """Return an input's position among the call's tensors and numbers."""
     leaf = info(placeholder).leaf
     assert leaf is not None
     return leaf
 
 
-def value(node: Node) -> Value:
-    return node.meta["info"].value
+@cache
+def nominal_elements(size: tuple[Size, ...]) -> int:
+    """Return a shape's number of elements for a batch of two long rows.
+
+    Choices that compare tensors use this, so that they come out alike for every call.
+    """
+    sizes = defaultdict(lambda: _NOMINAL_LENGTH, {BATCH: _NOMINAL_ROWS, ALL_ROWS: _NOMINAL_ROWS})
+    return product(max(n, 0) for n in concrete(size, sizes))
 
 
-def shape(node: Node) -> tuple[Size, ...]:
-    return node.meta["info"].value.shape
+# Building and walking graphs.
 
 
 def add_node(graph: Graph, target: Any, args: tuple[Any, ...], about: Info, **kwargs: Any) -> Node:
-    kind = "call_function" if callable(target) else "get_attr" if about.stored else "placeholder"
+    """Append a call or, if `target` is a name, a read of a stored tensor or an input."""
+    kind = "call_function"
+    if isinstance(target, str):
+        kind = "get_attr" if about.stored else "placeholder"
     # Unique names spare fx its search for one, which is most of the cost of making a node.
     node = graph.create_node(kind, target, args, kwargs, name=f"n{len(graph.nodes)}")
-    node.meta["info"] = about
+    set_info(node, about)
     return node
 
 
 def substitute(arg: Any, change: Callable[[Node], Any]) -> Any:
-    """`arg` with each node replaced, in the order of `operands`."""
+    """Return `arg` with each node replaced, in the order of `operands`."""
     if isinstance(arg, Node):
         return change(arg)
     if isinstance(arg, list | tuple):
@@ -127,6 +186,7 @@ def substitute(arg: Any, change: Callable[[Node], Any]) -> Any:
 
 
 def leaves(arg: Any) -> Iterator[Any]:
+    """Yield the items of nested lists and tuples."""
     if isinstance(arg, list | tuple):
         for item in arg:
             yield from leaves(item)
@@ -135,34 +195,42 @@ def leaves(arg: Any) -> Iterator[Any]:
 
 
 def operands(node: Node) -> list[Node]:
-    """Tensor arguments in order, with repeats. Keyword arguments never hold one."""
-    found = []
+    """Return a node's tensor arguments in order, with repeats. Keyword arguments never hold one."""
+    tensors = []
     for arg in node.args:
         if isinstance(arg, Node):
-            found.append(arg)
+            tensors.append(arg)
         elif isinstance(arg, list | tuple):
-            found += [item for item in arg if isinstance(item, Node)]
-    return found
+            tensors += [item for item in arg if isinstance(item, Node)]
+    return tensors
 
 
 def results(graph: Graph) -> tuple[Node, ...]:
+    """Return the nodes that a graph returns."""
     return next(iter(reversed(graph.nodes))).args[0]
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
-    found: set[Node] = set()
+    """Return the nodes and all that they are computed from."""
+    # The tracer asks this of a graph that is still growing, each time that the model reads a value. networkx
+    # would need a copy of the whole graph for each question. Finished graphs use passes/dataflow.py.
+    reached: set[Node] = set()
     pending = list(nodes)
     while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
+        if (node := pending.pop()) not in reached:
+            reached.add(node)
             pending += node.all_input_nodes
-    return found
+    return reached
 
 
 def drop_dead(graph: Graph) -> None:
+    """Erase the nodes that have no user and no effect."""
     for node in reversed(list(graph.nodes)):
-        if not node.users and node.op not in ("output", "placeholder") and node.target not in _EFFECTS:
+        if not node.users and node.op not in ("output", "placeholder") and node.target not in _HAVE_EFFECTS:
             graph.erase_node(node)
+
+
+# What a node calls.
 
 
 @cache
@@ -171,12 +239,13 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
 
 
 def arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An ATen call's arguments by their names in its schema."""
+    """Return the arguments of a call of a torch op by their names in its schema, with the defaults."""
     defaults = _defaults(op)
     return defaults | dict(zip(defaults, args)) | kwargs
 
 
 def named(node: Node) -> dict[str, Any]:
+    """Return a node's `arguments`."""
     return arguments(node.target, node.args, node.kwargs)
 
 
@@ -190,21 +259,24 @@ def op_name(target: Any) -> str:
 
 
 def is_custom(target: Any) -> bool:
-    """Return whether a node calls an op from outside ATen, of which only the schema is known."""
+    """Return whether a node calls an op from outside ATen."""
     return isinstance(target, OpOverload) and target.namespace != "aten"
 
 
 def is_opaque(target: Any) -> bool:
-    """Whether a node calls a module that could not be traced."""
-    return not isinstance(target, OpOverload) and hasattr(target, "random")
+    """Return whether a node calls a module that could not be traced."""
+    if isinstance(target, (OpOverload, FunctionType, BuiltinFunctionType, str)):
+        return False  # Checking a protocol is slow, and nearly every target is one of these.
+    return isinstance(target, OpaqueTarget)
 
 
 def is_random(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call is known to draw random numbers."""
     if target is aten.scaled_dot_product_attention.default:
         return arguments(target, args, kwargs)["dropout_p"] > 0
     if isinstance(target, OpOverload):
         return torch.Tag.nondeterministic_seeded in target.tags
-    return getattr(target, "random", False)
+    return is_opaque(target) and target.random
 
 
 def may_draw(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -212,21 +284,28 @@ def may_draw(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     return is_random(target, args, kwargs) or is_custom(target)
 
 
+# Autograd.
+
+
+def is_differentiable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def requiring_grad(graph: Graph, trainable: Callable[[Node], bool]) -> set[Node]:
-    """The nodes that autograd follows, given the weights and inputs that it starts from."""
-    found: set[Node] = set()
+    """Return the nodes that require grad, given which of the weights and inputs do."""
+    requires_grad: set[Node] = set()
     for node in graph.nodes:
         if node.op in ("get_attr", "placeholder"):
             if trainable(node):
-                found.add(node)
+                requires_grad.add(node)
         elif node.op == "call_function" and node.target is not aten.detach.default:
-            made = info(node).value
-            floating = made is None or made.dtype.is_floating_point or made.dtype.is_complex
-            if floating and any(source in found for source in node.all_input_nodes):
-                found.add(node)
-    return found
+            result = info(node).value
+            can_have_grad = result is None or is_differentiable(result.dtype)
+            if can_have_grad and not requires_grad.isdisjoint(node.all_input_nodes):
+                requires_grad.add(node)
+    return requires_grad
 
 
 def starts_autograd(node: Node, trainable: set[str]) -> bool:
-    """Of a weight or an input."""
+    """Return whether a weight or an input requires grad, given the names of the trainable weights."""
     return node.target in trainable if node.op == "get_attr" else not info(node).parameter_free

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 
 class FeedKind(StrEnum):
-    """The values are the spellings that emitted folders use."""
+    """What a rank's graph is given. The values are the spellings that emitted folders use."""
 
     INPUT = "input"  # a tensor of the call, by its leaf
     RECEIVED = "received"  # a tensor from the stage before, by its position
@@ -34,6 +34,8 @@ class Feed:
 
 @dataclass(frozen=True)
 class LocalInfo:
+    """What is known of a node of a rank's graph."""
+
     feed: Feed | None = None  # for a placeholder or an attribute
     module: str | None = None  # the path of the module that an op comes from; None for arithmetic on sizes
     region: int | None = None  # the run of ops that it is recomputed with
@@ -52,6 +54,7 @@ def set_local_info(node: Node, about: LocalInfo) -> None:
 
 
 def feed_of(node: Node) -> Feed:
+    """Return what a placeholder or an attribute stands for."""
     feed = local_info(node).feed
     assert feed is not None
     return feed

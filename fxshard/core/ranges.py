@@ -1,4 +1,4 @@
-"""Sets of indices as sorted, disjoint, half-open ranges."""
+"""Sets of indices, written as sorted, disjoint, half-open ranges."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -7,57 +7,73 @@ from fxshard.core.plan import Ranges
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    result: list[tuple[int, int]] = []
+    """Return the union of ranges that may be empty, unsorted or overlapping."""
+    union: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):
-        if result and start <= result[-1][1]:
-            result[-1] = (result[-1][0], max(stop, result[-1][1]))
+        if union and start <= union[-1][1]:
+            union[-1] = (union[-1][0], max(stop, union[-1][1]))
         elif stop > start:
-            result.append((start, stop))
-    return tuple(result)
+            union.append((start, stop))
+    return tuple(union)
 
 
 def count(ranges: Ranges) -> int:
+    """Return the number of indices."""
     return sum(stop - start for start, stop in ranges)
 
 
 def common(a: Ranges, b: Ranges) -> Ranges:
-    return merged((max(s, t), min(e, f)) for s, e in a for t, f in b if max(s, t) < min(e, f))
+    """Return the indices that are in both `a` and `b`."""
+    return merged(
+        (max(a_start, b_start), min(a_stop, b_stop))
+        for a_start, a_stop in a
+        for b_start, b_stop in b
+        if a_start < b_stop and b_start < a_stop
+    )
 
 
 def without(a: Ranges, b: Ranges) -> Ranges:
-    edges = [0, *(edge for span in b for edge in span), a[-1][1] if a else 0]
-    return common(a, tuple(zip(edges[::2], edges[1::2])))
+    """Return the indices of `a` that are not in `b`."""
+    if not a:
+        return ()
+    gap_starts = [0, *(stop for _, stop in b)]
+    gap_stops = [*(start for start, _ in b), a[-1][1]]
+    return common(a, tuple(zip(gap_starts, gap_stops)))
 
 
 def moved(ranges: Ranges, scale: int = 1, shift: int = 0) -> Ranges:
+    """Return the ranges with every edge multiplied by `scale` and then moved by `shift`."""
     return tuple((start * scale + shift, stop * scale + shift) for start, stop in ranges)
 
 
 def tiled(ranges: Ranges, period: int, times: int) -> Ranges:
-    return merged(span for i in range(times) for span in moved(ranges, shift=i * period))
+    """Return `times` copies of the ranges, `period` apart."""
+    return merged(span for copy in range(times) for span in moved(ranges, shift=copy * period))
 
 
-def positions(wanted: Ranges, held: Ranges) -> Ranges:
-    """Where `wanted` lies in a tensor that holds the ranges `held` side by side."""
-    found: list[tuple[int, int]] = []
+def positions(wanted: Ranges, shard: Ranges) -> Ranges:
+    """Return where the indices `wanted` lie in a tensor that stores the ranges `shard` side by side."""
+    local: list[tuple[int, int]] = []
     offset = 0
-    for start, stop in held:
-        found += moved(common(wanted, ((start, stop),)), shift=offset - start)
+    for start, stop in shard:
+        local += moved(common(wanted, ((start, stop),)), shift=offset - start)
         offset += stop - start
-    return merged(found)
+    return merged(local)
 
 
 @lru_cache(maxsize=1 << 12)
-def owned(held: tuple[Ranges, ...]) -> tuple[Ranges, ...]:
-    """Each index given to the first rank that holds it."""
-    result: list[Ranges] = []
+def owned(shards: tuple[Ranges, ...]) -> tuple[Ranges, ...]:
+    """Return the shards without overlaps: each index stays with the first rank that has it."""
+    disjoint: list[Ranges] = []
     taken: Ranges = ()
-    for ranges in held:
-        result.append(without(ranges, taken))
-        taken = merged(taken + ranges)
-    return tuple(result)
+    for shard in shards:
+        disjoint.append(without(shard, taken))
+        taken = merged(taken + shard)
+    return tuple(disjoint)
 
 
-def overlap(held: Sequence[Ranges]) -> Ranges:
-    """The indices that several ranks hold."""
-    return merged(span for a, b in zip(held, owned(tuple(held))) for span in without(a, b))
+def overlap(shards: Sequence[Ranges]) -> Ranges:
+    """Return the indices that are in several shards."""
+    return merged(
+        span for shard, first in zip(shards, owned(tuple(shards))) for span in without(shard, first)
+    )

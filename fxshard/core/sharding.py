@@ -1,79 +1,173 @@
-"""How a tensor lies on the ranks of a tensor group."""
+"""How a tensor lies on the ranks along one axis of the mesh.
+
+A sharding also says where the tensor's gradient is. Under `Replicate` and `Partial` every rank has the whole
+gradient. Under the others a rank has a summand, and the ranks that have the same element add theirs up.
+"""
 
 import math
-from dataclasses import dataclass
-from enum import Enum
-from fractions import Fraction
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import sympy
 from torch.fx import Node
 
+from fxshard.core.mesh import MeshAxis
 from fxshard.core.plan import Placement, Ranges
-from fxshard.core.ranges import common, count, moved, tiled, without
+from fxshard.core.ranges import common, count, moved, owned, tiled, without
 from fxshard.core.sizes import Size, product, ratio
 
-RankRanges = tuple[Ranges, ...]  # for each rank
+RankRanges = tuple[Ranges, ...]  # the ranges of each rank along the axis
 
 
-class Unsharded(Enum):
-    """Every rank has a tensor of the whole shape."""
+@dataclass(frozen=True)
+class Replicate:
+    """Every rank has the whole tensor."""
 
-    REPLICATE = "whole"
-    PARTIAL = "partial"  # the value is the ranks' sum
-    PARTIAL_GRAD = "copies"  # whole, but each rank has only a share of the gradient
-    ROUTED = "routed"  # as COPIES, but a token's row is right only on the rank that has its expert
+    axis: MeshAxis
+
+    def __str__(self) -> str:
+        return f"Replicate({self.axis})"
 
 
-REPLICATE, PARTIAL, PARTIAL_GRAD, ROUTED = Unsharded
+@dataclass(frozen=True)
+class Partial:
+    """Every rank has a tensor of the whole shape, and the value is their sum."""
+
+    axis: MeshAxis
+
+    def __str__(self) -> str:
+        return f"Partial({self.axis})"
+
+
+@dataclass(frozen=True)
+class PartialGrad:
+    """Every rank has the whole tensor but only a summand of its gradient, as after Megatron's `f`."""
+
+    axis: MeshAxis
+
+    def __str__(self) -> str:
+        return f"PartialGrad({self.axis})"
+
+
+@dataclass(frozen=True)
+class Routed:
+    """This is `PartialGrad` between two layers of experts: a row is right only on the rank of its expert."""
+
+    axis: MeshAxis
+
+    def __str__(self) -> str:
+        return f"Routed({self.axis})"
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Dimension `dim` is `outer * n * inner`, and each rank holds ranges of the `n`. They may overlap."""
+    """Dim `dim` has the size `outer * n * inner`, and each rank has some ranges of the factor `n`.
+
+    The ranges may be uneven, empty or overlapping.
+    """
 
     dim: int
     n: int
     inner: Size
     ranges: RankRanges
+    axis: MeshAxis = MeshAxis.TP
+
+    def on_dim(self, dim: int) -> "Shard":
+        """Return the same ranges of another dim."""
+        return self if dim == self.dim else Shard(dim, self.n, self.inner, self.ranges, self.axis)
+
+    def disjoint(self) -> "Shard":
+        """Return the sharding in which only the first rank that has an element keeps it."""
+        return Shard(self.dim, self.n, self.inner, owned(self.ranges), self.axis)
+
+    def __str__(self) -> str:
+        by_rank = " | ".join(
+            ",".join(f"{start}:{stop}" for start, stop in ranges) or "-" for ranges in self.ranges
+        )
+        unit = "" if self.inner == 1 else f" x {self.inner}"
+        return f"Shard({self.axis}, dim {self.dim}, [{by_rank}] of {self.n}{unit})"
 
 
-Sharding = Unsharded | Shard
+@dataclass(frozen=True)
+class BatchShard:
+    """Dim `dim` has the size `outer * batch * inner`, and each microbatch of each replica has its rows."""
+
+    dim: int
+    inner: Size
+    axis: MeshAxis = MeshAxis.DP
+
+    def __str__(self) -> str:
+        unit = "" if self.inner == 1 else f", batch x {self.inner}"
+        return f"Shard({self.axis}, dim {self.dim}{unit})"
+
+
+Sharding = Replicate | Partial | PartialGrad | Routed | Shard
+
+REPLICATE = Replicate(MeshAxis.TP)
+PARTIAL = Partial(MeshAxis.TP)
+PARTIAL_GRAD = PartialGrad(MeshAxis.TP)
+ROUTED = Routed(MeshAxis.TP)
 
 
 @dataclass(frozen=True)
 class PerRank:
-    """An argument that differs from rank to rank."""
+    """An argument of a node that has another value on each rank of the tensor group."""
 
-    each: tuple[Any, ...]
+    values: tuple[Any, ...]
 
 
-LOCAL_SHAPE = PerRank(())  # the shape of the rank's part of the result
+LOCAL_SHAPE = PerRank(())  # As an argument, this stands for the shape of the rank's shard of the result.
+
+_SHARDING, _WORK_SHARDING, _QUERY_GROUPS = "sharding", "work_sharding", "query_groups"
+
+
+def has_sharding(node: Node) -> bool:
+    return _SHARDING in node.meta
 
 
 def sharding_of(node: Node) -> Sharding:
-    return node.meta["layout"]
+    return node.meta[_SHARDING]
+
+
+def set_sharding(node: Node, sharding: Sharding) -> None:
+    node.meta[_SHARDING] = sharding
 
 
 def work_sharding(node: Node) -> Sharding | None:
-    """Return how the ranks share a node's arithmetic, if that is not how they share its result."""
-    return node.meta.get("work")
+    """Return how the ranks divide the arithmetic of a node whose result is partial, if they do."""
+    return node.meta.get(_WORK_SHARDING)
+
+
+def set_work_sharding(node: Node, sharding: Sharding) -> None:
+    node.meta[_WORK_SHARDING] = sharding
+
+
+def query_groups(attention: Node) -> PerRank | None:
+    """Return how many query heads each of a rank's key heads serves, if grouped heads are sharded."""
+    return attention.meta.get(_QUERY_GROUPS)
+
+
+def set_query_groups(attention: Node, groups: PerRank) -> None:
+    attention.meta[_QUERY_GROUPS] = groups
 
 
 @lru_cache(maxsize=1 << 12)
-def make_shard(dim: int, n: int, inner: Size, held: RankRanges) -> Sharding:
-    """The coarsest description, which is unique and survives the most reshapes."""
-    unit = math.gcd(n, *(edge for ranges in held for span in ranges for edge in span))
-    n, held = n // unit, tuple(tuple((a // unit, b // unit) for a, b in ranges) for ranges in held)
-    if n == 1 and all(held):
+def make_shard(dim: int, n: int, inner: Size, ranges: RankRanges) -> Sharding:
+    """Return the description with the smallest `n`, which is unique and survives the most reshapes."""
+    unit = math.gcd(n, *(edge for shard in ranges for span in shard for edge in span))
+    n, inner = n // unit, product((inner, unit))
+    ranges = tuple(tuple((start // unit, stop // unit) for start, stop in shard) for shard in ranges)
+    if n == 1 and all(ranges):
         return PARTIAL_GRAD
-    for times in range(max(map(len, held)), 1, -1):
-        if n % times == 0:
-            first = tuple(common(ranges, ((0, n // times),)) for ranges in held)
-            if all(tiled(part, n // times, times) == ranges for part, ranges in zip(first, held)):
-                return make_shard(dim, n // times, product((inner, unit)), first)
-    return Shard(dim, n, product((inner, unit)), held)
+    # A pattern that repeats, as in a fused projection, is a shard of an inner factor.
+    for repeats in range(max(map(len, ranges)), 1, -1):
+        if n % repeats == 0:
+            period = n // repeats
+            patterns = tuple(common(shard, ((0, period),)) for shard in ranges)
+            if all(tiled(pattern, period, repeats) == shard for pattern, shard in zip(patterns, ranges)):
+                return make_shard(dim, period, inner, patterns)
+    return Shard(dim, n, inner, ranges)
 
 
 def weight_sharding(placement: Placement) -> Sharding:
@@ -82,58 +176,62 @@ def weight_sharding(placement: Placement) -> Sharding:
     return make_shard(placement.dim, placement.shape[placement.dim], 1, placement.ranges)
 
 
-def outer(split: Shard, size: Size) -> Size:
-    return ratio(size, product((split.n, split.inner)))
+def outer_size(shard: Shard, size: Size) -> Size:
+    """Return the factor `outer` of a sharded dim of this size."""
+    return ratio(size, product((shard.n, shard.inner)))
 
 
 @lru_cache(maxsize=1 << 12)
-def elements(split: Shard, size: int) -> RankRanges:
-    """Each rank's ranges of the dimension itself."""
-    period = split.n * split.inner
-    return tuple(tiled(moved(ranges, split.inner), period, size // period) for ranges in split.ranges)
+def element_ranges(shard: Shard, size: int) -> RankRanges:
+    """Return each rank's ranges of the sharded dim itself, and not of its factor `n`."""
+    period = shard.n * shard.inner
+    return tuple(tiled(moved(ranges, shard.inner), period, size // period) for ranges in shard.ranges)
 
 
-def local_shape(shape: tuple[Size, ...], where: Sharding, rank: int) -> tuple[Size, ...]:
-    if not isinstance(where, Shard):
+def local_shape(shape: tuple[Size, ...], sharding: Sharding, tp_rank: int) -> tuple[Size, ...]:
+    """Return the shape that a tensor has on one rank."""
+    if not isinstance(sharding, Shard):
         return shape
-    size = product((ratio(shape[where.dim], where.n), count(where.ranges[rank])))
-    return (*shape[: where.dim], size, *shape[where.dim + 1 :])
+    size = product((ratio(shape[sharding.dim], sharding.n), count(sharding.ranges[tp_rank])))
+    return (*shape[: sharding.dim], size, *shape[sharding.dim + 1 :])
 
 
 @lru_cache(maxsize=1 << 12)
 def aligned(a: Shard, b: Shard) -> tuple[Shard, Shard] | None:
-    """Two cuts of one dimension with the same `n` and `inner`, if they have such a form."""
+    """Return two shardings of one dim with the same `n` and `inner`, if they have such a form."""
     scale = sympy.cancel(sympy.sympify(a.inner) / b.inner)
     if not scale.is_Rational:
         return None
-    fraction = Fraction(int(scale.p), int(scale.q))
-    n = math.lcm(a.n * fraction.numerator, b.n * fraction.denominator)
-    inner = ratio(a.inner, fraction.numerator)
+    a_units, b_units = int(scale.p), int(scale.q)  # how many of the common `inner` make up each one's
+    n, inner = math.lcm(a.n * a_units, b.n * b_units), ratio(a.inner, a_units)
+    if inner is None:
+        return None
 
-    def refined(split: Shard, by: int) -> Shard:
-        period = split.n * by
-        return Shard(
-            split.dim, n, inner, tuple(tiled(moved(r, by), period, n // period) for r in split.ranges)
-        )
+    def refined(shard: Shard, units: int) -> Shard:
+        period = shard.n * units
+        ranges = tuple(tiled(moved(ranges, units), period, n // period) for ranges in shard.ranges)
+        return replace(shard, n=n, inner=inner, ranges=ranges)
 
-    return None if inner is None else (refined(a, fraction.numerator), refined(b, fraction.denominator))
+    return refined(a, a_units), refined(b, b_units)
 
 
 @lru_cache(maxsize=1 << 12)
 def covers(a: Shard, b: Shard) -> bool:
-    """Whether each rank's part under `a` includes its part under `b`."""
+    """Return whether each rank's shard under `a` includes its shard under `b`."""
     pair = aligned(a, b)
-    return pair is not None and not any(without(y, x) for x, y in zip(pair[0].ranges, pair[1].ranges))
+    if pair is None:
+        return False
+    return not any(without(in_b, in_a) for in_a, in_b in zip(pair[0].ranges, pair[1].ranges))
 
 
 @lru_cache(maxsize=1 << 12)
 def through_reshape(
     before: tuple[Size, ...], after: tuple[Size, ...], dim: int, n: Size, inner: Size
 ) -> tuple[int, Size] | None:
-    """The dimension that a factor `n` lands in, and its new `inner`. None if it is spread over several."""
+    """Return the dim that a reshape puts the factor `n` in and its new `inner`, or None if it splits it."""
     stride = product((inner, *before[dim + 1 :]))
-    for landed in range(len(after)):
-        within = ratio(stride, product(after[landed + 1 :]))
-        if within is not None and after[landed] != 1 and ratio(after[landed], product((n, within))):
-            return landed, within
+    for new_dim, size in enumerate(after):
+        new_inner = ratio(stride, product(after[new_dim + 1 :]))
+        if new_inner is not None and size != 1 and ratio(size, product((n, new_inner))):
+            return new_dim, new_inner
     return None

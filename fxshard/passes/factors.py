@@ -1,124 +1,157 @@
-"""Dimensions as products and concatenations of factors, joined by union-find."""
+"""Tensor dims as products and concatenations of factors. Dims that must be sharded alike are unified.
+
+The 96 outputs of a fused projection may turn out to be `concat(heads * 8, heads * 8, heads * 8)`: slices show
+the concatenation, reshapes show the products, and attention unifies the three `heads`.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from networkx.utils import UnionFind
 
 from fxshard.core.plan import Ranges
 from fxshard.core.ranges import merged, moved
 from fxshard.core.sizes import Size, product, ratio
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class Dim:
-    """A factor, until something shows that it is a product or a concatenation of `parts`."""
+    """A plain factor, until something shows that it is a product or a concatenation of `parts`."""
 
-    __slots__ = ("is_product", "parent", "parts", "size")
+    classes: "DimClasses"
+    size: Size
+    parts: tuple["Dim", ...] = ()  # the outermost or first one first
+    is_product: bool = False
 
-    def __init__(self, size: Size, parts: Sequence["Dim"] = (), is_product: bool = False) -> None:
-        self.size, self.parts, self.is_product = size, tuple(parts), is_product
-        self.parent = self
+
+class DimClasses:
+    """The classes of unified dims. One dim represents each class, and has all that is known of its parts."""
+
+    def __init__(self) -> None:
+        self._sets = UnionFind()
+        self._representatives: dict[Dim, Dim] = {}  # by the set's root, which networkx chooses
+
+    def new(self, size: Size) -> Dim:
+        return Dim(self, size)
+
+    def representative(self, dim: Dim) -> Dim:
+        root = self._sets[dim]
+        return self._representatives.get(root, root)
+
+    def merge(self, dim: Dim, into: Dim) -> None:
+        """Join the classes of two representatives. `into` represents the union."""
+        self._sets.union(dim, into)
+        self._representatives[self._sets[into]] = into
 
 
 def find(dim: Dim) -> Dim:
-    while dim.parent is not dim:
-        dim.parent = dim.parent.parent
-        dim = dim.parent
-    return dim
+    """Return the dim that represents all that are unified with this one."""
+    return dim.classes.representative(dim)
 
 
-def times(parts: Sequence[Dim]) -> Dim:
-    return parts[0] if len(parts) == 1 else Dim(product(part.size for part in parts), parts, True)
+def product_of(parts: Sequence[Dim]) -> Dim:
+    if len(parts) == 1:
+        return parts[0]
+    return Dim(parts[0].classes, product(part.size for part in parts), tuple(parts), is_product=True)
 
 
-def joined(parts: Sequence[Dim]) -> Dim:
-    return parts[0] if len(parts) == 1 else Dim(sum(part.size for part in parts), parts)
+def concatenation_of(parts: Sequence[Dim]) -> Dim:
+    if len(parts) == 1:
+        return parts[0]
+    return Dim(parts[0].classes, sum(part.size for part in parts), tuple(parts))
 
 
 def factors(dim: Dim) -> list[Dim]:
-    """Outermost first; each is a plain factor or a concatenation."""
+    """Return what a dim is the product of, outermost first. Each is a plain factor or a concatenation."""
     dim = find(dim)
     if dim.is_product:
         return [factor for part in dim.parts for factor in factors(part)]
     return [] if dim.size == 1 else [dim]
 
 
-def pieces(dim: Dim) -> list[Dim]:
+def _pieces(dim: Dim) -> list[Dim]:
+    """Return what a dim is the concatenation of. Each is a plain factor or a product."""
     dim = find(dim)
-    return (
-        [piece for part in dim.parts for piece in pieces(part)] if dim.parts and not dim.is_product else [dim]
-    )
+    if dim.is_product or not dim.parts:
+        return [dim]
+    return [piece for part in dim.parts for piece in _pieces(part)]
 
 
 def terms(dim: Dim) -> list[tuple[Dim, ...]]:
-    """The dimension as a sum of products of plain factors."""
+    """Return a dim multiplied out, as a sum of products of plain factors."""
     dim = find(dim)
     if not dim.parts:
-        return [(dim,)] if dim.size != 1 else [()]
+        return [()] if dim.size == 1 else [(dim,)]
     if not dim.is_product:
         return [term for part in dim.parts for term in terms(part)]
-    found: list[tuple[Dim, ...]] = [()]
+    products: list[tuple[Dim, ...]] = [()]
     for part in dim.parts:
-        found = [a + b for a in found for b in terms(part)]
-    return found
+        products = [outer + inner for outer in products for inner in terms(part)]
+    return products
 
 
-def _divide(dim: Dim, first: Size) -> tuple[Dim, Dim] | None:
-    """A plain factor as two, the outer one of size `first`."""
-    rest = ratio(dim.size, first)
-    if dim.parts or rest is None:
-        return None
-    dim.parts, dim.is_product = (Dim(first), Dim(rest)), True
-    return dim.parts[0], dim.parts[1]
+def _split_factor(dim: Dim, outer_size: Size) -> bool:
+    """Record that a plain factor is a product of two, if `outer_size` divides it."""
+    inner_size = ratio(dim.size, outer_size)
+    if dim.parts or inner_size is None:
+        return False
+    dim.parts, dim.is_product = (dim.classes.new(outer_size), dim.classes.new(inner_size)), True
+    return True
 
 
-def regroup(dims: Sequence[Dim], sizes: Sequence[Size]) -> tuple[list[Dim], list[Dim]]:
-    """A reshape's dimensions, and the factors that it mixes beyond recognition."""
-    pending = [factor for dim in dims for factor in factors(dim)][::-1]
-    made: list[Dim] = []
-    lost: list[Dim] = []
-    owed: Size = 1  # what the mixed factors hold beyond the dimensions made so far
+def regroup(classes: DimClasses, dims: Sequence[Dim], sizes: Sequence[Size]) -> tuple[list[Dim], list[Dim]]:
+    """Return the dims that a reshape to `sizes` makes, and the factors that it mixes beyond recognition."""
+    pending = [factor for dim in dims for factor in factors(dim)][::-1]  # The next one is the last.
+    new_dims: list[Dim] = []
+    mixed: list[Dim] = []
+    surplus: Size = 1  # the part of the mixed factors that the new dims have not used up yet
     for size in sizes:
         parts: list[Dim] = []
-        left = size
-        while left != 1 and pending and owed == 1:
+        missing = size
+        while missing != 1 and pending and surplus == 1:
             factor = pending.pop()
-            if find(factor).is_product:  # divided since it was listed
+            if find(factor).is_product:  # It was split after it was listed.
                 pending += factors(factor)[::-1]
-            elif (rest := ratio(left, factor.size)) is not None:
+            elif (quotient := ratio(missing, factor.size)) is not None:
                 parts.append(factor)
-                left = rest
-            elif halves := _divide(find(factor), left):
-                pending += halves[::-1]
+                missing = quotient
+            elif _split_factor(find(factor), missing):
+                pending += find(factor).parts[::-1]
             else:
-                lost.append(factor)
-                owed = factor.size
-        if left != 1:
-            while ratio(owed, left) is None and pending:
-                lost.append(pending.pop())
-                owed = product((owed, lost[-1].size))
-            owed = ratio(owed, left) or 1
-            parts.append(Dim(left))
-        made.append(times(parts) if parts else Dim(1))
-    return made, lost
+                mixed.append(factor)
+                surplus = factor.size
+        if missing != 1:
+            while ratio(surplus, missing) is None and pending:
+                mixed.append(pending.pop())
+                surplus = product((surplus, mixed[-1].size))
+            surplus = ratio(surplus, missing) or 1
+            parts.append(classes.new(missing))
+        new_dims.append(product_of(parts) if parts else classes.new(1))
+    return new_dims, mixed
 
 
 def section(dim: Dim, start: int, stop: int) -> Dim | None:
-    """The part of a dimension that a slice takes, if it has a description."""
+    """Return the part of a dim that a slice takes, or None if the slice cuts through an inner factor."""
     dim = find(dim)
     if (start, stop) == (0, dim.size):
         return dim
     if dim.is_product:
-        first, *rest = factors(dim)
-        unit = dim.size // first.size
-        part = None if start % unit or stop % unit else section(first, start // unit, stop // unit)
-        return part and times([part, *rest])
+        outermost, *inner = factors(dim)
+        stride = dim.size // outermost.size
+        if start % stride or stop % stride:
+            return None
+        sliced = section(outermost, start // stride, stop // stride)
+        return product_of([sliced, *inner]) if sliced else None
     if not dim.parts:
-        dim.parts = tuple(Dim(size) for size in (start, stop - start, dim.size - stop) if size)
-    found, offset = [], 0
+        dim.parts = tuple(dim.classes.new(size) for size in (start, stop - start, dim.size - stop) if size)
+    sections, offset = [], 0
     for part in dim.parts:
-        low, high = max(start - offset, 0), min(stop - offset, part.size)
-        if low < high:
-            found.append(section(part, low, high))
+        part_start, part_stop = max(start - offset, 0), min(stop - offset, part.size)
+        if part_start < part_stop:
+            sections.append(section(part, part_start, part_stop))
         offset += part.size
-    return None if None in found else joined(found)  # type: ignore[arg-type]
+    described = [piece for piece in sections if piece]
+    return concatenation_of(described) if described and len(described) == len(sections) else None
 
 
 def _contains(dim: Dim, other: Dim) -> bool:
@@ -127,49 +160,62 @@ def _contains(dim: Dim, other: Dim) -> bool:
 
 
 def unify(a: Dim, b: Dim) -> bool:
-    """Record that two dimensions are cut alike. False if their structures disagree."""
+    """Record that two dims are sharded alike, and return False if their structures disagree."""
     a, b = find(a), find(b)
     if a is b:
         return True
     if not a.parts or not b.parts:
-        plain, other = (a, b) if not a.parts else (b, a)
+        plain, other = (b, a) if a.parts else (a, b)
         if not _contains(other, plain):
-            plain.parent = other
+            plain.classes.merge(plain, into=other)
         return True
     if a.is_product and b.is_product:
-        theirs = factors(b)
-        ours, lost = regroup([a], [factor.size for factor in theirs])
-        if len(theirs) > 1 and not lost:
-            return all([unify(x, y) for x, y in zip(ours, theirs)])
+        return _unify_products(a, b)
+    return _unify_with_concatenation(b, a) if b.is_product else _unify_with_concatenation(a, b)
+
+
+def _unify_products(a: Dim, b: Dim) -> bool:
+    b_factors = factors(b)
+    a_factors, mixed = regroup(a.classes, [a], [factor.size for factor in b_factors])
+    if mixed or len(b_factors) < 2:
         return False
-    a, b = (b, a) if b.is_product else (a, b)
-    offset, agreed = 0, True
-    for piece in pieces(b):
-        if not (isinstance(a.size, int) and isinstance(piece.size, int)):
+    agreements = [unify(*pair) for pair in zip(a_factors, b_factors)]  # All pairs are tried.
+    return all(agreements)
+
+
+def _unify_with_concatenation(dim: Dim, concatenation: Dim) -> bool:
+    offset, agree = 0, True
+    for piece in _pieces(concatenation):
+        if not (isinstance(dim.size, int) and isinstance(piece.size, int)):
             return False
-        part = section(a, offset, offset + piece.size)
-        agreed &= part is not None and unify(part, piece)
+        part = section(dim, offset, offset + piece.size)
+        agree &= part is not None and unify(part, piece)
         offset += piece.size
-    return agreed
+    return agree
 
 
 def selected(dim: Dim, box: Mapping[Dim, Ranges]) -> Ranges:
-    """The indices of a dimension at which the factors in `box` lie in their ranges."""
+    """Return the indices of a dim at which each factor in `box` lies within its ranges."""
     dim = find(dim)
     if not dim.parts:
         return box.get(dim, ((0, dim.size),))
+    if dim.is_product:
+        return _selected_of_product(dim.parts, box)
     spans: list[tuple[int, int]] = []
-    if not dim.is_product:
-        offset = 0
-        for part in dim.parts:
-            spans += moved(selected(part, box), shift=offset)
-            offset += part.size
-        return merged(spans)
-    rest = times(dim.parts[1:])
-    outside, inside = selected(dim.parts[0], box), selected(rest, box)
-    if inside == ((0, rest.size),):
-        return moved(outside, rest.size)
-    for start, stop in outside:
-        for index in range(start, stop):
-            spans += moved(inside, shift=index * rest.size)
+    offset = 0
+    for part in dim.parts:
+        spans += moved(selected(part, box), shift=offset)
+        offset += part.size
     return merged(spans)
+
+
+def _selected_of_product(parts: Sequence[Dim], box: Mapping[Dim, Ranges]) -> Ranges:
+    outermost, *inner = parts
+    outer_ranges = selected(outermost, box)
+    if not inner:
+        return outer_ranges
+    inner_ranges, stride = _selected_of_product(inner, box), product(part.size for part in inner)
+    if inner_ranges == ((0, stride),):
+        return moved(outer_ranges, scale=stride)
+    indices = (index for start, stop in outer_ranges for index in range(start, stop))
+    return merged(span for index in indices for span in moved(inner_ranges, shift=index * stride))

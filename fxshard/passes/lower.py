@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from fxshard.core.graph import Trace
 from fxshard.core.plan import Placement
-from fxshard.core.sharding import Sharding
-from fxshard.passes.microbatch import Merge, Microbatched, split_batch
-from fxshard.passes.microbatch_builder import BatchCoupled, BatchShard
+from fxshard.core.sharding import BatchShard, Sharding
+from fxshard.passes.inspection import Inspector
+from fxshard.passes.microbatch import BatchCoupled, Merge, Microbatched, split_batch
 from fxshard.passes.pipeline import StageGraph, split_stages
 from fxshard.passes.propagate import propagate_shardings
 from fxshard.passes.recompute import outline_regions
@@ -25,42 +25,57 @@ class StageAssignment:
     recomputed_blocks: frozenset[int]
 
 
-@dataclass(frozen=True, eq=False)
-class Lowered:
-    trace: Trace  # what a tensor group runs for one microbatch, with a sharding on every node
-    merges: tuple[BatchShard | Merge, ...]  # how the microbatches' results become the batch's
-    stages: tuple[StageGraph, ...]
-
-    def rank_graph(self, stage: int, tp_rank: int, outlined: bool = True) -> RankGraph:
-        """Return what one rank runs. Unless `outlined`, the regions to recompute are only marked."""
-        local = to_local(self.trace, self.stages[stage], tp_rank)
-        return outline_regions(local) if outlined else local
-
-
 def lower(
     trace: Trace,
     tp: int,
     stored: Mapping[str, Sharding],
     divide_batch: bool,
     assignment: StageAssignment | None = None,
-) -> Lowered:
+) -> "Lowered":
     """Lower a trace for tensor groups of `tp` ranks, whose weights and cache entries are `stored` so."""
-    batch = microbatched(trace) if divide_batch else Microbatched(trace, (Merge.SAME,) * len(trace.roles))
-    sharded = propagate_shardings(batch.trace, stored, tp)
-    if assignment is None:
-        return Lowered(sharded, batch.merges, ())
-    stages = split_stages(
-        sharded,
-        tp,
-        assignment.stages,
-        assignment.weights,
-        assignment.cache_entries,
-        assignment.recomputed_blocks,
-    )
-    return Lowered(sharded, batch.merges, tuple(stages))
+    inspector = Inspector(tp)
+    inspector.after_tracing(trace)
+
+    microbatch = Microbatched(trace, (Merge.SAME,) * len(trace.roles))
+    if divide_batch:
+        microbatch = microbatched(trace)
+        inspector.after_split_batch(microbatch)
+
+    sharded = propagate_shardings(microbatch.trace, stored, tp)
+    inspector.after_propagate_shardings(sharded)
+
+    stages: list[StageGraph] = []
+    if assignment:
+        weights, cache_entries = assignment.weights, assignment.cache_entries
+        stages = split_stages(
+            sharded, tp, assignment.stages, weights, cache_entries, assignment.recomputed_blocks
+        )
+        inspector.after_split_stages(sharded, stages)
+    return Lowered(sharded, microbatch.merges, tuple(stages), inspector)
 
 
-# The first pass depends on no layout, so it runs once for each trace.
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """What all ranks share. The last two passes run for each rank that is asked for."""
+
+    trace: Trace  # what a tensor group runs for one microbatch, with a sharding on every node
+    merges: tuple[BatchShard | Merge, ...]  # how the microbatches' results become the batch's
+    stages: tuple[StageGraph, ...]
+    inspector: Inspector
+
+    def rank_graph(self, stage: int, tp_rank: int, outlined: bool = True) -> RankGraph:
+        """Return what one rank runs. Unless `outlined`, the regions to recompute are only marked."""
+        stage_graph, rank_name = self.stages[stage], f"stage{stage}.tp_rank{tp_rank}"
+        rank = to_local(self.trace, stage_graph, tp_rank)
+        self.inspector.after_to_local(rank, stage_graph, rank_name)
+
+        if outlined and stage_graph.regions:
+            rank = outline_regions(rank)
+            self.inspector.after_outline_regions(rank, stage_graph, rank_name)
+        return rank
+
+
+# The first pass depends on no sharding, so it runs once for each trace. A string says why it failed.
 _SPLIT_BATCHES: weakref.WeakKeyDictionary[Trace, Microbatched | str] = weakref.WeakKeyDictionary()
 
 

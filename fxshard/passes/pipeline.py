@@ -1,13 +1,14 @@
-"""Pipeline parallelism: where a graph can be cut, and its parts once the weights have their stages.
+"""Pipeline parallelism: where a graph can have stage boundaries, and its stages once the weights have theirs.
 
-Each read of a weight or a cache entry is an anchor. Between two anchors of different stages the cut goes
-where the fewest bytes cross. What depends on no weight never crosses: each stage makes its own.
+Each read of a weight or a cache entry belongs to a stage. Between two reads of different stages, the boundary
+goes where the fewest bytes cross. A parameter-free tensor never crosses, since each stage computes its own.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -16,27 +17,32 @@ from fxshard.core.graph import (
     ResultRole,
     Stored,
     Trace,
-    ancestors,
     aten,
     info,
     nominal_elements,
     operands,
     results,
+    shape,
 )
 from fxshard.core.plan import Placement
 from fxshard.core.ranges import count
 from fxshard.core.sharding import Shard, sharding_of
+from fxshard.passes.dataflow import dependency_graph, needed_for
 from fxshard.passes.experts import stored_weight
 
 NEVER = 2**100  # the width of what should not cross: a weight, a cache entry, an op's bundle of results
+_BLOCK_LOOKAHEAD = 4  # A block starts only where none of this many boundaries, from there on, is narrower.
+_NO_BLOCK = -1
 
 
 @dataclass(frozen=True)
 class Boundaries:
-    nodes: tuple[Node, ...]
+    """The candidates for stage boundaries. There is one before each read of a weight or a cache entry."""
+
+    nodes: tuple[Node, ...]  # all but the output, so that a position is an index into these
     reads: tuple[Node, ...]
-    starts: tuple[int, ...]  # for each anchor, the position at which a stage that begins with it starts
-    widths: tuple[int, ...]  # bytes that cross there, at nominal sizes
+    starts: tuple[int, ...]  # for each read, the position at which a stage that begins with it starts
+    widths: tuple[int, ...]  # the bytes that cross there, at nominal sizes
 
 
 @dataclass(frozen=True)
@@ -48,146 +54,185 @@ class StageGraph:
     received: tuple[Node, ...]
     sent: tuple[Node, ...]
     results: tuple[int, ...]  # which of the graph's results it returns, after what it sends
-    regions: dict[Node, int]  # the nodes that are recomputed, by the region that they are in
+    regions: dict[Node, int]  # the number of the region, for each node that is recomputed
+
+
+class _Place(NamedTuple):
+    """Where the plan puts one read."""
+
+    stage: int
+    block: int
 
 
 def crosses_stages(node: Node) -> bool:
+    """Return whether a node is computed by one stage and sent on, and not by each stage that needs it."""
     return node.op != "placeholder" and not info(node).parameter_free
 
 
 def storage(node: Node) -> Node:
+    """Return the node whose memory this one is a view of, or else the node itself."""
     while info(node).alias:
         node = operands(node)[0]
     return node
 
 
-def find_boundaries(trace: Trace, ranks: int) -> Boundaries:
+def find_boundaries(trace: Trace, tp: int) -> Boundaries:
+    """Find the narrowest place between each two reads of a sharded graph."""
     *nodes, _ = trace.graph.nodes
+    widths = _widths(trace, nodes, tp)
+    reads = [i for i, node in enumerate(nodes) if info(node).stored in (Stored.WEIGHT, Stored.CACHE)]
+    starts = [0] if reads else []
+    for previous, read in pairwise(reads):
+        starts.append(min(range(read, previous, -1), key=widths.__getitem__))  # Of equals, it is the latest.
+    return Boundaries(
+        tuple(nodes), tuple(nodes[i] for i in reads), tuple(starts), tuple(widths[i] for i in starts)
+    )
+
+
+def _widths(trace: Trace, nodes: Sequence[Node], tp: int) -> list[int]:
+    """Return the bytes that would cross a boundary before each position."""
     position = {node: i for i, node in enumerate(nodes)}
     cached = {storage(x) for x, role in zip(results(trace.graph), trace.roles) if role is ResultRole.CACHE}
     changes = [0] * (len(nodes) + 1)
     for i, node in enumerate(nodes):
-        last = max((position.get(user, i) for user in node.users), default=i)
-        if last > i and crosses_stages(node):
-            width = NEVER if cached and storage(node) in cached else _width(node, ranks)
+        last_use = max((position.get(user, i) for user in node.users), default=i)
+        if last_use > i and crosses_stages(node):
+            width = NEVER if cached and storage(node) in cached else _width(node, tp)
             changes[i + 1] += width
-            changes[last + 1] -= width
-    widths = list(accumulate(changes))
-    anchors = [i for i, node in enumerate(nodes) if info(node).stored in (Stored.WEIGHT, Stored.CACHE)]
-    starts = [0] + [min(range(b, a, -1), key=widths.__getitem__) for a, b in pairwise(anchors)]
-    starts = starts[: len(anchors)]
-    return Boundaries(
-        tuple(nodes), tuple(nodes[i] for i in anchors), tuple(starts), tuple(widths[i] for i in starts)
-    )
+            changes[last_use + 1] -= width
+    return list(accumulate(changes))
 
 
-def _width(node: Node, ranks: int) -> int:
-    made, where = info(node).value, sharding_of(node)
-    if made is None or info(storage(node)).stored or stored_weight(storage(node)):
+def _width(node: Node, tp: int) -> int:
+    """Return the bytes that all ranks of a tensor group together would send for one tensor."""
+    tensor, sharding = info(node).value, sharding_of(node)
+    if tensor is None or info(storage(node)).stored or stored_weight(storage(node)):
         return NEVER
-    whole = nominal_elements(made.shape) * made.dtype.itemsize
-    return whole * sum(map(count, where.ranges)) // where.n if isinstance(where, Shard) else whole * ranks
+    nbytes = nominal_elements(tensor.shape) * tensor.dtype.itemsize
+    if isinstance(sharding, Shard):
+        return nbytes * sum(map(count, sharding.ranges)) // sharding.n
+    return nbytes * tp
 
 
-def find_blocks(gaps: Boundaries) -> list[int]:
-    """Each anchor's recomputation block. One starts wherever the graph is narrower than around it."""
-    widths = gaps.widths
-    usable = [k for k, width in enumerate(widths) if width < NEVER]
-    begins = {
-        k
-        for i, k in enumerate(usable[1:], 1)
-        if (i == 1 or widths[k] < widths[usable[i - 1]])
-        and all(widths[k] <= widths[j] for j in usable[i : i + 4])
-    }
-    return list(accumulate(int(k in begins) for k in range(len(widths))))
+def find_blocks(boundaries: Boundaries) -> list[int]:
+    """Return each read's recomputation block. One starts wherever the graph is narrower than around it."""
+    usable = [read for read, width in enumerate(boundaries.widths) if width < NEVER]
+    widths = [boundaries.widths[read] for read in usable]
+    starts_block = [0] * len(boundaries.reads)
+    for i in range(1, len(usable)):
+        narrows = i == 1 or widths[i] < widths[i - 1]
+        if narrows and widths[i] == min(widths[i : i + _BLOCK_LOOKAHEAD]):
+            starts_block[usable[i]] = 1
+    return list(accumulate(starts_block))
 
 
-def by_position(gaps: Boundaries, of_anchors: Sequence[int]) -> list[int]:
-    """A number for every node, from one for every anchor."""
-    ends = (*gaps.starts[1:], len(gaps.nodes))
-    spread = [number for number, a, b in zip(of_anchors, gaps.starts, ends) for _ in range(b - a)]
-    return spread or [0] * len(gaps.nodes)
+def by_position(boundaries: Boundaries, by_read: Sequence[int]) -> list[int]:
+    """Return a number for every node, given one for every read."""
+    if not boundaries.reads:
+        return [0] * len(boundaries.nodes)
+    spans = pairwise((*boundaries.starts, len(boundaries.nodes)))
+    return [number for number, (start, stop) in zip(by_read, spans) for _ in range(start, stop)]
 
 
 def find_regions(nodes: Sequence[Node], blocks: Sequence[object]) -> dict[Node, int]:
-    """The runs of a block's nodes that are worth recomputing.
+    """Number the runs of nodes within a block that are worth recomputing.
 
     They stop at collectives, so recomputation sends nothing, and no rank waits for another to do it.
     """
     runs: list[list[Node]] = [[]]
     for i, node in enumerate(nodes):
-        sends = node.target in collectives.TOGETHER
-        if sends or (i and blocks[i] != blocks[i - 1]):
+        communicates = node.target in collectives.TOGETHER
+        if communicates or (i > 0 and blocks[i] != blocks[i - 1]):
             runs.append([])
-        if node.op == "call_function" and not sends and not info(node).parameter_free:
+        if node.op == "call_function" and not communicates and not info(node).parameter_free:
             runs[-1].append(node)
-    return {node: i for i, run in enumerate(runs) if any(map(_is_heavy, run)) for node in run}
+    return {node: number for number, run in enumerate(runs) if any(map(_saves_much, run)) for node in run}
 
 
-def _is_heavy(node: Node) -> bool:
+def _saves_much(node: Node) -> bool:
+    """Return whether a node is attention, or uses a weight matrix."""
     if node.target in (aten.scaled_dot_product_attention.default, aten.softmax.int):
         return True
-    return any(info(x).stored is Stored.WEIGHT and len(info(x).value.shape) > 1 for x in node.all_input_nodes)  # type: ignore[union-attr]
+    return any(info(x).stored is Stored.WEIGHT and len(shape(x)) > 1 for x in node.all_input_nodes)
 
 
-def _place_anchors(
-    anchors: Sequence[Node], weights: Mapping[str, Placement], states: Mapping[str, int]
-) -> list[tuple[int, int]]:
-    """(stage, block) of each anchor. A graph other than the planned one may use a tied weight less often."""
-    uses, seen = Counter(node.target for node in anchors), Counter[object]()
-    options: list[list[tuple[int, int]]] = []
-    for node in anchors:
-        if info(node).stored is Stored.CACHE:
-            options.append([(states[str(node.target)], -1)])
+def _place_reads(
+    reads: Sequence[Node], weights: Mapping[str, Placement], cache_stages: Mapping[str, int]
+) -> list[_Place]:
+    """Return each read's place. A graph other than the planned one may read a tied weight less often."""
+    names = [str(read.target) for read in reads]
+    total_reads, earlier_reads = Counter(names), Counter[str]()
+    options: list[list[_Place]] = []
+    for read, name in zip(reads, names):
+        if info(read).stored is Stored.CACHE:
+            options.append([_Place(cache_stages[name], _NO_BLOCK)])
             continue
-        placement = weights[str(node.target)]
-        planned = list(zip(placement.stages, placement.blocks))
-        options.append([planned[seen[node.target]]] if len(planned) == uses[node.target] else planned)
-        seen[node.target] += 1
-    chosen: list[tuple[int, int]] = []
-    following = None
-    for choices in reversed(options):  # as late as the next anchor allows
-        following = max([c for c in choices if following is None or c[0] <= following[0]] or choices[:1])
-        chosen.append(following)
-    return chosen[::-1]
+        planned = list(map(_Place, weights[name].stages, weights[name].blocks))
+        options.append([planned[earlier_reads[name]]] if len(planned) == total_reads[name] else planned)
+        earlier_reads[name] += 1
+    backwards: list[_Place] = []
+    for places in reversed(options):  # Each read goes as late as the next one allows.
+        in_order = [place for place in places if not backwards or place.stage <= backwards[-1].stage]
+        backwards.append(max(in_order, default=places[0]))
+    return backwards[::-1]
 
 
 def split_stages(
     trace: Trace,
-    ranks: int,
-    stages: int,
+    tp: int,
+    pp: int,
     weights: Mapping[str, Placement],
-    states: Mapping[str, int],
-    recomputed: frozenset[int] = frozenset(),
+    cache_stages: Mapping[str, int],
+    recomputed_blocks: frozenset[int] = frozenset(),
 ) -> list[StageGraph]:
-    """Tensors only pass forward, so a weight that is needed after its stage is sent there."""
-    gaps = find_boundaries(trace, ranks)
-    places = _place_anchors(gaps.reads, weights, states)
-    stage_at = by_position(gaps, list(accumulate((stage for stage, _ in places), max)))
-    block_at = by_position(gaps, [block for _, block in places])
-    regions = find_regions(gaps.nodes, list(zip(stage_at, block_at))) if recomputed else {}
-    again = {
-        node: regions[node] for node, b in zip(gaps.nodes, block_at) if b in recomputed and node in regions
-    }
-    stage = {node: s for node, s in zip(gaps.nodes, stage_at) if crosses_stages(node)}
-    stage |= {node: s for node, (s, _) in zip(gaps.reads, places)}
-    own: list[list[Node]] = [[] for _ in range(stages)]
-    crossing: list[list[Node]] = [[] for _ in range(stages + 1)]
-    for node, s in stage.items():
-        own[s].append(node)
-        for later in range(s, max(stage.get(user, s) for user in (*node.users, node))):
-            crossing[later + 1].append(node)
-    ends = results(trace.graph)
-    position = {node: i for i, node in enumerate(gaps.nodes)}
-    parts = []
-    for s in range(stages):
-        returned = [i for i, x in enumerate(ends) if stage.get(x, stage_at[-1]) == s]
-        wanted = [*(x for node in own[s] for x in node.all_input_nodes), *(ends[i] for i in returned)]
-        nodes = sorted([*own[s], *ancestors(x for x in wanted if x not in stage)], key=position.__getitem__)
-        start = stage_at.index(s) if s in stage_at else None
-        parts.append(
+    """Divide a sharded graph into stages. A weight that is needed after its stage is sent there."""
+    boundaries = find_boundaries(trace, tp)
+    nodes = boundaries.nodes
+    places = _place_reads(boundaries.reads, weights, cache_stages)
+    stage_at = by_position(boundaries, list(accumulate((place.stage for place in places), max)))
+    block_at = by_position(boundaries, [place.block for place in places])
+    regions = _recomputed_regions(nodes, stage_at, block_at, recomputed_blocks)
+
+    stage_of = {node: stage for node, stage in zip(nodes, stage_at) if crosses_stages(node)}
+    stage_of |= {read: place.stage for read, place in zip(boundaries.reads, places)}
+    computed: list[list[Node]] = [[] for _ in range(pp)]
+    entering: list[list[Node]] = [[] for _ in range(pp + 1)]  # what each stage receives
+    for node, stage in stage_of.items():
+        computed[stage].append(node)
+        last_stage = max((stage_of.get(user, stage) for user in node.users), default=stage)
+        for later in range(stage + 1, last_stage + 1):
+            entering[later].append(node)
+
+    graph_results = results(trace.graph)
+    position = {node: i for i, node in enumerate(nodes)}
+    computed_anywhere = dependency_graph(node for node in nodes if node not in stage_of)
+    stages = []
+    for stage in range(pp):
+        returned = [i for i, x in enumerate(graph_results) if stage_of.get(x, stage_at[-1]) == stage]
+        used = [x for node in computed[stage] for x in node.all_input_nodes]
+        used += [graph_results[i] for i in returned]
+        repeated = needed_for(computed_anywhere, {x for x in used if x not in stage_of})
+        stages.append(
             StageGraph(
-                start, tuple(nodes), tuple(crossing[s]), tuple(crossing[s + 1]), tuple(returned), again
+                start=stage_at.index(stage) if stage in stage_at else None,
+                nodes=tuple(sorted([*computed[stage], *repeated], key=position.__getitem__)),
+                received=tuple(entering[stage]),
+                sent=tuple(entering[stage + 1]),
+                results=tuple(returned),
+                regions=regions,
             )
         )
-    return parts
+    return stages
+
+
+def _recomputed_regions(
+    nodes: Sequence[Node], stage_at: Sequence[int], block_at: Sequence[int], recomputed_blocks: frozenset[int]
+) -> dict[Node, int]:
+    if not recomputed_blocks:
+        return {}
+    regions = find_regions(nodes, list(zip(stage_at, block_at)))
+    return {
+        node: regions[node]
+        for node, block in zip(nodes, block_at)
+        if block in recomputed_blocks and node in regions
+    }

@@ -1,6 +1,8 @@
-"""Moves each recomputed region of a rank's graph into a module of its own, run under checkpointing."""
+"""Moves each recomputed region of a rank's graph into a module of its own, which runs under checkpointing."""
 
 import operator
+from collections import defaultdict
+from typing import NamedTuple
 
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
@@ -10,36 +12,46 @@ from fxshard.core.local_graph import Feed, FeedKind, LocalInfo, local_info, set_
 from fxshard.passes.to_local import RankGraph
 
 
+class _Outlined(NamedTuple):
+    """A region as a module, and the outer graph's nodes that it takes and returns."""
+
+    module: GraphModule
+    inputs: list[Node]
+    outputs: list[Node]
+
+
 def outline_regions(rank: RankGraph) -> RankGraph:
-    regions: dict[int | None, list[Node]] = {}
+    """Return a rank's graph with one call of `ops.recompute` in place of each region."""
+    regions: dict[int, list[Node]] = defaultdict(list)
     for node in rank.graph.nodes:
         if (number := local_info(node).region) is not None:
-            regions.setdefault(number, []).append(node)
+            regions[number].append(node)
     if not regions:
         return rank
-    made = RankGraph(Graph(), dict(rank.callables))
-    new: dict[Node, Node] = {}
+    graph, callables = Graph(), dict(rank.callables)
+    copies: dict[Node, Node] = {}
     for node in rank.graph.nodes:
-        region = regions.get(local_info(node).region)
-        if region is None:
-            new[node] = made.graph.node_copy(node, new.__getitem__)
-        elif node is region[-1]:  # what lies between a region's nodes never depends on them
-            name = f"recomputed_{len(made.callables)}"
-            made.callables[name], taken, given = _extract(region)
-            block = made.graph.create_node("get_attr", name)
-            set_local_info(block, LocalInfo(feed=Feed(FeedKind.CALLABLE, name)))
-            call = made.graph.call_function(ops.recompute, (block, *(new[x] for x in taken)))
-            new |= {x: made.graph.call_function(operator.getitem, (call, i)) for i, x in enumerate(given)}
-    return made
+        number = local_info(node).region
+        if number is None:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        elif node is regions[number][-1]:  # What lies between a region's nodes never depends on them.
+            name, outlined = f"recomputed_{len(callables)}", _outline(regions[number])
+            callables[name] = outlined.module
+            module = graph.create_node("get_attr", name)
+            set_local_info(module, LocalInfo(feed=Feed(FeedKind.CALLABLE, name)))
+            call = graph.call_function(ops.recompute, (module, *(copies[x] for x in outlined.inputs)))
+            for position, output in enumerate(outlined.outputs):
+                copies[output] = graph.call_function(operator.getitem, (call, position))
+    return RankGraph(graph, callables)
 
 
-def _extract(region: list[Node]) -> tuple[GraphModule, list[Node], list[Node]]:
+def _outline(region: list[Node]) -> _Outlined:
     inside = set(region)
-    taken = list(dict.fromkeys(x for node in region for x in node.all_input_nodes if x not in inside))
-    given = [node for node in region if not inside.issuperset(node.users)]
+    inputs = list(dict.fromkeys(x for node in region for x in node.all_input_nodes if x not in inside))
+    outputs = [node for node in region if not inside.issuperset(node.users)]
     graph = Graph()
-    new = {x: graph.placeholder(x.name) for x in taken}
+    copies = {x: graph.placeholder(x.name) for x in inputs}
     for node in region:
-        new[node] = graph.node_copy(node, new.__getitem__)
-    graph.output(tuple(new[x] for x in given))
-    return GraphModule(nn.Module(), graph), taken, given
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[x] for x in outputs))
+    return _Outlined(GraphModule(nn.Module(), graph), inputs, outputs)

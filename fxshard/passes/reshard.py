@@ -1,4 +1,4 @@
-"""Builds the graph that a tensor group runs, and moves its tensors between layouts."""
+"""Moves a tensor from the sharding that it has to the one that an op wants. `_reshard` is the whole table."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,95 +6,114 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fxshard.core import collectives, ops
-from fxshard.core.graph import Info, add_node, info, shape
+from fxshard.core.graph import Info, add_node, info, is_differentiable, shape, value
 from fxshard.core.ranges import count, positions
 from fxshard.core.sharding import (
-    PARTIAL,
     PARTIAL_GRAD,
     REPLICATE,
-    ROUTED,
+    Partial,
+    PartialGrad,
     PerRank,
+    Replicate,
+    Routed,
     Shard,
     Sharding,
     aligned,
     covers,
-    outer,
+    outer_size,
+    set_sharding,
     sharding_of,
 )
 
 
 class Group:
-    """Stands for the tensor group among a node's arguments."""
+    """As an argument, this stands for the tensor group."""
+
+    def __repr__(self) -> str:
+        return "group"
 
 
 GROUP = Group()
 
 
-class Builder:
-    def __init__(self, ranks: int, grad: bool) -> None:
-        self.graph = Graph()
-        self.ranks, self.grad = ranks, grad
-        self.rank = PerRank(tuple(range(ranks)))
-        self._converted: dict[tuple[Node, Sharding], Node] = {}
+class Resharder:
+    """Appends nodes with shardings to a new graph, and reshards each tensor to each sharding only once."""
 
-    def add(self, target: Any, args: tuple[Any, ...], about: Info, where: Sharding, **kwargs: Any) -> Node:
+    def __init__(self, tp: int, grad: bool) -> None:
+        self.graph = Graph()
+        self.tp, self.grad = tp, grad
+        self._tp_rank = PerRank(tuple(range(tp)))
+        self._resharded: dict[tuple[Node, Sharding], Node] = {}
+
+    def add(self, target: Any, args: tuple[Any, ...], about: Info, sharding: Sharding, **kwargs: Any) -> Node:
         node = add_node(self.graph, target, args, about, **kwargs)
-        node.meta["layout"] = where
+        set_sharding(node, sharding)
         return node
 
-    def _derive(
-        self, target: Any, x: Node, args: tuple[Any, ...], where: Sharding, alias: bool = False
+    def may_require_grad(self, x: Node) -> bool:
+        """Return whether a tensor requires grad if all weights are trainable."""
+        return self.grad and not info(x).parameter_free and is_differentiable(value(x).dtype)
+
+    def reshard(self, x: Node, want: Sharding) -> Node:
+        """Return `x` with the sharding `want`. Without a gradient, Replicate and PartialGrad are alike."""
+        if sharding_of(x) == want:
+            return x
+        if (x, want) not in self._resharded:
+            self._resharded[x, want] = self._reshard(x, want)
+        return self._resharded[x, want]
+
+    def _reshard(self, x: Node, want: Sharding) -> Node:
+        match sharding_of(x), want:
+            case (Routed(), _) | (_, Routed()):
+                raise AssertionError("Only a layer of experts makes or takes routed rows.")
+            case Shard() as have, Replicate():
+                return self._all_gather(x, have)
+            case Partial(), Replicate():
+                return self._apply(collectives.all_reduce, x, (GROUP,), want)
+            case PartialGrad(), Replicate() if self.may_require_grad(x):
+                return self._apply(
+                    collectives.keep_first_gradient, x, (self._tp_rank, GROUP), want, alias=True
+                )
+            case PartialGrad(), Replicate():
+                return x
+            case Shard() as have, Shard() as shard if have.dim == shard.dim and covers(have, shard):
+                return self._take(x, have, shard)
+            # The other ways lead through Replicate.
+            case _, Shard() as shard:
+                everything = replace(shard, ranges=(((0, shard.n),),) * self.tp)
+                return self._take(self.reshard(x, PARTIAL_GRAD), everything, shard)
+            case _, Partial():
+                whole = self.reshard(x, REPLICATE)
+                return self._apply(collectives.replicate_to_partial, whole, (self._tp_rank, GROUP), want)
+            case _, PartialGrad() if self.may_require_grad(x):
+                whole = self.reshard(x, REPLICATE)
+                return self._apply(collectives.copy_to_tensor_group, whole, (GROUP,), want, alias=True)
+            case _:
+                return self.reshard(x, REPLICATE)
+
+    def _apply(
+        self, target: Any, x: Node, args: tuple[Any, ...], sharding: Sharding, alias: bool = False
     ) -> Node:
+        """Add a node that stands for the same unsharded tensor as `x`."""
         about = info(x)
         return self.add(
-            target, (x, *args), Info(about.value, about.module, about.parameter_free, alias), where
+            target, (x, *args), Info(about.value, about.module, about.parameter_free, alias), sharding
         )
 
-    def convert(self, x: Node, wanted: Sharding) -> Node:
-        if sharding_of(x) == wanted:
-            return x
-        if (x, wanted) not in self._converted:
-            self._converted[x, wanted] = self._convert(x, sharding_of(x), wanted)
-        return self._converted[x, wanted]
+    def _all_gather(self, x: Node, have: Shard) -> Node:
+        factors = [outer_size(have, shape(x)[have.dim]), have.n, have.inner]
+        all_ranges = PerRank((have.ranges,) * self.tp)
+        return self._apply(collectives.all_gather, x, (have.dim, factors, all_ranges, GROUP), REPLICATE)
 
-    def _convert(self, x: Node, have: Sharding, wanted: Sharding) -> Node:
-        assert have is not ROUTED, "routed rows never leave their experts"
-        if isinstance(wanted, Shard):
-            if isinstance(have, Shard) and have.dim == wanted.dim and covers(have, wanted):
-                pair: Any = aligned(have, wanted)
-                return self._take(x, pair[0], pair[1], wanted)
-            everything = replace(wanted, ranges=(((0, wanted.n),),) * self.ranks)
-            return self._take(self.convert(x, PARTIAL_GRAD), everything, wanted, wanted)
-        if wanted is REPLICATE:
-            if isinstance(have, Shard):
-                factors = [outer(have, shape(x)[have.dim]), have.n, have.inner]
-                held = PerRank((have.ranges,) * self.ranks)
-                return self._derive(collectives.all_gather, x, (have.dim, factors, held, GROUP), REPLICATE)
-            if have is PARTIAL:
-                return self._derive(collectives.all_reduce, x, (GROUP,), REPLICATE)
-            return (
-                self._derive(collectives.keep_first_gradient, x, (self.rank, GROUP), REPLICATE, True)
-                if self.follows(x)
-                else x
-            )
-        whole = self.convert(x, REPLICATE)
-        if wanted is PARTIAL:
-            return self._derive(collectives.replicate_to_partial, whole, (self.rank, GROUP), PARTIAL)
-        return (
-            self._derive(collectives.copy_to_tensor_group, whole, (GROUP,), PARTIAL_GRAD, True)
-            if self.follows(x)
-            else whole
-        )
-
-    def follows(self, x: Node) -> bool:
-        """Whether autograd may follow this tensor."""
-        about = info(x)
-        dtype = about.value.dtype  # type: ignore[union-attr]
-        return self.grad and not about.parameter_free and (dtype.is_floating_point or dtype.is_complex)
-
-    def _take(self, x: Node, have: Shard, wanted: Shard, result: Shard) -> Node:
-        around = outer(have, shape(x)[have.dim])
-        factors = PerRank(tuple((around, count(ranges), have.inner) for ranges in have.ranges))
-        places = PerRank(tuple(map(positions, wanted.ranges, have.ranges)))
-        is_view = around == 1 and all(len(ranges) < 2 for ranges in places.each)
-        return self._derive(ops.take, x, (have.dim, factors, places), result, is_view)
+    def _take(self, x: Node, have: Shard, want: Shard) -> Node:
+        """Let each rank slice the shard that it wants from the one that it has."""
+        source, wanted = have, want
+        if (have.n, have.inner) != (want.n, want.inner):
+            pair = aligned(have, want)
+            assert pair is not None
+            source, wanted = pair
+        outer = outer_size(source, shape(x)[have.dim])
+        factors = PerRank(tuple((outer, count(ranges), source.inner) for ranges in source.ranges))
+        local_ranges = tuple(map(positions, wanted.ranges, source.ranges))
+        is_view = outer == 1 and all(len(ranges) < 2 for ranges in local_ranges)
+        return self._apply(ops.take, x, (have.dim, factors, PerRank(local_ranges)), want, is_view)

@@ -1,9 +1,11 @@
-"""One rank's graph, from its stage's part of the graph that the tensor group shares.
+"""One rank's graph, from its stage of the graph that the whole tensor group shares.
 
-Each of its placeholders and attributes has a `Feed`. It returns what the stage sends, then its results.
+Sizes become arithmetic nodes, per-rank arguments become this rank's, and random ops get seeds. Each
+placeholder and attribute of the new graph has a `Feed`. It returns what the stage sends, then its results.
 """
 
 import operator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ from fxshard.core.graph import (
     BATCH,
     DEVICE,
     FIRST_ROW,
+    TAKE_A_SHAPE,
     Trace,
     aten,
     info,
@@ -25,139 +28,185 @@ from fxshard.core.graph import (
     operands,
     results,
     shape,
+    value,
 )
 from fxshard.core.local_graph import Feed, FeedKind, LocalInfo, set_local_info
-from fxshard.core.sharding import LOCAL_SHAPE, PerRank, Shard, local_shape, sharding_of, work_sharding
+from fxshard.core.sharding import (
+    LOCAL_SHAPE,
+    PerRank,
+    Shard,
+    Sharding,
+    local_shape,
+    query_groups,
+    sharding_of,
+    work_sharding,
+)
 from fxshard.core.sizes import fold, symbols
+from fxshard.passes.op_table import is_grouped, rule_of
 from fxshard.passes.pipeline import StageGraph
 from fxshard.passes.reshard import GROUP
-from fxshard.passes.rules import is_grouped
 
-# These run on empty tensors as on any others.
-_ALWAYS_RUN = {
+_ACCEPT_EMPTY_SHARDS = {
     aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default,
     aten.cat.default, ops.take, ops.class_statistics, operator.getitem, collectives.all_gather,
 }  # fmt: skip
-_ADD_A_BIAS = {aten.linear.default, aten.addmm.default, aten.baddbmm.default}
+_ATTRIBUTES = (FeedKind.WEIGHT, FeedKind.CONSTANT, FeedKind.CALLABLE)  # The other feeds are placeholders.
 
 
 @dataclass(frozen=True)
 class RankGraph:
+    """What one rank runs."""
+
     graph: Graph
     callables: dict[str, Any] = field(default_factory=dict)  # opaque modules and recomputed regions
 
 
-class _Localiser:
-    def __init__(self, rank: int) -> None:
-        self.rank, self.made = rank, RankGraph(Graph())
-        self.new: dict[Any, Any] = {}  # by the shared graph's node, a key, or a size
-        self.last_input: Node | None = None
+def to_local(trace: Trace, stage: StageGraph, tp_rank: int) -> RankGraph:
+    """Return the graph of one rank of a stage."""
+    builder = _LocalBuilder(tp_rank)
+    position = {node: i for i, node in enumerate(trace.graph.nodes)}
+    for i, node in enumerate(stage.received):
+        builder.copies[node] = builder.feed(Feed(FeedKind.RECEIVED, i))
+    for node in stage.nodes:
+        name = str(node.target) if node.op != "call_function" else ""
+        if node.op == "placeholder":
+            builder.copies[node] = builder.feed(Feed(FeedKind.INPUT, leaf_of(node)), name)
+        elif node.op == "get_attr":
+            builder.copies[node] = builder.feed(Feed(FeedKind(str(info(node).stored)), name), name)
+        else:
+            about = LocalInfo(module=info(node).module, region=stage.regions.get(node))
+            builder.copies[node] = builder.add_op(node, position[node], about)
+    graph_results = results(trace.graph)
+    returned = (*stage.sent, *(graph_results[i] for i in stage.results))
+    builder.graph.output(tuple(builder.copies[node] for node in returned))
+    return RankGraph(builder.graph, builder.callables)
 
-    def given(self, feed: Feed, name: str | None = None) -> Node:
-        if feed not in self.new:
-            graph = self.made.graph
-            if feed.kind in (FeedKind.WEIGHT, FeedKind.CONSTANT, FeedKind.CALLABLE):
-                node = graph.create_node("get_attr", str(feed.name))
+
+class _LocalBuilder:
+    """Builds the graph of one rank."""
+
+    def __init__(self, tp_rank: int) -> None:
+        self.tp_rank = tp_rank
+        self.graph = Graph()
+        self.callables: dict[str, Any] = {}
+        self.copies: dict[Node, Node] = {}  # by the node of the tensor group's graph
+        self._feeds: dict[Feed, Node] = {}
+        self._size_arithmetic: dict[Hashable, Node] = {}
+        self._last_placeholder: Node | None = None
+
+    def feed(self, feed: Feed, name: str | None = None) -> Node:
+        """Return the placeholder or the attribute for a feed, which is added on its first use."""
+        if feed not in self._feeds:
+            if feed.kind in _ATTRIBUTES:
+                node = self.graph.create_node("get_attr", str(feed.name))
             else:
-                place = (
-                    graph.inserting_after(self.last_input) if self.last_input else graph.inserting_before()
-                )
-                with place:
-                    node = self.last_input = graph.placeholder(name or str(feed).replace(":", "_"))
-                node.target = node.name  # two inputs may have come with one name
+                node = self._add_placeholder(name or str(feed).replace(":", "_"))
             set_local_info(node, LocalInfo(feed=feed))
-            self.new[feed] = node
-        return self.new[feed]
+            self._feeds[feed] = node
+        return self._feeds[feed]
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        return self.made.graph.create_node("call_function", target, args, kwargs)
+    def _add_placeholder(self, name: str) -> Node:
+        last = self._last_placeholder
+        with self.graph.inserting_after(last) if last else self.graph.inserting_before():
+            node = self._last_placeholder = self.graph.placeholder(name)
+        node.target = node.name  # Two inputs may have come with one name, and fx has made this one unique.
+        return node
 
-    def local(self, arg: Any) -> Any:
+    def add_op(self, node: Node, position: int, about: LocalInfo) -> Node:
+        """Add this rank's version of an op. If it may draw random numbers, it runs under its own seed."""
+
+        def add(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+            added = self.graph.create_node("call_function", target, args, kwargs)
+            set_local_info(added, about)
+            return added
+
+        call = self._local_call(node)
+        if not may_draw(node.target, node.args, node.kwargs):
+            return add(*call)
+        device, *key = self._seed(node, position)
+        generator_state = add(ops.reseed, (device, *key), {})
+        result = add(*call)
+        add(ops.restore, (device, generator_state), {})
+        return result
+
+    def _seed(self, node: Node, position: int) -> tuple[Any, ...]:
+        """Return `ops.reseed`'s arguments. Ranks draw alike for a shared tensor, and apart for shards."""
+        tensors = [node] if info(node).value else node.users
+        has_rows = any(BATCH in symbols(size) for tensor in tensors for size in shape(tensor))
+        first_row = self.feed(Feed(FeedKind.SIZE, FIRST_ROW), FIRST_ROW) if has_rows else 0
+        shard = self.tp_rank if isinstance(sharding_of(node), Shard) else 0
+        return self.feed(Feed(FeedKind.DEVICE)), self.feed(Feed(FeedKind.SEED)), position, shard, first_row
+
+    def _local_call(self, node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """Return the target, the arguments and the keyword arguments of an op on this rank."""
+        if self._is_idle(node):
+            return ops.zeros_after, (self._shape(node), value(node).dtype, *self._local(operands(node))), {}
+        if node.target in TAKE_A_SHAPE and node.args[1] is LOCAL_SHAPE:
+            return node.target, (self._local(node.args[0]), self._shape(node)), {}
+        args = self._local(node.args)
+        if is_grouped(node):
+            return ops.grouped_attention, (*args[:3], *self._local(_grouped_attention_options(node))), {}
+        if node.target is ops.take and (slice_args := _take_as_slice(*args)):
+            return aten.slice.Tensor, slice_args, {}
+        if is_opaque(node.target):
+            name = f"opaque_{len(self.callables)}"
+            self.callables[name] = node.target
+            return operator.call, (self.feed(Feed(FeedKind.CALLABLE, name)), *args), {}
+        return node.target, args, {name: self._local(arg) for name, arg in node.kwargs.items()}
+
+    def _is_idle(self, node: Node) -> bool:
+        """Return whether this rank has no share of an op, which then need not accept empty tensors."""
+        if node.target in _ACCEPT_EMPTY_SHARDS or info(node).value is None:
+            return False
+        if self._has_nothing(sharding_of(node)):
+            return True
+        if not self._has_nothing(work_sharding(node)):
+            return False
+        rule = rule_of(node)
+        return rule is None or not rule.added  # Even an empty sum may have a bias to add.
+
+    def _has_nothing(self, sharding: Sharding | None) -> bool:
+        return isinstance(sharding, Shard) and not sharding.ranges[self.tp_rank]
+
+    def _shape(self, node: Node) -> list[Any]:
+        return self._local(list(local_shape(shape(node), sharding_of(node), self.tp_rank)))
+
+    def _local(self, arg: Any) -> Any:
+        """Return an argument as this rank's graph has it."""
         if isinstance(arg, Node):
-            return self.new[arg]
+            return self.copies[arg]
         if isinstance(arg, list | tuple):
-            items = [self.local(item) for item in arg]
+            items = [self._local(item) for item in arg]
             return items if isinstance(arg, list) else tuple(items)
         if isinstance(arg, PerRank):
-            return self.local(arg.each[self.rank])
+            return self._local(arg.values[self.tp_rank])
         if isinstance(arg, sympy.Basic):
-            return fold(arg, lambda name: self.given(Feed(FeedKind.SIZE, name), name), self._arithmetic)
-        return (
-            self.given(Feed(FeedKind.GROUP))
-            if arg is GROUP
-            else self.given(Feed(FeedKind.DEVICE))
-            if arg is DEVICE
-            else arg
-        )
+            return fold(arg, lambda name: self.feed(Feed(FeedKind.SIZE, name), name), self._compute_size)
+        if arg is GROUP:
+            return self.feed(Feed(FeedKind.GROUP))
+        if arg is DEVICE:
+            return self.feed(Feed(FeedKind.DEVICE))
+        return arg
 
-    def _arithmetic(self, function: Any, *args: Any) -> Node:
-        key = (function, *((type(arg), arg) for arg in args))
-        if key not in self.new:
-            self.new[key] = self.call(function, *args)
-        return self.new[key]
+    def _compute_size(self, function: Callable[..., Any], *args: Any) -> Node:
+        key = (function, *((type(arg), arg) for arg in args))  # 1 and 1.0 are equal, but not alike.
+        if key not in self._size_arithmetic:
+            self._size_arithmetic[key] = self.graph.create_node("call_function", function, args)
+        return self._size_arithmetic[key]
 
 
-def to_local(trace: Trace, part: StageGraph, rank: int) -> RankGraph:
-    own = _Localiser(rank)
-    streams = {node: i for i, node in enumerate(trace.graph.nodes)}
-    for i, node in enumerate(part.received):
-        own.new[node] = own.given(Feed(FeedKind.RECEIVED, i))
-    for node in part.nodes:
-        if node.op == "placeholder":
-            own.new[node] = own.given(Feed(FeedKind.INPUT, leaf_of(node)), str(node.target))
-        elif node.op == "get_attr":
-            own.new[node] = own.given(
-                Feed(FeedKind(str(info(node).stored)), str(node.target)), str(node.target)
-            )
-        else:
-            target, args, kwargs = _local_call(own, node)
-            seed = _seed(own, node, streams[node]) if may_draw(node.target, node.args, node.kwargs) else None
-            made = [own.call(ops.reseed, *seed)] if seed else []
-            own.new[node] = own.call(target, *args, **kwargs)
-            made += [own.new[node], *([own.call(ops.restore, seed[0], made[0])] if seed else [])]
-            for each in made:
-                set_local_info(each, LocalInfo(module=info(node).module, region=part.regions.get(node)))
-    ends = results(trace.graph)
-    own.made.graph.output(tuple(own.new[x] for x in (*part.sent, *(ends[i] for i in part.results))))
-    return own.made
+def _grouped_attention_options(node: Node) -> tuple[Any, ...]:
+    """Return the arguments of `ops.grouped_attention` after the query, the key and the value."""
+    args = named(node)
+    query_heads, key_heads = shape(args["query"])[-3], shape(args["key"])[-3]
+    groups = query_groups(node) or (query_heads // key_heads,) * key_heads
+    return args["attn_mask"], groups, args["dropout_p"], args["is_causal"], args["scale"]
 
 
-def _seed(own: _Localiser, node: Node, stream: int) -> tuple[Any, ...]:
-    """Ranks draw alike for a tensor that they share, and apart for their parts of one."""
-    tensors = [node] if info(node).value else node.users
-    by_rows = any(BATCH in symbols(size) for tensor in tensors for size in shape(tensor))
-    first_row = own.given(Feed(FeedKind.SIZE, FIRST_ROW), FIRST_ROW) if by_rows else 0
-    part = own.rank if isinstance(sharding_of(node), Shard) else 0
-    return own.given(Feed(FeedKind.DEVICE)), own.given(Feed(FeedKind.SEED)), stream, part, first_row
-
-
-def _is_idle(node: Node, rank: int) -> bool:
-    """Whether this rank has no share of an op."""
-    if node.target in _ALWAYS_RUN or info(node).value is None:
-        return False
-    work = work_sharding(node) if node.target not in _ADD_A_BIAS else None
-    return any(isinstance(each, Shard) and not each.ranges[rank] for each in (sharding_of(node), work))
-
-
-def _local_call(own: _Localiser, node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    target: Any = node.target
-    if _is_idle(node, own.rank) or (len(node.args) > 1 and node.args[1] is LOCAL_SHAPE):
-        size = own.local(list(local_shape(shape(node), sharding_of(node), own.rank)))
-        if target in _ALWAYS_RUN:
-            return target, (own.local(node.args[0]), size), {}
-        return ops.zeros_after, (size, info(node).value.dtype, *own.local(operands(node))), {}  # type: ignore[union-attr]
-    args = own.local(node.args)
-    if is_grouped(node):
-        a, (heads, key_heads) = named(node), (shape(x)[-3] for x in operands(node)[:2])
-        groups = node.meta["groups"][own.rank] if "groups" in node.meta else (heads // key_heads,) * key_heads
-        rest = a["attn_mask"], groups, a["dropout_p"], a["is_causal"], a["scale"]
-        return ops.grouped_attention, (*args[:3], *own.local(rest)), {}
-    if target is ops.take:
-        x, dim, (around, _, inner), ranges = args
-        if around == 1 and isinstance(inner, int) and len(ranges) == 1 and isinstance(ranges[0][0], int):
-            return aten.slice.Tensor, (x, dim, ranges[0][0] * inner, ranges[0][1] * inner), {}
-    if is_opaque(target):
-        name = f"opaque_{len(own.made.callables)}"
-        own.made.callables[name] = target
-        return operator.call, (own.given(Feed(FeedKind.CALLABLE, name)), *args), {}
-    return target, args, {key: own.local(arg) for key, arg in node.kwargs.items()}
+def _take_as_slice(x: Node, dim: int, factors: Any, ranges: Any) -> tuple[Any, ...] | None:
+    """Return the arguments of a plain slice that does what this `ops.take` does, if there is one."""
+    outer, _, inner = factors
+    if outer != 1 or not isinstance(inner, int) or len(ranges) != 1:
+        return None
+    start, stop = ranges[0]
+    return (x, dim, start * inner, stop * inner) if isinstance(start, int) else None

@@ -2,105 +2,129 @@
 
 from textwrap import dedent
 
-import torch
-import torch.nn.functional as F
-from torch import nn
-
-from fxshard.core.graph import info, op_name
-from fxshard.core.plan import Placement
-from fxshard.core.sharding import Shard, make_shard, sharding_of
-from fxshard.frontend.load.meta_model import meta_copy
-from fxshard.frontend.trace.tracer import describe_call, trace
 from fxshard.passes.factor_analysis import analyse_factors
-from fxshard.passes.microbatch import split_batch
-from fxshard.passes.pipeline import split_stages
-from fxshard.passes.propagate import propagate_shardings
-from fxshard.passes.recompute import outline_regions
-from fxshard.passes.to_local import to_local
-
-HELD = (((0, 4),), ((4, 7),))
-LAYOUTS = {"up.weight": make_shard(0, 7, 1, HELD), "down.weight": make_shard(1, 7, 1, HELD)}
+from fxshard.passes.lower import lower, microbatched
+from fxshard.passes.printer import format_graph, format_rank_graph, format_stages
+from tests.passes.residual_mlp import SHARDINGS, on_stages, traced
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.up, self.down = nn.RMSNorm(3), nn.Linear(3, 7, bias=False), nn.Linear(7, 3)
-
-    def forward(self, x, labels=None):
-        x = self.norm(x)
-        x = x + self.down(self.up(x).relu())
-        return x if labels is None else F.cross_entropy(x, labels)
-
-
-def traced(*labels):
-    call = describe_call((torch.ones(5, 3), *labels), {}, grad=True, loss_only=bool(labels))
-    return trace(meta_copy(Block()), call).trace
-
-
-def steps(nodes):
-    return " ".join(op_name(node.target) for node in nodes if node.op == "call_function")
-
-
-def placed(stages):
-    names = ["norm.weight", "up.weight", "down.weight", "down.bias"]
-    return {name: Placement((), (stage,), (0,)) for name, stage in zip(names, stages)}
-
-
-def test_the_trace_has_a_symbolic_batch():
-    shapes = [str(info(node).value.shape) for node in traced().graph.nodes if node.op == "call_function"]
-    assert steps(traced().graph.nodes) == "rms_norm linear relu linear add"
-    assert shapes == ["(batch, 3)", "(batch, 7)", "(batch, 7)", "(batch, 3)", "(batch, 3)"]
-
-
-def test_the_width_is_one_axis():
-    (width,) = (axis for axis in analyse_factors(traced()).axes if axis.size == 7)
+def test_the_width_is_one_factor():
+    (width,) = (factor for factor in analyse_factors(traced()).axes if factor.size == 7)
     assert [(use.weight, use.dim) for use in width.uses] == [("up.weight", 0), ("down.weight", 1)]
 
 
-def test_sharding_takes_one_all_reduce_each_way():
-    def spelled(where):
-        return f"cut({where.dim})" if isinstance(where, Shard) else where.value
-
-    nodes = [
-        node for node in propagate_shardings(traced(), LAYOUTS, 2).graph.nodes if node.op == "call_function"
-    ]
-    assert "".join(f"{op_name(node.target)}: {spelled(sharding_of(node))}\n" for node in nodes) == dedent("""\
-        rms_norm: whole
-        copy_to_tensor_group: copies
-        linear: cut(1)
-        relu: cut(1)
-        replicate_to_partial: partial
-        linear: partial
-        all_reduce: whole
-        add: whole
+def test_the_trace_has_a_symbolic_batch():
+    assert format_graph(traced().graph) == dedent("""\
+        %0 = input:input: float32[batch, 3]
+        %1 = weight:norm.weight: float32[3]
+        %2 = rms_norm(%0, [3], %1): float32[batch, 3]
+        %3 = weight:up.weight: float32[7, 3]
+        %4 = linear(%2, %3): float32[batch, 7]
+        %5 = relu(%4): float32[batch, 7]
+        %6 = weight:down.weight: float32[3, 7]
+        %7 = weight:down.bias: float32[3]
+        %8 = linear(%5, %6, %7): float32[batch, 3]
+        %9 = add(%2, %8): float32[batch, 3]
+        return %9
     """)
 
 
 def test_a_mean_over_rows_is_a_sum_over_the_whole_count():
-    graph = split_batch(traced(torch.zeros(5, dtype=torch.long))).trace.graph
-    assert (
-        steps(graph.nodes)
-        == "take rms_norm linear relu linear add take cross_entropy_loss sum label_weight div"
-    )
+    assert format_graph(microbatched(traced(with_loss=True)).trace.graph) == dedent("""\
+        %0 = weight:norm.weight: float32[3]
+        %1 = input:input: float32[all_rows, 3]
+        %2 = take(%1, 0, [1, all_rows, 1], [[first_row, batch + first_row]]): float32[batch, 3]
+        %3 = rms_norm(%2, [3], %0): float32[batch, 3]
+        %4 = weight:up.weight: float32[7, 3]
+        %5 = linear(%3, %4): float32[batch, 7]
+        %6 = relu(%5): float32[batch, 7]
+        %7 = weight:down.weight: float32[3, 7]
+        %8 = weight:down.bias: float32[3]
+        %9 = linear(%6, %7, %8): float32[batch, 3]
+        %10 = add(%3, %9): float32[batch, 3]
+        %11 = input:input: int64[all_rows]
+        %12 = take(%11, 0, [1, all_rows, 1], [[first_row, batch + first_row]]): int64[batch]
+        %13 = cross_entropy_loss(%10, %12, None, 0, -100, 0.0): float32[batch]
+        %14 = sum(%13): float32[]
+        %15 = label_weight(%11, None, -100): int64[]
+        %16 = div(%14, %15): float32[]
+        return %16
+    """)
 
 
-def test_a_cut_inside_the_block_carries_the_skip_connection():
-    first, middle, last = split_stages(propagate_shardings(traced(), {}, 1), 1, 3, placed([0, 0, 2, 2]), {})
-    assert (steps(first.nodes), steps(middle.nodes), steps(last.nodes)) == (
-        "rms_norm linear relu",
-        "",
-        "linear add",
-    )
-    assert steps(first.sent) == steps(middle.sent) == steps(last.received) == "rms_norm relu"
+def test_sharding_takes_one_all_reduce_each_way():
+    lowered = lower(traced(), 2, SHARDINGS, divide_batch=False)
+    assert format_graph(lowered.trace.graph) == dedent("""\
+        %0 = input:input: float32[batch, 3] Replicate(tp)
+        %1 = weight:norm.weight: float32[3] Replicate(tp)
+        %2 = rms_norm(%0, [3], %1): float32[batch, 3] Replicate(tp)
+        %3 = weight:up.weight: float32[7, 3] Shard(tp, dim 0, [0:4 | 4:7] of 7)
+        %4 = copy_to_tensor_group(%2, group): float32[batch, 3] PartialGrad(tp)
+        %5 = linear(%4, %3): float32[batch, 7] Shard(tp, dim 1, [0:4 | 4:7] of 7)
+        %6 = relu(%5): float32[batch, 7] Shard(tp, dim 1, [0:4 | 4:7] of 7)
+        %7 = weight:down.weight: float32[3, 7] Shard(tp, dim 1, [0:4 | 4:7] of 7)
+        %8 = weight:down.bias: float32[3] Replicate(tp)
+        %9 = replicate_to_partial(%8, <0 | 1>, group): float32[3] Partial(tp)
+        %10 = linear(%6, %7, %9): float32[batch, 3] Partial(tp)
+        %11 = all_reduce(%10, group): float32[batch, 3] Replicate(tp)
+        %12 = add(%2, %11): float32[batch, 3] Replicate(tp)
+        return %12
+    """)
+
+
+def test_a_boundary_inside_the_block_carries_the_skip_connection():
+    lowered = lower(traced(), 1, {}, False, on_stages(0, 0, 2, 2))
+    assert format_stages(lowered.trace.graph, lowered.stages) == dedent("""\
+        stage 0:
+          %0 = input:input: float32[batch, 3] Replicate(tp)
+          %1 = weight:norm.weight: float32[3] Replicate(tp)
+          %2 = rms_norm(%0, [3], %1): float32[batch, 3] Replicate(tp)
+          %3 = weight:up.weight: float32[7, 3] Replicate(tp)
+          %4 = linear(%2, %3): float32[batch, 7] Replicate(tp)
+          %5 = relu(%4): float32[batch, 7] Replicate(tp)
+          send %2, %5
+        stage 1:
+          receive %2, %5
+          send %2, %5
+        stage 2:
+          receive %2, %5
+          %6 = weight:down.weight: float32[3, 7] Replicate(tp)
+          %7 = weight:down.bias: float32[3] Replicate(tp)
+          %8 = linear(%5, %6, %7): float32[batch, 3] Replicate(tp)
+          %9 = add(%2, %8): float32[batch, 3] Replicate(tp)
+          return %9
+    """)
 
 
 def test_recomputation_stops_at_the_collective():
-    sharded = propagate_shardings(traced(), LAYOUTS, 2)
-    (part,) = split_stages(sharded, 2, 1, placed([0] * 4), {}, frozenset({0}))
-    rank = outline_regions(to_local(sharded, part, 1))
-    assert steps(rank.graph.nodes) == "recompute getitem getitem all_reduce add"
-    assert (
-        steps(rank.callables["recomputed_0"].graph.nodes)
-        == "rms_norm copy_to_tensor_group linear relu replicate_to_partial linear"
-    )
+    lowered = lower(traced(), 2, SHARDINGS, False, on_stages(0, 0, 0, 0, recomputed=True))
+    assert format_rank_graph(lowered.rank_graph(stage=0, tp_rank=1)) == dedent("""\
+        %0 = input:0
+        %1 = group
+        %2 = weight:norm.weight
+        %3 = weight:up.weight
+        %4 = weight:down.weight
+        %5 = weight:down.bias
+        %6 = callable:recomputed_0
+        %7 = recompute(%6, %0, %2, %1, %3, %5, %4)
+        %8 = getitem(%7, 0)
+        %9 = getitem(%7, 1)
+        %10 = all_reduce(%9, %1)
+        %11 = add(%8, %10)
+        return %11
+
+        recomputed_0:
+        %0 = input:input_1
+        %1 = input:norm_weight
+        %2 = input:group
+        %3 = input:up_weight
+        %4 = input:down_bias
+        %5 = input:down_weight
+        %6 = rms_norm(%0, [3], %1)
+        %7 = copy_to_tensor_group(%6, %2)
+        %8 = linear(%7, %3)
+        %9 = relu(%8)
+        %10 = replicate_to_partial(%4, 1, %2)
+        %11 = linear(%9, %5, %10)
+        return %6, %11
+    """)

@@ -1,0 +1,138 @@
+"""Microbatches and replicas: from the graph of a whole batch to one for some of its rows.
+
+A mean over the batch becomes a sum over the rows at hand, divided by the whole batch's count. So the
+microbatches' losses, and their gradients, add up to those of the whole batch.
+"""
+
+import operator
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from fxshard.core.graph import (
+    ALL_ROWS,
+    BATCH,
+    FIRST_ROW,
+    ResultRole,
+    Trace,
+    drop_dead,
+    info,
+    op_name,
+    operands,
+    results,
+    value,
+)
+from fxshard.core.sharding import BatchShard
+from fxshard.passes.microbatch.balancing import balancing_nodes, estimate
+from fxshard.passes.microbatch.builder import (
+    BatchCoupled,
+    Merge,
+    MicrobatchBuilder,
+    PickedRows,
+    Rewritten,
+    batch_dim,
+    has_rows,
+    of_whole_batch,
+)
+from fxshard.passes.microbatch.by_rule import along_label, first_meeting_with_rows, reshape_rows
+from fxshard.passes.microbatch.indexing import index_into_rows
+from fxshard.passes.microbatch.losses import LOSSES, ctc_loss, loss
+from fxshard.passes.microbatch.overflow import is_overflow_flag, overflow_flag
+from fxshard.passes.microbatch.sums import on_summands
+from fxshard.passes.op_table import rule_of
+
+__all__ = ["BALANCING", "BatchCoupled", "Merge", "Microbatched", "split_batch"]
+
+BALANCING = (
+    "balancing-loss",
+    "The experts' balancing loss is taken in each microbatch and averaged, so it differs a little from the "
+    "whole batch's. With microbatches=1 and dp=1 it is exact.",
+)
+
+
+@dataclass(frozen=True)
+class Microbatched:
+    """The graph of one microbatch."""
+
+    trace: Trace
+    merges: tuple[BatchShard | Merge, ...]  # how the microbatches' values of each result become the batch's
+
+
+def split_batch(trace: Trace) -> Microbatched:
+    """Return the graph of a microbatch, or raise BatchCoupled if some rows' results depend on other rows."""
+    if BATCH not in trace.sizes:
+        raise BatchCoupled("the model's code fixes the size of the batch")
+    builder, balancing = MicrobatchBuilder(trace.graph), balancing_nodes(trace.graph)
+    for node in trace.graph.nodes:
+        if node.op == "output" or info(node).parameter_free:
+            continue  # The builder copies parameter-free nodes when they are needed.
+        if node.op != "call_function":
+            builder.copy_of(node)
+            continue
+        rewritten = _rewrite(builder, node)
+        if node in balancing and (rewritten is None or rewritten.state is Merge.SUM):
+            rewritten = estimate(builder, node) or rewritten
+        if rewritten is None:
+            verb = "mixes" if rule_of(node) else "may mix"
+            raise BatchCoupled(
+                f"{op_name(node.target)} in {info(node).module or 'the model'} {verb} its rows"
+            )
+        builder.record(node, rewritten)
+
+    returned = [_result(builder, node, role) for node, role in zip(results(trace.graph), trace.roles)]
+    builder.graph.output(tuple(node for node, _ in returned))
+    drop_dead(builder.graph)
+    notes = (*trace.notes, BALANCING) if builder.has_estimates else trace.notes
+    sizes = trace.sizes | {ALL_ROWS: trace.sizes[BATCH], FIRST_ROW: 0}
+    microbatch = replace(trace, graph=builder.graph, sizes=sizes, measured={}, notes=notes)
+    return Microbatched(microbatch, tuple(merge for _, merge in returned))
+
+
+def _rewrite(builder: MicrobatchBuilder, node: Node) -> Rewritten | None:
+    """Add an op to the microbatch's graph, or return None if it needs the whole batch."""
+    inputs = operands(node)
+    states = [builder.state_of(x) for x in inputs]
+    if Merge.SUM in states:
+        return on_summands(builder, node)
+    if Merge.ESTIMATE in states:
+        return None
+    with_rows = [(position, state) for position, state in enumerate(states) if not isinstance(state, Merge)]
+    if not with_rows:
+        rewritten = first_meeting_with_rows(builder, node)
+        return rewritten or Rewritten(builder.copy(node, [builder.copy_of(x) for x in inputs]), Merge.SAME)
+
+    (position, rows), name = with_rows[0], op_name(node.target)
+    is_only_first_operand = position == 0 and len(with_rows) == 1
+    if node.target is operator.getitem:
+        return Rewritten(builder.copy(node, [builder.copy_of(inputs[0])], batch_dim(rows)), rows)
+    if name == "reshape":
+        return reshape_rows(builder, node, rows)
+    if is_overflow_flag(node):
+        return overflow_flag(builder, node)
+    if name in LOSSES:
+        return loss(builder, node, position, rows)
+    if name == "ctc_loss":
+        return ctc_loss(builder, node, rows) if is_only_first_operand else None
+    rule = rule_of(node)
+    if rule is None:
+        return None
+    label = rule.operands[position][rows.dim]
+    if label is not None:
+        return along_label(builder, node, rule, label, rows)
+    return index_into_rows(builder, node, rule, rows) if is_only_first_operand else None
+
+
+def _result(builder: MicrobatchBuilder, node: Node, role: ResultRole) -> tuple[Node, BatchShard | Merge]:
+    """Return what the microbatch's graph returns for one result, and how those values are merged."""
+    state = builder.state_of(node)
+    if isinstance(state, PickedRows) or role is ResultRole.CACHE:
+        raise BatchCoupled("the model returns a cache, or rows chosen from the whole batch")
+    if isinstance(state, BatchShard):
+        return builder.copy_of(node), replace(state, inner=of_whole_batch(state.inner))
+    if state is Merge.ESTIMATE and (has_rows(node) or role is ResultRole.EFFECT):
+        raise BatchCoupled("the model returns or stores a statistic of its routers' scores")
+    # Every microbatch runs a backward pass, so each must have only its fraction of a loss.
+    is_loss = role is ResultRole.LOSS and value(node).dtype.is_floating_point
+    if is_loss or state is Merge.ESTIMATE:
+        return builder.summand_of(node), Merge.SUM
+    return builder.copy_of(node), state

@@ -1,0 +1,82 @@
+"""Tensor parallelism: from the weights' shardings to the one graph that every rank of a tensor group runs.
+
+Shardings flow forward. Where an op can't work on the shardings that it is given, a collective changes them.
+So any sharding of the weights gives the right numbers, and a poor one only costs traffic.
+"""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch.fx import Node
+
+from fxshard.core import ops
+from fxshard.core.graph import ResultRole, Stored, Trace, info, is_custom, is_opaque, operands, results, shape
+from fxshard.core.sharding import PARTIAL, PARTIAL_GRAD, REPLICATE, ROUTED, Shard, Sharding, sharding_of
+from fxshard.passes.op_table import is_registered
+from fxshard.passes.propagate.builder import ShardedBuilder
+from fxshard.passes.propagate.by_rule import shard_by_rule
+from fxshard.passes.propagate.partial_sums import keep_partial
+from fxshard.passes.propagate.special_ops import shard_special_op
+
+
+def propagate_shardings(trace: Trace, stored: Mapping[str, Sharding], tp: int) -> Trace:
+    """Return the graph for `tp` ranks whose weights and cache entries are `stored` with these shardings."""
+    builder = ShardedBuilder(tp, trace.grad, stored)
+    for node in trace.graph.nodes:
+        if node.op == "call_function":
+            builder.copies[node] = _shard_op(builder, node, [builder.copies[x] for x in operands(node)])
+        elif node.op == "get_attr" and info(node).stored is not Stored.CONSTANT:
+            builder.copies[node] = builder.add(
+                node.target, (), info(node), stored.get(node.target, REPLICATE)
+            )
+        elif node.op != "output":
+            builder.copies[node] = builder.add(node.target, (), info(node), REPLICATE)
+    returned = []
+    for node, role in zip(results(trace.graph), trace.roles):
+        result = builder.copies[node]
+        stays = role is ResultRole.CACHE and _fits_the_next_call(result)
+        returned.append(result if stays else builder.reshard(result, REPLICATE))
+    builder.graph.output(tuple(returned))
+    return replace(trace, graph=builder.graph, measured={})
+
+
+def _fits_the_next_call(cache_entry: Node) -> bool:
+    """Return whether a cache entry's sharding still describes it in a call with other sizes."""
+    sharding = sharding_of(cache_entry)
+    if isinstance(sharding, Shard):
+        return isinstance(shape(cache_entry)[sharding.dim], int)
+    return sharding == PARTIAL_GRAD
+
+
+def _shard_op(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node:
+    """Add one op of the trace to the new graph, in which its operands are `inputs`."""
+    if builder.grad and builder.tp > 1 and _has_own_backward(node):
+        return _with_whole_gradient(builder, node, inputs)
+    shardings = [sharding_of(x) for x in inputs]
+    if all(sharding == REPLICATE for sharding in shardings):
+        return builder.copy(node, inputs, REPLICATE)
+    if ROUTED in shardings and node.target is not ops.expert_linear:
+        inputs = [x if sharding_of(x) == ROUTED else builder.reshard(x, PARTIAL_GRAD) for x in inputs]
+        return builder.copy(node, inputs, ROUTED)
+    if PARTIAL in shardings:
+        if still_partial := keep_partial(builder, node, inputs):
+            return still_partial
+        inputs = [builder.reshard(x, REPLICATE) if sharding_of(x) == PARTIAL else x for x in inputs]
+    if node.target is operator.getitem:
+        return builder.copy(node, inputs, sharding_of(inputs[0]))
+    return shard_special_op(builder, node, inputs) or shard_by_rule(builder, node, inputs)
+
+
+def _has_own_backward(node: Node) -> bool:
+    """Return whether a node is an opaque module, a custom op without a rule, or a result of either."""
+    target = operands(node)[0].target if node.target is operator.getitem else node.target
+    return is_opaque(target) or (is_custom(target) and not is_registered(target))
+
+
+def _with_whole_gradient(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node:
+    """Run an op unsharded, and sum the ranks' gradients before its backward pass, which may clip or round."""
+    result = builder.copy(node, [builder.reshard(x, REPLICATE) for x in inputs], REPLICATE)
+    if info(result).value is None or not builder.may_require_grad(result):
+        return result
+    return builder.reshard(builder.reshard(result, PARTIAL), REPLICATE)

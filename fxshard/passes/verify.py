@@ -1,0 +1,243 @@
+"""The IR's invariants, phase by phase. Each `check_` function raises BrokenInvariant at the first fault."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NoReturn
+
+import networkx as nx
+import sympy
+from torch.fx import Graph, GraphModule, Node
+
+from fxshard.core import collectives
+from fxshard.core.graph import (
+    BATCH,
+    Device,
+    ResultRole,
+    Trace,
+    has_info,
+    info,
+    is_differentiable,
+    leaves,
+    requiring_grad,
+    results,
+    shape,
+    value,
+)
+from fxshard.core.local_graph import local_info
+from fxshard.core.mesh import MeshAxis
+from fxshard.core.ranges import merged
+from fxshard.core.sharding import (
+    BatchShard,
+    Partial,
+    PartialGrad,
+    PerRank,
+    Replicate,
+    Routed,
+    Shard,
+    has_sharding,
+    outer_size,
+    sharding_of,
+)
+from fxshard.core.sizes import symbols
+from fxshard.passes.dataflow import dependency_graph
+from fxshard.passes.microbatch import Microbatched
+from fxshard.passes.pipeline import StageGraph, crosses_stages
+from fxshard.passes.printer import format_node
+from fxshard.passes.reshard import Group
+from fxshard.passes.to_local import RankGraph
+
+# The sharding that each collective takes, and the one that it gives.
+_COLLECTIVES: dict[object, tuple[type, type]] = {
+    collectives.all_gather: (Shard, Replicate),
+    collectives.all_reduce: (Partial, Replicate),
+    collectives.copy_to_tensor_group: (Replicate, PartialGrad),
+    collectives.keep_first_gradient: (PartialGrad, Replicate),
+    collectives.replicate_to_partial: (Replicate, Partial),
+}
+
+
+class BrokenInvariant(AssertionError):
+    """A pass has made a graph that is not valid. This is a bug in fxshard, and not in the model."""
+
+
+def _broken(invariant: str, node: Node | None = None) -> NoReturn:
+    raise BrokenInvariant(f"{invariant}\n    {format_node(node)}" if node else invariant)
+
+
+# Every phase.
+
+
+def _check_order(graph: Graph) -> None:
+    """Every operand is an earlier node of the same graph."""
+    defined: set[Node] = set()
+    for node in graph.nodes:
+        if not defined.issuperset(node.all_input_nodes):
+            try:
+                cycle = nx.find_cycle(dependency_graph(graph.nodes), node)
+            except nx.NetworkXNoCycle:
+                _broken("An operand must be an earlier node of the same graph.", node)
+            _broken(f"The graph must have no cycle, but has one of {len(cycle)} nodes.", cycle[0][0])
+        defined.add(node)
+
+
+def check_trace(trace: Trace) -> None:
+    """Check what holds from the tracer's graph until `to_local`."""
+    _check_order(trace.graph)
+    *nodes, output = trace.graph.nodes
+    if output.op != "output" or len(results(trace.graph)) != len(trace.roles):
+        _broken("The graph must end by returning one tensor for each role.")
+    for node in nodes:
+        if not has_info(node):
+            _broken("Every node must have an Info.", node)
+        about = info(node)
+        if (node.op == "get_attr") != (about.stored is not None):
+            _broken("The attributes, and no other nodes, must read a stored tensor.", node)
+        if about.parameter_free and not all(info(x).parameter_free for x in node.all_input_nodes):
+            _broken("A parameter-free node must have only parameter-free operands.", node)
+        if about.value is None and any(user.target is not operator.getitem for user in node.users):
+            _broken("Only getitem may use an op that has several results.", node)
+        if node.kwargs and any(isinstance(arg, Node) for arg in leaves(list(node.kwargs.values()))):
+            _broken("A tensor must not be passed by keyword.", node)
+
+
+# After `split_batch`.
+
+
+def check_microbatched(microbatch: Microbatched) -> None:
+    check_trace(microbatch.trace)
+    graph_results = results(microbatch.trace.graph)
+    if len(microbatch.merges) != len(graph_results):
+        _broken("Every result must say how it is merged.")
+    for node, merge in zip(graph_results, microbatch.merges):
+        dims_with_rows = [dim for dim, size in enumerate(shape(node)) if BATCH in symbols(size)]
+        if dims_with_rows != ([merge.dim] if isinstance(merge, BatchShard) else []):
+            _broken("A result must have the microbatch's rows in the dim that is joined, and no other.", node)
+
+
+# After `propagate_shardings`.
+
+
+def check_sharded(trace: Trace, tp: int) -> None:
+    check_trace(trace)
+    requires_grad = requiring_grad(trace.graph, _may_be_trained) if trace.grad else set()
+    *nodes, _ = trace.graph.nodes
+    for node in nodes:
+        if not has_sharding(node) or sharding_of(node).axis is not MeshAxis.TP:
+            _broken("Every node must have a sharding along the tensor group's axis.", node)
+        if isinstance(shard := sharding_of(node), Shard):
+            _check_shard(node, shard, tp)
+        if node.target in _COLLECTIVES:
+            takes, gives = _COLLECTIVES[node.target]
+            if not isinstance(sharding_of(node.all_input_nodes[0]), takes) or not isinstance(
+                sharding_of(node), gives
+            ):
+                _broken(f"This collective must turn {takes.__name__} into {gives.__name__}.", node)
+        else:
+            for operand in node.all_input_nodes:
+                _check_operand(node, operand, operand in requires_grad)
+    for node, role in zip(results(trace.graph), trace.roles):
+        sharding = sharding_of(node)
+        if isinstance(sharding, PartialGrad) and node not in requires_grad:
+            continue  # Without a gradient, that is Replicate.
+        allowed = (Replicate, Shard, PartialGrad) if role is ResultRole.CACHE else (Replicate,)
+        if not isinstance(sharding, allowed):
+            _broken("A result must be replicated. Only a cache entry may stay sharded.", node)
+
+
+def _may_be_trained(source: Node) -> bool:
+    return not info(source).parameter_free and is_differentiable(value(source).dtype)
+
+
+def _check_shard(node: Node, shard: Shard, tp: int) -> None:
+    if len(shard.ranges) != tp or not _has_every_index(shard):
+        _broken("A Shard must have ranges for each rank, which together are the whole factor.", node)
+    tensor = info(node).value
+    if tensor and not (
+        0 <= shard.dim < len(tensor.shape) and outer_size(shard, tensor.shape[shard.dim]) is not None
+    ):
+        _broken("A Shard's factors must divide one of the tensor's dims.", node)
+
+
+@lru_cache(maxsize=1 << 10)
+def _has_every_index(shard: Shard) -> bool:
+    return merged(span for ranges in shard.ranges for span in ranges) == ((0, shard.n),)
+
+
+def _check_operand(node: Node, operand: Node, requires_grad: bool) -> None:
+    """Check that an op which is no collective may take an operand with its sharding."""
+    result = sharding_of(node)
+    match sharding_of(operand):
+        case Replicate() if requires_grad and not isinstance(result, Replicate):
+            _broken(
+                "A replicated tensor that requires grad must go through copy_to_tensor_group before a "
+                "sharded op uses it, or each rank has only a summand of its gradient.",
+                node,
+            )
+        case PartialGrad() if requires_grad and isinstance(result, Replicate):
+            _broken(
+                "A PartialGrad tensor that requires grad must go through keep_first_gradient before a "
+                "replicated op uses it, or its gradient is counted once for each rank.",
+                node,
+            )
+        case Partial() if not isinstance(result, Partial):
+            _broken("A partial sum must go through all_reduce, or stay partial.", node)
+        case Shard() if isinstance(result, Replicate):
+            _broken("A shard must go through all_gather before a replicated op uses it.", node)
+        case Routed() if not isinstance(result, Routed | Partial):
+            _broken("Routed rows must stay routed until a layer of experts sums them.", node)
+
+
+# After `split_stages`.
+
+
+def check_stages(trace: Trace, stages: Sequence[StageGraph]) -> None:
+    graph_results = results(trace.graph)
+    arriving: tuple[Node, ...] = ()
+    for number, stage in enumerate(stages):
+        if stage.received != arriving:
+            _broken(f"Stage {number} must receive what the stage before it sends, in the same order.")
+        available = set(stage.received)
+        for node in stage.nodes:
+            if not available.issuperset(node.all_input_nodes):
+                _broken(f"Stage {number} must receive or compute each operand before it uses it.", node)
+            if node in stage.regions and node.target in collectives.TOGETHER:
+                _broken("A recomputed region must not communicate.", node)
+            available.add(node)
+        for node in (*stage.sent, *(graph_results[i] for i in stage.results)):
+            if node not in available:
+                _broken(f"Stage {number} must have what it sends or returns.", node)
+        arriving = stage.sent
+    if arriving:
+        _broken("The last stage must send nothing.")
+    if sorted(i for stage in stages for i in stage.results) != list(range(len(graph_results))):
+        _broken("Each result must be returned by exactly one stage.")
+    times_computed = Counter(node for stage in stages for node in stage.nodes)
+    for node in trace.graph.nodes:
+        if node.op != "output" and crosses_stages(node) and times_computed[node] != 1:
+            _broken("A node that depends on a weight must be on exactly one stage.", node)
+
+
+# After `to_local`, and again after `outline_regions`.
+
+
+def check_rank_graph(rank: RankGraph, stage: StageGraph) -> None:
+    _check_order(rank.graph)
+    for node in rank.graph.nodes:
+        if node.op in ("placeholder", "get_attr") and local_info(node).feed is None:
+            _broken("Every placeholder and attribute must have a Feed.", node)
+        args = leaves([node.args, list(node.kwargs.values())])
+        if any(isinstance(arg, (PerRank, Group, Device, sympy.Basic)) for arg in args):
+            _broken("No argument may stand for another value any more.", node)
+    if len(results(rank.graph)) != len(stage.sent) + len(stage.results):
+        _broken("A rank must return what its stage sends, and then the stage's results.")
+    if _communication(rank.graph.nodes) != _communication(stage.nodes):
+        _broken("Every rank must run all of its stage's collectives, in the stage's order.")
+    for region in rank.callables.values():
+        if isinstance(region, GraphModule):
+            _check_order(region.graph)
+
+
+def _communication(nodes: Iterable[Node]) -> list[object]:
+    return [node.target for node in nodes if node.target in collectives.TOGETHER]

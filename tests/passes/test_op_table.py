@@ -1,0 +1,93 @@
+"""Every entry of the op table, tested on its own examples."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from fxshard import FxshardError
+from fxshard.core import ops
+from fxshard.core.graph import aten, is_custom
+from fxshard.core.sizes import product
+from fxshard.passes.op_table import Rule, flops, needs, rule_of
+from fxshard.passes.op_table.check import RealCall, check_rule
+from fxshard.passes.op_table.entries import _ENTRIES, OP_TABLE
+
+BUILT_IN = {name: op for name, op in OP_TABLE.items() if not is_custom(op.target)}
+
+
+def names_with(fact):
+    return [name for name, op in BUILT_IN.items() if getattr(op, fact)]
+
+
+def calls_of(name):
+    op = BUILT_IN[name]
+    assert op.examples, f"{name} needs an example"
+    torch.manual_seed(0)
+    return [RealCall.of(op.target, example.draw_args(), example.kwargs) for example in op.examples]
+
+
+def test_no_op_has_two_entries():
+    assert len(BUILT_IN) == len(_ENTRIES)
+
+
+@pytest.mark.parametrize("name", names_with("rule"))
+def test_shards_give_the_unsharded_results_and_gradients(name):
+    for call in calls_of(name):
+        assert check_rule(call, rule_of(call.node)), "the example has nothing to shard"
+
+
+@pytest.mark.parametrize("name", names_with("linear_over"))
+def test_a_linear_op_can_run_on_summands(name):
+    for call in calls_of(name):
+        (whole,) = call.tensors
+        summand = torch.randn_like(whole)
+        assert_close(call.run([summand])[0] + call.run([whole - summand])[0], call.run([whole])[0])
+
+
+@pytest.mark.parametrize("name", names_with("flops"))
+def test_flops_are_those_that_torch_counts(name):
+    for call in calls_of(name):
+        with FlopCounterMode(display=False) as counter:
+            call.run(call.tensors)
+        sizes, factor = flops(call.node)
+        assert product(sizes) * factor == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", ["linear", "matmul", "addmm", "baddbmm", "mul"])
+def test_a_product_saves_what_the_other_operands_gradient_needs(name):
+    node = calls_of(name)[0].node
+    left, right = node.all_input_nodes[-2:]
+    assert needs(node, {right}, cuda=False).keeps == (left,)
+    assert needs(node, {left, right}, cuda=False).keeps == (left, right)
+
+
+def test_ranks_with_some_of_the_experts_give_partial_sums():
+    (call,) = calls_of("expert_linear")
+    rows, chosen, weight = call.tensors
+    partials = [ops.expert_linear(rows, chosen, weight[a:b], a) for a, b in [(0, 1), (1, 3)]]
+    assert_close(sum(partials), call.run(call.tensors)[0])
+
+
+WRONG_RULES = {
+    "softmax as pointwise": ("softmax", lambda rule: Rule(((0, 1, 2),), (0, 1, 2))),
+    "a bias that every rank adds": ("addmm", lambda rule: replace(rule, added=())),
+    "a mean as a sum": ("mean", lambda rule: replace(rule, averages=False)),
+    "a table's rows as they are": ("embedding", lambda rule: replace(rule, special=frozenset())),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_RULES)
+def test_the_check_refuses_a_wrong_rule(fault):
+    name, spoil = WRONG_RULES[fault]
+    call = calls_of(name)[0]
+    with pytest.raises(FxshardError, match="sharded, the op"):
+        check_rule(call, spoil(rule_of(call.node)))
+
+
+def test_an_op_that_torch_tags_as_pointwise_needs_no_entry():
+    call = RealCall.of(aten.atan2.default, (torch.randn(3, 4), torch.randn(4)), {})
+    assert "atan2" not in OP_TABLE
+    assert check_rule(call, rule_of(call.node)) == [0, 1]
