@@ -103,7 +103,7 @@ class Case(nn.Module):
         return self.function(*self.weights) * scale
 
 
-def cut_by_hand(model, shares):
+def shard_by_hand(model, shares):
     example = (torch.ones(()),)
     plan = fxshard.plan(model, gpus=3, tp=3, batch=1, example_inputs=example)
     weights = {
@@ -118,7 +118,7 @@ def cut_by_hand(model, shares):
 def check_case(name, shares):
     function, shapes, expected = CASES[name]
     model = Case(function, shapes)
-    sharded = cut_by_hand(model, SHARES[shares])
+    sharded = shard_by_hand(model, SHARES[shares])
     got, want = sharded(torch.tensor(1.5)), model(torch.tensor(1.5))
     assert_near(got, want)
     seed = torch.randn(want.shape)

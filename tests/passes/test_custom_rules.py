@@ -9,7 +9,7 @@ import fxshard
 from fxshard.passes.op_table import register_rule
 from fxshard.passes.op_table.entries import OP_TABLE
 from tests.models import assert_near, collectives, fullest_share, split
-from tests.op_cases import SHARES, Case, cut_by_hand
+from tests.op_cases import SHARES, Case, shard_by_hand
 from tests.small_modules import assert_same_calls, rows
 
 RULE = "... k, n k, n -> ... n"
@@ -69,7 +69,7 @@ class Mlp(nn.Module):
 
     def forward(self, x):
         hidden = self.linear(x, self.up.weight, None).tanh()
-        return self.linear(hidden, self.down.weight, self.down.bias).square().mean()
+        return self.linear(hidden, self.down.weight, self.down.bias).log_softmax(-1).mean()
 
 
 def planned(model):
@@ -101,7 +101,7 @@ def test_a_registered_op_is_sharded_and_microbatched_in_training():
 def test_the_bias_is_added_once_for_any_shards(shares):
     register_rule(torch.ops.fxshard_rules.dense, RULE, summed="k", added="bias")
     model = Case(lambda *weights: dense(*weights), [(3, 6), (5, 6), (5,)])
-    sharded = cut_by_hand(model, SHARES[shares])
+    sharded = shard_by_hand(model, SHARES[shares])
     assert_near(sharded(torch.ones(())), model(torch.ones(())))
     assert collectives(sharded.graphs[0]) == ["all_reduce"]
 
@@ -125,7 +125,7 @@ def test_with_its_flops_an_op_is_priced_as_the_product_that_it_is():
 def test_a_replicated_label_is_gathered_first(shape):
     register_rule(normalise, "... d -> ... d", replicated="d", example=(torch.randn(3, 4),))
     model = Case(lambda weight: normalise(weight), [shape])
-    sharded = cut_by_hand(model, SHARES["uneven"])
+    sharded = shard_by_hand(model, SHARES["uneven"])
     with torch.no_grad():
         assert_near(sharded(torch.ones(())), model(torch.ones(())))
 
