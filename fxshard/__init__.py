@@ -9,16 +9,31 @@ from fxshard.visualize.display import ReportRenderer
 
 if TYPE_CHECKING:
     from fxshard.api import compile, plan
+    from fxshard.passes.op_table import register_rule
     from fxshard.runtime.model import ShardedModel
 
 __version__ = "0.1.0"
-__all__ = ["DoesNotFit", "FxshardError", "FxshardWarning", "Plan", "ShardedModel", "compile", "plan"]
+__all__ = [
+    "DoesNotFit",
+    "FxshardError",
+    "FxshardWarning",
+    "Plan",
+    "ShardedModel",
+    "compile",
+    "plan",
+    "register_rule",
+]
 
 # A plan knows nothing of its report. Here, where every import of fxshard passes, the two are joined.
 Plan.renderer = ReportRenderer()
 
 # These need torch, which `fxshard --help` must not wait for.
-_LAZY = {"plan": "fxshard.api", "compile": "fxshard.api", "ShardedModel": "fxshard.runtime.model"}
+_LAZY = {
+    "plan": "fxshard.api",
+    "compile": "fxshard.api",
+    "register_rule": "fxshard.passes.op_table",
+    "ShardedModel": "fxshard.runtime.model",
+}
 
 
 def __getattr__(name: str) -> Any:

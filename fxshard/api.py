@@ -104,13 +104,16 @@ def request_of(saved: Plan, options: dict[str, Any]) -> Request:
     given = check_options(**options)
     trust = given.pop("trust_remote_code", False)
     planned = {name: getattr(saved, name) for name in ("gpus", "tp", "pp", "dp", "microbatches", "zero")}
-    planned |= vars(saved.request.workload)
+    request = saved.request
+    planned |= vars(request.workload)
+    planned |= {"objective": request.objective, "slack": request.slack, "recompute": request.pins.recompute}
+    planned |= {"gpu": request.cluster.gpu.name, "gpus_per_node": request.cluster.gpus_per_node}
     for name, wanted in given.items():
         if planned.get(name) != wanted:
             raise FxshardError(
                 f"The plan already settles {name}. Drop that option, or make a new plan with it."
             )
-    return replace(saved.request, trust_remote_code=trust)
+    return replace(request, trust_remote_code=trust)
 
 
 def _check_made_for(saved: Plan, source: Source) -> None:

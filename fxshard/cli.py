@@ -104,7 +104,7 @@ def _root(
 ) -> None:
     """Split a model across any number of GPUs by rewriting its torch.fx graph.
 
-    Exit status: 0 done, 1 does not fit or does not match, 2 bad input.
+    Exit status: 0 done, 1 does not fit or does not match, 2 bad input, 3 a fault in fxshard.
     """
 
 

@@ -83,7 +83,7 @@ def _fields_of(cls: type, given: Options) -> Options:
 
 
 def _cluster(given: Options, gpus: int, devices: tuple[profiles.Device, ...]) -> Cluster:
-    gpu = profiles.find_gpu(given["gpu"]) if "gpu" in given else profiles.profile_of(devices)
+    gpu = profiles.find_gpu(given["gpu"]) if "gpu" in given else profiles.gpu_for_devices(devices)
     limits = given.get("memory") or tuple(device.memory_bytes for device in devices) or (gpu.memory_bytes,)
     if len(limits) != gpus:  # one for all, or this machine stands for others that it cannot see
         limits = (min(limits),) * gpus

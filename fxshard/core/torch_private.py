@@ -49,6 +49,10 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
+def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:
+    return custom_op._opoverload
+
+
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 

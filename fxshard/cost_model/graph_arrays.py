@@ -24,7 +24,7 @@ from fxshard.core.ranges import count, owned
 from fxshard.core.sharding import RankRanges, Shard, Sharding, sharding_of, work_sharding
 from fxshard.core.sizes import Size, Sizes, evaluate
 from fxshard.cost_model.arrays import Array, Uses, sum_by_index
-from fxshard.cost_model.ops import LOOKUPS, Amount, flops, needs
+from fxshard.passes.op_table import LOOKUPS, Amount, flops, needs
 from fxshard.passes.pipeline import (
     Boundaries,
     by_position,
@@ -272,11 +272,11 @@ class _GraphWalk:
             self.amounts.forward_scratch_bytes.add(position, amount, sharding)
         if node not in self.requires_grad:
             return
-        for amount in memory.kept:
+        for amount in memory.internal_saved:
             self.amounts.internal_saved_bytes.add(position, amount, sharding)
         for amount in memory.backward:
             self.amounts.backward_scratch_bytes.add(position, amount, sharding)
-        self.saved += [(self._storage_of(tensor), position) for tensor in memory.keeps]
+        self.saved += [(self._storage_of(tensor), position) for tensor in memory.saved]
 
 
 def _nodes_requiring_grad(trace: Trace, trainable: Collection[str]) -> set[Node]:

@@ -33,7 +33,7 @@ log = logging.getLogger("fxshard")
 
 def emit(
     model: Any,
-    plan: Plan | None,
+    plan: Plan | str | os.PathLike[str] | None,
     folder: str | os.PathLike[str],
     *,
     weights: bool = False,
@@ -41,6 +41,7 @@ def emit(
     **options: Any,
 ) -> list[Path]:
     """Write each rank's graph for the plan's mode, and with `weights` its shard. Return the files."""
+    plan = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
     request = parse_options(**options) if plan is None else api.request_of(plan, options)
     source = api.open_source(model, request, weights=weights)
     plan = api.plan_for(model, source, request, example_inputs, plan)

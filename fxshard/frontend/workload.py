@@ -205,16 +205,30 @@ def input_lengths(trace: Trace, name: str) -> frozenset[str]:
 def _trace(source: Source, request: Request, example: Example, user_inputs: Any) -> Trace:
     """Trace an example with a symbolic batch size, or at the budgeted one if the model's code fixes it."""
     workload, kind = request.workload, request.cluster.gpu.kind
-    rows = _batch_size_of(example)
-    if rows == 1 and workload.batch > 1:
-        example = tree_map_only(Tensor, lambda x: torch.cat([x, x]) if x.shape[:1] == (1,) else x, example)
+    if _batch_size_of(example) == 1 and workload.batch > 1:
+        example = _with_rows(example, 2)
     trace = cached_trace(source.meta_model, call_for(example, workload, kind))
     if BATCH in trace.sizes or _batch_size_of(example) in (workload.batch, None):
         return trace
-    if user_inputs is not None:
+    if user_inputs is None:
+        example = example_for(source, workload, None, workload.batch)
+    else:
+        example = _with_rows(example, workload.batch)
+    try:
+        return cached_trace(source.meta_model, call_for(example, workload, kind))
+    except FxshardError as error:
+        if user_inputs is None:
+            raise
         raise FxshardError(
             f"The model's code fixes the batch's size, so give an example with {workload.batch} rows."
-        )
-    return cached_trace(
-        source.meta_model, call_for(example_for(source, workload, None, workload.batch), workload, kind)
-    )
+        ) from error
+
+
+def _with_rows(example: Example, rows: int) -> Example:
+    """Return an example whose batch has some number of rows, which repeat those that it has."""
+    given_rows = _batch_size_of(example)
+
+    def repeated(x: Tensor) -> Tensor:
+        return x[torch.arange(rows) % len(x)] if x.shape[:1] == (given_rows,) else x
+
+    return tree_map_only(Tensor, repeated, example)

@@ -78,7 +78,7 @@ class ShardableFactor:
 class FactorAnalysis:
     """The factors of a trace's weights."""
 
-    axes: tuple[ShardableFactor, ...]
+    factors: tuple[ShardableFactor, ...]
     dims: dict[str, list[Dim]]  # of each weight
 
 

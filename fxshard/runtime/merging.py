@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from fxshard.core.graph import shape
+from fxshard.core.sharding import BatchShard
 from fxshard.core.sizes import evaluate
 from fxshard.passes.microbatch import Merge
-from fxshard.passes.microbatch_builder import BatchShard
 from fxshard.runtime.job import Job
 
 

@@ -53,7 +53,8 @@ class ShardedModel(Proxy):
         watch_optimizers(engine)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self), (self.source, self._engine, self._example_inputs), self._attached()
+        # The engine comes first, so that a backend which can't be pickled is the one to say so.
+        return _unpickled, (self._engine, type(self), self.source, self._example_inputs), self._attached()
 
     def _attached(self) -> dict[str, Any]:
         """Return what the user has attached to this model itself, such as hooks."""
@@ -164,3 +165,7 @@ class ShardedModel(Proxy):
             action(
                 folder, pieces, buffers, optimizer, self.plan.model.fingerprint, engine.backend.world.control
             )
+
+
+def _unpickled(engine: Engine, cls: type[ShardedModel], source: Source, example_inputs: Any) -> ShardedModel:
+    return cls(source, engine, example_inputs)

@@ -60,7 +60,10 @@ class Proxy(nn.Module):
             Sealed(reason, children),
         )
         if path:
-            reason = f"A hook on {path} would never run in the split model. Register it before compile()."
+            reason = (
+                f"A hook on {path} would never run in the split model. Return what you need from forward(). "
+                "A hook from before compile() is traced, as a part of the model's code."
+            )
             own.update({hooks: Sealed(reason) for hooks in torch_private.CALL_HOOKS})
         if not engine.backend.is_distributed:
             reason = f"A hook on the state dict of {name} would never run. Register it before compile()."

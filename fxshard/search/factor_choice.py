@@ -37,8 +37,8 @@ def choose_factors(analysis: FactorAnalysis, tp: int) -> list[ShardableFactor]:
     all_elements = sum(elements.values())
     median_matrix = statistics.median_low([elements[name] for name in matrices] or [1])
 
-    rejected = _slower_ways_to_shard_experts(analysis.axes, tp)
-    factors = [factor for factor in analysis.axes if factor not in rejected]
+    rejected = _slower_ways_to_shard_experts(analysis.factors, tp)
+    factors = [factor for factor in analysis.factors if factor not in rejected]
     candidates = _compatible(sorted(factors, key=lambda factor: -_worth(factor, tp)))
 
     def is_megatron_pair(factor: ShardableFactor) -> bool:

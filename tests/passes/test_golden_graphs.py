@@ -9,7 +9,7 @@ from tests.passes.residual_mlp import SHARDINGS, on_stages, traced
 
 
 def test_the_width_is_one_factor():
-    (width,) = (factor for factor in analyse_factors(traced()).axes if factor.size == 7)
+    (width,) = (factor for factor in analyse_factors(traced()).factors if factor.size == 7)
     assert [(use.weight, use.dim) for use in width.uses] == [("up.weight", 0), ("down.weight", 1)]
 
 

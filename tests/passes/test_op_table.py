@@ -60,8 +60,8 @@ def test_flops_are_those_that_torch_counts(name):
 def test_a_product_saves_what_the_other_operands_gradient_needs(name):
     node = calls_of(name)[0].node
     left, right = node.all_input_nodes[-2:]
-    assert needs(node, {right}, cuda=False).keeps == (left,)
-    assert needs(node, {left, right}, cuda=False).keeps == (left, right)
+    assert needs(node, {right}, cuda=False).saved == (left,)
+    assert needs(node, {left, right}, cuda=False).saved == (left, right)
 
 
 def test_ranks_with_some_of_the_experts_give_partial_sums():

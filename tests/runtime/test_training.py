@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import fxshard
+from fxshard.core import collectives
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split
 
 
@@ -130,12 +131,10 @@ def test_half_precision(precision):
 def test_mixed_precision_adds_no_all_reduce():
     def sent(**precision):
         graph = split(build("llama"), gpus=2, tp=2, mode="train", **precision).graphs[0].graph
-        return sum(
-            getattr(node.target, "__name__", "") in ("copy_to_tensor_group", "all_reduce")
-            for node in graph.nodes
-        )
+        passes = {"forward": collectives.all_reduce, "backward": collectives.copy_to_tensor_group}
+        return {name: len(graph.find_nodes(op="call_function", target=op)) for name, op in passes.items()}
 
-    assert sent(autocast="bf16") == sent()
+    assert sent(autocast="bf16") == sent() == {"forward": -1, "backward": -1}
 
 
 def test_an_ordinary_loop_warns_when_it_would_break_the_budget():

@@ -84,7 +84,7 @@ def has_profile(device: Device) -> bool:
     return len(_matches(device.name)) == 1
 
 
-def profile_of(devices: tuple[Device, ...]) -> Gpu:
+def gpu_for_devices(devices: tuple[Device, ...]) -> Gpu:
     """Return the profile to plan with for these GPUs: the slowest one's, as the others wait for it."""
     known = {device.name: find_gpu(device.name) for device in devices if has_profile(device)}
     gpu = min(known.values(), key=lambda gpu: gpu.fp16_flops_per_s, default=find_gpu(DEFAULT_GPU))

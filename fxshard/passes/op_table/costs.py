@@ -24,8 +24,8 @@ _SCORES_IN_FORWARD, _SCORES_IN_BACKWARD, _SCORES_KEPT_WITH_DROPOUT = 2.25, 2, 3
 class Needs:
     """The memory that an op needs besides its result. Amounts are in bytes."""
 
-    keeps: tuple[Node, ...] = ()  # the graph's tensors that it saves for the backward pass
-    kept: tuple[Amount, ...] = ()  # tensors of its own that it saves
+    saved: tuple[Node, ...] = ()  # the graph's tensors that it saves for the backward pass
+    internal_saved: tuple[Amount, ...] = ()  # tensors of its own that it saves
     forward: tuple[Amount, ...] = ()  # scratch memory during its forward pass
     backward: tuple[Amount, ...] = ()  # scratch memory during its backward pass
 
@@ -91,16 +91,16 @@ def saves_nothing(node: Node, context: Context) -> Needs:
 
 
 def saves_operands(node: Node, context: Context) -> Needs:
-    return Needs(keeps=tuple(operands(node)))
+    return Needs(saved=tuple(operands(node)))
 
 
 def saves_result(node: Node, context: Context) -> Needs:
-    return Needs(keeps=(node,))
+    return Needs(saved=(node,))
 
 
 def saves_indices(node: Node, context: Context) -> Needs:
     """The op saves its indices or its mask."""
-    return Needs(keeps=tuple(x for x in operands(node) if not value(x).dtype.is_floating_point))
+    return Needs(saved=tuple(x for x in operands(node) if not value(x).dtype.is_floating_point))
 
 
 def _saved_multiplicands(multiplicands: Sequence[Node], context: Context) -> tuple[Node, ...]:
@@ -110,19 +110,19 @@ def _saved_multiplicands(multiplicands: Sequence[Node], context: Context) -> tup
 
 
 def linear_memory(node: Node, context: Context) -> Needs:
-    return Needs(keeps=_saved_multiplicands(operands(node)[:2], context))
+    return Needs(saved=_saved_multiplicands(operands(node)[:2], context))
 
 
 def matmul_memory(node: Node, context: Context) -> Needs:
-    return Needs(keeps=_saved_multiplicands(operands(node)[-2:], context))
+    return Needs(saved=_saved_multiplicands(operands(node)[-2:], context))
 
 
 def einsum_memory(node: Node, context: Context) -> Needs:
-    return Needs(keeps=_saved_multiplicands(operands(node), context))
+    return Needs(saved=_saved_multiplicands(operands(node), context))
 
 
 def convolution_memory(node: Node, context: Context) -> Needs:
-    return Needs(keeps=tuple(operands(node)[:2]))
+    return Needs(saved=tuple(operands(node)[:2]))
 
 
 def _broadcast_gradient(node: Node, context: Context) -> tuple[Amount, ...]:
@@ -133,40 +133,40 @@ def _broadcast_gradient(node: Node, context: Context) -> tuple[Amount, ...]:
 
 def mul_memory(node: Node, context: Context) -> Needs:
     saved = _saved_multiplicands(operands(node), context)
-    return Needs(keeps=saved, backward=_broadcast_gradient(node, context))
+    return Needs(saved=saved, backward=_broadcast_gradient(node, context))
 
 
 def div_memory(node: Node, context: Context) -> Needs:
     saved = (*_saved_multiplicands(operands(node), context), *operands(node)[1:])
-    return Needs(keeps=saved, backward=_broadcast_gradient(node, context))
+    return Needs(saved=saved, backward=_broadcast_gradient(node, context))
 
 
 def pow_memory(node: Node, context: Context) -> Needs:
-    return Needs(keeps=tuple(operands(node)), backward=(_bytes_of(node, copies=2),))
+    return Needs(saved=tuple(operands(node)), backward=(_bytes_of(node, copies=2),))
 
 
 def dropout_memory(node: Node, context: Context) -> Needs:
     """CUDA saves a mask of bytes, and the CPU saves the scaled noise."""
-    return Needs(kept=((shape(node), 1) if context.cuda else _bytes_of(node),))
+    return Needs(internal_saved=((shape(node), 1) if context.cuda else _bytes_of(node),))
 
 
 def cross_entropy_memory(node: Node, context: Context) -> Needs:
     log_probabilities = _bytes_of(operands(node)[0])
-    return Needs(kept=(log_probabilities,), backward=(log_probabilities,))
+    return Needs(internal_saved=(log_probabilities,), backward=(log_probabilities,))
 
 
 def class_statistics_memory(node: Node, context: Context) -> Needs:
     """Logits in half precision are copied to float32, and that copy is saved."""
     logits = operands(node)[0]
     if value(logits).dtype.itemsize >= _FLOAT32_BYTES:
-        return Needs(keeps=(logits,), forward=(_bytes_of(logits),))
+        return Needs(saved=(logits,), forward=(_bytes_of(logits),))
     in_float32 = ((shape(logits), _FLOAT32_BYTES),)
-    return Needs(kept=in_float32, forward=in_float32, backward=in_float32)
+    return Needs(internal_saved=in_float32, forward=in_float32, backward=in_float32)
 
 
 def ctc_memory(node: Node, context: Context) -> Needs:
     log_probabilities = operands(node)[0]
-    return Needs(keeps=(log_probabilities,), backward=(_bytes_of(log_probabilities),))
+    return Needs(saved=(log_probabilities,), backward=(_bytes_of(log_probabilities),))
 
 
 def all_gather_memory(node: Node, context: Context) -> Needs:
@@ -179,7 +179,7 @@ def expert_linear_memory(node: Node, context: Context) -> Needs:
     source, chosen_experts, weight = operands(node)
     sorted_rows = (*shape(chosen_experts), shape(source)[-1]), value(node).dtype.itemsize
     scratch = sorted_rows, _bytes_of(node, copies=2)
-    return Needs(keeps=(weight,), kept=(sorted_rows,), forward=scratch, backward=scratch)
+    return Needs(saved=(weight,), internal_saved=(sorted_rows,), forward=scratch, backward=scratch)
 
 
 def attention_memory(node: Node, context: Context) -> Needs:
@@ -190,7 +190,7 @@ def attention_memory(node: Node, context: Context) -> Needs:
     copies = _for_every_query_head(node, operands(node)[:3], itemsize)
     saved_scores = _SCORES_KEPT_WITH_DROPOUT if named(node)["dropout_p"] else 1
     return Needs(
-        kept=(*copies, (scores, saved_scores * itemsize)),
+        internal_saved=(*copies, (scores, saved_scores * itemsize)),
         forward=(*copies, (scores, _SCORES_IN_FORWARD * itemsize)),
         backward=((scores, _SCORES_IN_BACKWARD * itemsize),),
     )
@@ -218,7 +218,9 @@ def _fused_attention_memory(node: Node, context: Context) -> Needs:
         saved, copies = (node, query, key, values, *mask), ()
     log_sum_exp = scores[:-1], _FLOAT32_BYTES
     mask_gradient = [(scores, itemsize) for operand in mask if operand in context.requires_grad]
-    return Needs(saved, kept=(*copies, log_sum_exp), forward=copies, backward=(*copies, *mask_gradient))
+    return Needs(
+        saved, internal_saved=(*copies, log_sum_exp), forward=copies, backward=(*copies, *mask_gradient)
+    )
 
 
 def _for_every_query_head(attention: Node, tensors: Sequence[Node], itemsize: int) -> tuple[Amount, ...]:

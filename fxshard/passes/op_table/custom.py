@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Node
 
+from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import is_custom, named, op_name, shape
 from fxshard.core.sizes import Size
@@ -150,7 +151,7 @@ def _words(text: str) -> frozenset[str]:
 def _overload_of(op: Any) -> OpOverload:
     """Return the overload that a graph calls for a custom op, however the user names it."""
     if isinstance(op, torch.library.CustomOpDef):
-        op = op._opoverload
+        op = torch_private.overload_of(op)
     elif not isinstance(op, OpOverload) and hasattr(op, "overloads"):
         names = op.overloads()
         if len(names) > 1 and is_custom(getattr(op, names[0])):

@@ -16,9 +16,9 @@ from fxshard.core.graph import ResultRole, value
 from fxshard.core.plan import Plan
 from fxshard.core.ranges import count
 from fxshard.core.schedule import Instruction, Receive, Send
+from fxshard.core.sharding import BatchShard
 from fxshard.frontend.load.source import Source
 from fxshard.passes.microbatch import Merge
-from fxshard.passes.microbatch_builder import BatchShard
 from fxshard.runtime.backends import agreement
 from fxshard.runtime.backends.base import Backend, ByRank, Communicator, StreamMaker
 from fxshard.runtime.backends.watchdog import Watchdog

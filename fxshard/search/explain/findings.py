@@ -18,7 +18,7 @@ from fxshard.cost_model.graph_arrays import unsharded_matmul_seconds
 from fxshard.cost_model.model import Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.passes.microbatch import BALANCING
-from fxshard.passes.rules import rule_of
+from fxshard.passes.op_table import rule_of
 from fxshard.search.branch_and_bound import SearchResult, configs_of, least_time, lower_bound
 from fxshard.search.configs import divisors, spans_nodes
 from fxshard.search.explain.advice import with_gpus
