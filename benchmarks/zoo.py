@@ -175,6 +175,7 @@ def page(rows: list[list[str]]) -> str:
         counts = Counter(each[i] for each in ran if each[i] != "-")
         rest = "".join(f", {n} {word}" for word, n in counts.items() if word != "yes")
         lines.append(f"- {name}: {counts['yes']} of {counts.total()} match{rest}.")
+    lines.append(f"- Not tried: {len(rows) - len(ran)} of {len(rows)} types.")
     lines += ["", "| Type | Task | Fullest of 6 ranks | Outputs | Gradients | Tokens |", "|---" * 6 + "|"]
     lines += [f"| {' | '.join(each)} |" for each in ran]
     left = ", ".join(each[0] for each in rows if each[3] == "-")

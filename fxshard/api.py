@@ -13,6 +13,7 @@ from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
 from fxshard.core.request import Request
 from fxshard.core.units import format_bytes
+from fxshard.cost_model.hardware.profiles import find_gpu
 from fxshard.frontend.example_inputs import length_limit
 from fxshard.frontend.load.fingerprint import describe
 from fxshard.frontend.load.open_model import open_model
@@ -108,6 +109,11 @@ def request_of(saved: Plan, options: dict[str, Any]) -> Request:
     planned |= vars(request.workload)
     planned |= {"objective": request.objective, "slack": request.slack, "recompute": request.pins.recompute}
     planned |= {"gpu": request.cluster.gpu.name, "gpus_per_node": request.cluster.gpus_per_node}
+    if "gpu" in given:
+        given["gpu"] = find_gpu(given["gpu"]).name
+    if "memory" in given:
+        given["memory"] *= saved.gpus // len(given["memory"])
+    planned["memory"] = request.cluster.limits_bytes
     for name, wanted in given.items():
         if planned.get(name) != wanted:
             raise FxshardError(

@@ -62,6 +62,22 @@ def test_a_saved_plan_is_used_and_another_models_is_refused(run, folder, tmp_pat
     assert run("verify", folder, "--plan", saved, "--gpus", 4)[0] == 2
 
 
+def test_options_beside_a_plan_need_only_agree_with_it(folder, tmp_path):
+    options = {
+        "gpus": 2,
+        "gpu": "T4",
+        "memory": "1GiB",
+        "objective": "time",
+        "recompute": "none",
+        "slack": 0.2,
+    }
+    fxshard.plan(folder, **options).save(tmp_path / "plan.json")
+    assert emit(folder, tmp_path / "plan.json", tmp_path / "code", **options)
+    for name, other in [("gpu", "a100-80gb"), ("memory", "2GiB"), ("objective", "comm"), ("slack", 0.1)]:
+        with pytest.raises(fxshard.FxshardError, match=f"already settles {name}"):
+            fxshard.compile(folder, tmp_path / "plan.json", **{name: other})
+
+
 def test_a_plan_cannot_allow_remote_code(folder):
     plan = fxshard.plan(folder, gpus=1, trust_remote_code=True)
     assert not fxshard.api.request_of(plan, {}).trust_remote_code

@@ -106,17 +106,19 @@ def replicate_to_partial(x: Tensor, rank: int, group: ProcessGroup | None) -> Te
     return _ZeroValue.apply(x) if x.requires_grad else torch.zeros_like(x)
 
 
-def owned_part(x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], rank: int) -> Tensor:
+def owned_part(
+    x: Tensor, dim: int, factors: Sequence[int], ranges_by_rank: tuple[Ranges, ...], rank: int
+) -> Tensor:
     """Return the part of a rank's shard that no earlier rank has, with `dim` unflattened into its factors."""
     outer, _, inner = factors
-    unflattened = x.unflatten(dim, (outer, count(held[rank]), inner))
-    return select_ranges(unflattened, dim + 1, positions(owned(held)[rank], held[rank]))
+    unflattened = x.unflatten(dim, (outer, count(ranges_by_rank[rank]), inner))
+    return select_ranges(unflattened, dim + 1, positions(owned(ranges_by_rank)[rank], ranges_by_rank[rank]))
 
 
-def join_owned_parts(parts: Sequence[Tensor], dim: int, held: tuple[Ranges, ...]) -> Tensor:
+def join_owned_parts(parts: Sequence[Tensor], dim: int, ranges_by_rank: tuple[Ranges, ...]) -> Tensor:
     """Return the whole tensor from all ranks' `owned_part`s, which may have padding at their ends."""
     runs: dict[int, Tensor] = {}
-    for part, ranges in zip(parts, owned(held)):
+    for part, ranges in zip(parts, owned(ranges_by_rank)):
         offset = 0
         for start, stop in ranges:
             runs[start] = part.narrow(dim + 1, offset, stop - start)
@@ -131,17 +133,17 @@ class _AllGather(torch.autograd.Function):
         part: Tensor,
         dim: int,
         factors: Sequence[int],
-        held: tuple[Ranges, ...],
+        ranges_by_rank: tuple[Ranges, ...],
         group: ProcessGroup,
     ) -> Tensor:
         rank = dist.get_rank(group)
-        ctx.dim, ctx.factors, ctx.ranges = dim, factors, owned(held)[rank]
+        ctx.dim, ctx.factors, ctx.ranges = dim, factors, owned(ranges_by_rank)[rank]
         padded_size = list(part.shape)
-        padded_size[dim + 1] = max(map(count, owned(held)))  # backends gather equal sizes only
-        parts = [part.new_empty(padded_size) for _ in held]
+        padded_size[dim + 1] = max(map(count, owned(ranges_by_rank)))  # backends gather equal sizes only
+        parts = [part.new_empty(padded_size) for _ in ranges_by_rank]
         parts[rank].narrow(dim + 1, 0, part.shape[dim + 1]).copy_(part)
         dist.all_gather(parts, parts[rank], group=group)
-        return join_owned_parts(parts, dim, held)
+        return join_owned_parts(parts, dim, ranges_by_rank)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -150,11 +152,15 @@ class _AllGather(torch.autograd.Function):
 
 
 def all_gather(
-    x: Tensor, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], group: ProcessGroup | None
+    x: Tensor,
+    dim: int,
+    factors: Sequence[int],
+    ranges_by_rank: tuple[Ranges, ...],
+    group: ProcessGroup | None,
 ) -> Tensor:
     """Return the whole of a sharded tensor, given each rank's ranges of the middle of `dim`'s factors."""
-    part = owned_part(x, dim, factors, held, dist.get_rank(group))
-    return _AllGather.apply(part, dim, factors, held, group)
+    part = owned_part(x, dim, factors, ranges_by_rank, dist.get_rank(group))
+    return _AllGather.apply(part, dim, factors, ranges_by_rank, group)
 
 
 def total(xs: Sequence[Tensor]) -> Tensor:
@@ -165,10 +171,12 @@ def total(xs: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def join(xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ranges, ...]) -> Tensor:
+def join(
+    xs: Sequence[Tensor], dim: int, factors: Sequence[int], ranges_by_rank: tuple[Ranges, ...]
+) -> Tensor:
     """Return what `all_gather` does, given all ranks' shards, on the first rank's device."""
-    parts = [owned_part(x, dim, factors, held, rank).to(xs[0].device) for rank, x in enumerate(xs)]
-    return join_owned_parts(parts, dim, held)
+    parts = [owned_part(x, dim, factors, ranges_by_rank, rank).to(xs[0].device) for rank, x in enumerate(xs)]
+    return join_owned_parts(parts, dim, ranges_by_rank)
 
 
 # The collectives that send in the forward pass, and what each does given all ranks' tensors at once.

@@ -12,11 +12,15 @@ from typing import NamedTuple
 
 
 class MeshAxis(StrEnum):
+    """A direction along which a stage's ranks differ."""
+
     DP = "dp"  # data parallelism: the ranks along it are replicas, which divide the batch
     TP = "tp"  # tensor parallelism: the ranks along it are a tensor group, which divides the weights
 
 
 class Coordinates(NamedTuple):
+    """Where a rank is: its replica, its stage, and its place in its tensor group."""
+
     dp_rank: int
     stage: int
     tp_rank: int

@@ -18,42 +18,42 @@ def select_ranges(x: Tensor, dim: int, ranges: Ranges) -> Tensor:
 
 
 def take(x: Tensor, dim: int, factors: Sequence[int], ranges: Ranges) -> Tensor:
-    """`ranges` of the middle of the three factors that make up a dimension."""
+    """Return `ranges` of the middle of the three factors that make up a dim."""
     return select_ranges(x.unflatten(dim, factors), dim + 1, ranges).flatten(dim, dim + 2)
 
 
 def embedding_range(weight: Tensor, ids: Tensor, padding_idx: int, start: int, rows: int) -> Tensor:
-    """A lookup in the rows from `start` of a table, with zeros for the others' ids."""
+    """Look ids up in a table's rows from `start`. An id that another rank has gives zeros."""
     stop = start + weight.shape[0]
     # An id outside the whole table is left in, to fail as it does in the unsplit model.
     foreign = ((ids < start) & (ids >= 0)) | ((ids >= stop) & (ids < rows))
     padding = padding_idx - start if start <= padding_idx < stop else None
-    found = F.embedding((ids - start).masked_fill(foreign, 0), weight, padding)
-    return found.masked_fill_(foreign.unsqueeze(-1), 0)
+    vectors = F.embedding((ids - start).masked_fill(foreign, 0), weight, padding)
+    return vectors.masked_fill_(foreign.unsqueeze(-1), 0)
 
 
 class _ClassStatistics(torch.autograd.Function):
     """Keeps the logits alone for the backward pass, and makes one tensor of their size in it."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, index: Tensor, mine: Tensor) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, index: Tensor, is_local: Tensor) -> Tensor:
         top = logits.amax(1)
         shift = top.nan_to_num(neginf=0)[:, None]  # logits that are all -inf have no probability, not NaN
-        ctx.save_for_backward(logits, shift, index, mine)
+        ctx.save_for_backward(logits, shift, index, is_local)
         total = (logits - shift).exp_().sum(1)
-        return torch.stack([top, total, logits.gather(1, index)[:, 0].masked_fill(~mine, 0)])
+        return torch.stack([top, total, logits.gather(1, index)[:, 0].masked_fill(~is_local, 0)])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, shift, index, mine = ctx.saved_tensors
+        logits, shift, index, is_local = ctx.saved_tensors
         result = (logits - shift).exp_()
         # A second derivative needs the exponentials as they are.
         result = result * grad[1, :, None] if torch.is_grad_enabled() else result.mul_(grad[1, :, None])
-        return result.scatter_add_(1, index, (grad[2] * mine)[:, None]), None, None
+        return result.scatter_add_(1, index, (grad[2] * is_local)[:, None]), None, None
 
 
 def class_statistics(logits: Tensor, target: Tensor, start: int, classes: int, ignore_index: int) -> Tensor:
-    """Of the classes from `start`: the top logit, the sum of exp(logit - top), and the target's logit.
+    """For the classes from `start`, return the top logit, the sum of exp(logit - top) and the target's logit.
 
     The first two stay apart because their log-sum-exp would round a small loss to the logits' precision.
     """
@@ -62,15 +62,20 @@ def class_statistics(logits: Tensor, target: Tensor, start: int, classes: int, i
         nothing = logits.sum(1)
         return torch.stack([nothing - torch.inf, nothing, nothing])[None]
     stop = start + logits.shape[1]
-    mine = ((target >= start) | (target < 0)) & ((target < stop) | (target >= classes))
-    mine &= target != ignore_index
-    return _ClassStatistics.apply(logits, (target - start).masked_fill(~mine, 0)[:, None], mine)[None]
+    is_local = ((target >= start) | (target < 0)) & ((target < stop) | (target >= classes))
+    is_local &= target != ignore_index
+    return _ClassStatistics.apply(logits, (target - start).masked_fill(~is_local, 0)[:, None], is_local)[None]
 
 
 def cross_entropy_of(
     statistics: Tensor, target: Tensor, reduction: int, ignore_index: int, dtype: torch.dtype
 ) -> Tensor:
-    """The loss from all ranks' `class_statistics`. `reduction` is ATen's: none, mean, sum."""
+    """Return the loss from all ranks' `class_statistics`. `reduction` is ATen's: 0 none, 1 mean, 2 sum.
+
+    With the ranks' top logits m_r, their sums s_r and m = max m_r, a row's loss is
+
+        log sum_r s_r exp(m_r - m) + m - the target's logit
+    """
     counted = target != ignore_index
     tops, totals, chosen = statistics.unbind(1)
     top = tops.detach().amax(0)
@@ -89,7 +94,7 @@ def grouped_attention(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    """Attention in which key head `i` serves the next `groups[i]` query heads."""
+    """Return attention in which key head `i` serves the next `groups[i]` query heads."""
     # CUDA's fused kernels take grouped heads only without a mask, and in half precision.
     fused = query.device.type == "cpu" or (mask is None and query.dtype.itemsize == 2)
     grouped = len(set(groups)) == 1 and fused
@@ -104,16 +109,16 @@ def grouped_attention(
 
 
 def expert_linear(x: Tensor, experts: Tensor, weight: Tensor, start: int = 0) -> Tensor:
-    """`x[t, k] @ weight[experts[t, k] - start]`, and zero for experts held elsewhere.
+    """Return `x[t, k] @ weight[experts[t, k] - start]`, and zero for the experts of other ranks.
 
     `x` may have one slot for all of a token's experts.
     """
     tokens, slots = experts.shape
     chosen = experts.flatten() - start
-    held = weight.shape[0]
-    chosen, order = chosen.masked_fill((chosen < 0) | (chosen >= held), held).sort()
+    local_experts = weight.shape[0]
+    chosen, order = chosen.masked_fill((chosen < 0) | (chosen >= local_experts), local_experts).sort()
     rows = x.flatten(0, 1)[order // (slots // x.shape[1])]
-    *routed, foreign = rows.split(chosen.bincount(minlength=held + 1).tolist())
+    *routed, foreign = rows.split(chosen.bincount(minlength=local_experts + 1).tolist())
     parts = [part @ matrix for part, matrix in zip(routed, weight.unbind()) if len(part)]
     # Even with nothing routed here the result depends on its operands, so all ranks run one backward.
     nothing = foreign[:, :0] @ weight[:1, :0].sum(0)
@@ -121,7 +126,7 @@ def expert_linear(x: Tensor, experts: Tensor, weight: Tensor, start: int = 0) ->
 
 
 def zeros_after(size: Sequence[int], dtype: torch.dtype, *operands: Tensor) -> Tensor:
-    """Stands for an op on a rank that has no share of it, and keeps that rank in the backward pass."""
+    """Stand for an op on a rank whose shard is empty, and keep that rank in the backward pass."""
     result = operands[0].new_zeros(size, dtype=dtype)
     if dtype.is_floating_point:
         for x in operands:
@@ -139,12 +144,13 @@ def batch_norm_step(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Batch norm in training, which returns its running statistics instead of writing them."""
+    """Run batch norm for training, and return its running statistics instead of writing them."""
     mean, var = mean.clone(), var.clone()
     return F.batch_norm(x, mean, var, weight, bias, True, momentum, eps), mean, var
 
 
 def expect(flag: Tensor, expected: bool, place: str) -> None:
+    """Check at run time that a test for overflow goes the way that was traced."""
     if bool(flag) != expected:
         raise FxshardError(
             f"The model met a value that is not finite at {place}, and the split graph holds only the "
@@ -153,15 +159,15 @@ def expect(flag: Tensor, expected: bool, place: str) -> None:
 
 
 def outline_of(x: Tensor) -> str:
-    """What a trace fixes of an input: its dtype, and which of its sizes are below 2."""
+    """Return what a trace fixes of an input: its dtype, and which of its sizes are below 2."""
     return f"{x.dtype} {[n if n < 2 else 'n' for n in x.shape]}"
 
 
-def require_same(found: Any, traced: Any) -> None:
-    if not (torch.equal(found, traced) if isinstance(found, Tensor) else found == traced):
+def require_same(given: Any, traced: Any) -> None:
+    if not (torch.equal(given, traced) if isinstance(given, Tensor) else given == traced):
         raise FxshardError(
             "The model would treat these inputs differently from the example that its graphs were made for "
-            f"({found} where that had {traced}). compile() traces such calls anew."
+            f"({given} where that had {traced}). compile() traces such calls anew."
         )
 
 
@@ -181,13 +187,13 @@ def restore(device: torch.device, state: Tensor) -> None:
 
 
 def label_weight(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """What a cross-entropy's mean divides by."""
+    """Return what a cross-entropy's mean divides by."""
     counted = target != ignore_index
     return counted.sum() if weight is None else (weight[target * counted] * counted).sum()
 
 
 def nearest_row(index: Tensor, start: int, rows: int, all_rows: int) -> Tensor:
-    """Indices into a batch as indices into some of its rows. `among_rows` tells which are right."""
+    """Turn indices into a batch into indices into some of its rows. `among_rows` tells which are right."""
     # An index outside the whole batch is left in, to fail as it does in the unsplit model.
     outside = (index < -all_rows) | (index >= all_rows)
     return torch.where(outside, index, (index % all_rows - start).clamp(0, rows - 1))
@@ -199,7 +205,7 @@ def among_rows(index: Tensor, start: int, rows: int, all_rows: int) -> Tensor:
 
 
 def ctc_targets(targets: Tensor, lengths: Tensor, start: int, rows: int) -> Tensor:
-    """Some rows of CTC targets, which are padded or else lie end to end."""
+    """Return some rows of CTC targets, which are padded or else lie end to end."""
     if targets.dim() == 2:
         return targets.narrow(0, start, rows)
     return targets[int(lengths[:start].sum()) : int(lengths[: start + rows].sum())]

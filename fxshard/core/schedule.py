@@ -9,12 +9,16 @@ from enum import StrEnum
 
 
 class Payload(StrEnum):
+    """What a transfer between two stages carries."""
+
     ACTIVATIONS = "activations"
     GRADIENTS = "gradients"
 
 
 @dataclass(frozen=True)
 class Forward:
+    """Run a stage's graph on one microbatch."""
+
     stage: int
     microbatch: int
 

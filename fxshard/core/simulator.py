@@ -16,6 +16,8 @@ class Deadlock(Exception):
 
 
 class Event(NamedTuple):
+    """When an instruction starts and stops."""
+
     instruction: Instruction
     start_s: float
     stop_s: float

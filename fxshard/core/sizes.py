@@ -32,7 +32,7 @@ def symbol(name: str) -> Size:
 
 
 def plain(size: Size) -> Size:
-    """A Python number where there is no symbol."""
+    """Return a Python number where there is no symbol."""
     if not isinstance(size, sympy.Basic) or size.free_symbols:
         return size
     if isinstance(size, sympy.logic.boolalg.BooleanAtom):
@@ -50,22 +50,24 @@ def fold(size: Size, lookup: Callable[[str], Any], call: Callable[..., Any]) -> 
         raise NotImplementedError(f"sizes computed with {type(size).__name__}")
     function = FUNCTIONS[type(size).__name__]
     first, *rest = (fold(part, lookup, call) for part in size.args)
-    made = reduce(lambda a, b: call(function, a, b), rest, first) if rest else call(function, first)
+    folded = reduce(lambda a, b: call(function, a, b), rest, first) if rest else call(function, first)
     # Such as a product with a fraction in it, which Python computes as a float.
     inexact = size.is_integer and not all(part.is_integer for part in size.args)
-    return call(round, made) if inexact else made
+    return call(round, folded) if inexact else folded
 
 
 @lru_cache(maxsize=1 << 14)
 def compiled(size: Size) -> Callable[[Sizes], Any]:
+    """Return a function that evaluates an expression, which is much faster than sympy's substitution."""
+
     def call(function: Any, *parts: Any) -> Callable[[Sizes], Any]:
         first, *rest = (part if callable(part) else lambda _, part=part: part for part in parts)
         if not rest:
             return lambda sizes: function(first(sizes))
         return lambda sizes: function(first(sizes), rest[0](sizes))
 
-    made = fold(size, operator.itemgetter, call)
-    return made if callable(made) else lambda sizes: made
+    folded = fold(size, operator.itemgetter, call)
+    return folded if callable(folded) else lambda sizes: folded
 
 
 def evaluate(size: Size, sizes: Sizes) -> Any:
@@ -87,7 +89,7 @@ def _product(sizes: tuple[Size, ...]) -> Size:
 
 @lru_cache(maxsize=1 << 14)
 def ratio(a: Size, b: Size) -> Size | None:
-    """`a / b` if that is whole for every value of the symbols."""
+    """Return `a / b` if that is whole for every value of the symbols."""
     if b == 0:
         return None
     if isinstance(a, int) and isinstance(b, int):

@@ -35,6 +35,8 @@ from fxshard.runtime.program_cache import CompiledCall, ProgramCache
 
 
 class Engine:
+    """What a split model and all its submodules share: the programs, the weights and the backend."""
+
     def __init__(self, meta_model: nn.Module, backend: Backend, store: ParameterStore) -> None:
         self.meta_model, self.backend, self.store, self.plan = meta_model, backend, store, backend.plan
         self.aliases = aliases(meta_model)

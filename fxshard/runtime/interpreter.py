@@ -40,6 +40,8 @@ class _Pass(NamedTuple):
 
 
 class Interpreter:
+    """Keeps what is in flight between the instructions of one job. The communicator moves the tensors."""
+
     def __init__(
         self,
         job: Job,
@@ -102,7 +104,7 @@ class Interpreter:
         graph = self.program.stages[at.stage]
         outputs = self.program.function(at.stage).run(self._feeds(at))
         for position, result in enumerate(graph.results, len(graph.sent)):
-            self._collect(at, result, [own[position] for own in outputs])
+            self._collect(at, result, [rank_outputs[position] for rank_outputs in outputs])
         if self.is_training or at.stage < self.job.plan.pp - 1:
             self._outputs[at] = outputs
 
@@ -111,10 +113,10 @@ class Interpreter:
         graph, roles = self.program.stages[at.stage], self.program.trace.roles
         outputs = self._outputs.pop(at)
         pairs: list[tuple[Tensor, Tensor]] = []
-        for own, grads in zip(outputs, self._output_grads.pop(at, [])):
-            pairs += zip(self._behind_loss(own, graph.sent), grads, strict=True)
-        for own in outputs:
-            for result, x in zip(graph.results, own[len(graph.sent) :]):
+        for rank_outputs, grads in zip(outputs, self._output_grads.pop(at, [])):
+            pairs += zip(self._behind_loss(rank_outputs, graph.sent), grads, strict=True)
+        for rank_outputs in outputs:
+            for result, x in zip(graph.results, rank_outputs[len(graph.sent) :]):
                 if roles[result] is ResultRole.LOSS and x is not None:
                     pairs.append((x, torch.full_like(x, self.communicator.loss_gradient)))
         if pairs := [(x, grad) for x, grad in pairs if x.requires_grad]:
@@ -127,14 +129,14 @@ class Interpreter:
         """A training step cuts autograd's graph here, so that each stage frees a microbatch on schedule."""
         count = len(self.program.stages[at.stage].sent)
         if self.is_training:
-            return [[x.detach() for x in own[:count]] for own in self._outputs[at]]
-        return [own[:count] for own in self._outputs.pop(at)]
+            return [[x.detach() for x in rank_outputs[:count]] for rank_outputs in self._outputs[at]]
+        return [rank_outputs[:count] for rank_outputs in self._outputs.pop(at)]
 
     def _input_grads(self, at: _Pass) -> ByRank:
         nodes = self.program.stages[at.stage].received
         return [
-            [torch.zeros_like(x) if x.grad is None else x.grad for x in self._behind_loss(own, nodes)]
-            for own in self._received.pop(at)
+            [torch.zeros_like(x) if x.grad is None else x.grad for x in self._behind_loss(rank_inputs, nodes)]
+            for rank_inputs in self._received.pop(at)
         ]
 
     def _feeds(self, at: _Pass) -> list[Any]:
@@ -143,8 +145,8 @@ class Interpreter:
         sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch])
         received = self._received.get(at, []) if self.is_training else self._received.pop(at, [])
         if self.is_training:
-            for own in received:
-                for x in self._behind_loss(own, self.program.stages[at.stage].received):
+            for rank_inputs in received:
+                for x in self._behind_loss(rank_inputs, self.program.stages[at.stage].received):
                     x.requires_grad_()
         received_by_rank = dict(zip(ranks, received))
         values = list(self._feeds_of_all_microbatches(at.dp_rank, at.stage))
@@ -211,6 +213,6 @@ class Interpreter:
         self._streams_running -= 1
         if self._streams_running == 0:
             merged = {result: self._mergers.pop(result).merged() for result in list(self._mergers)}
-            own: dict[int, Any] = merged | self._cache_parts
+            local_results: dict[int, Any] = merged | self._cache_parts
             del merged
-            self._results = self.communicator.gather_results(own)
+            self._results = self.communicator.gather_results(local_results)

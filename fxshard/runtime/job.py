@@ -17,6 +17,8 @@ from fxshard.runtime.program import Program
 
 
 class Mode(enum.Enum):
+    """How a call runs."""
+
     NO_GRAD = "a forward pass alone"
     AUTOGRAD = "a forward pass that autograd records, for the caller's own backward pass"
     TRAIN_STEP = "forward and backward passes on the plan's schedule"
@@ -31,6 +33,8 @@ def divide(rows: range, parts: int) -> list[range]:
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """All that the interpreter needs for one call, apart from the weights."""
+
     plan: Plan
     program: Program
     mode: Mode

@@ -46,6 +46,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class CompiledCall:
+    """A call, with the trace whose guards it passes and the program that runs it."""
+
     call: Call  # with the model's varying attributes as further leaves
     traced: TracedCall
     program: Program
@@ -58,6 +60,8 @@ class CompiledCall:
 
 
 class ProgramCache:
+    """Keeps the latest traces of one model under one plan, and their programs."""
+
     def __init__(self, meta_model: nn.Module, plan: Plan, tp_ranks: Sequence[int]) -> None:
         self.meta_model, self.plan, self.tp_ranks = meta_model, plan, tp_ranks
         self.trainable = {name for name, weight in meta_model.named_parameters() if weight.requires_grad}

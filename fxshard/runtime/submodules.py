@@ -35,6 +35,8 @@ def _for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
 
 
 class Loaded(NamedTuple):
+    """What `load_state_dict` returns."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
@@ -48,14 +50,16 @@ class Proxy(nn.Module):
 
     def _stand_for(self, engine: Engine, path: str, tree: "Tree") -> None:
         original = engine.meta_model.get_submodule(path)
-        own, theirs = vars(self), vars(original)
-        own.update(vars(nn.Module()), _engine=engine, _original=original, _path=path)
-        del own["training"]
-        own.update({name: theirs[name] for name in (torch_private.BUFFERS, torch_private.UNSAVED_BUFFERS)})
+        attributes, originals = vars(self), vars(original)
+        attributes.update(vars(nn.Module()), _engine=engine, _original=original, _path=path)
+        del attributes["training"]
+        attributes.update(
+            {name: originals[name] for name in (torch_private.BUFFERS, torch_private.UNSAVED_BUFFERS)}
+        )
         name = path or "the model"
         reason = f"The weights and submodules of {name} can't be replaced after compile(). Do that before."
         parameters, children = tree.parts_of(path, original)
-        own[torch_private.PARAMETERS], own[torch_private.CHILDREN] = (
+        attributes[torch_private.PARAMETERS], attributes[torch_private.CHILDREN] = (
             Sealed(reason, parameters),
             Sealed(reason, children),
         )
@@ -64,29 +68,35 @@ class Proxy(nn.Module):
                 f"A hook on {path} would never run in the split model. Return what you need from forward(). "
                 "A hook from before compile() is traced, as a part of the model's code."
             )
-            own.update({hooks: Sealed(reason) for hooks in torch_private.CALL_HOOKS})
+            attributes.update({hooks: Sealed(reason) for hooks in torch_private.CALL_HOOKS})
         if not engine.backend.is_distributed:
             reason = f"A hook on the state dict of {name} would never run. Register it before compile()."
-            own.update({hooks: Sealed(reason) for hooks in torch_private.STATE_DICT_HOOKS})
+            attributes.update({hooks: Sealed(reason) for hooks in torch_private.STATE_DICT_HOOKS})
 
     def __getattribute__(self, name: str) -> Any:
-        own = object.__getattribute__(self, "__dict__")
-        if name not in own and "_original" in own and name in vars(own["_original"]):
-            if own["_engine"].programs.state.is_dropped(own["_original"], name):
+        attributes = object.__getattribute__(self, "__dict__")
+        if name not in attributes and "_original" in attributes and name in vars(attributes["_original"]):
+            if attributes["_engine"].programs.state.is_dropped(attributes["_original"], name):
                 raise AttributeError(name)
             if name not in _names_of_fxshard(type(self)):
-                return vars(own["_original"])[name]
+                return vars(attributes["_original"])[name]
         return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
-        own = vars(self)
-        if "_original" in own and own["_engine"].programs.state.is_dropped(own["_original"], name):
+        attributes = vars(self)
+        if "_original" in attributes and attributes["_engine"].programs.state.is_dropped(
+            attributes["_original"], name
+        ):
             raise NotThere(
                 f"forward() stores a tensor in {self._dotted(name)}, and a split model does not keep it. "
                 "Return it from forward(), or hold it in a buffer."
             )
-        is_public_on_root = "_original" in own and not own["_path"] and not name.startswith("_")
-        if is_public_on_root and hasattr(type(own["_original"]), name) and name not in self._part_names():
+        is_public_on_root = "_original" in attributes and not attributes["_path"] and not name.startswith("_")
+        if (
+            is_public_on_root
+            and hasattr(type(attributes["_original"]), name)
+            and name not in self._part_names()
+        ):
             return self._from_originals_class(name)
         return super().__getattr__(name)
 
@@ -95,15 +105,15 @@ class Proxy(nn.Module):
         cls = type(self._original)
         if transformers_model(self._original) is not None:  # whose methods reach for the weights
             raise NotThere(f"A split model has no {name}. Use that on the {cls.__name__} before compile().")
-        member = inspect.getattr_static(cls, name)
-        return member.__get__(self, cls) if hasattr(member, "__get__") else member
+        class_attribute = inspect.getattr_static(cls, name)
+        return class_attribute.__get__(self, cls) if hasattr(class_attribute, "__get__") else class_attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own, original = vars(self), self._original
+        attributes, original = vars(self), self._original
         if name in self._part_names() or name in (torch_private.PARAMETERS, torch_private.CHILDREN):
             parts = {**torch_private.own_parameters(self), **torch_private.children(self)}
             if name not in parts or parts[name] is not value:  # `weight += 1` assigns the same object
-                raise FxshardError(own[torch_private.CHILDREN].reason)
+                raise FxshardError(attributes[torch_private.CHILDREN].reason)
         elif isinstance(value, nn.Module | nn.Parameter):
             self._add_part(name, value)
         elif self._belongs_to_proxy(name):
@@ -116,7 +126,7 @@ class Proxy(nn.Module):
             self._pass_on(name, value)
         else:
             # It may be anything, such as a trainer, and tracing would have to copy it and follow its state.
-            own[name] = value
+            attributes[name] = value
             setattr(original, name, KeptOutside(self._dotted(name)))
 
     def _belongs_to_proxy(self, name: str) -> bool:
@@ -140,15 +150,15 @@ class Proxy(nn.Module):
 
     def _add_part(self, name: str, part: nn.Module | nn.Parameter) -> None:
         """Only the whole model takes a new part, such as a head that the user calls on its results."""
-        own, original = vars(self), self._original
+        attributes, original = vars(self), self._original
         is_read = hasattr(original, name) and not isinstance(getattr(original, name), KeptOutside)
         if self._path or is_read or isinstance(original, nn.Sequential):
-            raise FxshardError(own[torch_private.CHILDREN].reason)
-        own[torch_private.CHILDREN if isinstance(part, nn.Module) else torch_private.PARAMETERS].put(
+            raise FxshardError(attributes[torch_private.CHILDREN].reason)
+        attributes[torch_private.CHILDREN if isinstance(part, nn.Module) else torch_private.PARAMETERS].put(
             name, part
         )
         setattr(original, name, KeptOutside(name))
-        own[name] = part
+        attributes[name] = part
         self._engine.programs.warn_once(
             f"{name} was added after compile(), so it is among parameters() but no part of the split model. "
             "Saving, make_optimizer() and the norm under torchrun leave it out."
@@ -160,14 +170,14 @@ class Proxy(nn.Module):
         setattr(self, name, module)
 
     def __delattr__(self, name: str) -> None:
-        own = vars(self)
+        attributes = vars(self)
         if name in self._part_names():
-            raise FxshardError(own[torch_private.CHILDREN].reason)
-        is_own = name in own
-        for parts in (own[torch_private.PARAMETERS], own[torch_private.CHILDREN]):
+            raise FxshardError(attributes[torch_private.CHILDREN].reason)
+        is_own = name in attributes
+        for parts in (attributes[torch_private.PARAMETERS], attributes[torch_private.CHILDREN]):
             if name in parts:
                 OrderedDict.__delitem__(parts, name)
-        own.pop(name, None)
+        attributes.pop(name, None)
         if not is_own or isinstance(vars(self._original).get(name), KeptOutside):
             delattr(self._original, name)
 
@@ -236,9 +246,11 @@ class Proxy(nn.Module):
         """Load this module's own tensors for a module that contains the split model. It visits the rest."""
         submodules = torch_private.children(self._original)
         keys = {key: key.removeprefix(prefix) for key in state if key.startswith(prefix)}
-        own = {name: state[key] for key, name in keys.items() if name.partition(".")[0] not in submodules}
+        own_state = {
+            name: state[key] for key, name in keys.items() if name.partition(".")[0] not in submodules
+        }
         holder = metadata.get(SLICES_OF)
-        lacking, extra = load(self._engine, self._path, own, holder, strict=False, recurse=False)
+        lacking, extra = load(self._engine, self._path, own_state, holder, strict=False, recurse=False)
         missing += [prefix + name for name in lacking]
         unexpected += [prefix + name for name in extra]
 
@@ -273,8 +285,8 @@ class Tree:
     def proxy(self, path: str) -> Proxy:
         original = self._engine.meta_model.get_submodule(path)
         if id(original) not in self._proxies:
-            made = self._proxies[id(original)] = object.__new__(_proxy_class(type(original)))
-            made._stand_for(self._engine, path, self)
+            proxy = self._proxies[id(original)] = object.__new__(_proxy_class(type(original)))
+            proxy._stand_for(self._engine, path, self)
         return self._proxies[id(original)]
 
     def parts_of(self, path: str, original: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -283,11 +295,11 @@ class Tree:
         parameters: dict[str, Any] = {}
         children: dict[str, Any] = {}
         for name, weight in torch_private.own_parameters(original).items():
-            held = self._weights.get(prefix + name)
-            if isinstance(held, Slices):
-                children[name] = held
-            elif held is not None or weight is None:
-                parameters[name] = held
+            stand_in = self._weights.get(prefix + name)
+            if isinstance(stand_in, Slices):
+                children[name] = stand_in
+            elif stand_in is not None or weight is None:
+                parameters[name] = stand_in
         for name, child in torch_private.children(original).items():
             children[name] = None if child is None else self.proxy(prefix + name)
         return parameters, children

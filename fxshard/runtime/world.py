@@ -143,12 +143,12 @@ def make_groups(plan: Plan, rank: int, device: torch.device) -> Groups:
     """Make the mesh's process groups. Every rank makes every group, in one order, as torch requires."""
 
     def own_group(groups: list[list[int]]) -> ProcessGroup | None:
-        own = None
+        own_group = None
         for ranks in groups:
             if len(ranks) > 1:
                 group = dist.new_group(ranks, backend="nccl" if device.type == "cuda" else "gloo")
-                own = group if rank in ranks else own
-        return own
+                own_group = group if rank in ranks else own_group
+        return own_group
 
     tensor = own_group(plan.pipeline.groups(MeshAxis.TP))
     pipeline = own_group(plan.pipeline.pipeline_groups())

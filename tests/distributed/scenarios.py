@@ -55,6 +55,13 @@ def training(folder):
         sharded(**batch(kind, labels=True)).loss.backward()
 
 
+def experts(folder):
+    model = build("mixtral")
+    sharded = split(model, mode="train", tp=2, pp=2, microbatches=2)
+    assert_same_outputs(sharded, model, batch("mixtral", 5))
+    assert_same_gradients(sharded, model, batch("mixtral", 5, labels=True))
+
+
 def own_backward(folder):
     model = Model(FUNCTIONS["clips large gradients"])
     x = torch.ones(4, 8)

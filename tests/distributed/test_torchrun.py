@@ -63,6 +63,7 @@ TRAINING = [
     "training",
     "ordinary_loop",
     "frozen_stages",
+    "experts",
     "dropout",
     "zero_saving_and_resuming",
     "own_backward",

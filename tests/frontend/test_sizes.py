@@ -112,3 +112,10 @@ def test_only_so_many_traces_are_kept(monkeypatch):
         for length in range(6):
             sharded(rows(), "x" * length)
     assert sum(map(len, sharded._engine.programs._entries.values())) == 3
+
+
+def test_a_model_that_fixes_its_batch_is_planned_for_the_budgeted_one():
+    model = Small(lambda self, x: torch.stack([self.mlp(row) for row in x]))
+    sharded = compiled(model, rows(2), tp=2, batch=7)
+    assert sharded.plan.ranks == compiled(model, rows(7), tp=2, batch=7).plan.ranks
+    assert_same_calls(model, rows(7), sharded=sharded)

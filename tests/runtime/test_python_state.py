@@ -105,7 +105,9 @@ def test_a_change_is_refused(name):
 def test_what_is_attached_and_not_read_is_no_obstacle():
     model = Small()
     sharded = compiled(model)
-    sharded.lock, sharded.head = threading.Lock(), nn.Linear(4, 1)
+    sharded.lock = threading.Lock()
+    with pytest.warns(fxshard.FxshardWarning, match="head was added after compile"):
+        sharded.head = nn.Linear(4, 1)
     assert sharded.head(sharded(rows())).shape == (5, 3, 1)
     assert "head.weight" in dict(sharded.named_parameters())
 

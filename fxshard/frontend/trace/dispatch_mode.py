@@ -49,7 +49,8 @@ def _functional_form(op: Any) -> Any:
     def signature(overload: Any) -> list[str]:
         return [str(argument.type) for argument in torch_private.schema(overload).arguments]
 
-    for overload in packet.overloads() if packet else ():
+    overloads = [] if packet is None else packet.overloads()
+    for overload in overloads:
         candidate = getattr(packet, overload)
         if signature(candidate) == signature(op) and not torch_private.schema(candidate).is_mutable:
             return candidate

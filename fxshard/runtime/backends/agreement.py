@@ -65,9 +65,11 @@ def with_first_ranks_values(source: Source, world: World) -> Source:
     tensors = {dotted(at): x for at, x in items.items() if isinstance(x, Tensor) and not x.is_meta}
     # No rank reads a checkpoint's weights whole. Their copies are compared once they are loaded.
     weights = [] if source.loadable else [name for name, _ in meta_model.named_parameters()]
-    own: dict[str, tuple[Any, ...]] = {name: (x.shape, x.dtype, checksum([x])) for name, x in tensors.items()}
-    own |= {name: (None, None, checksum([read(name, None, ())])) for name in weights}
-    first, *others = world.from_all(own)
+    signatures: dict[str, tuple[Any, ...]] = {
+        name: (x.shape, x.dtype, checksum([x])) for name, x in tensors.items()
+    }
+    signatures |= {name: (None, None, checksum([read(name, None, ())])) for name in weights}
+    first, *others = world.from_all(signatures)
     differing = [name for name in first if any(other.get(name) != first[name] for other in others)]
     received: dict[str, Tensor] = {}
     for name in differing:
@@ -77,7 +79,7 @@ def with_first_ranks_values(source: Source, world: World) -> Source:
         dist.broadcast(value, 0, world.control)
         if name not in weights:
             tensors[name].data = value
-        elif own[name] != first[name]:
+        elif signatures[name] != first[name]:
             received[name] = value
     if differing:
         message = f"The ranks built different models, as in {differing[0]}. All take rank 0's values."

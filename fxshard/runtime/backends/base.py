@@ -58,7 +58,7 @@ class Communicator(ABC):
     def reduce_gradients(self, dp_rank: int, stage: int) -> None: ...
 
     @abstractmethod
-    def gather_results(self, own: dict[int, Any]) -> list[Any]:
+    def gather_results(self, local_results: dict[int, Any]) -> list[Any]:
         """Return all results for the whole batch, given those of this process's stages for its rows."""
 
 
@@ -71,7 +71,11 @@ class Backend(ABC):
     def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device]) -> None:
         self.plan, self.world, self.devices = plan, world, devices
         self.device = next(iter(devices.values()))  # where results are returned
-        kinds = [kind for own in world.from_all(list(map(_kind_of, devices.values()))) for kind in own]
+        kinds = [
+            kind
+            for process_kinds in world.from_all(list(map(_kind_of, devices.values())))
+            for kind in process_kinds
+        ]
         groups = (group for mesh in plan.pipeline.meshes for group in map(mesh.tensor_group, range(mesh.dp)))
         self.mixes_devices_in_a_group = any(len({kinds[rank] for rank in group}) > 1 for group in groups)
 

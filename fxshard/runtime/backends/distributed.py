@@ -31,6 +31,8 @@ from fxshard.runtime.world import World, make_groups
 
 
 class DistributedBackend(Backend):
+    """Runs this process's one rank. Every rank makes the same calls, and gets the same results."""
+
     is_distributed = True
 
     def __init__(
@@ -254,14 +256,14 @@ class _DistributedCommunicator(Communicator):
         grads = {name: weight.grad for name, weight in self._trained.items() if weight.grad is not None}
         self.gradient_sync.reduce(grads)
 
-    def gather_results(self, own: dict[int, Any]) -> list[Any]:
+    def gather_results(self, local_results: dict[int, Any]) -> list[Any]:
         """The stage that has a result merges the replicas' parts, and sends it to the other stages."""
         program, gathered = self.job.program, []
         for result, node in enumerate(program.results):
             if program.trace.roles[result] is ResultRole.CACHE:
-                gathered.append(own.get(result, {}))
-            elif result in own:
-                gathered.append(self._across_replicas(result, own.pop(result)))
+                gathered.append(local_results.get(result, {}))
+            elif result in local_results:
+                gathered.append(self._across_replicas(result, local_results.pop(result)))
                 if others := [stage for stage in range(self.job.plan.pp) if stage != self.stage]:
                     dense = gathered[-1].detach().contiguous()
                     for stage in others:

@@ -76,10 +76,12 @@ def copy_to_tensor_group(xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
 class _AllGather(_Joint):
     @staticmethod
     def forward(
-        ctx: Context, dim: int, factors: Sequence[int], held: tuple[Ranges, ...], *parts: Tensor
+        ctx: Context, dim: int, factors: Sequence[int], ranges_by_rank: tuple[Ranges, ...], *parts: Tensor
     ) -> Sequence[Tensor]:
-        ctx.dim, ctx.factors, ctx.ranges = dim, factors, owned(held)
-        whole = collectives.join_owned_parts([part.to(parts[0].device) for part in parts], dim, held)
+        ctx.dim, ctx.factors, ctx.ranges = dim, factors, owned(ranges_by_rank)
+        whole = collectives.join_owned_parts(
+            [part.to(parts[0].device) for part in parts], dim, ranges_by_rank
+        )
         return _Joint.remember(ctx, _on_each_device(whole, parts))
 
     @staticmethod
@@ -93,10 +95,10 @@ class _AllGather(_Joint):
 
 
 def all_gather(
-    xs: Sequence[Tensor], dim: int, factors: Sequence[int], held: tuple[Ranges, ...]
+    xs: Sequence[Tensor], dim: int, factors: Sequence[int], ranges_by_rank: tuple[Ranges, ...]
 ) -> tuple[Tensor, ...]:
-    parts = [collectives.owned_part(x, dim, factors, held, rank) for rank, x in enumerate(xs)]
-    return _AllGather.apply(dim, factors, held, *parts)
+    parts = [collectives.owned_part(x, dim, factors, ranges_by_rank, rank) for rank, x in enumerate(xs)]
+    return _AllGather.apply(dim, factors, ranges_by_rank, *parts)
 
 
 JOINT: dict[object, Callable[..., tuple[Tensor, ...]]] = {

@@ -23,6 +23,8 @@ from fxshard.runtime.world import World
 
 
 class LocalBackend(Backend):
+    """Runs all ranks. A transfer is a copy between devices, and a collective takes all ranks' tensors."""
+
     is_distributed = False
 
     def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device]) -> None:
@@ -117,7 +119,9 @@ class _LocalCommunicator(Communicator):
             _in_turn(make_stream, self.job.plan.pp, len(self.job.microbatches(r))) for r in self.dp_ranks
         ]
         for turn in zip_longest(*orders):
-            yield from ((dp_rank, each) for dp_rank, each in enumerate(turn) if each is not None)
+            yield from (
+                (dp_rank, instruction) for dp_rank, instruction in enumerate(turn) if instruction is not None
+            )
 
     def weight(self, rank: int, name: str) -> Tensor:
         return self._weights[rank][name]
@@ -136,7 +140,7 @@ class _LocalCommunicator(Communicator):
         receivers = self.pipeline.meshes[transfer.peer].tensor_group(dp_rank)
         receive = Receive(transfer.peer, transfer.microbatch, transfer.stage, transfer.payload)
         self._sent[dp_rank, receive] = [
-            [x.to(self.devices[rank]) for x in own] for rank, own in zip(receivers, tensors)
+            [x.to(self.devices[rank]) for x in rank_tensors] for rank, rank_tensors in zip(receivers, tensors)
         ]
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
@@ -156,5 +160,5 @@ class _LocalCommunicator(Communicator):
                     link.backward(mirror.grad)
                     mirror.grad = None
 
-    def gather_results(self, own: dict[int, Any]) -> list[Any]:
-        return [own[result] for result in sorted(own)]
+    def gather_results(self, local_results: dict[int, Any]) -> list[Any]:
+        return [local_results[result] for result in sorted(local_results)]

@@ -10,21 +10,21 @@ from safetensors import SafetensorError
 
 from fxshard.core.errors import FxshardError
 
-_STAGE = ".fxshard-saving"
+_DRAFT = ".fxshard-saving"
 
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """An empty folder inside `folder`, and so on its file system. It is removed afterwards."""
-    stage = folder / _STAGE
+    """Yield an empty folder inside `folder`, and so on its file system. It is removed afterwards."""
+    draft = folder / _DRAFT
     try:
-        shutil.rmtree(stage, ignore_errors=True)  # left by a save that was killed
-        stage.mkdir(parents=True)
-        yield stage
+        shutil.rmtree(draft, ignore_errors=True)  # left by a save that was killed
+        draft.mkdir(parents=True)
+        yield draft
     except (OSError, SafetensorError) as error:
         raise cannot_save(folder, error) from error
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def publish(files: dict[Path, Path]) -> None:

@@ -46,13 +46,13 @@ class _Chunk:
         return ChunkStorageMetadata(self.offset, self.view.shape)
 
 
-def share_out(extents: list[list[Extent]]) -> list[list[Extent | None]]:
-    """Of each rank's extents, the part that it writes, so that every element is written once."""
+def assign_writers(extents: list[list[Extent]]) -> list[list[Extent | None]]:
+    """Return the part that a rank writes of each of its extents, so that every element is written once."""
     holders: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    for rank, own in enumerate(extents):
-        for position, extent in enumerate(own):
+    for rank, rank_extents in enumerate(extents):
+        for position, extent in enumerate(rank_extents):
             holders[extent.key].append((rank, position))
-    shares: list[list[Extent | None]] = [[None] * len(own) for own in extents]
+    shares: list[list[Extent | None]] = [[None] * len(rank_extents) for rank_extents in extents]
     for places in holders.values():
         for (rank, position), share in zip(places, _cover([extents[r][p] for r, p in places])):
             shares[rank][position] = share
@@ -85,7 +85,7 @@ def check_parts(path: Path, parts: list[Part], read: bool) -> None:
 
 
 def _cover(extents: list[Extent]) -> list[Extent | None]:
-    """Disjoint shares of one tensor that fill it; the earlier holders take what they can."""
+    """Return disjoint extents that fill one tensor. The earlier holders take what they can."""
     key, shape = extents[0].key, extents[0].shape
     for dim in dict.fromkeys(extent.dim for extent in extents):
         if dim is None or math.prod(shape) == 0:
@@ -112,9 +112,9 @@ def _chunks(part: Part, wanted: Extent) -> Iterator[_Chunk]:
         return
     position = 0
     for start, stop in extent.ranges:
-        for low, high in common(((start, stop),), wanted.ranges):
-            offset[extent.dim] = low
-            view = tensor.narrow(extent.dim, position + low - start, high - low)
+        for first, end in common(((start, stop),), wanted.ranges):
+            offset[extent.dim] = first
+            view = tensor.narrow(extent.dim, position + first - start, end - first)
             yield _Chunk(extent.key, extent.shape, torch.Size(offset), view)
         position += stop - start
 
@@ -151,10 +151,10 @@ class _Loader(dcp.DefaultLoadPlanner):
             stored = self.metadata.state_dict_metadata.get(key)
             if not isinstance(stored, dcp.TensorStorageMetadata) or tuple(stored.size) != chunks[0].shape:
                 raise ValueError(f"it holds no {key} of the shape {chunks[0].shape}")
-            found = create_read_items_for_chunk_list(key, stored, [chunk.box for chunk in chunks])
-            if sum(item.lengths.numel() for item in found) != sum(chunk.view.numel() for chunk in chunks):
+            reads = create_read_items_for_chunk_list(key, stored, [chunk.box for chunk in chunks])
+            if sum(item.lengths.numel() for item in reads) != sum(chunk.view.numel() for chunk in chunks):
                 raise ValueError(f"it lacks some of {key}")
-            items += found
+            items += reads
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:

@@ -21,7 +21,7 @@ def extent_of(piece: Piece, key: str) -> Extent:
 
 
 def capture(optimizer: Optimizer, pieces: list[Piece]) -> tuple[dict[str, Any], list[Part]]:
-    """This process's summary (settings, counters, and what tensors there are), and the tensors."""
+    """Return this process's summary (settings, counters, and what tensors there are), and the tensors."""
     outer, inner = _unwrap(optimizer)
     by_id = _pieces_of(outer, inner, pieces)
     groups = [{k: _plain(k, v) for k, v in group.items() if k not in _LOCAL} for group in outer.param_groups]
@@ -35,7 +35,9 @@ def capture(optimizer: Optimizer, pieces: list[Piece]) -> tuple[dict[str, Any], 
     tensors: dict[str, dict[str, Any]] = {}
     parts: list[Part] = []
     for piece in by_id.values():
-        for key, value in inner.state.get(piece.parameter, {}).items() if piece.parameter.numel() else ():
+        if piece.parameter.numel() == 0:
+            continue
+        for key, value in inner.state.get(piece.parameter, {}).items():
             if not isinstance(value, Tensor) or value.dim() == 0:
                 scalars.setdefault(piece.name, {})[key] = _plain(key, value)
                 continue
@@ -53,7 +55,7 @@ def capture(optimizer: Optimizer, pieces: list[Piece]) -> tuple[dict[str, Any], 
 
 
 def merge(summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    """The whole model's summary, from those of the processes."""
+    """Return the whole model's summary, from those of the processes."""
     merged = dict(summaries[0])
     for field in ("settings", "scalars", "tensors"):
         merged[field] = {name: entry for summary in summaries[::-1] for name, entry in summary[field].items()}
@@ -63,7 +65,7 @@ def merge(summaries: list[dict[str, Any]]) -> dict[str, Any]:
 def prepare(
     optimizer: Optimizer, pieces: list[Piece], summary: dict[str, Any]
 ) -> tuple[dict[str, Any], list[Part]]:
-    """A state dict for `restore`, and its tensors, still to be read. Changes nothing."""
+    """Return a state dict for `restore`, and its tensors, which are still to be read. Nothing changes."""
     outer, inner = _unwrap(optimizer)
     if type(inner).__name__ != summary["class"]:
         raise FxshardError(
@@ -81,11 +83,11 @@ def prepare(
                 continue
             state = {key: _plain(key, value) for key, value in summary["scalars"].get(piece.name, {}).items()}
             for key, (shape, dtype) in summary["tensors"].get(piece.name, {}).items():
-                own = weight.shape if shape == tuple(piece.shape) else shape
+                local_shape = weight.shape if shape == tuple(piece.shape) else shape
                 # State that is there already is filled in place, or the GPU would hold it twice.
                 old = inner.state.get(weight, {}).get(key)
-                reusable = isinstance(old, Tensor) and old.shape == own
-                state[key] = old if reusable else torch.empty(own, dtype=dtype, device=weight.device)
+                reusable = isinstance(old, Tensor) and old.shape == local_shape
+                state[key] = old if reusable else torch.empty(local_shape, dtype=dtype, device=weight.device)
                 parts.append((_extent(inner, piece, key, shape), state[key]))
             if state:
                 packed["state"][index] = state
@@ -100,14 +102,14 @@ def restore(optimizer: Optimizer, packed: dict[str, Any]) -> None:
 
 
 def _unwrap(optimizer: Any) -> tuple[Optimizer, Optimizer]:
-    """The optimizer that has the groups and the one that has this process's state; ZeRO has two."""
+    """Return the optimizer that has the groups and the one that has this process's state. ZeRO has two."""
     optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper
     return optimizer, getattr(optimizer, "optim", optimizer)
 
 
 def _pieces_of(outer: Optimizer, inner: Optimizer, pieces: list[Piece]) -> dict[int, Piece]:
-    held = {id(weight) for group in outer.param_groups for weight in group["params"]}
-    by_id = {id(piece.parameter): piece for piece in pieces if id(piece.parameter) in held}
+    optimized = {id(weight) for group in outer.param_groups for weight in group["params"]}
+    by_id = {id(piece.parameter): piece for piece in pieces if id(piece.parameter) in optimized}
     if any(state and weight.numel() and id(weight) not in by_id for weight, state in inner.state.items()):
         raise FxshardError(
             "The optimizer trains parameters that are not this model's. Give those an optimizer of their own."
@@ -146,7 +148,7 @@ def _settings(
 
 
 def _plain(key: str, value: Any) -> Any:
-    """A copy that `torch.load` opens without running code."""
+    """Return a copy that `torch.load` opens without running code."""
     if isinstance(value, np.generic):  # schedulers often compute the rate with NumPy
         return value.item()
     if isinstance(value, Tensor) and value.numel() == 1:

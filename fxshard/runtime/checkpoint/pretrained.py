@@ -39,16 +39,16 @@ def write_pretrained(
             f"max_shard_size={max_shard_size!r} is no size. Give bytes, or text such as '2GB'."
         )
     tensors = _complete(meta_model, tensors)
-    with staging(folder) as stage:
+    with staging(folder) as draft:
         if has_adapter(meta_model):
-            write_adapter(stage, meta_model, tensors)
-            _publish_adapter(stage, folder)
+            write_adapter(draft, meta_model, tensors)
+            _publish_adapter(draft, folder)
             return
         if isinstance(meta_model, PreTrainedModel):
-            meta_model = write_configs(stage, meta_model)
-        settings = sorted(stage.iterdir())
-        shards = _write_shards(stage, stored_form(meta_model, tensors), limit)
-        _publish_model(stage, folder, shards, settings)
+            meta_model = write_configs(draft, meta_model)
+        settings = sorted(draft.iterdir())
+        shards = _write_shards(draft, stored_form(meta_model, tensors), limit)
+        _publish_model(draft, folder, shards, settings)
 
 
 def _complete(meta_model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -63,41 +63,41 @@ def _complete(meta_model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> I
         raise FxshardError(f"Can't save the model without {next(iter(due))}.")
 
 
-def _write_shards(stage: Path, tensors: Iterable[tuple[str, Tensor]], limit: int) -> list[dict[str, int]]:
+def _write_shards(draft: Path, tensors: Iterable[tuple[str, Tensor]], limit: int) -> list[dict[str, int]]:
     """Write files named 0, 1, ...; return the bytes of each one's tensors."""
     shards: list[dict[str, int]] = []
-    held: dict[str, Tensor] = {}
+    pending: dict[str, Tensor] = {}
     nbytes = 0
 
     def flush() -> None:
-        save_file(held, stage / str(len(shards)), metadata={"format": "pt"})
-        shards.append({key: value.nbytes for key, value in held.items()})
-        held.clear()
+        save_file(pending, draft / str(len(shards)), metadata={"format": "pt"})
+        shards.append({key: value.nbytes for key, value in pending.items()})
+        pending.clear()
 
     for name, tensor in tensors:
-        if held and nbytes + tensor.nbytes > limit:
+        if pending and nbytes + tensor.nbytes > limit:
             flush()
             nbytes = 0
-        held[name] = tensor.contiguous()
+        pending[name] = tensor.contiguous()
         nbytes += tensor.nbytes
     flush()
     return shards
 
 
-def _publish_model(stage: Path, folder: Path, shards: list[dict[str, int]], settings: list[Path]) -> None:
+def _publish_model(draft: Path, folder: Path, shards: list[dict[str, int]], settings: list[Path]) -> None:
     """One step switches from the old weights to the new: from_pretrained looks for the single file
     first and then for the index, and no shard takes the name of one that is there."""
     if len(shards) == 1:
-        weights = {stage / "0": folder / _SINGLE}
+        weights = {draft / "0": folder / _SINGLE}
     else:
         names = _shard_names(folder, len(shards))
         index = {
             "metadata": {"total_size": sum(sum(shard.values()) for shard in shards)},
             "weight_map": {key: name for name, shard in zip(names, shards) for key in shard},
         }
-        (stage / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        weights = {stage / str(number): folder / name for number, name in enumerate(names)}
-        weights[stage / _INDEX] = folder / _INDEX
+        (draft / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        weights = {draft / str(number): folder / name for number, name in enumerate(names)}
+        weights[draft / _INDEX] = folder / _INDEX
     publish(weights | {file: folder / file.name for file in settings})
     (folder / (_INDEX if len(shards) == 1 else _SINGLE)).unlink(missing_ok=True)
     for file in folder.iterdir():
@@ -113,8 +113,8 @@ def _shard_names(folder: Path, count: int) -> list[str]:
     return names(f"model-{uuid.uuid4().hex[:8]}" if taken else "model")
 
 
-def _publish_adapter(stage: Path, folder: Path) -> None:
-    files = {file: folder / file.relative_to(stage) for file in sorted(stage.rglob("*")) if file.is_file()}
+def _publish_adapter(draft: Path, folder: Path) -> None:
+    files = {file: folder / file.relative_to(draft) for file in sorted(draft.rglob("*")) if file.is_file()}
     if (folder / "README.md").exists():  # peft's blank model card must not replace the user's
-        files.pop(stage / "README.md", None)
+        files.pop(draft / "README.md", None)
     publish(files)

@@ -26,11 +26,9 @@ from fxshard.core.errors import FxshardError, first_line
 from fxshard.core.textfile import as_path, read_json
 from fxshard.runtime.checkpoint import optimizer_state
 from fxshard.runtime.checkpoint.atomic import cannot_save, publish, staging
-from fxshard.runtime.checkpoint.dcp import Extent, Part, check_parts, read_parts, share_out, write_parts
+from fxshard.runtime.checkpoint.dcp import Extent, Part, assign_writers, check_parts, read_parts, write_parts
 from fxshard.runtime.checkpoint.optimizer_state import extent_of
 from fxshard.runtime.params.store import Piece
-
-__all__ = ["FORMAT", "Piece", "load_checkpoint", "save_checkpoint"]
 
 FORMAT = 2
 _MANIFEST = "checkpoint.json"
@@ -51,7 +49,7 @@ def save_checkpoint(
     """Every rank of `group` calls this, with a folder that they all see. A failure is raised on all."""
     root = as_path(folder, "checkpoint folder")
     _check_optimizer(optimizer)
-    leads = group is None or group.rank() == 0
+    is_first_rank = group is None or group.rank() == 0
     parts = _model_parts(pieces, buffers)
 
     def failed(error: Exception) -> FxshardError:
@@ -65,20 +63,22 @@ def save_checkpoint(
     def own_checksums() -> dict[str, str]:
         return {name: _checksum(state / name) for name in _own_share(_files_in(state), group)}
 
-    summaries, extents = zip(*_together(group, survey, failed))
-    shares = share_out(list(extents))[0 if group is None else group.rank()]
+    summaries, extents = zip(*_on_every_rank(group, survey, failed))
+    shares = assign_writers(list(extents))[0 if group is None else group.rank()]
     present = [summary for summary in summaries if summary]
     training = {"optimizer": optimizer_state.merge(present) if present else None, "random": _random(pieces)}
-    state = root / _together(group, lambda: _begin(root) if leads else "", failed)[0]
+    state = root / _on_every_rank(group, lambda: _begin(root) if is_first_rank else "", failed)[0]
     try:
-        _together(group, lambda: _check_shared(state), failed)
-        _together(group, lambda: write_parts(state, parts, shares, group), failed)
-        _together(group, lambda: _write_training(state, training) if leads else None, failed)
-        by_rank = _together(group, own_checksums, failed)
-        checksums = dict(sorted(pair for own in by_rank for pair in own.items()))
-        _together(group, lambda: _commit(state, checksums, fingerprint) if leads else None, failed)
+        _on_every_rank(group, lambda: _check_shared(state), failed)
+        _on_every_rank(group, lambda: write_parts(state, parts, shares, group), failed)
+        _on_every_rank(group, lambda: _write_training(state, training) if is_first_rank else None, failed)
+        by_rank = _on_every_rank(group, own_checksums, failed)
+        checksums = dict(sorted(pair for rank_checksums in by_rank for pair in rank_checksums.items()))
+        _on_every_rank(
+            group, lambda: _commit(state, checksums, fingerprint) if is_first_rank else None, failed
+        )
     finally:
-        if leads:
+        if is_first_rank:
             _sweep(root)
 
 
@@ -128,9 +128,9 @@ def load_checkpoint(
     parts = _model_parts(pieces, buffers)
     training: dict[str, Any] = {}
     packed: dict[str, Any] = {}
-    state, is_verified = _together(group, verify, failed)[0 if group is None else group.rank()]
-    _together(group, prepare, failed)
-    _together(group, load, failed)
+    state, is_verified = _on_every_rank(group, verify, failed)[0 if group is None else group.rank()]
+    _on_every_rank(group, prepare, failed)
+    _on_every_rank(group, load, failed)
 
 
 def _check_optimizer(optimizer: Any) -> None:
@@ -152,10 +152,10 @@ def _model_parts(pieces: list[Piece], buffers: dict[str, Tensor]) -> list[Part]:
     return parts + [(Extent(f"buffers/{name}", tuple(value.shape)), value) for name, value in buffers.items()]
 
 
-def _together(
+def _on_every_rank(
     group: dist.ProcessGroup | None, step: Callable[[], T], failed: Callable[[Exception], FxshardError]
 ) -> list[T]:
-    """Every rank's result. If one fails they all raise, so that none is left waiting."""
+    """Run a step, and return every rank's result. If one fails they all raise, and none is left waiting."""
     result, problem, cause = None, None, None
     try:
         result = step()
@@ -187,16 +187,16 @@ def _check_shared(state: Path) -> None:
 
 
 def _write_training(state: Path, training: dict[str, Any]) -> None:
-    with staging(state.parent) as stage:
-        torch.save(training, stage / _TRAINING)
-        publish({stage / _TRAINING: state / _TRAINING})
+    with staging(state.parent) as draft:
+        torch.save(training, draft / _TRAINING)
+        publish({draft / _TRAINING: state / _TRAINING})
 
 
 def _commit(state: Path, checksums: dict[str, str], fingerprint: str) -> None:
-    with staging(state.parent) as stage:
+    with staging(state.parent) as draft:
         manifest = {"format": FORMAT, "fingerprint": fingerprint, "state": state.name, "sha256": checksums}
-        (stage / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        publish({stage / _MANIFEST: state.parent / _MANIFEST})
+        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        publish({draft / _MANIFEST: state.parent / _MANIFEST})
 
 
 def _sweep(root: Path) -> None:
@@ -255,5 +255,7 @@ def _random(pieces: list[Piece]) -> dict[str, Any]:
 
 def _set_random(pieces: list[Piece], saved: dict[str, Any]) -> None:
     torch.set_rng_state(saved["cpu"])
-    for position, device in enumerate(_cuda_devices(pieces) if saved["cuda"] else ()):
+    if not saved["cuda"]:
+        return
+    for position, device in enumerate(_cuda_devices(pieces)):
         torch.cuda.set_rng_state(saved["cuda"][position % len(saved["cuda"])], device)

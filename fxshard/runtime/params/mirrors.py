@@ -59,6 +59,8 @@ class _Link(torch.autograd.Function):
 
 
 class MirroredStore(ParameterStore):
+    """The weights of all ranks in one process."""
+
     def __init__(self, source: Source, plan: Plan, devices: dict[int, torch.device]) -> None:
         trainable = {name for name, weight in source.meta_model.named_parameters() if weight.requires_grad}
         self._owning_replicas = _owning_replicas(plan, trainable)
@@ -70,18 +72,18 @@ class MirroredStore(ParameterStore):
         for rank in holders:
             if any(owner is self.local[rank][name] for _, _, owner in owners):
                 continue
-            own = ranges_of(placement, self.plan.pipeline.coordinates[rank].tp_rank)
+            mirror_ranges = ranges_of(placement, self.plan.pipeline.coordinates[rank].tp_rank)
             self._mirrors[rank][name] = [
                 _Run(
                     placement.dim,
-                    _position(start, own),
+                    _position(start, mirror_ranges),
                     stop - start,
                     owner,
-                    _position(start, theirs),
+                    _position(start, owner_ranges),
                     at == rank,
                 )
-                for at, theirs, owner in owners
-                for start, stop in common(own, theirs)
+                for at, owner_ranges, owner in owners
+                for start, stop in common(mirror_ranges, owner_ranges)
             ]
 
     def _make_owners(self, name: str) -> list[tuple[int, Ranges, nn.Parameter]]:
