@@ -39,7 +39,12 @@ def test_verify_passes_and_can_fail(run, folder, monkeypatch, mode):
     args = "verify", folder, "--gpus", 4, "--tp", 2, "--pp", 2, "--mode", mode, "--seq", 8, "--new-tokens", 8
     status, output = run(*args)
     assert status == 0 and "MATCHES" in output
-    monkeypatch.setattr(collectives, "total", lambda parts: parts[0] + 0.5 * parts[1])
+
+    def wrong_total(parts):
+        return parts[0] + 0.5 * parts[1]
+
+    monkeypatch.setattr(collectives, "sum_of_ranks", wrong_total)
+    monkeypatch.setitem(collectives.FORWARD_COLLECTIVES, collectives.all_reduce, wrong_total)
     status, output = run(*args)
     assert status == 1 and "MISMATCH" in output
 
@@ -66,7 +71,7 @@ def test_options_beside_a_plan_need_only_agree_with_it(folder, tmp_path):
     options = {
         "gpus": 2,
         "gpu": "T4",
-        "memory": "1GiB",
+        "memory": "8GiB",
         "objective": "time",
         "recompute": "none",
         "slack": 0.2,

@@ -3,23 +3,26 @@
 Every rank runs its own backward pass, and a tensor's sharding says what each rank's gradient is:
 
     Sharding of the tensor   Its gradient on each rank
-    replicate                the whole gradient
-    partial                  the whole gradient
-    partial_grad             a part, which the ranks' gradients add up to
-    shard                    that of its shard; where shards overlap, a part
+    Replicate                the whole gradient
+    Partial                  the whole gradient
+    PartialGrad              a part, which the ranks' gradients add up to
+    Shard                    that of its shard; where shards overlap, a part
 
 So each collective's backward pass is another of them:
 
-    Forward                                         Backward
-    copy_to_tensor_group   replicate > partial_grad   all_reduce
-    all_reduce             partial > replicate        copy_to_tensor_group
-    replicate_to_partial   replicate > partial        keep_first_gradient
-    keep_first_gradient    partial_grad > replicate   replicate_to_partial
-    all_gather             shard > replicate          each rank takes its shard
+    Collective               From          To            Backward
+    copy_to_tensor_group     Replicate     PartialGrad   all_reduce
+    all_reduce               Partial       Replicate     copy_to_tensor_group
+    replicate_to_partial     Replicate     Partial       keep_first_gradient
+    keep_first_gradient      PartialGrad   Replicate     replicate_to_partial
+    all_gather               Shard         Replicate     each rank takes its shard
 
-The first two are `f` and `g` in Shoeybi et al. 2019, "Megatron-LM". Ranks in one process follow the same
-convention, in runtime/backends/joint_collectives.py. Emitted code calls these functions, so they keep their
-names and arguments.
+The first two are `f` and `g` in Shoeybi et al. 2019, "Megatron-LM". A backward pass here does only its
+collective's forward work, because second derivatives are refused under torchrun. Ranks in one process follow
+the same convention, in runtime/backends/joint_collectives.py.
+
+The same functions merge the replicas' results along the `dp` axis. Emitted code calls them, so they keep
+their names and arguments.
 """
 
 from collections.abc import Callable, Sequence
@@ -163,7 +166,7 @@ def all_gather(
     return _AllGather.apply(part, dim, factors, ranges_by_rank, group)
 
 
-def total(xs: Sequence[Tensor]) -> Tensor:
+def sum_of_ranks(xs: Sequence[Tensor]) -> Tensor:
     """Return what `all_reduce` does, given all ranks' tensors, on the first rank's device."""
     result = xs[0] + xs[1].to(xs[0].device)
     for x in xs[2:]:
@@ -171,7 +174,7 @@ def total(xs: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def join(
+def gather_of_ranks(
     xs: Sequence[Tensor], dim: int, factors: Sequence[int], ranges_by_rank: tuple[Ranges, ...]
 ) -> Tensor:
     """Return what `all_gather` does, given all ranks' shards, on the first rank's device."""
@@ -180,7 +183,10 @@ def join(
 
 
 # The collectives that send in the forward pass, and what each does given all ranks' tensors at once.
-TOGETHER: dict[object, Callable[..., Tensor]] = {all_reduce: total, all_gather: join}
+FORWARD_COLLECTIVES: dict[object, Callable[..., Tensor]] = {
+    all_reduce: sum_of_ranks,
+    all_gather: gather_of_ranks,
+}
 
 # Folders that release 0.1 emitted call these names.
 enter, leave, once = copy_to_tensor_group, keep_first_gradient, replicate_to_partial

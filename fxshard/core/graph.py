@@ -77,7 +77,8 @@ class Info:
 
     value: Value | None  # None for an op with several results, which `getitem` nodes take apart
     module: str  # the path of the module that it comes from
-    parameter_free: bool = False  # follows from the inputs and constants alone, so any rank can compute it
+    # It follows from constants and from inputs that need no gradient, so any rank can compute it.
+    parameter_free: bool = False
     alias: bool = False  # shares its first operand's memory
     stored: Stored | None = None  # for `get_attr`
     leaf: int | None = None  # for a placeholder: its position among the call's tensors and numbers
@@ -124,8 +125,8 @@ def info(node: Node) -> Info:
     return node.meta[_INFO]
 
 
-def set_info(node: Node, about: Info) -> None:
-    node.meta[_INFO] = about
+def set_info(node: Node, node_info: Info) -> None:
+    node.meta[_INFO] = node_info
 
 
 def value(node: Node) -> Value:
@@ -164,14 +165,14 @@ def nominal_elements(size: tuple[Size, ...]) -> int:
 # Building and walking graphs.
 
 
-def add_node(graph: Graph, target: Any, args: tuple[Any, ...], about: Info, **kwargs: Any) -> Node:
+def add_node(graph: Graph, target: Any, args: tuple[Any, ...], node_info: Info, **kwargs: Any) -> Node:
     """Append a call or, if `target` is a name, a read of a stored tensor or an input."""
     kind = "call_function"
     if isinstance(target, str):
-        kind = "get_attr" if about.stored else "placeholder"
+        kind = "get_attr" if node_info.stored else "placeholder"
     # Unique names spare fx its search for one, which is most of the cost of making a node.
     node = graph.create_node(kind, target, args, kwargs, name=f"n{len(graph.nodes)}")
-    set_info(node, about)
+    set_info(node, node_info)
     return node
 
 

@@ -49,8 +49,8 @@ def local_info(node: Node) -> LocalInfo:
     return node.meta.get(_KEY, _NOTHING_KNOWN)
 
 
-def set_local_info(node: Node, about: LocalInfo) -> None:
-    node.meta[_KEY] = about
+def set_local_info(node: Node, node_info: LocalInfo) -> None:
+    node.meta[_KEY] = node_info
 
 
 def feed_of(node: Node) -> Feed:

@@ -142,7 +142,10 @@ def one_f_one_b(stage: int, stages: int, microbatches: int) -> Stream:
 
 
 def forward_then_backward(stage: int, stages: int, microbatches: int) -> Stream:
-    """Return what a stage does in an ordinary loop, where autograd runs the backward passes afterwards."""
+    """Return what a stage does in an ordinary loop, for the simulator to price.
+
+    The interpreter runs only the `forward_only` part. The rest is autograd's work, when the user asks for it.
+    """
     writer = _StreamWriter(stage, stages, microbatches)
     for microbatch in reversed(range(microbatches)):
         writer.exchange((Receive, Payload.GRADIENTS, microbatch))

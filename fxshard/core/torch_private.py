@@ -31,6 +31,11 @@ LOADING_HOOKS = "_load_state_dict_pre_hooks"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 STATE_DICT_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 
+# The ATen ops that softmax and attention decompose into.
+SOFTMAX = torch.ops.aten._softmax.default
+LOG_SOFTMAX = torch.ops.aten._log_softmax.default
+SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default
+
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 untraced = _disable_current_modes
 

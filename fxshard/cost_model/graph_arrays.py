@@ -234,7 +234,7 @@ class _GraphWalk:
         if info(node).alias:
             self.storage[position] = self._storage_of(node.all_input_nodes[0])
             return
-        if node.target in collectives.TOGETHER:
+        if node.target in collectives.FORWARD_COLLECTIVES:
             self._add_collective(node, position)
         else:
             self._add_kernel(node, position)

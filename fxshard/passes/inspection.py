@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from torch.fx import Graph
+
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import Trace
 from fxshard.passes import printer, verify
@@ -46,6 +48,10 @@ class Inspector:
     def after_outline_regions(self, rank: RankGraph, stage: StageGraph, rank_name: str) -> None:
         text = partial(printer.format_rank_graph, rank)
         self._inspect(f"5_outline_regions.{rank_name}", text, partial(verify.check_rank_graph, rank, stage))
+
+    def after_lockstep(self, graph: Graph, stage: int) -> None:
+        """Inspect what a process runs for a stage: its ranks' graphs as one, with the regions outlined."""
+        self._inspect(f"5_lockstep.stage{stage}", partial(str, graph), partial(verify.check_order, graph))
 
     def _inspect(self, step: str, text: Callable[[], str], check: Callable[[], None]) -> None:
         """Dump first, so that a broken graph is there to look at. `step` is a number and the pass's name."""

@@ -1,4 +1,8 @@
-"""The passes in order, from a trace to each rank's graph. The search and the runtime both use them."""
+"""The passes in order, from a trace to each rank's graph. The search and the runtime both use them.
+
+split_batch ▸ propagate_shardings ▸ split_stages   in `lower`, once for all ranks
+to_local ▸ outline_regions                         in `Lowered.rank_graph`, for each rank that is asked for
+"""
 
 import weakref
 from collections.abc import Mapping

@@ -141,7 +141,7 @@ def find_regions(nodes: Sequence[Node], blocks: Sequence[object]) -> dict[Node, 
     """
     runs: list[list[Node]] = [[]]
     for i, node in enumerate(nodes):
-        communicates = node.target in collectives.TOGETHER
+        communicates = node.target in collectives.FORWARD_COLLECTIVES
         if communicates or (i > 0 and blocks[i] != blocks[i - 1]):
             runs.append([])
         if node.op == "call_function" and not communicates and not info(node).parameter_free:

@@ -45,8 +45,10 @@ class Resharder:
         self._tp_rank = PerRank(tuple(range(tp)))
         self._resharded: dict[tuple[Node, Sharding], Node] = {}
 
-    def add(self, target: Any, args: tuple[Any, ...], about: Info, sharding: Sharding, **kwargs: Any) -> Node:
-        node = add_node(self.graph, target, args, about, **kwargs)
+    def add(
+        self, target: Any, args: tuple[Any, ...], node_info: Info, sharding: Sharding, **kwargs: Any
+    ) -> Node:
+        node = add_node(self.graph, target, args, node_info, **kwargs)
         set_sharding(node, sharding)
         return node
 
@@ -69,9 +71,9 @@ class Resharder:
             case Shard() as have, Replicate():
                 return self._all_gather(x, have)
             case Partial(), Replicate():
-                return self._apply(collectives.all_reduce, x, (GROUP,), want)
+                return self._add_step(collectives.all_reduce, x, (GROUP,), want)
             case PartialGrad(), Replicate() if self.may_require_grad(x):
-                return self._apply(
+                return self._add_step(
                     collectives.keep_first_gradient, x, (self._tp_rank, GROUP), want, alias=True
                 )
             case PartialGrad(), Replicate():
@@ -84,26 +86,29 @@ class Resharder:
                 return self._take(self.reshard(x, PARTIAL_GRAD), everything, shard)
             case _, Partial():
                 whole = self.reshard(x, REPLICATE)
-                return self._apply(collectives.replicate_to_partial, whole, (self._tp_rank, GROUP), want)
+                return self._add_step(collectives.replicate_to_partial, whole, (self._tp_rank, GROUP), want)
             case _, PartialGrad() if self.may_require_grad(x):
                 whole = self.reshard(x, REPLICATE)
-                return self._apply(collectives.copy_to_tensor_group, whole, (GROUP,), want, alias=True)
+                return self._add_step(collectives.copy_to_tensor_group, whole, (GROUP,), want, alias=True)
             case _:
                 return self.reshard(x, REPLICATE)
 
-    def _apply(
+    def _add_step(
         self, target: Any, x: Node, args: tuple[Any, ...], sharding: Sharding, alias: bool = False
     ) -> Node:
         """Add a node that stands for the same unsharded tensor as `x`."""
-        about = info(x)
+        node_info = info(x)
         return self.add(
-            target, (x, *args), Info(about.value, about.module, about.parameter_free, alias), sharding
+            target,
+            (x, *args),
+            Info(node_info.value, node_info.module, node_info.parameter_free, alias),
+            sharding,
         )
 
     def _all_gather(self, x: Node, have: Shard) -> Node:
         factors = [outer_size(have, shape(x)[have.dim]), have.n, have.inner]
         all_ranges = PerRank((have.ranges,) * self.tp)
-        return self._apply(collectives.all_gather, x, (have.dim, factors, all_ranges, GROUP), REPLICATE)
+        return self._add_step(collectives.all_gather, x, (have.dim, factors, all_ranges, GROUP), REPLICATE)
 
     def _take(self, x: Node, have: Shard, want: Shard) -> Node:
         """Let each rank slice the shard that it wants from the one that it has."""
@@ -116,4 +121,4 @@ class Resharder:
         factors = PerRank(tuple((outer, count(ranges), source.inner) for ranges in source.ranges))
         local_ranges = tuple(map(positions, wanted.ranges, source.ranges))
         is_view = outer == 1 and all(len(ranges) < 2 for ranges in local_ranges)
-        return self._apply(ops.take, x, (have.dim, factors, PerRank(local_ranges)), want, is_view)
+        return self._add_step(ops.take, x, (have.dim, factors, PerRank(local_ranges)), want, is_view)

@@ -74,8 +74,8 @@ def to_local(trace: Trace, stage: StageGraph, tp_rank: int) -> RankGraph:
         elif node.op == "get_attr":
             builder.copies[node] = builder.feed(Feed(FeedKind(str(info(node).stored)), name), name)
         else:
-            about = LocalInfo(module=info(node).module, region=stage.regions.get(node))
-            builder.copies[node] = builder.add_op(node, position[node], about)
+            node_info = LocalInfo(module=info(node).module, region=stage.regions.get(node))
+            builder.copies[node] = builder.add_op(node, position[node], node_info)
     graph_results = results(trace.graph)
     returned = (*stage.sent, *(graph_results[i] for i in stage.results))
     builder.graph.output(tuple(builder.copies[node] for node in returned))
@@ -112,12 +112,12 @@ class _LocalBuilder:
         node.target = node.name  # Two inputs may have come with one name, and fx has made this one unique.
         return node
 
-    def add_op(self, node: Node, position: int, about: LocalInfo) -> Node:
+    def add_op(self, node: Node, position: int, node_info: LocalInfo) -> Node:
         """Add this rank's version of an op. If it may draw random numbers, it runs under its own seed."""
 
         def add(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
             added = self.graph.create_node("call_function", target, args, kwargs)
-            set_local_info(added, about)
+            set_local_info(added, node_info)
             return added
 
         call = self._local_call(node)

@@ -69,7 +69,7 @@ def _broken(invariant: str, node: Node | None = None) -> NoReturn:
 # Every phase.
 
 
-def _check_order(graph: Graph) -> None:
+def check_order(graph: Graph) -> None:
     """Every operand is an earlier node of the same graph."""
     defined: set[Node] = set()
     for node in graph.nodes:
@@ -84,19 +84,19 @@ def _check_order(graph: Graph) -> None:
 
 def check_trace(trace: Trace) -> None:
     """Check what holds from the tracer's graph until `to_local`."""
-    _check_order(trace.graph)
+    check_order(trace.graph)
     *nodes, output = trace.graph.nodes
     if output.op != "output" or len(results(trace.graph)) != len(trace.roles):
         _broken("The graph must end by returning one tensor for each role.")
     for node in nodes:
         if not has_info(node):
             _broken("Every node must have an Info.", node)
-        about = info(node)
-        if (node.op == "get_attr") != (about.stored is not None):
+        node_info = info(node)
+        if (node.op == "get_attr") != (node_info.stored is not None):
             _broken("The attributes, and no other nodes, must read a stored tensor.", node)
-        if about.parameter_free and not all(info(x).parameter_free for x in node.all_input_nodes):
+        if node_info.parameter_free and not all(info(x).parameter_free for x in node.all_input_nodes):
             _broken("A parameter-free node must have only parameter-free operands.", node)
-        if about.value is None and any(user.target is not operator.getitem for user in node.users):
+        if node_info.value is None and any(user.target is not operator.getitem for user in node.users):
             _broken("Only getitem may use an op that has several results.", node)
         if node.kwargs and any(isinstance(arg, Node) for arg in leaves(list(node.kwargs.values()))):
             _broken("A tensor must not be passed by keyword.", node)
@@ -202,7 +202,7 @@ def check_stages(trace: Trace, stages: Sequence[StageGraph]) -> None:
         for node in stage.nodes:
             if not available.issuperset(node.all_input_nodes):
                 _broken(f"Stage {number} must receive or compute each operand before it uses it.", node)
-            if node in stage.regions and node.target in collectives.TOGETHER:
+            if node in stage.regions and node.target in collectives.FORWARD_COLLECTIVES:
                 _broken("A recomputed region must not communicate.", node)
             available.add(node)
         for node in (*stage.sent, *(graph_results[i] for i in stage.results)):
@@ -223,7 +223,7 @@ def check_stages(trace: Trace, stages: Sequence[StageGraph]) -> None:
 
 
 def check_rank_graph(rank: RankGraph, stage: StageGraph) -> None:
-    _check_order(rank.graph)
+    check_order(rank.graph)
     for node in rank.graph.nodes:
         if node.op in ("placeholder", "get_attr") and local_info(node).feed is None:
             _broken("Every placeholder and attribute must have a Feed.", node)
@@ -236,8 +236,8 @@ def check_rank_graph(rank: RankGraph, stage: StageGraph) -> None:
         _broken("Every rank must run all of its stage's collectives, in the stage's order.")
     for region in rank.callables.values():
         if isinstance(region, GraphModule):
-            _check_order(region.graph)
+            check_order(region.graph)
 
 
 def _communication(nodes: Iterable[Node]) -> list[object]:
-    return [node.target for node in nodes if node.target in collectives.TOGETHER]
+    return [node.target for node in nodes if node.target in collectives.FORWARD_COLLECTIVES]

@@ -23,6 +23,7 @@ from fxshard.runtime.world import World
 def sharded_model(
     source: Source, plan: Plan, world: World, devices: dict[int, torch.device], example_inputs: Any
 ) -> ShardedModel:
+    """Choose the backend, load this process's shards, and return the model that the user holds."""
     backend: Backend
     if world.rank is None:
         backend = LocalBackend(plan, world, devices)

@@ -40,6 +40,11 @@ class Effects:
                 copies[write.key] = constants[write.key].clone()
         _check_apart(list(self._in_place.values()), [*inputs, *constants.values()])
 
+    def cuts_a_gradient(self, results: Sequence[Any]) -> bool:
+        """Return whether a buffer's new value requires grad. Only its value is kept."""
+        writes = (write for write in self._traced.writes if write.target is not Target.INPUT)
+        return any(results[write.result].requires_grad for write in writes)
+
     def apply(self, results: Sequence[Any], sizes: Mapping[str, Any]) -> None:
         for write in self._traced.writes:
             new = results[write.result]
@@ -93,9 +98,8 @@ class DeviceConstants:
     """Keeps the buffers and constants, which live on the CPU, on the ranks' devices too."""
 
     def __init__(self) -> None:
-        self._copies = (
-            WeakTensorKeyDictionary()
-        )  # for each tensor: the values that were copied, and the copies
+        # For each tensor: the values that were copied, and the copies.
+        self._copies = WeakTensorKeyDictionary()
 
     def on(self, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.device == device:

@@ -1,6 +1,13 @@
 """Takes one call of the split model from its arguments to its results.
 
-arguments ─flatten─▶ Call ─program cache─▶ CompiledCall ─▶ Job ─interpreter─▶ results ─rebuild─▶ the caller
+Each of these is made from the one before:
+
+    Call           the arguments, flattened into a template and its leaves, with the grad mode and the like
+    TracedCall     the `Trace` of such a call, with its guards and its effects on the model
+    Lowered        that trace after the passes, with a sharding on every node and a graph for each stage
+    Program        the function that this process runs for each stage of a `Lowered`
+    CompiledCall   a `Call` with the `Program` whose guards it passes, as the program cache returns it
+    Job            that program with this call's tensors and microbatches, which the interpreter runs
 """
 
 import contextlib
@@ -87,7 +94,7 @@ class Engine:
         mode = Mode.TRAIN_STEP if train_step else self.backend.mode_of_forward()
         with self.exclusive():
             call, caches = self._describe(args, kwargs, path, mode)
-            with self.backend.guarded():
+            with self.backend.watched():
                 compiled = self.programs.compile(call, may_divide_batch=not generating)
                 self._check(compiled, mode)
                 if not generating:
@@ -144,11 +151,30 @@ class Engine:
                 )
             if any(torch_private.has_gradient_hooks(piece.parameter) for piece in self.store.pieces.values()):
                 self.programs.warn_once(
-                    "In train_step() a hook on a parameter runs for each microbatch and replica, and sees "
-                    "only that part of the gradient. Change .grad after the step instead."
+                    "In train_step() a hook on a parameter runs for each microbatch, replica and stage, and "
+                    "sees only that part of the gradient. Change .grad after the step instead."
                 )
+        if mode is not Mode.NO_GRAD:
+            self._check_constants(compiled, mode)
         if mode is Mode.TRAIN_STEP or (mode is Mode.AUTOGRAD and self.backend.is_distributed):
             self.store.check_nothing_thawed()
+
+    def _check_constants(self, compiled: CompiledCall, mode: Mode) -> None:
+        """Refuse a buffer or tensor attribute that requires grad, where its gradient would be wrong.
+
+        The passes take it to need none, so they add no collective or transfer for it.
+        """
+        program, constants = compiled.program, compiled.constants
+        name = next((name for name in program.constants_read if constants[name].requires_grad), None)
+        if name is None or self.plan.gpus == 1:
+            return
+        is_left_to_autograd = self.plan.tp == 1 and not self.backend.is_distributed
+        if not is_left_to_autograd or (mode is Mode.TRAIN_STEP and not program.sends_all_gradients_back):
+            what = f"The buffer {name}" if name in compiled.buffers else "A tensor attribute"
+            raise FxshardError(
+                f"{what} requires grad, and would get a wrong gradient. Make it an nn.Parameter before "
+                "compile(), pass it as an argument, or detach it."
+            )
 
     def _run(self, compiled: CompiledCall, mode: Mode, seed: int, generating: bool) -> list[Any]:
         inputs = [leaf.value for leaf in compiled.call.leaves]
@@ -159,12 +185,13 @@ class Engine:
                 if torch.is_autocast_enabled(kind):
                     modes.enter_context(torch.autocast(kind, enabled=False))  # the graph has its own casts
             effects = Effects(compiled.traced, inputs, compiled.constants, self.programs.state)
+            feeds = _cut_from_callers_graph(effects.inputs_to_read, mode)
             cache_parts = parts_to_read(inputs, keep=returned if generating else inputs)
             job = Job(
                 self.plan,
                 compiled.program,
                 mode,
-                effects.inputs_to_read,
+                feeds,
                 compiled.sizes,
                 seed,
                 effects.constants_to_read,
@@ -173,6 +200,13 @@ class Engine:
             if mode is Mode.AUTOGRAD:
                 self._check_budget(job)
             results = self._execute(job)
+            _backward_into_callers_graph(effects.inputs_to_read, feeds)
+            if effects.cuts_a_gradient(results):
+                self.programs.warn_once(
+                    "The model keeps a tensor that requires grad in a buffer. The split model keeps only its "
+                    "value, so no gradient flows from a later call back into this one. Detach it, or "
+                    "return it and pass it to the next call."
+                )
             effects.apply(results, compiled.sizes)
         if generating and compiled.traced.writes:
             self.constants.forget_changed()
@@ -204,7 +238,7 @@ class Engine:
                     size, value(node).dtype, self.backend.device, stage, sharding_of(node), results[index]
                 )
             elif role is not ResultRole.EFFECT:
-                results[index] = self.backend.hand_over(results[index], mode)
+                results[index] = self.backend.wrap_result(results[index], mode)
         for kind, source in compiled.traced.sources:
             if kind is SourceKind.RESULT:
                 yield results[source]
@@ -212,3 +246,17 @@ class Engine:
                 yield compiled.call.leaves[source].value
             else:
                 yield evaluate(source, compiled.sizes)
+
+
+def _cut_from_callers_graph(inputs: list[Any], mode: Mode) -> list[Any]:
+    """Give a training step leaves for the inputs that require grad, which sum its microbatches' gradients."""
+    if mode is not Mode.TRAIN_STEP:
+        return inputs
+    return [x.detach().requires_grad_() if isinstance(x, Tensor) and x.requires_grad else x for x in inputs]
+
+
+def _backward_into_callers_graph(inputs: list[Any], feeds: list[Any]) -> None:
+    """Run one backward pass through what made the inputs, as the unsplit model's `loss.backward()` does."""
+    reached = [(x, feed.grad) for x, feed in zip(inputs, feeds) if feed is not x and feed.grad is not None]
+    if reached:
+        torch.autograd.backward([x for x, _ in reached], [grad for _, grad in reached])

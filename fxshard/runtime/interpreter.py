@@ -28,10 +28,10 @@ from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.merging import Merger
 
 # These feeds differ from one microbatch to the next, or are handed over once.
-_FED_ANEW = (FeedKind.SIZE, FeedKind.RECEIVED, FeedKind.CACHE)
+_FED_PER_MICROBATCH = (FeedKind.SIZE, FeedKind.RECEIVED, FeedKind.CACHE)
 
 
-class _Pass(NamedTuple):
+class _Task(NamedTuple):
     """One stage's work on one microbatch."""
 
     dp_rank: int
@@ -50,12 +50,12 @@ class Interpreter:
         constants: DeviceConstants,
     ) -> None:
         self.job, self.communicator, self.devices, self.constants = job, communicator, devices, constants
-        self.program, self.is_training = job.program, job.mode is Mode.TRAIN_STEP
+        self.program, self.is_train_step = job.program, job.mode is Mode.TRAIN_STEP
         self._microbatches = {dp_rank: job.microbatches(dp_rank) for dp_rank in communicator.dp_ranks}
-        self._lasting_feeds: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and stage
-        self._received: dict[_Pass, ByRank] = {}
-        self._outputs: dict[_Pass, ByRank] = {}
-        self._output_grads: dict[_Pass, ByRank] = {}
+        self._per_call_feeds: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and stage
+        self._received: dict[_Task, ByRank] = {}
+        self._outputs: dict[_Task, ByRank] = {}
+        self._output_grads: dict[_Task, ByRank] = {}
         self._mergers: dict[int, Merger] = {}
         self._cache_parts: dict[int, dict[int, Tensor]] = {}  # by result and rank
         self._streams_running = len(communicator.dp_ranks) * len(
@@ -66,7 +66,7 @@ class Interpreter:
     def run(self) -> list[Any]:
         """Return the graph's results: tensors for the whole batch, or a cache entry's parts by rank."""
         for dp_rank, instruction in self.communicator.instructions(
-            one_f_one_b if self.is_training else forward_only
+            one_f_one_b if self.is_train_step else forward_only
         ):
             self._execute(dp_rank, instruction)
         return self._results
@@ -74,23 +74,25 @@ class Interpreter:
     def _execute(self, dp_rank: int, instruction: Instruction) -> None:
         match instruction:
             case Forward(stage, microbatch):
-                self._forward(_Pass(dp_rank, stage, microbatch))
+                self._forward(_Task(dp_rank, stage, microbatch))
             case Backward(stage, microbatch):
-                self._backward(_Pass(dp_rank, stage, microbatch))
+                self._backward(_Task(dp_rank, stage, microbatch))
             case Send(stage, microbatch, _, Payload.ACTIVATIONS):
                 self.communicator.send(
-                    dp_rank, instruction, self._activations(_Pass(dp_rank, stage, microbatch))
+                    dp_rank, instruction, self._activations(_Task(dp_rank, stage, microbatch))
                 )
             case Send(stage, microbatch, _, Payload.GRADIENTS):
                 self.communicator.send(
-                    dp_rank, instruction, self._input_grads(_Pass(dp_rank, stage, microbatch))
+                    dp_rank, instruction, self._input_grads(_Task(dp_rank, stage, microbatch))
                 )
             case Receive(stage, microbatch, _, Payload.ACTIVATIONS):
                 tensors = self.communicator.receive(dp_rank, instruction, self.program.stages[stage].received)
-                self._received[_Pass(dp_rank, stage, microbatch)] = tensors
+                self._received[_Task(dp_rank, stage, microbatch)] = tensors
             case Receive(stage, microbatch, _, Payload.GRADIENTS):
-                nodes = [node for node in self.program.stages[stage].sent if node in self.program.behind_loss]
-                self._output_grads[_Pass(dp_rank, stage, microbatch)] = self.communicator.receive(
+                nodes = [
+                    node for node in self.program.stages[stage].sent if node in self.program.upstream_of_loss
+                ]
+                self._output_grads[_Task(dp_rank, stage, microbatch)] = self.communicator.receive(
                     dp_rank, instruction, nodes
                 )
             case Wait(stage):
@@ -100,21 +102,21 @@ class Interpreter:
             case GatherResults():
                 self._gather_results()
 
-    def _forward(self, at: _Pass) -> None:
+    def _forward(self, at: _Task) -> None:
         graph = self.program.stages[at.stage]
         outputs = self.program.function(at.stage).run(self._feeds(at))
         for position, result in enumerate(graph.results, len(graph.sent)):
             self._collect(at, result, [rank_outputs[position] for rank_outputs in outputs])
-        if self.is_training or at.stage < self.job.plan.pp - 1:
+        if self.is_train_step or at.stage < self.job.plan.pp - 1:
             self._outputs[at] = outputs
 
-    def _backward(self, at: _Pass) -> None:
+    def _backward(self, at: _Task) -> None:
         """Every rank starts from the loss, and from the gradients of what it has sent."""
         graph, roles = self.program.stages[at.stage], self.program.trace.roles
         outputs = self._outputs.pop(at)
         pairs: list[tuple[Tensor, Tensor]] = []
         for rank_outputs, grads in zip(outputs, self._output_grads.pop(at, [])):
-            pairs += zip(self._behind_loss(rank_outputs, graph.sent), grads, strict=True)
+            pairs += zip(self._upstream_of_loss(rank_outputs, graph.sent), grads, strict=True)
         for rank_outputs in outputs:
             for result, x in zip(graph.results, rank_outputs[len(graph.sent) :]):
                 if roles[result] is ResultRole.LOSS and x is not None:
@@ -122,34 +124,37 @@ class Interpreter:
         if pairs := [(x, grad) for x, grad in pairs if x.requires_grad]:
             torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
 
-    def _behind_loss(self, tensors: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
-        return [x for x, node in zip(tensors, nodes) if node in self.program.behind_loss]
+    def _upstream_of_loss(self, tensors: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
+        return [x for x, node in zip(tensors, nodes) if node in self.program.upstream_of_loss]
 
-    def _activations(self, at: _Pass) -> ByRank:
+    def _activations(self, at: _Task) -> ByRank:
         """A training step cuts autograd's graph here, so that each stage frees a microbatch on schedule."""
         count = len(self.program.stages[at.stage].sent)
-        if self.is_training:
+        if self.is_train_step:
             return [[x.detach() for x in rank_outputs[:count]] for rank_outputs in self._outputs[at]]
         return [rank_outputs[:count] for rank_outputs in self._outputs.pop(at)]
 
-    def _input_grads(self, at: _Pass) -> ByRank:
+    def _input_grads(self, at: _Task) -> ByRank:
         nodes = self.program.stages[at.stage].received
         return [
-            [torch.zeros_like(x) if x.grad is None else x.grad for x in self._behind_loss(rank_inputs, nodes)]
+            [
+                torch.zeros_like(x) if x.grad is None else x.grad
+                for x in self._upstream_of_loss(rank_inputs, nodes)
+            ]
             for rank_inputs in self._received.pop(at)
         ]
 
-    def _feeds(self, at: _Pass) -> list[Any]:
+    def _feeds(self, at: _Task) -> list[Any]:
         """Return the list that a stage's function takes. Outside training, nothing else keeps its inputs."""
         ranks = self._ranks(at.dp_rank, at.stage)
         sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch])
-        received = self._received.get(at, []) if self.is_training else self._received.pop(at, [])
-        if self.is_training:
+        received = self._received.get(at, []) if self.is_train_step else self._received.pop(at, [])
+        if self.is_train_step:
             for rank_inputs in received:
-                for x in self._behind_loss(rank_inputs, self.program.stages[at.stage].received):
+                for x in self._upstream_of_loss(rank_inputs, self.program.stages[at.stage].received):
                     x.requires_grad_()
         received_by_rank = dict(zip(ranks, received))
-        values = list(self._feeds_of_all_microbatches(at.dp_rank, at.stage))
+        values = list(self._feeds_per_call(at.dp_rank, at.stage))
         for index, (tp_rank, feed) in enumerate(self.program.function(at.stage).feeds):
             if feed.kind is FeedKind.SIZE:
                 values[index] = sizes[str(feed.name)]
@@ -159,23 +164,23 @@ class Interpreter:
                 values[index] = self.job.cache_parts.pop((ranks[tp_rank], str(feed.name)))
         return values
 
-    def _feeds_of_all_microbatches(self, dp_rank: int, stage: int) -> list[Any]:
-        if (dp_rank, stage) not in self._lasting_feeds:
+    def _feeds_per_call(self, dp_rank: int, stage: int) -> list[Any]:
+        if (dp_rank, stage) not in self._per_call_feeds:
             ranks, feeds = self._ranks(dp_rank, stage), self.program.function(stage).feeds
             leaves = {int(feed.name) for _, feed in feeds if feed.kind is FeedKind.INPUT}
             inputs = {
                 leaf: dict(
-                    zip(ranks, self.communicator.scatter_input(self.job.inputs[leaf], list(ranks.values())))
+                    zip(ranks, self.communicator.replicate_input(self.job.inputs[leaf], list(ranks.values())))
                 )
                 for leaf in sorted(leaves)
             }
-            self._lasting_feeds[dp_rank, stage] = [
+            self._per_call_feeds[dp_rank, stage] = [
                 inputs[int(feed.name)][tp_rank]
                 if feed.kind is FeedKind.INPUT
                 else self._value(ranks[tp_rank], feed)
                 for tp_rank, feed in feeds
             ]
-        return self._lasting_feeds[dp_rank, stage]
+        return self._per_call_feeds[dp_rank, stage]
 
     def _value(self, rank: int, feed: Feed) -> Any:
         match feed.kind:
@@ -189,7 +194,7 @@ class Interpreter:
                 return self.communicator.tensor_group
             case FeedKind.SEED:
                 return self.job.seed
-        assert feed.kind in _FED_ANEW
+        assert feed.kind in _FED_PER_MICROBATCH
         return None
 
     def _ranks(self, dp_rank: int, stage: int) -> dict[int, int]:
@@ -197,7 +202,7 @@ class Interpreter:
         mesh = self.job.plan.pipeline.meshes[stage]
         return {tp_rank: mesh.rank_at(dp_rank, tp_rank) for tp_rank in self.program.tp_ranks}
 
-    def _collect(self, at: _Pass, result: int, copies: list[Tensor]) -> None:
+    def _collect(self, at: _Task, result: int, copies: list[Tensor]) -> None:
         if self.program.trace.roles[result] is ResultRole.CACHE:
             self._cache_parts[result] = dict(zip(self._ranks(at.dp_rank, at.stage).values(), copies))
             return
@@ -205,7 +210,7 @@ class Interpreter:
             first, last = (self.job.rows_of(self.communicator.dp_ranks[end]) for end in (0, -1))
             device = next(iter(self.devices.values()))
             self._mergers[result] = Merger(self.job, result, range(first.start, last.stop), device)
-        x = copies[0].detach() if self.is_training else self.communicator.replicated_result(copies)
+        x = copies[0].detach() if self.is_train_step else self.communicator.replicated_result(copies)
         self._mergers[result].add(self._microbatches[at.dp_rank][at.microbatch], x)
 
     def _gather_results(self) -> None:

@@ -115,12 +115,12 @@ class ShardedModel(Proxy):
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """Return tensors with the original's keys and shapes, on the CPU, on every rank."""
-        with self._engine.backend.guarded():
+        with self._engine.backend.watched():
             return state_dict.full_state_dict(self._engine)
 
     def full_gradients(self) -> dict[str, Tensor]:
         """Return each of the original's parameters' gradient, on the CPU, on every rank; zeros for none."""
-        with self._engine.backend.guarded():
+        with self._engine.backend.watched():
             return state_dict.full_gradients(self._engine)
 
     def save_pretrained(
@@ -131,7 +131,7 @@ class ShardedModel(Proxy):
             raise FxshardError("save_pretrained() of a split model takes neither push_to_hub nor variant.")
         engine, backend = self._engine, self._engine.backend
         problem: FxshardError | None = None
-        with backend.guarded():
+        with backend.watched():
             tensors = state_dict.whole_tensors(engine, everywhere=False)
             try:
                 if not backend.world.rank:
@@ -161,7 +161,7 @@ class ShardedModel(Proxy):
     ) -> None:
         engine = self._engine
         pieces, buffers = list(engine.store.pieces.values()), state_dict.stored_buffers(engine)
-        with engine.backend.guarded():
+        with engine.backend.watched():
             action(
                 folder, pieces, buffers, optimizer, self.plan.model.fingerprint, engine.backend.world.control
             )

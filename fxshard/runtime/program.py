@@ -19,6 +19,7 @@ from fxshard.core.graph import (
     requiring_grad,
     results,
     starts_autograd,
+    value,
 )
 from fxshard.frontend.trace.python_state import SCALARS
 from fxshard.passes.lower import Lowered
@@ -48,6 +49,7 @@ class Program:
             graphs = {rank: self.lowered.rank_graph(stage, rank, outlined=False) for rank in self.tp_ranks}
             wanted = [self._wanted_outputs(stage, tp_rank) for tp_rank in self.tp_ranks]
             self._functions[stage] = lockstep(graphs, wanted, self.trace.grad)
+            self.lowered.inspector.after_lockstep(self._functions[stage].graph, stage)
         return self._functions[stage]
 
     def _wanted_outputs(self, stage: int, tp_rank: int) -> list[bool]:
@@ -79,7 +81,7 @@ class Program:
         return requiring_grad(self.trace.graph, starts) if self.trace.grad else set()
 
     @cached_property
-    def behind_loss(self) -> set[Node]:
+    def upstream_of_loss(self) -> set[Node]:
         """The nodes that get a gradient in a training step."""
         losses = {node for node, role in zip(self.results, self.trace.roles) if role is ResultRole.LOSS}
         reached = losses & self.requiring_grad
@@ -89,12 +91,18 @@ class Program:
         return reached
 
     @cached_property
+    def sends_all_gradients_back(self) -> bool:
+        """Whether a training step's backward pass goes through all floats that cross a stage boundary."""
+        sent = [node for stage in self.stages for node in stage.sent if value(node).dtype.is_floating_point]
+        return self.upstream_of_loss.issuperset(sent)
+
+    @cached_property
     def weights_requiring_grad(self) -> set[str]:
         return _weight_names(self.requiring_grad)
 
     @cached_property
-    def weights_behind_loss(self) -> set[str]:
-        return _weight_names(self.behind_loss)
+    def weights_upstream_of_loss(self) -> set[str]:
+        return _weight_names(self.upstream_of_loss)
 
     @cached_property
     def constants_read(self) -> list[str]:

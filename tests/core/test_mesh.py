@@ -14,7 +14,7 @@ def test_ranks_are_numbered_by_replica_then_stage_then_tensor_group():
     assert pipeline.holder_groups([0, 2]) == [[0, 4, 6, 10], [1, 5, 7, 11]]
 
 
-@pytest.mark.parametrize(("tp", "pp", "dp"), itertools.product([1, 3], [1, 2], [1, 5]))
+@pytest.mark.parametrize(("tp", "pp", "dp"), list(itertools.product([1, 3], [1, 2], [1, 5])))
 def test_each_kind_of_group_has_every_rank_once(tp, pp, dp):
     pipeline, ranks = Pipeline.uniform(tp, pp, dp), list(range(tp * pp * dp))
     assert [pipeline.rank_at(*coordinates) for coordinates in pipeline.coordinates] == ranks

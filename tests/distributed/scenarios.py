@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.autograd import forward_ad
 
 import fxshard
 from benchmarks.memory import measure, proc_counter
@@ -207,6 +208,8 @@ def as_an_object(folder):
         nn.parallel.DistributedDataParallel(nn.Sequential(sharded))
     with pytest.raises(fxshard.FxshardError, match="create_graph"):
         torch.autograd.grad(sharded(rows()).sum(), list(sharded.parameters()), create_graph=True)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(fxshard.FxshardError, match="tangent"):
+        sharded(forward_ad.make_dual(rows(), rows()))
     with pytest.raises(fxshard.FxshardError, match="pickled"):
         pickle.dumps(sharded)
     parent = nn.ModuleDict({"net": sharded})

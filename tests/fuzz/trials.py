@@ -98,6 +98,7 @@ def run(model, how, batch):
 
 
 def assert_same(got, want):
+    """Compare two calls' results, and return whether they are finite."""
     is_finite = all(x is None or x.isfinite().all() for x in want.values())
     for name, x in want.items():
         if name.startswith("gradient") and not is_finite:  # which of them an infinity reaches is chance
@@ -150,7 +151,7 @@ def trial(seed):
                 continue
             counts["matched"] += 1
             if not assert_same(got, want):
-                break
+                continue  # without a step, which would spoil the weights
             if how != "twice":
                 assert_no_stray_gradients(split, plain)
             for model in (plain, split):  # so that a stale copy of a weight shows

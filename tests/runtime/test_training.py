@@ -134,7 +134,8 @@ def test_mixed_precision_adds_no_all_reduce():
         passes = {"forward": collectives.all_reduce, "backward": collectives.copy_to_tensor_group}
         return {name: len(graph.find_nodes(op="call_function", target=op)) for name, op in passes.items()}
 
-    assert sent(autocast="bf16") == sent() == {"forward": -1, "backward": -1}
+    # Two for each of two layers, and one for the embedding or for the head.
+    assert sent(autocast="bf16") == sent() == {"forward": 5, "backward": 5}
 
 
 def test_an_ordinary_loop_warns_when_it_would_break_the_budget():

@@ -174,9 +174,9 @@ def _copy_nodes(nodes: Sequence[Node], graph: Graph, renamed: Callable[[Any], An
         if node.target is aten.alias.default:  # it only carried strides; see `Recorder.laid_out`
             copies[node] = copies[operands(node)[0]]
         else:
-            about = replace(info(node), value=renamed_value(info(node).value))
+            node_info = replace(info(node), value=renamed_value(info(node).value))
             kwargs = {key: copied(arg) for key, arg in node.kwargs.items()}
-            copies[node] = add_node(graph, node.target, tuple(copied(node.args)), about, **kwargs)
+            copies[node] = add_node(graph, node.target, tuple(copied(node.args)), node_info, **kwargs)
     return copies
 
 

@@ -169,8 +169,8 @@ class Recorder:
         self, target: Any, args: Any, kwargs: Any, spec: Spec | None, viewed: int | None = None, **facts: Any
     ) -> Node:
         """Append a node whose spec is known, or None if it is no single tensor. `facts` go to its `Info`."""
-        about = Info(spec.value if spec else None, self.modules[-1], **facts)
-        node = add_node(self.graph, target, tuple(args), about, **kwargs)
+        node_info = Info(spec.value if spec else None, self.modules[-1], **facts)
+        node = add_node(self.graph, target, tuple(args), node_info, **kwargs)
         if spec is not None:
             node.meta[_INFERRED] = _Inferred(spec, viewed)
         return node

@@ -55,10 +55,10 @@ def to_data(trace: Trace) -> dict[str, Any]:
 
     rows = []
     for node in nodes:
-        about = info(node)
+        node_info = info(node)
         kwargs = {key: encoded(arg) for key, arg in node.kwargs.items()}
-        value_index = values.setdefault(about.value, len(values))
-        facts = about.module, about.parameter_free, about.alias, about.stored, about.leaf
+        value_index = values.setdefault(node_info.value, len(values))
+        facts = node_info.module, node_info.parameter_free, node_info.alias, node_info.stored, node_info.leaf
         rows.append([node.op, _target_name(node.target), encoded(node.args), kwargs, value_index, facts])
     return {
         "nodes": rows,
@@ -99,8 +99,8 @@ def from_data(data: dict[str, Any]) -> Trace:
         target = _target_named(target) if kind == "call_function" else target
         named = {key: decoded(arg) for key, arg in kwargs.items()}
         module, parameter_free, alias, stored, leaf = facts
-        about = Info(values[value_index], module, parameter_free, alias, stored and Stored(stored), leaf)
-        nodes.append(add_node(graph, target, tuple(decoded(args)), about, **named))
+        node_info = Info(values[value_index], module, parameter_free, alias, stored and Stored(stored), leaf)
+        nodes.append(add_node(graph, target, tuple(decoded(args)), node_info, **named))
     graph.output(tuple(decoded(data["results"])))
     notes = tuple((kind, message) for kind, message in data["notes"])
     return Trace(graph, tuple(map(ResultRole, data["roles"])), data["sizes"], grad=data["grad"], notes=notes)

@@ -127,16 +127,18 @@ class MicrobatchBuilder:
 
     def copy(self, node: Node, inputs: Sequence[Node], dim: int | None = None) -> Node:
         """Add a traced node's op with other operands. Its result has the microbatch's rows in `dim`."""
-        about = info(node)
-        if about.value:
-            about = replace(about, value=in_microbatch(about.value, dim))
-        return self._copy(node, inputs, about, of_whole_batch)
+        node_info = info(node)
+        if node_info.value:
+            node_info = replace(node_info, value=in_microbatch(node_info.value, dim))
+        return self._copy(node, inputs, node_info, of_whole_batch)
 
     def copy_as_if_whole(self, node: Node, inputs: Sequence[Node]) -> Node:
         """Add a traced node's op with other operands, as if the microbatch were the whole batch."""
         return self._copy(node, inputs, info(node), lambda size: size)
 
-    def _copy(self, node: Node, inputs: Sequence[Node], about: Info, resize: Callable[[Size], Size]) -> Node:
+    def _copy(
+        self, node: Node, inputs: Sequence[Node], node_info: Info, resize: Callable[[Size], Size]
+    ) -> Node:
         remaining = iter(inputs)
 
         def changed(arg: Any) -> Any:
@@ -145,12 +147,12 @@ class MicrobatchBuilder:
             return next(remaining) if isinstance(arg, Node) else resize(arg)
 
         args = changed(node.args)
-        if about.value and node.target in TAKE_A_SHAPE:
-            args[1] = list(about.value.shape)
-        elif about.value and node.target is aten.full.default:
-            args[0] = list(about.value.shape)
+        if node_info.value and node.target in TAKE_A_SHAPE:
+            args[1] = list(node_info.value.shape)
+        elif node_info.value and node.target is aten.full.default:
+            args[0] = list(node_info.value.shape)
         kwargs = {name: changed(arg) for name, arg in node.kwargs.items()}
-        return add_node(self.graph, node.target, tuple(args), about, **kwargs)
+        return add_node(self.graph, node.target, tuple(args), node_info, **kwargs)
 
     def call(self, target: Any, args: tuple[Any, ...], result: Value, module: str, /, **kwargs: Any) -> Node:
         """Add an op that the trace does not have."""
@@ -223,8 +225,8 @@ class MicrobatchBuilder:
         outer = _exact_ratio(shape(node)[rows.dim], product((ROWS, rows.inner)))
         factors = [outer, TOTAL_ROWS, of_whole_batch(rows.inner)]
         args = self.copy_of(node), rows.dim, factors, [[START_ROW, START_ROW + ROWS]]
-        about = info(node)
+        node_info = info(node)
         sliced = Info(
-            in_microbatch(value(node), rows.dim), about.module, about.parameter_free, alias=outer == 1
+            in_microbatch(value(node), rows.dim), node_info.module, node_info.parameter_free, alias=outer == 1
         )
         return add_node(self.graph, ops.take, args, sliced)

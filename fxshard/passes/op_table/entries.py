@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxshard.core import collectives, ops
+from fxshard.core import collectives, ops, torch_private
 from fxshard.core.graph import aten, is_custom, op_name
 from fxshard.core.mesh import MeshAxis
 from fxshard.passes.op_table import costs, rules
@@ -150,9 +150,9 @@ _ENTRIES = [
     # Ops along some dims.
     Op(aten.softmax.int, rules.along_dims, _ALONG_A_DIM, memory=saves_result),
     Op(aten.log_softmax.int, rules.along_dims, _ALONG_A_DIM, memory=saves_result),
-    Op(aten._softmax.default, rules.along_dims, [Example(_X, 1, False)]),
-    Op(aten._log_softmax.default, rules.along_dims, [Example(_X, 1, False)]),
-    Op(aten._safe_softmax.default, rules.along_dims, _ALONG_A_DIM),
+    Op(torch_private.SOFTMAX, rules.along_dims, [Example(_X, 1, False)]),
+    Op(torch_private.LOG_SOFTMAX, rules.along_dims, [Example(_X, 1, False)]),
+    Op(torch_private.SAFE_SOFTMAX, rules.along_dims, _ALONG_A_DIM),
     Op(aten.cumsum.default, rules.along_dims, _ALONG_A_DIM, memory=saves_nothing),
     Op(aten.cumprod.default, rules.along_dims, _ALONG_A_DIM),
     Op(aten.cummax.default, rules.along_dims, _ALONG_A_DIM),

@@ -106,6 +106,6 @@ def _partial_sum(
 def _unsharded(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node:
     """Add an op on whole tensors. It keeps PartialGrad if that costs no all-reduce of an activation."""
     others = [info(x) for x in inputs if sharding_of(x) != PARTIAL_GRAD]
-    are_cheap = all(about.parameter_free or about.stored is Stored.WEIGHT for about in others)
+    are_cheap = all(node_info.parameter_free or node_info.stored is Stored.WEIGHT for node_info in others)
     sharding: Sharding = PARTIAL_GRAD if are_cheap and len(others) < len(inputs) else REPLICATE
     return builder.copy(node, [builder.reshard(x, sharding) for x in inputs], sharding)

@@ -26,7 +26,7 @@ class Communicator(ABC):
 
     dp_ranks: Sequence[int]  # the replicas that this process runs
     tensor_group: torch.distributed.ProcessGroup | None = None
-    loss_gradient = 1.0
+    loss_gradient = 1.0  # which is 1 / dp where every replica runs the whole batch
 
     @abstractmethod
     def instructions(self, make_stream: StreamMaker) -> Iterable[tuple[int, Instruction]]:
@@ -37,7 +37,7 @@ class Communicator(ABC):
         """Return the tensor that a rank's graph takes as a weight."""
 
     @abstractmethod
-    def scatter_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
+    def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
         """Return one of the caller's tensors on the device of each of a tensor group's ranks."""
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Backend(ABC):
         groups = (group for mesh in plan.pipeline.meshes for group in map(mesh.tensor_group, range(mesh.dp)))
         self.mixes_devices_in_a_group = any(len({kinds[rank] for rank in group}) > 1 for group in groups)
 
-    def guarded(self) -> contextlib.AbstractContextManager[None]:
+    def watched(self) -> contextlib.AbstractContextManager[None]:
         """Return the context for anything in which a rank may wait for the others."""
         return contextlib.nullcontext()
 
@@ -100,7 +100,7 @@ class Backend(ABC):
     def communicator(self, job: Job, store: ParameterStore) -> Communicator: ...
 
     @abstractmethod
-    def hand_over(self, result: Tensor, mode: Mode) -> Tensor:
+    def wrap_result(self, result: Tensor, mode: Mode) -> Tensor:
         """Return a result as the caller gets it. A backward pass that would be wrong raises."""
 
     @abstractmethod

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.fx import Node
 
 from fxshard.core import collectives
@@ -60,7 +61,7 @@ class DistributedBackend(Backend):
             "Use save_checkpoint() or save_pretrained()."
         )
 
-    def guarded(self) -> contextlib.AbstractContextManager[None]:
+    def watched(self) -> contextlib.AbstractContextManager[None]:
         return self._watchdog.collective_call()
 
     def load_parameters(self, source: Source) -> ParameterStore:
@@ -80,22 +81,31 @@ class DistributedBackend(Backend):
     def agree_on_call(
         self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool
     ) -> int:
-        if compiled.call.grad and self.plan.pp * self.plan.dp > 1:
-            for leaf in compiled.call.leaves:
-                if isinstance(leaf.value, Tensor) and not leaf.cached and leaf.value.requires_grad:
-                    raise FxshardError(
-                        f"Under torchrun `{leaf.name}` can get a gradient only with pp=1 and dp=1. Detach it."
-                    )
+        self._check_derivatives(compiled)
         seed = agreement.agree_on_facts(self.world, _facts_of(compiled, generating), seed)
         if not self._has_run:  # weights are often initialised again between compile() and the first call
             self._agree_on_copies(store, "Change the weights alike on every rank, as with a common seed.")
             self._has_run = True
         return seed
 
+    def _check_derivatives(self, compiled: CompiledCall) -> None:
+        """Refuse the inputs whose derivatives the collectives and transfers would not carry."""
+        for x, name, is_cached in compiled.call.leaves:
+            if not isinstance(x, Tensor) or is_cached:
+                continue
+            if compiled.call.grad and x.requires_grad and self.plan.pp * self.plan.dp > 1:
+                raise FxshardError(
+                    f"Under torchrun `{name}` can get a gradient only with pp=1 and dp=1. Detach it."
+                )
+            if forward_ad.unpack_dual(x).tangent is not None and self.plan.gpus > 1:
+                raise FxshardError(
+                    f"`{name}` has a tangent, and under torchrun forward-mode AD does not cross ranks."
+                )
+
     def communicator(self, job: Job, store: ParameterStore) -> Communicator:
         return _DistributedCommunicator(job, self, store.local[self.rank])
 
-    def hand_over(self, result: Tensor, mode: Mode) -> Tensor:
+    def wrap_result(self, result: Tensor, mode: Mode) -> Tensor:
         if mode is Mode.NO_GRAD and torch.is_grad_enabled() and result.is_floating_point():
             return _NoBackward.apply(result, torch.zeros((), requires_grad=True))
         if result.grad_fn is not None:
@@ -105,7 +115,7 @@ class DistributedBackend(Backend):
     def clip_grad_norm_(
         self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
     ) -> Tensor:
-        with self.guarded():
+        with self.watched():
             norm = self.gradient_sync.norm(store.local[self.rank], norm_type, self.world.control).to(
                 self.device
             )
@@ -203,7 +213,7 @@ class _DistributedCommunicator(Communicator):
         if not job.program.divides_batch:  # every replica has the whole batch, and their gradients are summed
             self.loss_gradient = 1 / job.plan.dp
         is_step = job.mode is Mode.TRAIN_STEP
-        reached = job.program.weights_behind_loss if is_step else job.program.weights_requiring_grad
+        reached = job.program.weights_upstream_of_loss if is_step else job.program.weights_requiring_grad
         self._trained = {
             name: weight for name, weight in local.items() if name in reached and weight.requires_grad
         }
@@ -221,7 +231,7 @@ class _DistributedCommunicator(Communicator):
     def weight(self, rank: int, name: str) -> Tensor:
         return self._weights[name]
 
-    def scatter_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
+    def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
         return [x.to(self.device)]
 
     def replicated_result(self, copies: Sequence[Tensor]) -> Tensor:

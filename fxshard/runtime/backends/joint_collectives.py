@@ -45,7 +45,7 @@ class _Joint(torch.autograd.Function):
 class _AllReduce(_Joint):
     @staticmethod
     def forward(ctx: Context, *xs: Tensor) -> Sequence[Tensor]:
-        return _Joint.remember(ctx, _on_each_device(collectives.total(xs), xs))
+        return _Joint.remember(ctx, _on_each_device(collectives.sum_of_ranks(xs), xs))
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
@@ -118,7 +118,7 @@ class _Replicate(torch.autograd.Function):
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
         first, *others = grads
         if first is not None and torch.is_grad_enabled():
-            first = first_ranks([first, *(grad for grad in others if grad is not None)])
+            first = take_first_copy([first, *(grad for grad in others if grad is not None)])
         return first, *[None] * len(others)
 
 
@@ -130,7 +130,7 @@ def replicate(x: Tensor, others: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return _Replicate.apply(x, *(copy.detach() for copy in others))
 
 
-class _FirstRanks(torch.autograd.Function):
+class _TakeFirstCopy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, *xs: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -144,9 +144,9 @@ class _FirstRanks(torch.autograd.Function):
         return replicate(grad, [grad.to(device) for device in ctx.devices[1:]])
 
 
-def first_ranks(xs: Sequence[Tensor]) -> Tensor:
+def take_first_copy(xs: Sequence[Tensor]) -> Tensor:
     """Hand a replicated tensor to the caller. Its gradient goes to every rank."""
-    return _FirstRanks.apply(*xs)
+    return _TakeFirstCopy.apply(*xs)
 
 
 class _Sentinel(torch.autograd.Function):

@@ -46,7 +46,7 @@ class LocalBackend(Backend):
         assert isinstance(store, MirroredStore)
         return _LocalCommunicator(job, store, self.devices)
 
-    def hand_over(self, result: Tensor, mode: Mode) -> Tensor:
+    def wrap_result(self, result: Tensor, mode: Mode) -> Tensor:
         return result
 
     def clip_grad_norm_(
@@ -76,9 +76,8 @@ class _LocalCommunicator(Communicator):
         self.job, self.store, self.devices, self.pipeline = job, store, devices, job.plan.pipeline
         self.dp_ranks = range(job.plan.dp if job.program.divides_batch else 1)
         self._weights: dict[int, dict[str, Any]] = store.local
-        self._links: dict[
-            int, dict[str, Tensor]
-        ] = {}  # from the gradients of a rank's mirrors to their owners
+        # These lead the gradients of a rank's mirrors to their owners.
+        self._links: dict[int, dict[str, Tensor]] = {}
         if job.mode is Mode.AUTOGRAD:
             self._weights = self._weights_for_autograd()
         elif job.mode is Mode.TRAIN_STEP:
@@ -126,7 +125,7 @@ class _LocalCommunicator(Communicator):
     def weight(self, rank: int, name: str) -> Tensor:
         return self._weights[rank][name]
 
-    def scatter_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
+    def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
         copies = [x.to(self.devices[rank]) for rank in ranks]
         has_gradient = x.requires_grad and self.job.mode is not Mode.NO_GRAD and len(ranks) > 1
         return joint_collectives.replicate(copies[0], copies[1:]) if has_gradient else copies
@@ -134,7 +133,7 @@ class _LocalCommunicator(Communicator):
     def replicated_result(self, copies: Sequence[Tensor]) -> Tensor:
         computed = [x for x in copies if x is not None]
         has_gradient = len(computed) > 1 and computed[0].requires_grad
-        return joint_collectives.first_ranks(computed) if has_gradient else computed[0]
+        return joint_collectives.take_first_copy(computed) if has_gradient else computed[0]
 
     def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
         receivers = self.pipeline.meshes[transfer.peer].tensor_group(dp_rank)

@@ -41,37 +41,40 @@ class StageFunction:
 
     run: Callable[[list[Any]], list[list[Any]]]
     feeds: tuple[tuple[int, Feed], ...]  # each with its `tp_rank`
+    graph: Graph  # that `run` was compiled from
 
 
 def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], grad: bool) -> StageFunction:
-    """Merge graphs, given by `tp_rank`. Where there are several, their collectives become copies and sums.
+    """Interleave graphs, given by `tp_rank`. The collectives of several become copies and sums.
 
     `wanted` says which of each graph's outputs to compute. The others are None.
     """
-    merger = _Merger(graphs, grad)
-    for turn in zip(*map(merger.ops_of, graphs), strict=True):
-        merger.add_turn(turn)
-    merger.graph.output(
+    interleaver = _Interleaver(graphs, grad)
+    for turn in zip(*map(interleaver.ops_of, graphs), strict=True):
+        interleaver.add_turn(turn)
+    interleaver.graph.output(
         [
             [
-                merger.copies[node] if is_wanted else None
+                interleaver.copies[node] if is_wanted else None
                 for node, is_wanted in zip(results(rank.graph), flags)
             ]
             for rank, flags in zip(graphs.values(), wanted)
         ]
     )
-    drop_dead(merger.graph)
-    merged = outline_regions(RankGraph(merger.graph, merger.callables))
+    drop_dead(interleaver.graph)
+    joined = outline_regions(RankGraph(interleaver.graph, interleaver.callables))
     if len(graphs) > 1:
-        for call in merged.graph.find_nodes(op="call_function", target=ops.recompute):
+        for call in joined.graph.find_nodes(op="call_function", target=ops.recompute):
             region, *arguments = call.args
-            with merged.graph.inserting_before(call):
-                joint = merged.graph.call_function(
+            with joined.graph.inserting_before(call):
+                joint = joined.graph.call_function(
                     joint_collectives.recompute, (region, len(call.users), *arguments)
                 )
             call.replace_all_uses_with(joint)
-            merged.graph.erase_node(call)
-    return StageFunction(GraphModule(merged.callables, merged.graph).forward, tuple(merger.feeds))
+            joined.graph.erase_node(call)
+    return StageFunction(
+        GraphModule(joined.callables, joined.graph).forward, tuple(interleaver.feeds), joined.graph
+    )
 
 
 def _take(values: list[Any], index: int) -> Any:
@@ -79,7 +82,9 @@ def _take(values: list[Any], index: int) -> Any:
     return value
 
 
-class _Merger:
+class _Interleaver:
+    """Copies the ranks' nodes into one graph, a turn at a time."""
+
     def __init__(self, graphs: Mapping[int, RankGraph], grad: bool) -> None:
         self.graphs, self.grad = graphs, grad
         self.graph = Graph()
@@ -95,10 +100,10 @@ class _Merger:
         """
         together: list[Node] = []
         for node in self.graphs[tp_rank].graph.nodes:
-            about = local_info(node)
-            if about.feed is not None:
-                self.copies[node] = self._read(tp_rank, about.feed)
-            elif about.module is not None:
+            node_info = local_info(node)
+            if node_info.feed is not None:
+                self.copies[node] = self._read(tp_rank, node_info.feed)
+            elif node_info.module is not None:
                 together.append(node)
                 if together[0].target is not ops.reseed or node.target is ops.restore:
                     yield together
@@ -144,7 +149,7 @@ class _Merger:
             self.copies |= {node: call(operator.getitem, outputs, index) for index, node in enumerate(nodes)}
             return
         # Without a backward pass, only the ranks that go on with the result need a copy of it.
-        whole = call(collectives.TOGETHER[target], operands, *settings)
+        whole = call(collectives.FORWARD_COLLECTIVES[target], operands, *settings)
         for tp_rank, node in zip(self.graphs, nodes):
             self.copies[node] = self.graph.call_method(
                 "to", (whole, self._read(tp_rank, Feed(FeedKind.DEVICE)))

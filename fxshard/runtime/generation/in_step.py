@@ -27,13 +27,13 @@ def generate_in_step(backend: Backend, driver: Any, args: tuple[Any, ...], kwarg
         stack.enter_context(
             torch.random.fork_rng([device] if is_cuda else [], enabled=bool(backend.world.rank))
         )
-        with backend.guarded():
+        with backend.watched():
             rng = torch.cuda if is_cuda else torch
             rng.set_rng_state(backend.world.from_all(rng.get_rng_state())[0])
         if kwargs.get("stopping_criteria") or kwargs.get("max_time", config.max_time):
             stack.enter_context(wrapped_stopping_criteria(model, lambda own: _FirstRankDecides(own, backend)))
         output = driver.generate(*args, **kwargs | {"synced_gpus": False})
-    with backend.guarded():
+    with backend.watched():
         tokens = output if isinstance(output, Tensor) else output["sequences"]
         agree_on(backend.world, "the tokens", f"checksum {checksum([tokens]):08x}", "")
     return output
@@ -48,7 +48,7 @@ def _agree_on_request(
     leaves = torch_private.tree_leaves((args, settings))
     values = [x for x in leaves if type(x) is Tensor or isinstance(x, SCALARS)]
     digest = checksum(x for x in values if x is not None and not isinstance(x, torch.device))
-    with backend.guarded():
+    with backend.watched():
         agree_on(backend.world, "generate()'s inputs or settings", f"checksum {digest:08x}", SAME_CALLS)
 
 
@@ -62,6 +62,6 @@ class _FirstRankDecides(StoppingCriteriaList):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_done = super().__call__(*args, **kwargs)
         verdict = is_done.to("cpu", torch.uint8)
-        with self._backend.guarded():
+        with self._backend.watched():
             dist.broadcast(verdict, 0, self._backend.world.control)
         return verdict.to(is_done)

@@ -118,7 +118,7 @@ def load(
         if tensor.shape != shapes[name]:
             raise FxshardError(f"{name} has the shape {tuple(tensor.shape)}, not {tuple(shapes[name])}.")
     if engine.backend.is_distributed and given and not are_slices:
-        with engine.backend.guarded():
+        with engine.backend.watched():
             values = f"checksum {checksum(given.values()):08x}"
             agree_on(
                 engine.backend.world, "the state dict's values", values, "Load the same one on every rank."
