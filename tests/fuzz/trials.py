@@ -119,6 +119,13 @@ def assert_no_stray_gradients(split, plain):
         assert weight.grad is None or label.partition(".rank")[0] not in unused, f"{label} has a gradient"
 
 
+def take_a_step(plain, split):
+    """Change the weights, so that a stale copy shows. The step is short, as huge weights amplify rounding."""
+    norm = torch.nn.utils.get_total_norm([w.grad for w in plain.parameters() if w.grad is not None])
+    for model in (plain, split):
+        torch.optim.SGD(model.parameters(), lr=1e-2 / max(float(norm), 1)).step()
+
+
 def trial(seed):
     """Return how many calls matched, were refused, or were invalid for the plain module too."""
     rng, counts = random.Random(seed), Counter()
@@ -154,8 +161,7 @@ def trial(seed):
                 continue  # without a step, which would spoil the weights
             if how != "twice":
                 assert_no_stray_gradients(split, plain)
-            for model in (plain, split):  # so that a stale copy of a weight shows
-                torch.optim.SGD(model.parameters(), lr=1e-4).step()
+            take_a_step(plain, split)
     except fxshard.FxshardError as error:
         counts["refused", False, str(error)] = 1
     except Exception as error:
