@@ -55,7 +55,8 @@ class Engine:
         self._elements_within_budget: float = 0  # of the largest batch that an ordinary loop was checked for
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.meta_model, self.backend, self.store)
+        # The backend comes first, so that one which can't be pickled is the one to say so.
+        return _unpickled, (self.backend, self.meta_model, self.store)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         """Return an engine with its own model and weights, on the same plan and the same backend."""
@@ -246,6 +247,10 @@ class Engine:
                 yield compiled.call.leaves[source].value
             else:
                 yield evaluate(source, compiled.sizes)
+
+
+def _unpickled(backend: Backend, meta_model: nn.Module, store: ParameterStore) -> Engine:
+    return Engine(meta_model, backend, store)
 
 
 def _cut_from_callers_graph(inputs: list[Any], mode: Mode) -> list[Any]:
