@@ -30,7 +30,7 @@ def sharded_model(
     else:
         backend = DistributedBackend(plan, world, devices, source.meta_model)
         _refuse_ddp()
-    engine = Engine(source.meta_model, backend, backend.load_parameters(source))
+    engine = Engine(backend, source.meta_model, backend.load_parameters(source))
     source = replace(source, read=None)  # a reader would keep the original's weights alive
     if transformers_model(source.meta_model) is None:
         return ShardedModel(source, engine, example_inputs)

@@ -44,7 +44,7 @@ from fxshard.runtime.program_cache import CompiledCall, ProgramCache
 class Engine:
     """What a split model and all its submodules share: the programs, the weights and the backend."""
 
-    def __init__(self, meta_model: nn.Module, backend: Backend, store: ParameterStore) -> None:
+    def __init__(self, backend: Backend, meta_model: nn.Module, store: ParameterStore) -> None:
         self.meta_model, self.backend, self.store, self.plan = meta_model, backend, store, backend.plan
         self.aliases = aliases(meta_model)
         self.programs = ProgramCache(meta_model, self.plan, backend.tp_ranks)
@@ -56,13 +56,13 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The backend comes first, so that one which can't be pickled is the one to say so.
-        return _unpickled, (self.backend, self.meta_model, self.store)
+        return Engine, (self.backend, self.meta_model, self.store)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         """Return an engine with its own model and weights, on the same plan and the same backend."""
         memo[id(self.plan)] = self.plan
         with self.exclusive(), torch.inference_mode(False):
-            return Engine(copy.deepcopy(self.meta_model, memo), self.backend, copy.deepcopy(self.store, memo))
+            return Engine(self.backend, copy.deepcopy(self.meta_model, memo), copy.deepcopy(self.store, memo))
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -249,12 +249,8 @@ class Engine:
                 yield evaluate(source, compiled.sizes)
 
 
-def _unpickled(backend: Backend, meta_model: nn.Module, store: ParameterStore) -> Engine:
-    return Engine(meta_model, backend, store)
-
-
 def _cut_from_callers_graph(inputs: list[Any], mode: Mode) -> list[Any]:
-    """Give a training step leaves for the inputs that require grad, which sum its microbatches' gradients."""
+    """In a training step, detach the inputs that require grad. The copies sum the microbatches' gradients."""
     if mode is not Mode.TRAIN_STEP:
         return inputs
     return [x.detach().requires_grad_() if isinstance(x, Tensor) and x.requires_grad else x for x in inputs]
