@@ -18,7 +18,7 @@ from fxshard.core.errors import FxshardError
 from fxshard.core.request import Loading, Pins, Request, Workload
 from fxshard.core.units import format_bytes, parse_bytes
 from fxshard.cost_model.hardware import profiles
-from fxshard.cost_model.hardware.devices import CPU, Device, free_shares
+from fxshard.cost_model.hardware.devices import CPU, Device, free_shares, host_memory_bytes
 
 Options = dict[str, Any]  # checked options, each of the type that its parser returns
 
@@ -40,6 +40,10 @@ _ALIASES = {
     "generation": "generate",
     "adam": "adamw",  # the same state, and so the same budget
     "one_process": "one-process",
+}
+_ASK_FOR_DEFAULT = {
+    ("dtype", "auto"),
+    *((name, word) for name in ("autocast", "offload", "quantize") for word in ("none", "false")),
 }
 
 
@@ -65,7 +69,7 @@ def request_for(given: Options, devices: Sequence[Device] | None) -> Request:
         assumed.remove("gpu")
     settings: Options = {"headroom": choices.DEFAULT_HEADROOM, **_fields_of(Request, given)}
     return Request(
-        cluster=_cluster(given, gpus, devices),
+        cluster=replace(_cluster(given, gpus, devices), host_memory_bytes=_host_limit(given, devices)),
         workload=Workload(**_fields_of(Workload, given)),
         pins=Pins(**_fields_of(Pins, given)),
         loading=Loading(**_fields_of(Loading, given)),
@@ -112,6 +116,14 @@ def _cluster(given: Options, gpus: int, devices: Sequence[Device]) -> Cluster:
     limits = _for_each_rank(free_shares(devices), gpus)
     whole = _for_each_rank([_whole_bytes(device) for device in devices], gpus)
     return Cluster(gpu, limits, per_node, whole if whole != limits else ())
+
+
+def _host_limit(given: Options, devices: Sequence[Device]) -> int | None:
+    """Return the host memory of a node. Unless it is given, it is known only if the GPUs are this machine's."""
+    if "host_memory" in given or given.get("offload", "none") == "none":
+        return given.get("host_memory")
+    has_own_gpus = any(device.name != CPU for device in devices)
+    return (host_memory_bytes() or None) if has_own_gpus else None
 
 
 def _for_each_rank(limits: Sequence[int], gpus: int) -> tuple[int, ...]:
@@ -190,7 +202,7 @@ def _parse_count(name: str, value: object, most: int) -> int:
 def _parse_word(name: str, value: object) -> str | None:
     """Return the canonical spelling of a word, or None where it asks for the default."""
     word = str(value).strip().lower().removeprefix("torch.").replace("-", "_")
-    if (name, word) in (("dtype", "auto"), ("autocast", "none"), ("autocast", "false")):
+    if (name, word) in _ASK_FOR_DEFAULT:
         return None
     word = _ALIASES.get(word, word)
     if word not in choices.WORDS[name]:
@@ -244,9 +256,21 @@ def _parse_lora(name: str, value: object) -> int | dict[str, object]:
 
 
 def _parse_zero(name: str, value: object) -> int:
-    if (stage := _as_number(value)) not in (0, 1):
-        raise FxshardError(f"{name} must be 0, or 1 to split optimizer state over replicas; not {value!r}.")
-    return int(stage)
+    if (level := _as_number(value)) not in choices.ZERO_LEVELS:
+        raise FxshardError(
+            f"{name} must be 0, or have the replicas divide the optimizer's state (1), the gradients too (2), "
+            f"or the weights as well (3); not {value!r}."
+        )
+    return int(level)
+
+
+def _parse_host_memory(name: str, value: object) -> int:
+    if not 1 <= (limit := parse_bytes(str(value).strip()) or 0) <= choices.MAX_MEMORY_BYTES:
+        raise FxshardError(
+            f"{name} must be one size for a node, such as 512GiB, at most "
+            f"{format_bytes(choices.MAX_MEMORY_BYTES)}; not {value!r}."
+        )
+    return limit
 
 
 def _parse_slack(name: str, value: object) -> float:
@@ -274,6 +298,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     **dict.fromkeys(choices.WORDS, _parse_word),
     "gpu": _parse_gpu,
     "memory": _parse_memory,
+    "host_memory": _parse_host_memory,
     "task": _parse_task,
     "zero": _parse_zero,
     "slack": _parse_slack,

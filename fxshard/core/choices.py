@@ -37,7 +37,12 @@ WORDS = {
     "recompute": ("none", "full"),
     "objective": ("comm", "time", "memory"),
     "executor": ("torchrun", "one-process"),
+    "offload": ("none", "auto", "full"),
+    "quantize": ("nf4", "int8"),
 }
+
+# Replicas divide nothing, the optimizer's state, the gradients too, or the weights as well.
+ZERO_LEVELS = (0, 1, 2, 3)
 
 DEFAULT_GPUS_PER_NODE = 8
 DEFAULT_HEADROOM = 0.05

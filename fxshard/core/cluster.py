@@ -56,6 +56,7 @@ class Cluster:
     gpus_per_node: int
     # The whole memory of each rank's device, if the limits are less because others use some of it.
     whole_bytes: tuple[int, ...] = ()
+    host_memory_bytes: int | None = None  # the most that the ranks of one node may offload; None for no limit
 
     @property
     def gpus(self) -> int:

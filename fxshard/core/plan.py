@@ -12,8 +12,9 @@ from itertools import chain, pairwise
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from fxshard.core import choices, plan_format
+from fxshard.core.keeping import Keeping, divided_dim, replica_ranges
 from fxshard.core.mesh import Pipeline
-from fxshard.core.ranges import Ranges
+from fxshard.core.ranges import Ranges, common
 from fxshard.core.request import Request
 from fxshard.core.textfile import write_text
 
@@ -33,6 +34,18 @@ class Placement:
     blocks: tuple[int, ...]  # the recomputation block of each use
     dim: int | None = None  # the dim that is sharded over the tensor group; None if it is replicated
     ranges: tuple[Ranges, ...] = ()  # of `dim`, for each tp_rank; they may overlap
+    keeping: Keeping = Keeping()
+
+    @property
+    def divided_dim(self) -> int:
+        """The dim of the pieces, if replicas divide the weight. An encoded shard's bytes have only one."""
+        return divided_dim(self.shape, self.dim)
+
+    def pieces(self, tp_rank: int, dp: int) -> tuple[Ranges, ...]:
+        """Return each replica's ranges of `divided_dim`, of one rank's shard of a weight in floats."""
+        shards = self.ranges or (((0, self.shape[self.divided_dim]),),)
+        shard = shards[tp_rank if self.ranges else 0]
+        return tuple(common(shard, owned) for owned in replica_ranges(shards, dp, self.keeping.first_replica))
 
     def faults(self, tp: int, pp: int) -> Iterator[str]:
         """Describe each way in which this is no placement on `pp` stages of `tp` ranks."""
@@ -84,6 +97,8 @@ class Rank:
     limit_bytes: int
     sent_bytes: int
     memory: Memory
+    host_bytes: int = 0  # what it offloads to host memory, at the peak
+    copied_bytes: int = 0  # between its device and the host in one step, both ways together
 
     @property
     def peak_bytes(self) -> int:
@@ -238,6 +253,8 @@ class Plan:
     advice: tuple[Advice, ...] = ()
     generation: Generation | None = None
     other_step_seconds: float | None = None  # of this layout under `request.other_executor`
+    offloaded: tuple[int, ...] = ()  # blocks whose saved activations wait in host memory
+    offload_seconds: float = 0.0  # of one step's copies to and from the host, on the rank with the most
 
     renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
@@ -260,7 +277,24 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return all(rank.peak_bytes <= rank.limit_bytes for rank in self.ranks)
+        return self.fits_host and all(rank.peak_bytes <= rank.limit_bytes for rank in self.ranks)
+
+    @property
+    def host_bytes(self) -> int:
+        """The host memory that offloading needs on the fullest node."""
+        per_node = self.request.cluster.gpus_per_node
+        nodes = (self.ranks[first : first + per_node] for first in range(0, len(self.ranks), per_node))
+        return max(sum(rank.host_bytes for rank in node) for node in nodes)
+
+    @property
+    def fits_host(self) -> bool:
+        limit_bytes = self.request.cluster.host_memory_bytes
+        return limit_bytes is None or self.host_bytes <= limit_bytes
+
+    @property
+    def keeps_plainly(self) -> bool:
+        """Whether every graph reads its weights' owners, and keeps its saved activations on the device."""
+        return not self.offloaded and all(placement.keeping.is_plain for placement in self.weights.values())
 
     @property
     def has_master_weights(self) -> bool:
@@ -269,8 +303,9 @@ class Plan:
 
     @property
     def format(self) -> int:
-        """The oldest format that says this plan. Format 1 has no master weights and no loading options."""
-        return 2 if self.has_master_weights or self.request.loading.chosen else 1
+        """The oldest format that says this plan. Format 1 keeps weights plainly, and loads them as they are."""
+        is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
+        return 1 if is_plain and not self.request.loading.chosen else 2
 
     def to_dict(self) -> plan_format.Document:
         """Return the whole plan in JSON's types, with the totals that readers would otherwise add up."""
@@ -323,8 +358,8 @@ def _option_faults(plan: Plan) -> Iterator[str]:
     request = plan.request
     for settings in (plan, request, request.cluster, request.workload, request.pins, request.loading):
         yield from choices.faults_in(settings)
-    if plan.zero not in (0, 1):
-        yield f"zero is {plan.zero}, not 0 or 1"
+    if plan.zero not in choices.ZERO_LEVELS:
+        yield f"zero is {plan.zero}, not from 0 to 3"
     if not 0 <= request.slack <= choices.MAX_SLACK:
         yield f"slack is {request.slack}, not from 0 to {choices.MAX_SLACK:g}"
     if not 0 <= request.headroom < 1:

@@ -49,6 +49,7 @@ class Loading:
     num_labels: int | None = None
     lora: int | dict[str, object] | None = None  # a rank, or the fields of a PEFT config
     lora_targets: tuple[str, ...] = ()
+    quantize: str | None = None  # nf4, int8
 
     @property
     def chosen(self) -> dict[str, object]:
@@ -71,6 +72,7 @@ class Request:
     executor: str = "torchrun"  # what the plan is priced for: torchrun, one-process
     headroom: float = 0.0  # the share of each memory limit to leave free; a stored plan without it left none
     loading: Loading = Loading()
+    offload: str = "none"  # none, auto, full
 
     @property
     def other_executor(self) -> str:

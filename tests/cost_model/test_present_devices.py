@@ -135,7 +135,7 @@ def test_a_device_type_that_says_nothing_of_itself_gets_the_default_figures(monk
 
 
 def test_ranks_on_the_cpu_share_the_host_but_may_swap(monkeypatch):
-    monkeypatch.setattr("fxshard.cost_model.hardware.devices._host_memory_bytes", lambda: 4000)
+    monkeypatch.setattr("fxshard.cost_model.hardware.devices.host_memory_bytes", lambda: 4000)
     module, example = torch.nn.Linear(64, 64), (torch.ones(2, 64),)
     plan = fxshard.compile(module, devices=["cpu"] * 2, example_inputs=example).plan
     assert (plan.request.cluster.gpu.name, plan.request.executor) == ("cpu", "one-process")

@@ -45,7 +45,7 @@ def describe_device(device: "torch.device", in_use: bool) -> Device:
 
     host = socket.gethostname()
     if device.type == "cpu":
-        return Device(CPU, _host_memory_bytes(), identity=f"{host} {CPU}")
+        return Device(CPU, host_memory_bytes(), identity=f"{host} {CPU}")
     backend = torch.get_device_module(device)
     properties = backend.get_device_properties(device) if hasattr(backend, "get_device_properties") else None
     is_nvidia = device.type == "cuda" and torch.version.hip is None  # ROCm's numbers mean something else
@@ -99,7 +99,7 @@ def _taken_bytes(device: "torch.device", in_use: bool) -> int:
     return math.ceil(taken_bytes / _TAKEN_UNIT_BYTES) * _TAKEN_UNIT_BYTES
 
 
-def _host_memory_bytes() -> int:
+def host_memory_bytes() -> int:
     with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
         return max(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0)
     return 0
