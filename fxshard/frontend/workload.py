@@ -4,11 +4,12 @@ import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from fxshard.core.encoding import Encoding
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import BATCH, Trace, Value, shape
 from fxshard.core.request import Request, Workload
@@ -41,6 +42,7 @@ class TracedWorkload:
     buffer_bytes: int
     lengths: frozenset[str]  # the symbols that stand for `seq`
     decoder_input: str  # the placeholder of the tokens that generation feeds back
+    encodings: dict[str, Encoding] = field(default_factory=dict)  # of the weights that are stored quantised
 
 
 def as_example(user_inputs: object) -> Example:

@@ -80,6 +80,8 @@ def _microbatch_counts(request: Request, dp: int, rows_independent: bool) -> lis
 
 
 def _zero_stages(request: Request, dp: int) -> list[int]:
-    if dp == 1 or request.workload.mode != "train":
+    if dp == 1:
         return [0]
+    if request.workload.mode != "train":
+        return [3] if request.pins.zero == 3 else [0]
     return [0, 1] if request.pins.zero is None else [request.pins.zero]

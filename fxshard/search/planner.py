@@ -23,6 +23,7 @@ from fxshard.search.explain.alternatives import alternatives
 from fxshard.search.explain.findings import findings
 from fxshard.search.explain.memory_table import MemoryTable
 from fxshard.search.explain.risks import risks
+from fxshard.search.keeping_choice import keepings
 from fxshard.search.space import SearchSpace
 
 
@@ -54,6 +55,7 @@ def make_plan(
     advice: tuple[Advice, ...] = ()
     if not best.fits:
         advice = advise(space, request, best, retrace)
+    offloads_activations = request.offload == "full" and request.workload.mode == "train"
     return Plan(
         model=model,
         request=budget.request,
@@ -72,6 +74,7 @@ def make_plan(
         advice=advice,
         generation=generation,
         other_step_seconds=other_step_s,
+        offloaded=tuple(range(cost_model.graph.block_count)) if offloads_activations else (),
     )
 
 
@@ -93,12 +96,14 @@ def _ranks(best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
 def _placements(space: SearchSpace, best: Estimate) -> dict[str, Placement]:
     model, shards = space.cost_model(best.config), space.shards(best.config).weights
     block_of_read = model.graph.block_of_read.tolist() or [0]  # a graph may read no weight at all
+    kept = keepings(space.traced, best.config)
     return {
         name: Placement(
             space.traced.weights[name].shape,
             tuple(bisect_right(best.first_reads, read) - 1 for read in reads),
             tuple(block_of_read[read] for read in reads),
-            *shards.get(name, ()),
+            *shards.get(name, (None, ())),
+            kept[name],
         )
         for name, reads in model.parameters.reads.items()
     }
