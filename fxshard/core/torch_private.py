@@ -369,12 +369,21 @@ def call_parts(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, obje
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def zero_optimizer_class() -> type[torch.optim.Optimizer]:
-    """Return torch's ZeRO-1, for weights of several dtypes. Only its buckets, which are off, need one."""
+def zero_optimizer_class(
+    broadcast: Callable[[list[torch.Tensor], int], None],
+) -> type[torch.optim.Optimizer]:
+    """Return torch's ZeRO-1, for weights of several dtypes and devices. Only its buckets, here off, care.
+
+    After a step `broadcast` is given the weights that each replica has updated, with that replica's number.
+    """
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     class ZeroForAnyDtypes(ZeroRedundancyOptimizer):
         def _verify_same_dense_param_type(self) -> None:
             return
+
+        def _sync_params(self) -> None:
+            for replica, groups in enumerate(self._partition_parameters()):
+                broadcast([weight.data for group in groups for weight in group["params"]], replica)
 
     return ZeroForAnyDtypes

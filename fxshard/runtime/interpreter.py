@@ -127,8 +127,9 @@ class Interpreter:
         """Return what each rank sends, followed by its results, which are also collected."""
         graph = self.program.stages[at.stage]
         outputs = self.program.function(at.stage).run(self._feeds(at))
-        for position, result in enumerate(graph.results, len(graph.sent)):
-            self._collect(at, result, [rank_outputs[position] for rank_outputs in outputs])
+        if not self.job.is_filler(at.dp_rank, at.microbatch):
+            for position, result in enumerate(graph.results, len(graph.sent)):
+                self._collect(at, result, [rank_outputs[position] for rank_outputs in outputs])
         return outputs
 
     def _backward(self, at: Task) -> None:
@@ -141,11 +142,13 @@ class Interpreter:
         for rank_outputs in outputs:
             for result, x in zip(graph.results, rank_outputs[len(graph.sent) :]):
                 if roles[result] is ResultRole.LOSS and x is not None:
-                    pairs.append((x, self._loss_gradient(x)))
+                    pairs.append((x, self._loss_gradient(x, at)))
         if pairs := [(x, grad) for x, grad in pairs if x.requires_grad]:
             torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
 
-    def _loss_gradient(self, loss: Tensor) -> Tensor:
+    def _loss_gradient(self, loss: Tensor, at: Task) -> Tensor:
+        if self.job.is_filler(at.dp_rank, at.microbatch):
+            return torch.zeros_like(loss)
         gradient = torch.full_like(loss, self.transport.loss_gradient)
         return gradient.mul_(self._loss_scales[loss.device]) if self._loss_scales else gradient
 

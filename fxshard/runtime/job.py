@@ -45,6 +45,7 @@ class Job:
     cache_shards: dict[tuple[int, str], Tensor]  # by rank and name; each is taken out when it is used
     loss_scale: Tensor | None = None  # by which a training step multiplies its gradients
     is_training: bool = False  # whether the model is in training mode
+    replicas_in_step: bool = False  # whether they make collectives together in every microbatch
 
     @property
     def rows(self) -> range:
@@ -54,6 +55,16 @@ class Job:
         return divide(self.rows, self.plan.dp)[dp_rank] if self.program.divides_batch else self.rows
 
     def microbatches(self, dp_rank: int) -> list[range]:
+        """Replicas in step run as many as the first. One that is a row short fills up with its last again."""
+        own = self._own_microbatches(dp_rank)
+        fillers = len(self._own_microbatches(0)) - len(own) if self.replicas_in_step else 0
+        return own + own[-1:] * fillers
+
+    def is_filler(self, dp_rank: int, microbatch: int) -> bool:
+        """Return whether a microbatch runs only for its collectives. It gives no result and no gradient."""
+        return self.replicas_in_step and microbatch >= len(self._own_microbatches(dp_rank))
+
+    def _own_microbatches(self, dp_rank: int) -> list[range]:
         return divide(self.rows_of(dp_rank), self.plan.microbatches if self.program.divides_batch else 1)
 
     def sizes_for(self, rows: range) -> dict[str, int]:

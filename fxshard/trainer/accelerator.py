@@ -103,7 +103,7 @@ def _norm_over_ranks(engine: Engine, parameters: list[Tensor], order: float) -> 
     assert isinstance(backend, DistributedBackend)
     weights = {name: x for name, x in engine.store.local[backend.rank].items() if id(x) in given}
     with backend.watched():
-        return backend.gradient_sync.norm(weights, order, backend.device)
+        return backend.gradient_sync.norm(weights, order)
 
 
 def _outside(parameters: Iterable[Tensor]) -> list[Tensor]:

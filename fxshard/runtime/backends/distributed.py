@@ -56,7 +56,7 @@ class DistributedBackend(Backend):
         self.tp_ranks = [self.coordinates.tp_rank]
         trainable = {name for name, weight in meta_model.named_parameters() if weight.requires_grad}
         self.groups = make_groups(plan, self.rank, self.device, trainable if plan.mode == "train" else ())
-        self.gradient_sync = GradientSync(plan, self.rank, self.groups)
+        self.gradient_sync = GradientSync(plan, self.rank, self.groups, self.device)
         # generate() sets this once a step's tokens are the first rank's, so that the next needs no check.
         self.has_first_ranks_tokens = False
         self._has_run = False
@@ -67,7 +67,7 @@ class DistributedBackend(Backend):
 
     def with_plan(self, plan: Plan) -> Self:
         backend = super().with_plan(plan)
-        backend.gradient_sync = GradientSync(plan, self.rank, self.groups)
+        backend.gradient_sync = GradientSync(plan, self.rank, self.groups, self.device)
         agreement.agree_on(
             self.world, "the model's weights", plan.model.fingerprint, "Change the model alike on every rank."
         )
@@ -170,7 +170,7 @@ class DistributedBackend(Backend):
         weights = {name: weight for name, weight in store.local[self.rank].items() if id(weight) in clipped}
         with self.watched():
             self.peers.meet({THE_CALL: "clip_grad_norm_()", "its numbers": f"{max_norm}, {norm_type}"})
-            norm = self.gradient_sync.norm(weights, norm_type, self.device)
+            norm = self.gradient_sync.norm(weights, norm_type)
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 

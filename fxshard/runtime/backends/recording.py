@@ -90,7 +90,8 @@ class Recording(Interpreter):
         if self.program.trace.roles[result] is ResultRole.CACHE:
             return grad
         rows = self._microbatches[at.dp_rank][at.microbatch]
-        return microbatch_gradient(self.job, result, grad, at.dp_rank, rows)
+        grad = microbatch_gradient(self.job, result, grad, at.dp_rank, rows)
+        return torch.zeros_like(grad) if self.job.is_filler(at.dp_rank, at.microbatch) else grad
 
     def _input_grads(self, at: Task) -> ByRank:
         received = self._received[at]

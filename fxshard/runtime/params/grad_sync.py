@@ -1,17 +1,21 @@
 """Under torchrun: sums the gradients of weights that several ranks hold, and takes their norm."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from fxshard.core.keeping import replica_ranges
 from fxshard.core.ops import select_ranges
 from fxshard.core.plan import Placement, Plan
 from fxshard.core.ranges import Ranges, common, count, overlap, positions, without
-from fxshard.cost_model.network import BUCKET_BYTES
+from fxshard.runtime.copies import to_device
 from fxshard.runtime.params.store import owned_ranges, ranges_of
+from fxshard.runtime.torchrun.buckets import in_buckets
 from fxshard.runtime.torchrun.groups import Groups, stages_holding
 
 
@@ -20,22 +24,33 @@ class GradientSync:
 
     A whole weight also has one on each rank of a tensor group, each with the whole gradient. Some CUDA
     kernels add in no fixed order, so those can differ in their last bits, and the copies would drift apart.
+
+    The gradient of a divided weight's piece has been summed over the replicas when it gets here. The piece's
+    other copies are all in the same replica.
     """
 
-    def __init__(self, plan: Plan, rank: int, groups: Groups) -> None:
-        self.plan, self.groups = plan, groups
+    def __init__(self, plan: Plan, rank: int, groups: Groups, device: torch.device) -> None:
+        self.plan, self.groups, self.device = plan, groups, device
         self.coordinates = plan.pipeline.coordinates[rank]
         self.dp_rank, self.stage, self.tp_rank = self.coordinates
-        overlaps = {name: overlap(placement.ranges) for name, placement in plan.weights.items()}
+        self._placements = {name: self._of_owners(placement) for name, placement in plan.weights.items()}
+        overlaps = {name: overlap(placement.ranges) for name, placement in self._placements.items()}
         self._overlaps = {name: ranges for name, ranges in overlaps.items() if ranges}
         self._whole = {
             name for name, placement in plan.weights.items() if placement.dim is None and plan.tp > 1
         }
 
+    def _of_owners(self, placement: Placement) -> Placement:
+        """Return a placement with only those ranges that this replica's owners have."""
+        if not (placement.keeping.divided and placement.ranges):
+            return placement
+        own = replica_ranges(placement.ranges, self.plan.dp, placement.keeping.first_replica)[self.dp_rank]
+        return replace(placement, ranges=tuple(common(shard, own) for shard in placement.ranges))
+
     def prepare(self, weights: Mapping[str, Tensor]) -> None:
         """Before a step, leave each earlier gradient with one holder, so that the sum counts it once."""
         for name, weight in weights.items():
-            placement = self.plan.weights[name]
+            placement = self._placements[name]
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             elif not self._is_in_first_group(placement):
@@ -51,48 +66,53 @@ class GradientSync:
 
         The tensor group comes last, since each of its ranks may add up the replicas in another order.
         """
-        for stages, group in self.groups.holders.items():
-            if group is not None and self.stage in stages:
-                on_these = [
-                    grad for name, grad in grads.items() if stages_holding(self.plan.weights[name]) == stages
-                ]
-                _all_reduce_in_buckets(on_these, group)
+        by_holders: dict[tuple[bool, tuple[int, ...]], list[Tensor]] = defaultdict(list)
+        for name, grad in grads.items():
+            placement = self._placements[name]
+            by_holders[placement.keeping.divided, stages_holding(placement)].append(grad)
+        for is_divided, stages in sorted(by_holders):
+            if (group := self.groups.holding(stages, is_divided)) is not None:
+                self._all_reduce(by_holders[is_divided, stages], group)
         self._reduce_in_tensor_group(grads)
 
     def has_copies(self, name: str) -> bool:
         """Return whether `reduce` does anything for a weight."""
-        is_on_several_stages = len(stages_holding(self.plan.weights[name])) > 1
-        return self.plan.dp > 1 or is_on_several_stages or name in self._overlaps or name in self._whole
+        placement = self._placements[name]
+        holders = self.groups.holding(stages_holding(placement), placement.keeping.divided)
+        return holders is not None or name in self._overlaps or name in self._whole
 
     def reduce_inputs(self, grads: Sequence[Tensor]) -> None:
         """Replace the gradients of a call's inputs by their sums over the replicas and the stages."""
         for group in (self.groups.replicas, self.groups.pipeline):
             if group is not None:
-                _all_reduce_in_buckets(grads, group)
+                self._all_reduce(grads, group)
 
-    def norm(self, weights: Mapping[str, Tensor], order: float, device: torch.device) -> Tensor:
+    def norm(self, weights: Mapping[str, Tensor], order: float) -> Tensor:
         """Return the norm of the whole model's gradient, in which each element counts once."""
-        norms = []
+        norms: dict[torch.device, list[Tensor]] = defaultdict(list)
         for name, weight in weights.items():
-            placement, grad = self.plan.weights[name], weight.grad
+            placement, grad = self._placements[name], weight.grad
             owned = owned_ranges(placement, self.plan.tp)[self.tp_rank]
-            if grad is None or not owned or not self._is_in_first_group(placement):
+            if grad is None or not (owned and grad.numel() and self._is_in_first_group(placement)):
                 continue
             if placement.dim is not None:
                 grad = select_ranges(
                     grad, placement.dim, positions(owned, ranges_of(placement, self.tp_rank))
                 )
             wide = torch.promote_types(grad.dtype, torch.float32)
-            norms.append(torch.linalg.vector_norm(grad, order, dtype=wide).double())
-        # Each rank of the first replica fills a place of its own, so the sum has the same bits everywhere.
-        by_rank = torch.zeros(self.plan.pp, self.plan.tp, dtype=torch.float64, device=device)
+            norms[grad.device].append(torch.linalg.vector_norm(grad, order, dtype=wide).double())
+        # Each rank fills a place of its own, so the sum has the same bits everywhere.
+        plan = self.plan
+        by_rank = torch.zeros(plan.dp, plan.pp, plan.tp, dtype=torch.float64, device=self.device)
         if norms:
-            by_rank[self.stage, self.tp_rank] = torch.linalg.vector_norm(torch.stack(norms), order)
+            own = torch.cat([to_device(torch.stack(each), self.device) for each in norms.values()])
+            by_rank[tuple(self.coordinates)] = torch.linalg.vector_norm(own, order)
         self.groups.sum_over_ranks(by_rank)
         return torch.linalg.vector_norm(by_rank, order).float()
 
     def _is_in_first_group(self, placement: Placement) -> bool:
-        return self.dp_rank == 0 and self.stage == min(placement.stages)
+        """Return whether no tensor group before this one has the same owners."""
+        return (placement.keeping.divided or self.dp_rank == 0) and self.stage == min(placement.stages)
 
     def _reduce_in_tensor_group(self, grads: Mapping[str, Tensor]) -> None:
         """Sum the elements that several shards have, such as copied key heads. Other ranks give zeros.
@@ -107,16 +127,19 @@ class GradientSync:
                 buffers.append(grad if self.tp_rank == 0 else grad.zero_())
             if name not in self._overlaps:
                 continue
-            placement, overlapping = self.plan.weights[name], self._overlaps[name]
+            placement, overlapping = self._placements[name], self._overlaps[name]
             dim, ranges = placement.dim or 0, placement.ranges[self.tp_rank]
             buffers.append(grad.new_zeros(*grad.shape[:dim], count(overlapping), *grad.shape[dim + 1 :]))
             shared = common(ranges, overlapping)
             pairs += zip(_views(grad, dim, shared, ranges), _views(buffers[-1], dim, shared, overlapping))
         for in_grad, in_buffer in pairs:
             in_buffer.copy_(in_grad)
-        _all_reduce_in_buckets(buffers, self.groups.tensor)
+        self._all_reduce(buffers, self.groups.tensor)
         for in_grad, in_buffer in pairs:
             in_grad.copy_(in_buffer)
+
+    def _all_reduce(self, tensors: Sequence[Tensor], group: ProcessGroup | None) -> None:
+        in_buckets(tensors, self.device, lambda flat: dist.all_reduce(flat, group=group))
 
 
 def _views(shard: Tensor, dim: int, wanted: Ranges, ranges: Ranges) -> Iterator[Tensor]:
@@ -124,27 +147,3 @@ def _views(shard: Tensor, dim: int, wanted: Ranges, ranges: Ranges) -> Iterator[
     for one_range in wanted:
         ((start, stop),) = positions((one_range,), ranges)
         yield shard.narrow(dim, start, stop - start)
-
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    for dtype in dict.fromkeys(x.dtype for x in tensors):
-        bucket: list[Tensor] = []
-        bucket_bytes = 0
-        for x in (x for x in tensors if x.dtype == dtype):
-            if bucket and bucket_bytes + x.nbytes > BUCKET_BYTES:
-                yield bucket
-                bucket, bucket_bytes = [], 0
-            bucket.append(x)
-            bucket_bytes += x.nbytes
-        yield bucket
-
-
-def _all_reduce_in_buckets(tensors: Sequence[Tensor], group: ProcessGroup | None) -> None:
-    for bucket in _buckets([x for x in tensors if x.numel()]):
-        if len(bucket) == 1 and bucket[0].is_contiguous():
-            dist.all_reduce(bucket[0], group=group)
-            continue
-        flat = torch.cat([x.flatten() for x in bucket])
-        dist.all_reduce(flat, group=group)
-        for x, summed in zip(bucket, flat.split([x.numel() for x in bucket])):
-            x.copy_(summed.view_as(x))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -14,12 +15,16 @@ from fxshard.runtime.engine import Engine
 from fxshard.runtime.params.master_weights import Settings, with_master_weights
 from fxshard.runtime.params.optimizer_check import check_optimizer
 from fxshard.runtime.params.ownership import innermost, note_maker
+from fxshard.runtime.torchrun.buckets import in_buckets
 
 
 def make_optimizer(
     engine: Engine, cls: Callable[..., Optimizer], params: Iterable[Any], settings: Settings
 ) -> Optimizer:
-    """Return an optimizer of `params`, which may be parameter groups."""
+    """Return an optimizer of `params`, which may be parameter groups.
+
+    From ZeRO-2 on the parameters are pieces, so any optimizer's state is divided as they are.
+    """
     if isinstance(cls, functools.partial) and not cls.args:
         settings = cls.keywords | settings
         cls = cls.func
@@ -31,7 +36,7 @@ def make_optimizer(
         groups = given if given and isinstance(given[0], dict) else [{"params": given}]
         groups = [{**group, "params": _listed(group["params"])} for group in groups]
         has_weights = any(group["params"] for group in groups)
-        if isinstance(engine.backend, DistributedBackend) and engine.plan.zero and has_weights:
+        if isinstance(engine.backend, DistributedBackend) and engine.plan.zero == 1 and has_weights:
             optimizer = _with_zero(engine.backend, cls, groups, settings)
         else:
             optimizer = cls(groups, **settings)
@@ -51,7 +56,12 @@ def _listed(weights: Tensor | Iterable[Any]) -> list[Any]:
 
 
 def _with_zero(backend: DistributedBackend, cls: Any, groups: list[Any], settings: Settings) -> Optimizer:
-    class WatchedZeroOptimizer(zero_optimizer_class()):  # type: ignore[misc]  # it is slow to import
+    def broadcast(weights: list[Tensor], replica: int) -> None:
+        send = functools.partial(dist.broadcast, group=backend.groups.replicas, group_src=replica)
+        for weight in weights:
+            in_buckets([weight], backend.device, send)
+
+    class WatchedZeroOptimizer(zero_optimizer_class(broadcast)):  # type: ignore[misc]  # it is slow to import
         """Its step broadcasts the new weights, so there too a rank must learn of another's fault."""
 
         def step(self, closure: Callable[[], float] | None = None, **kwargs: Any) -> Any:

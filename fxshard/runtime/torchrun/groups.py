@@ -1,7 +1,7 @@
 """A rank's process groups under one plan, and their first use."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,12 @@ class Groups:
     replicas: ProcessGroup | None
     # For the stages that a weight is on: the ranks there, in all replicas, that have the same shard of it.
     holders: dict[tuple[int, ...], ProcessGroup | None]
+    # For the stages that a divided weight is tied across: the ranks there, in this replica, with its piece.
+    piece_holders: dict[tuple[int, ...], ProcessGroup | None] = field(default_factory=dict)
+
+    def holding(self, stages: tuple[int, ...], is_divided: bool) -> ProcessGroup | None:
+        """Return the ranks with this rank's `tp_rank` whose owners of a weight on some stages are alike."""
+        return self.piece_holders.get(stages) if is_divided else self.holders[stages]
 
     def _spanning(self) -> list[ProcessGroup]:
         """Return groups through which, one after the other, every rank reaches every other."""
@@ -65,8 +71,8 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
 
     def own_group(groups: list[list[int]]) -> ProcessGroup | None:
         """Every rank makes every group, in one order, as torch requires."""
-        made = [peers.group(ranks, device.type) for ranks in groups if len(ranks) > 1]
-        return next((group for group in made if group is not None), None)
+        own = [peers.group(ranks, device.type) for ranks in groups if len(ranks) > 1]
+        return next((group for group in own if group is not None), None)
 
     with peers.watchdog.call():
         tensor = own_group(plan.pipeline.groups(MeshAxis.TP))
@@ -76,8 +82,22 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
             stages: own_group(plan.pipeline.holder_groups(stages)) if len(stages) > 1 else replicas
             for stages in stage_sets
         }
-        summed = {stages_holding(placement) for name, placement in plan.weights.items() if name in trained}
-        tied = [holders[stages] for stages in sorted(summed)]
+        divided = {
+            stages_holding(placement) for placement in plan.weights.values() if placement.keeping.divided
+        }
+        piece_holders = {
+            stages: own_group(
+                [[ranks[stage] for stage in stages] for ranks in plan.pipeline.pipeline_groups()]
+            )
+            for stages in sorted(divided)
+        }
+        made = Groups(tensor, pipeline, replicas, holders, piece_holders)
+        summed = {
+            (stages_holding(placement), placement.keeping.divided)
+            for name, placement in plan.weights.items()
+            if name in trained
+        }
+        tied = [made.holding(stages, is_divided) for stages, is_divided in sorted(summed)]
         for group in dict.fromkeys([tensor, pipeline, replicas, *tied]):
             if group is not None:
                 _use_collectives(group, device)
@@ -85,7 +105,7 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
             _use_transfers(pipeline, device)
         if hasattr(module := torch.get_device_module(device), "synchronize"):
             module.synchronize()
-    return Groups(tensor, pipeline, replicas, holders)
+    return made
 
 
 def _messages(device: torch.device, parts: int) -> Iterator[Tensor]:

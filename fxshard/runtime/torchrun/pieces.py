@@ -1,0 +1,208 @@
+"""The two collectives of divided weights: gathering the replicas' pieces, and reduce-scattering gradients.
+
+Each takes a whole bucket through one flat buffer, which has a part for each replica:
+
+    | replica 0: its piece of a, of b, ... | replica 1: its piece of a, of b, ... | ...
+
+With each of these calls a rank sends (dp - 1) / dp of the bucket:
+
+                               gather                    reduce-scatter
+    NCCL, parts about equal    one padded all-gather     one padded reduce-scatter
+    NCCL, otherwise            a broadcast of each part  a reduce of each part
+    gloo                       a broadcast of each part  each rank sends each other rank its part
+
+gloo's own all-gather holds its result twice, and its reduce-scatter sends as much as an all-reduce.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from fxshard.core.ranges import Ranges
+from fxshard.runtime.torchrun.peers import backend_for
+
+_ALIGNMENT_BYTES = 16  # of each piece, so that any dtype can be read there
+_MOST_PADDING = 1 / 16  # of a bucket's bytes, that is sent to make all parts equal
+
+# torch 2.13 has renamed these two, and warns of the old names.
+_all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Division(NamedTuple):
+    """How the replicas divide one rank's shard."""
+
+    shape: tuple[int, ...]  # of the shard
+    dim: int
+    pieces: tuple[Ranges, ...]  # each replica's positions along `dim` of the shard
+
+    def shape_with(self, length: int) -> tuple[int, ...]:
+        return *self.shape[: self.dim], length, *self.shape[self.dim + 1 :]
+
+
+class _Run(NamedTuple):
+    """Consecutive positions of a shard that one replica owns. They are dense in the buffer."""
+
+    start: int
+    length: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int  # in elements, from the start of its replica's part
+    replica: int
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where a bucket's pieces are in its buffer."""
+
+    runs: tuple[tuple[_Run, ...], ...]  # for each shard, in the shard's order
+    part_bytes: tuple[int, ...]
+    is_padded: bool
+
+
+@lru_cache(maxsize=1 << 10)
+def _layout(divisions: tuple[Division, ...], dtypes: tuple[torch.dtype, ...], may_pad: bool) -> _Layout:
+    part_bytes = [0] * len(divisions[0].pieces)
+    runs_by_shard = []
+    for division, dtype in zip(divisions, dtypes, strict=True):
+        runs = []
+        for replica, piece in enumerate(division.pieces):
+            offset = part_bytes[replica] // dtype.itemsize
+            for start, stop in piece:
+                shape = division.shape_with(stop - start)
+                strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+                runs.append(_Run(start, stop - start, shape, strides, offset, replica))
+                offset += math.prod(shape)
+            part_bytes[replica] = math.ceil(offset * dtype.itemsize / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        runs_by_shard.append(tuple(sorted(runs)))
+    padded = [max(part_bytes)] * len(part_bytes)
+    is_padded = may_pad and 0 < sum(padded) <= (1 + _MOST_PADDING) * sum(part_bytes)
+    return _Layout(tuple(runs_by_shard), tuple(padded if is_padded else part_bytes), is_padded)
+
+
+class _Buffer:
+    """A bucket's pieces on a device. Shards are given by their index in the bucket."""
+
+    def __init__(
+        self, divisions: Sequence[Division], dtypes: Sequence[torch.dtype], device: torch.device
+    ) -> None:
+        self.divisions, self.dtypes = divisions, dtypes
+        self.is_on_gloo = backend_for(device.type) == dist.Backend.GLOO
+        self.layout = _layout(tuple(divisions), tuple(dtypes), not self.is_on_gloo)
+        self.flat = torch.empty(sum(self.layout.part_bytes), dtype=torch.uint8, device=device)
+        self.parts = self.flat.split(list(self.layout.part_bytes))
+        self._part_starts = [0, *accumulate(self.layout.part_bytes)]
+
+    def write(self, index: int, values: Tensor | None, replica: int | None = None) -> None:
+        """Copy in a shard, or one replica's piece of it. None stands for zeros."""
+        dim, views = self.divisions[index].dim, self._views(index, replica)
+        if values is None:
+            for view in views:
+                view.zero_()
+        elif views:
+            lengths = [view.shape[dim] for view in views]
+            torch.split_with_sizes_copy(values.detach().to(self.dtypes[index]), lengths, dim, out=views)
+
+    def read(self, index: int, replica: int | None = None, out: Tensor | None = None) -> Tensor:
+        """Return a copy of a shard, or of one replica's piece of it."""
+        division, views = self.divisions[index], self._views(index, replica)
+        if out is None:
+            shape = division.shape_with(sum(view.shape[division.dim] for view in views))
+            out = self.flat.new_empty(shape, dtype=self.dtypes[index])
+        if out.numel():
+            torch.cat(views, division.dim, out=out)
+        return out
+
+    def _views(self, index: int, replica: int | None) -> list[Tensor]:
+        elements = self.flat.view(self.dtypes[index])
+        part_offsets = [start // elements.itemsize for start in self._part_starts]
+        return [
+            elements.as_strided(run.shape, run.strides, part_offsets[run.replica] + run.offset)
+            for run in self.layout.runs[index]
+            if replica in (None, run.replica)
+        ]
+
+
+def start_gather(
+    pieces: Sequence[Tensor],
+    divisions: Sequence[Division],
+    dtypes: Sequence[torch.dtype],
+    group: ProcessGroup,
+    outs: Sequence[Tensor | None] | None = None,
+) -> Callable[[], list[Tensor]]:
+    """Begin to put shards together from their pieces, which are cast to `dtypes` before they are sent.
+
+    The result is called once. It waits, and returns the shards, which are new or else written to `outs`.
+    """
+    buffer, rank = _Buffer(divisions, dtypes, pieces[0].device), group.rank()
+    for index, piece in enumerate(pieces):
+        buffer.write(index, piece, rank)
+    if buffer.layout.is_padded:
+        works = [_all_gather_flat(buffer.flat, buffer.parts[rank], group=group, async_op=True)]
+    else:
+        works = [
+            dist.broadcast(part, group=group, group_src=replica, async_op=True)
+            for replica, part in enumerate(buffer.parts)
+            if part.numel()
+        ]
+    pending, targets = [buffer], outs or [None] * len(pieces)
+
+    def finish() -> list[Tensor]:
+        """This lets go of the buffer, however long the caller keeps the function."""
+        while works:
+            works.pop().wait()
+        gathered = pending.pop()
+        return [gathered.read(index, out=out) for index, out in enumerate(targets)]
+
+    return finish
+
+
+def reduce_scatter(
+    gradients: Sequence[Tensor | None],
+    divisions: Sequence[Division],
+    dtype: torch.dtype,
+    device: torch.device,
+    group: ProcessGroup,
+) -> list[Tensor]:
+    """Return this replica's piece of each shard's gradient, summed over the replicas in `dtype`."""
+    buffer, rank = _Buffer(divisions, [dtype] * len(divisions), device), group.rank()
+    for index, gradient in enumerate(gradients):
+        buffer.write(index, gradient)
+    summed_as = dtype.to_real()  # since not every call takes complex numbers
+    parts = [part.view(summed_as) for part in buffer.parts]
+    if buffer.layout.is_padded:
+        _reduce_scatter_flat(parts[rank], buffer.flat.view(summed_as), group=group)
+    elif buffer.is_on_gloo:
+        _add_others_parts(parts, group)
+    else:
+        for replica, part in enumerate(parts):
+            if part.numel():
+                dist.reduce(part, group=group, group_dst=replica)
+    return [buffer.read(index, rank) for index in range(len(gradients))]
+
+
+def _add_others_parts(parts: Sequence[Tensor], group: ProcessGroup) -> None:
+    """Add to this rank's own part what each other rank has of it, with room for one at a time."""
+    rank, size = group.rank(), group.size()
+    received = torch.empty_like(parts[rank])
+    for distance in range(1, size):
+        receiver, sender = (rank + distance) % size, (rank - distance) % size
+        transfers = [
+            dist.P2POp(operation, x, group=group, group_peer=peer)
+            for operation, x, peer in [
+                (dist.irecv, received, sender),
+                (dist.isend, parts[receiver], receiver),
+            ]
+            if x.numel()
+        ]
+        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+            work.wait()
+        parts[rank].add_(received)
