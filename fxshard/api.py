@@ -13,7 +13,6 @@ import torch
 from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
 from fxshard.core.request import ALL_LINEAR, FILE_OPTIONS, Request
-from fxshard.core.units import format_bytes
 from fxshard.cost_model.hardware.devices import CPU, describe_device, describe_gpus
 from fxshard.cost_model.hardware.profiles import find_gpu
 from fxshard.frontend.example_inputs import length_limit
@@ -25,6 +24,7 @@ from fxshard.frontend.workload import TracedWorkload, resolve, trace_workload
 from fxshard.loading_options import check_adapters
 from fxshard.options import check_options, parse_options, request_for
 from fxshard.search.planner import make_plan
+from fxshard.visualize.summary import shortfall
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -168,13 +168,7 @@ def plan_for(
         best = make_plan(describe(source), workload, request, retrace, longest_context)
     if best.fits:
         return best
-    worst = max(best.ranks, key=lambda rank: rank.peak_bytes - rank.limit_bytes)
-    remedies = "; or ".join(advice.flags for advice in best.advice)
-    raise DoesNotFit(
-        f"{source.name} does not fit: at best GPU {worst.rank} needs {format_bytes(worst.peak_bytes)} "
-        f"and has {format_bytes(worst.limit_bytes)}. It fits with {remedies}.",
-        best,
-    )
+    raise DoesNotFit(f"{source.name} does not fit: {shortfall(best)}", best)
 
 
 def request_of(saved: Plan, options: Mapping[str, object]) -> Request:

@@ -36,6 +36,10 @@ _OPTIONS = {
         "gpus": ("N", "How many GPUs. Default: the world size under torchrun, else those present."),
         "gpu": ("NAME", f"{', '.join(gpu_names())}, or a TOML file. Default: those present, else a100-80gb."),
         "memory": ("SIZE", "The limit per GPU, such as 16GiB, or one for each: 24GiB,2x8GiB."),
+        "host_memory": (
+            "SIZE",
+            "The most that one node may offload. Default: this machine's if the GPUs are its own, else none.",
+        ),
         "gpus_per_node": ("N", "Where the slower link begins. Default 8."),
         "headroom": ("SHARE", "The share of each GPU's memory to leave free. Default 0.05."),
         "executor": ("NAME", "What the plan is priced for: torchrun (default) or one-process."),
@@ -61,6 +65,10 @@ _OPTIONS = {
             "NAMES",
             "The modules that get adapters, such as q_proj,v_proj. Default: all-linear.",
         ),
+        "quantize": (
+            "nf4|int8",
+            "Store linear and expert weights in 4 or 8 bits, frozen. This changes the numbers.",
+        ),
         "revision": ("NAME", "A branch, a tag or a commit on the hub."),
         "subfolder": ("DIR", "The model's folder within the repository."),
         "variant": ("NAME", "Read the weights from model.NAME.safetensors."),
@@ -75,7 +83,15 @@ _OPTIONS = {
         "dp": ("N", "Replicas."),
         "microbatches": ("N", "Microbatches of each replica."),
         "recompute": ("WHAT", "Activations made again in the backward pass: none or full."),
-        "zero": ("0|1", "1 splits the optimizer's state across replicas."),
+        "zero": (
+            "0|1|2|3",
+            "Replicas divide the optimizer's state (1), the gradients too (2), or the weights as well (3).",
+        ),
+        "offload": (
+            "WHAT",
+            "Optimizer state, weights and saved activations in host memory: none (default); auto, as "
+            "little as fits; or full.",
+        ),
         "objective": ("GOAL", "comm (default): the fewest bytes sent; time; or memory."),
         "slack": ("SHARE", "How much slower than the fastest a comm plan may be. Default 0.1."),
     },

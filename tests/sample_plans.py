@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from fxshard.core.encoding import Encoding
+from fxshard.core.keeping import Keeping
 from fxshard.core.plan import (
     Advice,
     Alternative,
@@ -59,6 +61,25 @@ def sample_plan(tp=2, pp=2, dp=1, microbatches=4, name="acme/decoder-7b", layers
     )
     advice = (Advice("the fewest GPUs", "--gpus 14"), Advice("a smaller optimizer", "--optimizer adafactor"))
     return plan if plan.fits else replace(plan, advice=advice)
+
+
+def kept_plan(**options):
+    """A plan on two replicas whose table is quantised and offloaded, and whose norm has ZeRO-3."""
+    plan = sample_plan(
+        dp=2, **{"zero": 3, "offload": "auto", "host_memory": "64GiB", "quantize": "nf4"} | options
+    )
+    keepings = (
+        Keeping(on_host=True, resident=False, encoding=Encoding("nf4", (64,))),
+        Keeping(divided=True, resident=False, first_replica=1),
+    )
+    return replace(
+        plan,
+        zero=3,
+        weights={name: replace(x, keeping=kept) for (name, x), kept in zip(plan.weights.items(), keepings)},
+        ranks=tuple(replace(rank, host_bytes=3 * GIB, copied_bytes=6 * GIB) for rank in plan.ranks),
+        offloaded=(0, 1, 2),
+        offload_seconds=0.5,
+    )
 
 
 def _stage(stage, pp, layers, train):

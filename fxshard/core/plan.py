@@ -196,6 +196,7 @@ class Advice:
 
     message: str  # "the fewest GPUs"
     flags: str  # "--gpus 14"
+    changes_numbers: bool = False  # the model would compute or learn something else
 
 
 @dataclass(frozen=True)
@@ -314,6 +315,7 @@ class Plan:
             "mode": self.mode,
             "fits": self.fits,
             "comm_bytes": int(self.comm_bytes),
+            "host_bytes": int(self.host_bytes),
         }
         document = plan_format.encode(self, self.format, totals)
         for entry, rank in zip(document["ranks"], self.ranks):
@@ -348,7 +350,9 @@ class Plan:
 def _checked_plan(document: plan_format.Document, name: str) -> Plan:
     """Return the plan in a document, or raise at its first fault. Each check relies on those before it."""
     plan = plan_format.decode(document, Plan, name)
-    faults = chain(_option_faults(plan), _placement_faults(plan, document), _forecast_faults(plan))
+    faults = chain(
+        _option_faults(plan), _placement_faults(plan, document), _keeping_faults(plan), _forecast_faults(plan)
+    )
     if fault := next(faults, None):
         raise plan_format.damaged(f"{name} is inconsistent: {fault}")
     return plan
@@ -366,6 +370,10 @@ def _option_faults(plan: Plan) -> Iterator[str]:
         yield f"headroom is {request.headroom}, not at least 0 and below 1"
     if not all(0 < limit < _MAX_STORED_BYTES for limit in request.cluster.limits_bytes):
         yield "a memory limit is out of range"
+    if (
+        host_limit := request.cluster.host_memory_bytes
+    ) is not None and not 0 < host_limit < _MAX_STORED_BYTES:
+        yield "the limit of host memory is out of range"
     for fault in request.cluster.gpu.faults():
         yield f"the hardware profile's {fault}"
 
@@ -391,8 +399,23 @@ def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[st
             yield f"the weight {name!r} {fault}"
 
 
+def _keeping_faults(plan: Plan) -> Iterator[str]:
+    for name, placement in plan.weights.items():
+        keeping = placement.keeping
+        if keeping.divided and plan.zero < 2:
+            yield f"the weight {name!r} is divided, but zero is {plan.zero}"
+        if keeping.divided and not placement.shape:
+            yield f"the weight {name!r} is divided, but has no dims"
+        if not (keeping.resident or keeping.divided or keeping.on_host):
+            yield f"the weight {name!r} is not resident, but is neither divided nor on the host"
+        if not 0 <= keeping.first_replica < plan.dp:
+            yield f"the weight {name!r} has first_replica {keeping.first_replica}, but dp is {plan.dp}"
+    if any(block < 0 for block in plan.offloaded):
+        yield "an offloaded block has a negative number"
+
+
 def _forecast_faults(plan: Plan) -> Iterator[str]:
-    times = [plan.step_seconds, plan.other_step_seconds or 0.0]
+    times = [plan.step_seconds, plan.other_step_seconds or 0.0, plan.offload_seconds]
     times += [alternative.step_seconds for alternative in plan.alternatives]
     if plan.generation:
         times += [plan.generation.first_token_seconds, plan.generation.tokens_per_second]
@@ -401,7 +424,7 @@ def _forecast_faults(plan: Plan) -> Iterator[str]:
     if not all(0 <= seconds < math.inf for seconds in times):
         yield "a time is negative or not finite"
     for rank in plan.ranks:
-        sizes = (rank.limit_bytes, rank.sent_bytes, *astuple(rank.memory))
+        sizes = (rank.limit_bytes, rank.sent_bytes, rank.host_bytes, rank.copied_bytes, *astuple(rank.memory))
         if rank.limit_bytes == 0 or not all(0 <= nbytes < _MAX_STORED_BYTES for nbytes in sizes):
             yield f"a size of rank {rank.rank} is out of range"
     for index, stage in enumerate(plan.stages):

@@ -5,7 +5,7 @@ docs/plan-format.md describes the fields. What they mean, and how they must agre
 
 import json
 import os
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 NEWEST_FORMAT = 2
+# Each weight or rank has these, and few plans use them, so they are written only where they are set.
+_OMITTED_AT_DEFAULT = ("keeping", "host_bytes", "copied_bytes")
 
 Document = dict[str, Any]  # a plan in JSON's own types
 Decoded = TypeVar("Decoded")
@@ -76,4 +78,10 @@ def damaged(cause: str) -> FxshardError:
 
 
 def _as_json_type(value: "DataclassInstance | np.generic") -> object:
-    return vars(value) if is_dataclass(value) else value.item()
+    if not is_dataclass(value):
+        return value.item()
+    return {
+        field.name: getattr(value, field.name)
+        for field in fields(value)
+        if field.name not in _OMITTED_AT_DEFAULT or getattr(value, field.name) != field.default
+    }

@@ -1,11 +1,14 @@
 """Sizes and times, as people read and type them."""
 
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
 from itertools import groupby
 
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_MIB, _GIB = 2**20, 2**30
+_MAX_ROUNDED_TO_MIB = 8 * _GIB
 _SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\d{1,2})?\s*(?:([kmgtp])(i?b?)|b|bytes?)?")
 
 
@@ -45,6 +48,12 @@ def spell_bytes(nbytes: int) -> str:
     """Return the shortest text that `parse_bytes` reads as exactly `nbytes`."""
     units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
     return min((f"{nbytes // size}{unit}" for unit, size in units.items() if nbytes % size == 0), key=len)
+
+
+def spell_at_least(nbytes: float) -> str:
+    """Return a round size that holds `nbytes`, as an option takes it."""
+    unit = _GIB if nbytes > _MAX_ROUNDED_TO_MIB else _MIB
+    return spell_bytes(math.ceil(nbytes / unit) * unit)
 
 
 def spell_limits(limits_bytes: Sequence[int]) -> str:

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from fxshard.core.choices import DEFAULT_GPUS_PER_NODE, DEFAULT_HEADROOM
 from fxshard.core.plan import Plan
 from fxshard.core.request import Request, Workload
-from fxshard.core.units import spell_limits
+from fxshard.core.units import spell_bytes, spell_limits
 from fxshard.visualize.names import printable
 
 _PYTHON_MARGIN = 5  # columns for an argument's indent and comma
@@ -69,6 +69,8 @@ def options_of(plan: Plan) -> dict[str, object]:
     options: dict[str, object] = {"gpus": plan.gpus, "gpu": cluster.gpu.name}
     if set(cluster.limits_bytes) != {cluster.gpu.memory_bytes}:
         options["memory"] = spell_limits(cluster.limits_bytes)
+    if cluster.host_memory_bytes is not None:
+        options["host_memory"] = spell_bytes(cluster.host_memory_bytes)
     if cluster.gpus_per_node != DEFAULT_GPUS_PER_NODE:
         options["gpus_per_node"] = cluster.gpus_per_node
     for key, value in vars(request.workload).items():
@@ -78,7 +80,7 @@ def options_of(plan: Plan) -> dict[str, object]:
     for key, value in request.loading.chosen.items():  # as text, which both Python and a flag take
         value = ",".join(value) if isinstance(value, tuple) else value
         options[key] = json.dumps(value) if isinstance(value, dict) else value
-    for key in ("objective", "slack", "executor", "trust_remote_code"):
+    for key in ("offload", "objective", "slack", "executor", "trust_remote_code"):
         if getattr(request, key) != getattr(Request, key):
             options[key] = getattr(request, key)
     if request.headroom != DEFAULT_HEADROOM:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from fxshard.core.module_paths import largest_modules
-from fxshard.core.plan import Alternative, Crossing, Plan, Rank, fullest
+from fxshard.core.plan import Advice, Alternative, Crossing, Plan, Rank, fullest
 from fxshard.core.units import format_bytes, format_count, format_seconds
+from fxshard.visualize import kept
 from fxshard.visualize.names import counted, fold_modules, fold_ranks, short_name, span
 
 MEMORY_LABELS = {
@@ -57,18 +58,23 @@ def forecast(plan: Plan) -> list[str]:
     """Return the sentences on memory, time and traffic that open the report."""
     rank = fullest(plan.ranks)
     peak, limit = format_bytes(rank.peak_bytes), format_bytes(rank.limit_bytes)
-    if not plan.fits:
+    if rank.peak_bytes > rank.limit_bytes:
         short = format_bytes(rank.peak_bytes - rank.limit_bytes)
-        return [f"In the closest layout GPU {rank.rank} needs {peak} and has {limit}: {short} short."]
+        shortfall = f"In the closest layout GPU {rank.rank} needs {peak} and has {limit}: {short} short."
+        return [shortfall, *kept.host_memory(plan)]
+    if not plan.fits:
+        return [*kept.host_memory(plan), f"The fullest GPU then needs {peak} of {limit}."]
     step = {"train": "A training step", "generate": "Generating", "infer": "A forward pass"}[plan.mode]
     sent = format_bytes(plan.comm_bytes) if plan.comm_bytes else "nothing"
     lines = [
         f"The fullest GPU needs {peak} of {limit}. Every figure is a forecast.",
+        *kept.host_memory(plan),
         f"{step} takes {format_seconds(plan.step_seconds)} and sends {sent} between GPUs.",
     ]
     if plan.other_step_seconds is not None and plan.gpus > 1:
         priced, other = _EXECUTORS[plan.request.executor], _EXECUTORS[plan.request.other_executor]
         lines.append(f"That is {priced}; {other} it takes {format_seconds(plan.other_step_seconds)}.")
+    lines += kept.host_copies(plan)
     if generation := plan.generation:
         rate = generation.tokens_per_second
         lines += [
@@ -77,6 +83,25 @@ def forecast(plan: Plan) -> list[str]:
             f"The longest context that fits is {generation.longest_context:,} tokens.",
         ]
     return lines
+
+
+def shortfall(plan: Plan) -> str:
+    """Return what a plan that does not fit lacks, and what would fit, for an error's message."""
+    worst = max(plan.ranks, key=lambda rank: rank.peak_bytes - rank.limit_bytes)
+    place, needed_bytes, limit_bytes = f"GPU {worst.rank}", worst.peak_bytes, worst.limit_bytes
+    if needed_bytes <= limit_bytes:
+        place, needed_bytes = "a node's host", plan.host_bytes
+        limit_bytes = plan.request.cluster.host_memory_bytes or 0
+    text = f"at best {place} needs {format_bytes(needed_bytes)} and has {format_bytes(limit_bytes)}."
+    for changes_numbers, opening in ((False, "It fits with"), (True, "With other numbers, it fits with")):
+        if flags := [tip.flags for tip in plan.advice if tip.changes_numbers == changes_numbers]:
+            text += f" {opening} {'; or '.join(flags)}."
+    return text
+
+
+def advice_note(tip: Advice) -> str:
+    """Return what stands beside a change's flags."""
+    return f"{tip.message}; changes the numbers" if tip.changes_numbers else tip.message
 
 
 def facts(plan: Plan) -> dict[str, str]:
@@ -98,6 +123,7 @@ def facts(plan: Plan) -> dict[str, str]:
         hardware += " in one node"
     return {
         "Layout": _parallel_configuration(plan),
+        **kept.facts(plan),
         "Model": size,
         "Workload": _workload(plan),
         "Hardware": hardware,

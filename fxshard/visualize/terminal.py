@@ -73,7 +73,8 @@ class Report:
             yield _grid([header, *([_text(cell) for cell in row] for row in rows)], "<>>>>>>>*")
         if plan.advice:
             yield _heading("Also fits" if plan.fits else "What would fit")
-            yield _grid([[_text(tip.flags, "bold"), _text(tip.message)] for tip in plan.advice], "**")
+            tips = [[_text(tip.flags, "bold"), _text(summary.advice_note(tip))] for tip in plan.advice]
+            yield _grid(tips, "**")
         elif not plan.fits:
             yield _heading(summary.NO_ADVICE)
         if plan.fits:

@@ -9,11 +9,20 @@ import pytest
 from fxshard import FxshardError, Plan
 from fxshard.core.cluster import Gpu
 from fxshard.core.textfile import read_json, read_text
-from tests.sample_plans import sample_plan
+from tests.sample_plans import kept_plan, sample_plan
 
 SAMPLE = Path(__file__).parents[1] / "data" / "plan-format-1.json"
 TABLE = ("weights", "model.embed.weight")
 PROFILE = ("request", "cluster", "gpu")
+NORM = ("weights", "model.norm.weight")
+
+
+def changed(data, where, value):
+    parent = data
+    for key in where[:-1]:
+        parent = parent[key]
+    parent[where[-1]] = value
+    return data
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "generate"}, {"memory": "8GiB", "dp": 3}], ids=str)
@@ -84,12 +93,8 @@ def test_the_format_1_sample_loads_however_it_was_saved(encoding, tmp_path):
     ],
 )
 def test_a_damaged_plan_is_refused(where, value, message):
-    data = parent = json.loads(SAMPLE.read_text())
-    for key in where[:-1]:
-        parent = parent[key]
-    parent[where[-1]] = value
     with pytest.raises(FxshardError, match=message):
-        Plan.from_dict(data)
+        Plan.from_dict(changed(json.loads(SAMPLE.read_text()), where, value))
 
 
 @pytest.mark.parametrize("ranges", [[[[0, 101]], []], [[[0, 60]], [[0, 10], [40, 101]]]])
@@ -162,3 +167,43 @@ def test_a_plan_of_the_first_release_has_no_margins_and_keeps_its_format():
     plan = Plan.load(SAMPLE)
     assert (plan.request.executor, plan.request.headroom, plan.has_master_weights) == ("torchrun", 0, False)
     assert plan.request.cluster.gpu.communicator_bytes == 0 and plan.to_dict()["format"] == 1
+
+
+def test_how_weights_are_kept_is_stored_only_where_it_is_not_plain():
+    plain, kept = sample_plan(offload="auto", zero=3).to_dict(), kept_plan().to_dict()
+    assert plain["format"] == 1 and list(plain["weights"][TABLE[1]]) == [
+        "shape",
+        "stages",
+        "blocks",
+        "dim",
+        "ranges",
+    ]
+    assert (kept["format"], kept["host_bytes"]) == (2, 24 * 2**30) and Plan.from_dict(kept) == kept_plan()
+
+
+@pytest.mark.parametrize("keeping", [placement.keeping for placement in kept_plan().weights.values()])
+def test_each_way_of_keeping_makes_a_plan_format_2(keeping):
+    plan = sample_plan()
+    assert replace(plan, weights={TABLE[1]: replace(plan.weights[TABLE[1]], keeping=keeping)}).format == 2
+    assert replace(plan, offloaded=(0,)).format == replace(plan, zero=2).format == 2
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "message"),
+    [
+        (("zero",), 1, "divided, but zero is 1"),
+        (("zero",), 4, "zero is 4"),
+        ((*NORM, "shape"), [], "no dims"),
+        ((*NORM, "keeping", "divided"), False, "not resident"),
+        ((*NORM, "keeping", "divided"), "yes", "malformed"),
+        ((*NORM, "keeping", "first_replica"), 2, "first_replica 2"),
+        (("offloaded",), [-1], "offloaded block"),
+        (("offload_seconds",), -1, "negative"),
+        (("ranks", 1, "host_bytes"), -1, "rank 1"),
+        (("request", "offload"), "disk", "offload"),
+        (("request", "cluster", "host_memory_bytes"), 0, "host memory"),
+    ],
+)
+def test_a_damaged_keeping_is_refused(where, value, message):
+    with pytest.raises(FxshardError, match=message):
+        Plan.from_dict(changed(kept_plan().to_dict(), where, value))

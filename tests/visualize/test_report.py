@@ -15,9 +15,9 @@ from fxshard.options import parse_options
 from fxshard.visualize.commands import options_of, run_lines
 from fxshard.visualize.names import fold_modules, fold_ranks
 from fxshard.visualize.page import html_page
-from fxshard.visualize.summary import layout_rows, stage_rows
+from fxshard.visualize.summary import layout_rows, shortfall, stage_rows
 from fxshard.visualize.timeline import timeline
-from tests.sample_plans import sample_plan
+from tests.sample_plans import kept_plan, sample_plan
 
 LONG_NAME = "/models/" + "it's a 模型 $HOME/" * 9 + "last"
 HOSTILE = "[bold]<img src=x>\x1b[2J\u202e:smile:"
@@ -77,6 +77,37 @@ def test_a_plan_that_does_not_fit_gives_the_shortfall_and_advice():
         assert all(part in text for part in ("DOES NOT FIT", "2.0 GiB short", "OVER 26.0 GiB", "--gpus 14"))
         assert "fxshard.compile" not in text
     assert "None of the settings" in words(replace(plan, advice=()))
+
+
+def test_what_is_divided_offloaded_and_quantised_is_shown():
+    parts = (
+        "ZeRO-3",
+        "64 parameters, with any gradients and optimizer state, among 2 replicas",
+        "the saved activations of 3 blocks",
+        "6.46K parameters as nf4 in blocks of 64",
+        "24.0 GiB of 64.0 GiB of host memory",
+        "6.0 GiB to and from the host, which takes 500 ms on PCIe",
+    )
+    for text in (words(kept_plan()), html_page(kept_plan())):
+        assert [part for part in parts if part not in text] == []
+    assert not any(word in words(sample_plan()) for word in ("host", "Divided", "Offloaded", "Quantised"))
+    assert parse_options(**options_of(kept_plan())) == kept_plan().request
+
+
+def test_host_memory_is_judged_by_the_node():
+    advice = (Advice("more", "--host-memory 24GiB"), Advice("adapters", "--lora 16", changes_numbers=True))
+    plan = replace(kept_plan(host_memory="20GiB"), advice=advice)
+    for text in (words(plan), html_page(plan)):
+        assert all(
+            part in text for part in ("DOES NOT FIT", "4.0 GiB short", "adapters; changes the numbers")
+        )
+    assert shortfall(plan) == (
+        "at best a node's host needs 24.0 GiB and has 20.0 GiB. It fits with --host-memory 24GiB. "
+        "With other numbers, it fits with --lora 16."
+    )
+    assert "12.0 GiB of 20.0 GiB of host memory on the" in words(
+        kept_plan(host_memory="20GiB", gpus_per_node=4)
+    )
 
 
 def test_generation_figures():

@@ -40,6 +40,7 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     yield from _ops_without_a_rule(space, config)
     yield from _replicated_weights(space, config)
     yield from _workload(space, config)
+    yield from _quantised_weights(space, config)
     yield from _hardware(space, config)
     yield from _tied_weights(space, best)
     if best.fits:
@@ -112,6 +113,30 @@ def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
         yield Finding(
             "adafactor", "Adafactor's update of a sliced weight differs from that of the whole. Use tp=1."
         )
+    if workload.mode == "train" and workload.optimizer == "adafactor" and config.zero >= 2:
+        yield Finding(
+            "adafactor",
+            f"Under ZeRO-{config.zero} each replica updates a piece of a weight, and Adafactor's update of "
+            "a piece differs from that of the whole. Use zero=1 or less.",
+        )
+    if (pinned := config.request.pins.zero) and pinned >= 2 and config.zero != pinned:
+        cause = "there is one replica" if config.dp == 1 else "there are no gradients outside training"
+        yield Finding("nothing-divided", f"zero={pinned} divides nothing, since {cause}.")
+
+
+def _quantised_weights(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    if not (encodings := space.traced.encodings):
+        return
+    if kind := config.request.loading.quantize:
+        message = f"{len(encodings):,} weights are rounded to {kind}, which changes the model's numbers."
+    else:
+        message = (
+            f"{len(encodings):,} weights stay quantised as they were published. They are decoded before each "
+            "use, so the numbers may differ from those of kernels that quantise the activations too."
+        )
+    if config.workload.mode == "train":
+        message += " They are frozen: training changes only the others, such as adapters."
+    yield Finding("quantised", message)
 
 
 def _hardware(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
