@@ -5,6 +5,7 @@ Emitted folders call them as `ops.NAME`, so the released ones keep their names a
 
 from fxshard.core.ops.attention import aligned_mask, grouped_attention
 from fxshard.core.ops.checks import expect, outline_of, require_same
+from fxshard.core.ops.decoding import decode
 from fxshard.core.ops.experts import expert_linear, route, routed_linear
 from fxshard.core.ops.norms import batch_norm_step
 from fxshard.core.ops.rows import among_rows, ctc_targets, label_weight, nearest_row
@@ -19,6 +20,7 @@ __all__ = [
     "class_statistics",
     "cross_entropy_of",
     "ctc_targets",
+    "decode",
     "embedding_range",
     "expect",
     "expert_linear",

@@ -1,10 +1,12 @@
 """A model as the rest of fxshard sees it: a structure without weights, and a way to read them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
+from fxshard.core.encoding import Encoding
+from fxshard.core.plan import Finding
 from fxshard.core.ranges import Ranges
 from fxshard.frontend.load.hooks import UserHook
 
@@ -25,3 +27,7 @@ class Source:
     task: str | None  # None for a module that is not a transformers model
     loadable: bool  # `name` opens it again
     hooks: tuple[UserHook, ...] = ()  # the meta model has only those that are traced
+    # The weights that are stored quantised. The meta model has them as frozen floats, and `read` decodes them.
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)
+    read_encoded: Reader | None = None  # gives a shard of one of those as its flat tensor of bytes
+    findings: tuple[Finding, ...] = ()  # what a plan should say about how the weights were loaded
