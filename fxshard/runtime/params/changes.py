@@ -110,7 +110,7 @@ def _counting(name: str) -> Callable[..., object]:
 
 
 def _methods_that_share_memory() -> Iterator[str]:
-    yield from ("__getitem__", "__iter__", "data_ptr", "untyped_storage")
+    yield from ("__getitem__", "__iter__", "data_ptr", "untyped_storage", "numpy")
     # `to` and `contiguous` give the parameter itself, or else a copy.
     names = {name for name in dir(Tensor) if not name.startswith("_")} - {"to", "contiguous"}
     for name in names:

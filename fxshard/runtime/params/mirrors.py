@@ -5,6 +5,9 @@ go to the owner, and they are refreshed before a call if the owner has changed.
 
 The replicas own equal shares of the weights, and new values go round them in a ring. So in a training step
 each sends `(dp - 1) / dp` of its gradients and as much of its weights, as an all-reduce would.
+
+A weight that is not plain has no mirrors. Its owners are on its first stage, and every rank that holds it
+puts its shard together from them (assembly.py).
 """
 
 import math
@@ -19,9 +22,10 @@ from torch import Tensor, nn
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.ops.context import Context
 from fxshard.core.plan import Plan
-from fxshard.core.ranges import Ranges, common, positions
+from fxshard.core.ranges import Ranges, common
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.params import changes
+from fxshard.runtime.params.assembly import Assembly, position
 from fxshard.runtime.params.store import NewWeight, ParameterStore, owned_ranges, ranges_of, renamed
 
 
@@ -90,6 +94,42 @@ class MirroredStore(ParameterStore):
         dp_rank = self._owning_replicas[name] = self._owning_replicas[counterpart] if counterpart else in_turn
         return self.plan.pipeline.rank_at(dp_rank, self.plan.weights[name].stages[0], 0)
 
+    def _owning_ranks(self, name: str, holders: list[int]) -> list[int]:
+        """Each element has one owner. Encoded shards that overlap in part each keep all their bytes."""
+        placement = self.plan.weights[name]
+        keeping, mesh = placement.keeping, self.plan.pipeline.meshes[placement.stages[0]]
+        dp_ranks = range(mesh.dp) if keeping.divided else [self._owning_replicas[name]]
+        shards = placement.ranges or ((),)
+        tp_ranks = [tp_rank for tp_rank, shard in enumerate(shards) if shard not in shards[:tp_rank]]
+        ranks = [mesh.rank_at(dp_rank, tp_rank) for tp_rank in tp_ranks for dp_rank in dp_ranks]
+        if keeping.encoding:
+            return ranks
+        return [rank for rank in ranks if self._owned_by(name, rank)] or ranks[:1]
+
+    def _owned_by(self, name: str, rank: int) -> Ranges:
+        placement, ranges = self.plan.weights[name], super()._owned_by(name, rank)
+        if placement.dim is None:
+            return ranges
+        tp_rank = self.plan.pipeline.coordinates[rank].tp_rank
+        return common(ranges, owned_ranges(placement, self.plan.tp)[tp_rank])
+
+    def _suffix(self, name: str, rank: int) -> str:
+        placement, at = self.plan.weights[name], self.plan.pipeline.coordinates[rank]
+        if placement.dim is None and not placement.keeping.divided:
+            return ""
+        is_named_after_owner = placement.keeping.divided or self.plan.zero
+        return f".rank{rank if is_named_after_owner else self.plan.pipeline.rank_at(0, at.stage, at.tp_rank)}"
+
+    def _assembly(self, name: str, rank: int) -> Assembly:
+        placement, slices, ranges = self.plan.weights[name], self.slices_of[name], self._ranges(name, rank)
+        if placement.keeping.encoding:
+            pieces = [(each.parameter, each.byte_ranges) for each in slices if each.ranges == ranges]
+            return Assembly.along(0, ((0, *self.stored_shape(name, rank)),), pieces)
+        if (dim := slices[0].dim) is None:
+            return Assembly.of_one(slices[0].parameter)
+        ranges = ((0, placement.shape[dim]),) if placement.dim is None else ranges
+        return Assembly.along(dim, ranges, [(each.parameter, each.ranges) for each in slices])
+
     def _note_slices(self) -> None:
         super()._note_slices()
         mirrored = {name for mirrors in self._mirrors.values() for name in mirrors}
@@ -123,10 +163,10 @@ class MirroredStore(ParameterStore):
             self._mirrors[rank][name] = [
                 _Run(
                     placement.dim,
-                    _position(start, mirror_ranges),
+                    position(start, mirror_ranges),
                     stop - start,
                     owner,
-                    _position(start, owner_ranges),
+                    position(start, owner_ranges),
                     at == rank,
                 )
                 for at, owner_ranges, owner in owners
@@ -150,7 +190,7 @@ class MirroredStore(ParameterStore):
             # An earlier rank owns some of this shard, so the rest is owned through views.
             for number, (start, stop) in enumerate(owned):
                 view = nn.Parameter(
-                    _narrowed(shard.data, placement.dim, _position(start, ranges), stop - start), False
+                    _narrowed(shard.data, placement.dim, position(start, ranges), stop - start), False
                 )
                 self._add_slice(f"{label}_{number}", name, ((start, stop),), view)
                 owners.append((rank, ((start, stop),), view))
@@ -190,7 +230,7 @@ class MirroredStore(ParameterStore):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        super().__setstate__(state)
         self._rejoin()
 
     def _rejoin(self) -> None:
@@ -203,11 +243,6 @@ class MirroredStore(ParameterStore):
                     if run.is_view:
                         run.owner.data = run.in_mirror(self.local[rank][name].data)
         self._note_slices()
-
-
-def _position(index: int, ranges: Ranges) -> int:
-    """Return where an element of the whole weight is in a shard that has these ranges."""
-    return positions(((index, index + 1),), ranges)[0][0]
 
 
 def _owning_replicas(plan: Plan, trainable: set[str]) -> dict[str, int]:

@@ -1,25 +1,40 @@
-"""The weights that the ranks in this process have."""
+"""The weights that the ranks in this process have.
 
-from collections.abc import Iterable, Mapping
+A graph reads a plain weight's parameter itself. Any other has owners that are pieces, on the host, or encoded
+(core/keeping.py), and the graph fetches its shard from them or from a working copy.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from fxshard.core.encoding import Encoding
 from fxshard.core.errors import FxshardError
+from fxshard.core.keeping import replica_ranges
 from fxshard.core.ops import select_ranges
 from fxshard.core.plan import Placement, Plan
-from fxshard.core.ranges import Ranges, owned
+from fxshard.core.ranges import Ranges, count, owned
 from fxshard.frontend.load.source import Source
+from fxshard.runtime.copies import pinned
+from fxshard.runtime.params.assembly import Assembly
+from fxshard.runtime.params.encoded import EncodedParameter, frozen_error
+from fxshard.runtime.params.working_copies import WorkingCopies
 
 T = TypeVar("T")
+WeightReader = Callable[[int | None, Ranges], Tensor]  # a `Reader` of one weight
 
 
 @dataclass(frozen=True)
 class WeightSlice:
-    """What one parameter holds of a weight: `ranges` of `dim` side by side, or all for None."""
+    """What one parameter holds of a weight: `ranges` of `dim` side by side, or all for None.
+
+    With an `encoding`, those are the ranges of a shard, and the parameter holds `byte_ranges` of its bytes.
+    """
 
     name: str
     shape: tuple[int, ...]  # of the whole weight
@@ -27,10 +42,14 @@ class WeightSlice:
     ranges: Ranges
     parameter: nn.Parameter
     suffix: str = ""  # what the parameter's name adds to the weight's, such as ".rank0"
+    rank: int | None = None  # that owns it, if the weight is not plain
+    encoding: Encoding | None = None
+    byte_ranges: Ranges = ()
+    shard_bytes: int = 0  # of the encoded shard
 
     @property
     def sliced(self) -> bool:
-        return tuple(self.parameter.shape) != tuple(self.shape)
+        return self.encoding is not None or tuple(self.parameter.shape) != tuple(self.shape)
 
 
 class NewWeight(NamedTuple):
@@ -54,6 +73,11 @@ def owned_ranges(placement: Placement, tp: int) -> tuple[Ranges, ...]:
     return owned(tuple(ranges_of(placement, tp_rank) for tp_rank in range(tp)))
 
 
+def byte_pieces(placement: Placement, shard_bytes: int, dp: int) -> tuple[Ranges, ...]:
+    """Return each replica's ranges of an encoded shard's bytes, if the replicas divide it."""
+    return replica_ranges((((0, shard_bytes),),), dp, placement.keeping.first_replica)
+
+
 def write_ranges(whole: Tensor, dim: int | None, ranges: Ranges, shard: Tensor) -> None:
     """Copy a shard to its place in the whole tensor."""
     if dim is None:
@@ -64,7 +88,7 @@ def write_ranges(whole: Tensor, dim: int | None, ranges: Ranges, shard: Tensor) 
 
 
 class ParameterStore:
-    """Under torchrun, a rank's shards are also the parameters that its optimizer sees."""
+    """Under torchrun, a rank has one parameter for each of its weights, which its optimizer sees."""
 
     def __init__(self, source: Source, plan: Plan, devices: dict[int, torch.device]) -> None:
         assert source.read is not None
@@ -75,21 +99,118 @@ class ParameterStore:
         self.requiring_grad_elsewhere = set(self.trainable)  # as last heard from the other processes
         self.dtypes = {name: weight.dtype for name, weight in weights.items()}
         self._widened: list[Tensor] = []  # the parameters whose gradients are in float32 for now
-        # What the graphs read, by rank.
+        # The shards of the plain weights, by rank.
         self.local: dict[int, dict[str, nn.Parameter]] = {rank: {} for rank in devices}
+        # The shards of the others: how each is put together if its owners are all here, and those that stay.
+        self.assemblies: dict[int, dict[str, Assembly]] = {rank: {} for rank in devices}
+        self.working: dict[int, dict[str, Tensor]] = {rank: {} for rank in devices}
         self.slices: dict[str, WeightSlice] = {}  # by the name that the model lists the parameter under
         self.slices_of: dict[str, list[WeightSlice]] = {name: [] for name in weights}
         for name in weights:
             placement, holders = plan.weights[name], self._holders(name)
+            if not placement.keeping.is_plain:
+                self._keep(name, holders, functools.partial(source.read, name))
+                continue
             for rank in holders:
                 shard = source.read(name, placement.dim, self._ranges(name, rank))
                 self.local[rank][name] = nn.Parameter(shard.to(devices[rank]), requires_grad=False)
             self._make_slices(name, holders)
         self._note_slices()
 
+    def _keep(self, name: str, holders: list[int], read: WeightReader) -> None:
+        """Make the owners and the working copies of a weight that is not plain."""
+        placement = self.plan.weights[name]
+        keeping = placement.keeping
+        load = self._load_encoded if keeping.encoding else self._load_floats
+        self.slices_of[name] = list(load(name, self._owning_ranks(name, holders), read))
+        self.slices |= {name + each.suffix: each for each in self.slices_of[name]}
+        for rank in holders:
+            assembly = self._assembly(name, rank)
+            if assembly is not None:
+                self.assemblies[rank][name] = assembly
+            if keeping.resident or not (keeping.divided or keeping.on_host):
+                self.working[rank][name] = self._working_copy(name, rank)
+
+    def _owning_ranks(self, name: str, holders: list[int]) -> list[int]:
+        """Return the ranks here that own some of a weight that is not plain."""
+        return holders
+
+    def _owned_by(self, name: str, rank: int) -> Ranges:
+        """Return the ranges that a rank owns of a weight in floats that is divided or sharded."""
+        placement, at = self.plan.weights[name], self.plan.pipeline.coordinates[rank]
+        if placement.keeping.divided:
+            return placement.pieces(at.tp_rank, self.plan.dp)[at.dp_rank]
+        return self._ranges(name, rank)
+
+    def _suffix(self, name: str, rank: int) -> str:
+        return ""
+
+    def _load_floats(self, name: str, ranks: list[int], read: WeightReader) -> Iterator[WeightSlice]:
+        placement = self.plan.weights[name]
+        dim = placement.divided_dim if placement.keeping.divided else placement.dim
+        for rank in ranks:
+            ranges = self._owned_by(name, rank)
+            owner = nn.Parameter(self._placed(name, rank, read(dim, ranges)), name in self.trainable)
+            yield WeightSlice(name, placement.shape, dim, ranges, owner, self._suffix(name, rank), rank)
+
+    def _load_encoded(self, name: str, ranks: list[int], read: WeightReader) -> Iterator[WeightSlice]:
+        """A shard is encoded as a whole, so a rank reads all of it, and keeps its own bytes."""
+        placement, read_once = self.plan.weights[name], functools.lru_cache(maxsize=1)(read)
+        for rank in ranks:
+            ranges = self._ranges(name, rank)
+            values = read_once(placement.dim, ranges)
+            shard_bytes = len(values)
+            byte_ranges: Ranges = ((0, shard_bytes),)
+            if placement.keeping.divided:
+                dp_rank = self.plan.pipeline.coordinates[rank].dp_rank
+                byte_ranges = byte_pieces(placement, shard_bytes, self.plan.dp)[dp_rank]
+                values = select_ranges(values, 0, byte_ranges).clone()
+            yield WeightSlice(
+                name,
+                placement.shape,
+                placement.dim,
+                ranges,
+                EncodedParameter(self._placed(name, rank, values), requires_grad=False),
+                self._suffix(name, rank),
+                rank,
+                placement.keeping.encoding,
+                byte_ranges,
+                shard_bytes,
+            )
+
+    def _placed(self, name: str, rank: int, values: Tensor) -> Tensor:
+        """Return an owner's values in the memory where they are kept."""
+        device = self._devices[rank]
+        return pinned(values, device) if self.plan.weights[name].keeping.on_host else values.to(device)
+
+    def _assembly(self, name: str, rank: int) -> Assembly | None:
+        """Return how a rank's shard is put together, or None if other processes own some of it."""
+        if self.plan.weights[name].keeping.divided:
+            return None
+        return Assembly.of_one(self.slices_of[name][0].parameter)
+
+    def _working_copy(self, name: str, rank: int) -> Tensor:
+        """Return memory for a rank's shard, which is not filled yet, or the owner if that is the shard."""
+        keeping, shape = self.plan.weights[name].keeping, self.stored_shape(name, rank)
+        own = [each.parameter for each in self.slices_of[name] if each.rank == rank]
+        if own and own[0].shape == shape and not (keeping.divided or keeping.on_host):
+            return own[0]
+        dtype = self.slices_of[name][0].parameter.dtype
+        return torch.empty(shape, dtype=dtype, device=self._devices[rank])
+
+    def stored_shape(self, name: str, rank: int) -> tuple[int, ...]:
+        """Return the shape in which a rank fetches its shard. An encoded one is its bytes."""
+        placement, ranges = self.plan.weights[name], self._ranges(name, rank)
+        if placement.keeping.encoding:
+            return (next(each.shard_bytes for each in self.slices_of[name] if each.ranges == ranges),)
+        return tuple(
+            count(ranges) if dim == placement.dim else size for dim, size in enumerate(placement.shape)
+        )
+
     def _note_slices(self) -> None:
         """Take the parameters as they are now to be what the graphs read."""
         self._kinds = {label: _kind_of(weight_slice.parameter) for label, weight_slice in self.slices.items()}
+        self._working_copies = WorkingCopies(self.working, self.assemblies)
 
     def _holders(self, name: str) -> list[int]:
         coordinates, stages = self.plan.pipeline.coordinates, self.plan.weights[name].stages
@@ -112,6 +233,8 @@ class ParameterStore:
         }
         self.dtypes = renamed(self.dtypes, new_names)
         self.local = {rank: renamed(weights, new_names) for rank, weights in self.local.items()}
+        self.assemblies = {rank: renamed(by_name, new_names) for rank, by_name in self.assemblies.items()}
+        self.working = {rank: renamed(shards, new_names) for rank, shards in self.working.items()}
         self.slices_of = {
             name: [replace(weight_slice, name=name) for weight_slice in slices]
             for name, slices in renamed(self.slices_of, new_names).items()
@@ -125,17 +248,17 @@ class ParameterStore:
             self.trainable.add(name)
             self.requiring_grad_elsewhere.add(name)
         owner = self._choose_owner(name, weight.counterpart, holders)
+        if not self.plan.weights[name].keeping.is_plain:
+            self._keep(name, holders, functools.partial(_copy_of_ranges, parameter.detach()))
+            SUPERSEDED[parameter] = name
+            parameter.data = parameter.new_empty(0)
+            return
         for rank in holders:
             if dim is None and rank == owner:
                 self.local[rank][name] = _moved(parameter, self._devices[rank])
                 continue
-            shard = (
-                parameter.detach()
-                if dim is None
-                else select_ranges(parameter.detach(), dim, self._ranges(name, rank))
-            )
-            copied = shard.to(self._devices[rank], copy=True, memory_format=torch.contiguous_format)
-            self.local[rank][name] = nn.Parameter(copied, requires_grad=False)
+            shard = _copy_of_ranges(parameter.detach(), dim, self._ranges(name, rank))
+            self.local[rank][name] = nn.Parameter(shard.to(self._devices[rank]), requires_grad=False)
         self._make_slices(name, holders)
         if dim is not None:
             SUPERSEDED[parameter] = name
@@ -146,15 +269,39 @@ class ParameterStore:
         return next(iter(holders), None)
 
     def convert(self, dtypes: Mapping[str, torch.dtype]) -> None:
-        """Give some weights another dtype, and their gradients too."""
+        """Give some weights another dtype, and their gradients too. An encoded one is only decoded to it."""
         self.narrow_gradients()
         for name, dtype in dtypes.items():
             self.dtypes[name] = dtype
+            if self.plan.weights[name].keeping.encoding:
+                continue
             shards = [weights[name] for weights in self.local.values() if name in weights]
             for parameter in {*shards, *(weight_slice.parameter for weight_slice in self.slices_of[name])}:
                 gradient, parameter.grad = parameter.grad, None
                 parameter.data, parameter.grad_dtype = parameter.data.to(dtype), dtype
                 parameter.grad = None if gradient is None else gradient.to(dtype)
+            self._pin(name)
+            for working in self.working.values():
+                if name in working:
+                    working[name] = working[name].to(dtype)
+        self._note_slices()
+
+    def _pin(self, name: str) -> None:
+        """Move a weight's host owners back to pinned memory, which a copy of them is not in."""
+        for each in self.slices_of[name]:
+            if each.rank is not None and self.plan.weights[name].keeping.on_host:
+                each.parameter.data = self._placed(name, each.rank, each.parameter.data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_working_copies"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name, slices in self.slices_of.items():
+            for each in slices:
+                if each.encoding and not isinstance(each.parameter, EncodedParameter):  # pickle drops a class
+                    each.parameter.__class__ = EncodedParameter
+            self._pin(name)
         self._note_slices()
 
     def _ranges(self, name: str, rank: int) -> Ranges:
@@ -190,6 +337,7 @@ class ParameterStore:
                     f"The data of {label} was replaced by a tensor of another shape, dtype or device: "
                     f"{kind}, not {self._kinds[label]}. Make such changes before compile()."
                 )
+        self._working_copies.refresh()
 
     def requires_grad(self, name: str) -> bool:
         if slices := self.slices_of[name]:
@@ -204,6 +352,8 @@ class ParameterStore:
         )
 
     def set_requires_grad(self, name: str, requires_grad: bool) -> None:
+        if requires_grad and self.plan.weights[name].keeping.encoding:  # also where no slice is here
+            raise frozen_error("require grad", name)
         for weight_slice in self.slices_of[name]:
             weight_slice.parameter.requires_grad_(requires_grad)
         if requires_grad:
@@ -226,6 +376,11 @@ class ParameterStore:
 
 def renamed(by_name: Mapping[str, T], new_names: Mapping[str, str]) -> dict[str, T]:
     return {new_names[name]: item for name, item in by_name.items() if name in new_names}
+
+
+def _copy_of_ranges(whole: Tensor, dim: int | None, ranges: Ranges) -> Tensor:
+    part = whole if dim is None else select_ranges(whole, dim, ranges)
+    return part.clone(memory_format=torch.contiguous_format)
 
 
 def _moved(parameter: nn.Parameter, device: torch.device) -> nn.Parameter:
