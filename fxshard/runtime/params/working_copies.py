@@ -42,7 +42,8 @@ class WorkingCopies:
         by_device: dict[torch.device, list[tuple[Assembly, Tensor]]] = defaultdict(list)
         for name in outdated:
             for assembly, shard in self._copies[name]:
-                by_device[shard.device].append((assembly, shard))
+                # Through `.data`, since an earlier call's backward pass may have saved the same values.
+                by_device[shard.device].append((assembly, shard.data))
         for device, shards in by_device.items():
             start_assembling(shards, device).wait()
         finish_uploads()
