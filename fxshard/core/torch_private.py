@@ -289,7 +289,10 @@ def allow_foreach_kernels(cls: type[torch.Tensor]) -> None:
 
 
 def around_unscaling(wrapper: Callable[..., dict[torch.device, torch.Tensor]]) -> None:
-    """Route every GradScaler's search for overflows through `wrapper(optimizer, zero, search)`."""
+    """Route every GradScaler's search for overflows through `wrapper(optimizer, zero, search)`.
+
+    `search(device)` first moves the scaler's numbers to that device.
+    """
     search = torch.amp.GradScaler._unscale_grads_
 
     def wrapped(
@@ -299,8 +302,10 @@ def around_unscaling(wrapper: Callable[..., dict[torch.device, torch.Tensor]]) -
         found_inf: torch.Tensor,
         allow_fp16: bool,
     ) -> dict[torch.device, torch.Tensor]:
-        zero = torch.zeros_like(found_inf)
-        return wrapper(optimizer, zero, lambda: search(scaler, optimizer, inv_scale, found_inf, allow_fp16))
+        def search_from(device: torch.device) -> dict[torch.device, torch.Tensor]:
+            return search(scaler, optimizer, inv_scale.to(device), found_inf.to(device), allow_fp16)
+
+        return wrapper(optimizer, torch.zeros_like(found_inf), search_from)
 
     setattr(torch.amp.GradScaler, "_unscale_grads_", wrapped)  # noqa: B010  # mypy refuses the assignment
 

@@ -33,12 +33,13 @@ class Copy:
         self.results: list[Tensor] = []
         self.kept: list[Tensor] = []  # the tensors on the device that the work reads or writes
         self.event: torch.Event | None = None  # None where the work needs no waiting for
-        self.computing_stream: torch.Stream | None = None  # None once it has waited
+        self.computing_stream: torch.Stream | None = None  # None once that has nothing to wait for
 
     def wait(self) -> list[Tensor]:
         """Return the results, for the device's later work and for later copies. The host goes on."""
-        if self.event is not None and self.computing_stream is not None:
-            self.computing_stream.wait_event(self.event)
+        stream = self.computing_stream
+        if stream is not None and self.event is not None:
+            stream.wait_event(self.event)
         self.computing_stream, self.kept = None, []
         return self.results
 
@@ -46,7 +47,7 @@ class Copy:
         """Return the results once the host can read them."""
         if self.event is not None:
             self.event.synchronize()
-        self.event = None
+        self.computing_stream = None
         return self.wait()
 
     def __del__(self) -> None:

@@ -1,9 +1,11 @@
 """Compares a plan with the memory that is really free, once the communicators have taken theirs."""
 
+import re
 import socket
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,9 @@ from fxshard.core.plan import Plan
 from fxshard.core.units import format_bytes
 from fxshard.runtime.torchrun.device_choice import uuid_of
 from fxshard.runtime.world import World
+
+_MEMINFO = Path("/proc/meminfo")
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class _Reading(NamedTuple):
@@ -27,7 +32,7 @@ class _Reading(NamedTuple):
 
 
 def check_free_memory(plan: Plan, world: World, devices: Mapping[int, torch.device]) -> None:
-    """Warn, on every rank alike, if a device has less room than its ranks' tensors are planned to need.
+    """Warn, on every rank alike, if a device or a host has less room than its ranks are planned to need.
 
     It is no error, since the script may free memory later, or make smaller calls than the planned one.
     """
@@ -52,6 +57,45 @@ def check_free_memory(plan: Plan, world: World, devices: Mapping[int, torch.devi
             FxshardWarning,
             stacklevel=2,
         )
+    if plan.host_bytes:
+        _check_hosts(plan, world, devices)
+
+
+def _check_hosts(plan: Plan, world: World, devices: Mapping[int, torch.device]) -> None:
+    with world.watched():
+        offloaded_bytes = sum(plan.ranks[rank].host_bytes for rank in devices)
+        by_process = world.from_all((socket.gethostname(), offloaded_bytes, _free_host_bytes()))
+    needed_bytes: dict[str, int] = defaultdict(int)
+    free_bytes: dict[str, int] = {}
+    for host, process_bytes, found_bytes in by_process:
+        needed_bytes[host] += process_bytes
+        if found_bytes is not None:
+            free_bytes[host] = min(found_bytes, free_bytes.get(host, found_bytes))
+    host = max(free_bytes, key=lambda host: needed_bytes[host] - free_bytes[host], default=None)
+    if host is not None and needed_bytes[host] > free_bytes[host]:
+        warnings.warn(
+            f"The plan offloads {format_bytes(needed_bytes[host])} to the host memory of {host}, which has "
+            f"only {format_bytes(free_bytes[host])} free. Pinned memory can't be swapped out. Free what else "
+            "is there, such as the original model, or plan with a lower host_memory=.",
+            FxshardWarning,
+            stacklevel=3,
+        )
+
+
+def _free_host_bytes() -> int | None:
+    """Return what Linux can give without swapping, within a container's limit. Other systems give None."""
+    available = re.search(r"^MemAvailable:\s*(\d+) kB", _text_of(_MEMINFO), re.MULTILINE)
+    if available is None:
+        return None
+    free_bytes, limit = int(available[1]) * 1024, _text_of(_CONTAINER_LIMIT).strip()
+    return min(free_bytes, int(limit)) if limit.isdigit() else free_bytes
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
 
 
 def _read(device: torch.device, ranks: list[int]) -> _Reading | None:

@@ -15,7 +15,7 @@ from fxshard.core.schedule import Instruction, Receive, Send, Stream
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job
-from fxshard.runtime.params.store import ParameterStore, write_ranges
+from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.program_cache import CompiledCall
 from fxshard.runtime.world import World
 
@@ -106,8 +106,7 @@ class Backend(ABC):
     def gather(self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
         """Return a weight's data, put together on the device where results are returned."""
         whole = torch.empty(self.plan.weights[name].shape, dtype=store.dtypes[name], device=self.device)
-        for each in store.slices_of[name]:
-            write_ranges(whole, each.dim, each.ranges, data_of(each.parameter).detach())
+        store.write_whole(name, whole, data_of)
         return whole
 
     @abstractmethod

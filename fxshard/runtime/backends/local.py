@@ -24,12 +24,13 @@ from fxshard.core.simulator import simulate
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.backends import joint_collectives, peer_copies
 from fxshard.runtime.backends.base import Backend, ByRank, StreamMaker, Transport
-from fxshard.runtime.copies import to_device
+from fxshard.runtime.backends.local_supply import LocalSupply
+from fxshard.runtime.copies import finish_uploads, to_device
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.interpreter import Interpreter
 from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.params.mirrors import MirroredStore
-from fxshard.runtime.params.store import ParameterStore, write_ranges
+from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.program_cache import CompiledCall
 from fxshard.runtime.world import World
 
@@ -57,19 +58,22 @@ class LocalBackend(Backend):
 
     def run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
         assert isinstance(store, MirroredStore)
-        return Interpreter(job, _LocalTransport(job, store, self.devices), self.devices, constants).run()
+        try:
+            return Interpreter(job, _LocalTransport(job, store, self.devices), self.devices, constants).run()
+        finally:
+            finish_uploads()
 
     def clip_grad_norm_(
         self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
     ) -> Tensor:
-        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        norm = nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        return to_device(norm, self.device) if norm.is_cpu else norm  # as it is after gradients on the host
 
     def whole_tensor(
         self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor], everywhere: bool
     ) -> Tensor | None:
         whole = store.empty_whole(name)
-        for weight_slice in store.slices_of[name]:
-            write_ranges(whole, weight_slice.dim, weight_slice.ranges, data_of(weight_slice.parameter))
+        store.write_whole(name, whole, data_of)
         return whole
 
 
@@ -141,6 +145,9 @@ class _LocalTransport(Transport):
 
     def weight(self, rank: int, name: str) -> Tensor:
         return self._weights[rank][name]
+
+    def supply(self, rank: int) -> LocalSupply:
+        return LocalSupply(self.store, rank, self.devices[rank])
 
     def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
         copies = [to_device(x, self.devices[rank]) for rank in ranks]

@@ -5,6 +5,9 @@ parameters for `module.weight`, which for a split weight is none of them.
 
 8-bit state is rounded by blocks of a slice. Two ranks that update the same element within different slices
 would round it differently, and their copies would drift apart. Those slices get 32-bit state too.
+
+Its CUDA kernels take a block of threads for so many elements, and can't be launched with none. So an empty
+slice, which a rank may have of any divided weight, is given no gradient.
 """
 
 import functools
@@ -35,7 +38,12 @@ def _override_slices(optimizer: Optimizer) -> None:
         return
     buckets = optimizer.buckets if isinstance(optimizer, MasterWeights) else []
     inner = buckets[0].inner if buckets else optimizer
-    if not isinstance(inner, library.Optimizer8bit) or inner.initialized:
+    if not isinstance(inner, library.Optimizer8bit):
+        return
+    for weight in weights_of(optimizer):
+        if not weight.numel():
+            weight.grad = None
+    if inner.initialized:
         return
     updated = {id(weight): weight for weight in weights_of(optimizer)}
     updated |= {id(weight): master for bucket in buckets for weight, master in bucket.pairs}

@@ -57,9 +57,10 @@ def _warnings(optimizer: Optimizer, group: Settings, engine: Engine) -> Iterator
     if not slices:
         return
     cls = type(optimizer.prototype if isinstance(optimizer, MasterWeights) else optimizer)
-    sliced = next((weight_slice.name for weight_slice in slices if weight_slice.sliced), None)
+    sliced = next((each.name for each in slices if each.sliced and not each.encoding), None)
     if sliced and (fault := _fault(cls, group, sliced=True)):
-        yield f"{name}'s update of a sliced weight, such as {sliced}, {fault} that of the whole. Use tp=1."
+        cure = "tp=1 and zero=0 or 1" if plan.zero > 1 else "tp=1"
+        yield f"{name}'s update of a sliced weight, such as {sliced}, {fault} that of the whole. Use {cure}."
     is_spread = engine.backend.is_distributed and (plan.gpus > plan.dp or plan.zero)
     if is_spread and (fault := _fault(cls, group, sliced=False)):
         yield f"{name}'s update of one rank's weights {fault} that of the whole model. Use one process."

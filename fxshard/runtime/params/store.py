@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fxshard.core.encoding import Encoding
 from fxshard.core.errors import FxshardError
 from fxshard.core.keeping import replica_ranges
-from fxshard.core.ops import select_ranges
+from fxshard.core.ops import decode, select_ranges
 from fxshard.core.plan import Placement, Plan
 from fxshard.core.ranges import Ranges, count, owned
 from fxshard.frontend.load.source import Source
@@ -82,6 +82,7 @@ def write_ranges(whole: Tensor, dim: int | None, ranges: Ranges, shard: Tensor) 
     """Copy a shard to its place in the whole tensor."""
     if dim is None:
         whole.copy_(shard)
+    if dim is None or not ranges:
         return
     for (start, stop), run in zip(ranges, shard.split([stop - start for start, stop in ranges], dim)):
         whole.narrow(dim, start, stop - start).copy_(run)
@@ -109,7 +110,9 @@ class ParameterStore:
         for name in weights:
             placement, holders = plan.weights[name], self._holders(name)
             if not placement.keeping.is_plain:
-                self._keep(name, holders, functools.partial(source.read, name))
+                read = source.read_encoded if placement.keeping.encoding else source.read
+                assert read is not None
+                self._keep(name, holders, functools.partial(read, name))
                 continue
             for rank in holders:
                 shard = source.read(name, placement.dim, self._ranges(name, rank))
@@ -328,6 +331,21 @@ class ParameterStore:
 
     def empty_whole(self, name: str) -> Tensor:
         return torch.empty(self.plan.weights[name].shape, dtype=self.dtypes[name], device="cpu")
+
+    def write_whole(self, name: str, whole: Tensor, data_of: Callable[[nn.Parameter], Tensor]) -> None:
+        """Copy the data of a weight's owners here to their places. Encoded ones must make up whole shards."""
+        placement, slices = self.plan.weights[name], self.slices_of[name]
+        if (encoding := placement.keeping.encoding) is None:
+            for each in slices:
+                write_ranges(whole, each.dim, each.ranges, data_of(each.parameter).detach())
+            return
+        for ranges, shard_bytes in {each.ranges: each.shard_bytes for each in slices}.items():
+            encoded = whole.new_empty(shard_bytes, dtype=torch.uint8)
+            for each in slices:
+                if each.ranges == ranges:
+                    write_ranges(encoded, 0, each.byte_ranges, data_of(each.parameter))
+            shard = decode(encoded, encoding, placement.shape, placement.dim, ranges, whole.dtype)
+            write_ranges(whole, placement.dim, ranges, shard)
 
     def refresh(self) -> None:
         """Take up what the user has done to the parameters, or refuse it if the graphs can't."""

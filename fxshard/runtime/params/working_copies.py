@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from fxshard.core import torch_private
 from fxshard.runtime.copies import finish_uploads
 from fxshard.runtime.params import changes
 from fxshard.runtime.params.assembly import Assembly, start_assembling
@@ -25,14 +26,17 @@ class WorkingCopies:
                 if assembly is not None and shard is not assembly.owners[0]:
                     self._copies[name].append((assembly, shard))
         # NumPy can write to the CPU's memory unseen, so ranks on the CPU copy their floats for every call.
-        self._watched: dict[str, list[nn.Parameter]] = {}
+        self._owners: dict[str, list[nn.Parameter]] = {}
+        self._watched: set[str] = set()
         for name, copies in self._copies.items():
             owners = list(dict.fromkeys(owner for assembly, _ in copies for owner in assembly.owners))
+            self._owners[name] = owners
             if isinstance(owners[0], EncodedParameter) or not any(shard.is_cpu for _, shard in copies):
-                self._watched[name] = owners
+                self._watched.add(name)
                 for owner in owners:
                     changes.watch(owner)
         self._versions: dict[str, list[changes.Version]] = {}  # that the copies have
+        self._counted_writes: dict[str, list[int]] = {}  # of those, the ones that autograd heeds
 
     def refresh(self) -> None:
         """Fill the copies whose owners may have changed."""
@@ -41,9 +45,11 @@ class WorkingCopies:
             return
         by_device: dict[torch.device, list[tuple[Assembly, Tensor]]] = defaultdict(list)
         for name in outdated:
+            # Autograd may have saved a copy. It should refuse that just where it would refuse the owner.
+            writes = [torch_private.writes_to(owner) for owner in self._owners[name]]
+            is_counted, self._counted_writes[name] = writes != self._counted_writes.get(name), writes
             for assembly, shard in self._copies[name]:
-                # Through `.data`, since an earlier call's backward pass may have saved the same values.
-                by_device[shard.device].append((assembly, shard.data))
+                by_device[shard.device].append((assembly, shard if is_counted else shard.data))
         for device, shards in by_device.items():
             start_assembling(shards, device).wait()
         finish_uploads()
@@ -53,4 +59,4 @@ class WorkingCopies:
         return name in self._versions and self._versions[name] == self._versions_now(name)
 
     def _versions_now(self, name: str) -> list[changes.Version]:
-        return [changes.version_of(owner) for owner in self._watched[name]]
+        return [changes.version_of(owner) for owner in self._owners[name]]
