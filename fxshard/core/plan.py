@@ -41,6 +41,11 @@ class Placement:
         """The dim of the pieces, if replicas divide the weight. An encoded shard's bytes have only one."""
         return divided_dim(self.shape, self.dim)
 
+    @property
+    def owned_dim(self) -> int | None:
+        """The dim that the owners of a weight in floats have ranges of; None if each has all of it."""
+        return self.divided_dim if self.keeping.divided else self.dim
+
     def pieces(self, tp_rank: int, dp: int) -> tuple[Ranges, ...]:
         """Return each replica's ranges of `divided_dim`, of one rank's shard of a weight in floats."""
         shards = self.ranges or (((0, self.shape[self.divided_dim]),),)

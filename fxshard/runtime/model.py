@@ -18,6 +18,7 @@ from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import transformers_model
 from fxshard.frontend.trace.results import loss_of
 from fxshard.frontend.workload import call_for, example_for, in_mode
+from fxshard.runtime.checkpoint.encoded_weights import describe_encoded
 from fxshard.runtime.checkpoint.save_options import MAX_SHARD_BYTES
 from fxshard.runtime.checkpoint.save_pretrained import save_pretrained
 from fxshard.runtime.generation.loop import generate
@@ -159,11 +160,19 @@ class ShardedModel(Proxy):
     def _checkpoint(
         self, action: Callable[..., None], folder: Folder, optimizer: torch.optim.Optimizer | None
     ) -> None:
+        from fxshard.runtime.checkpoint.resume import HeldModel
+
         tensors, backend = self._tensors(), self._engine.backend
         with backend.watched():
             agree_on(backend.world, "the call", f"{action.__name__}()", SAME_CALLS)
-            model = fingerprint(tensors.module)
-            action(folder, tensors.slices(), tensors.buffers, optimizer, model, backend.world.control)
+            model = HeldModel(
+                tensors.slices(),
+                tensors.buffers,
+                fingerprint(tensors.module),
+                backend.devices.values(),
+                describe_encoded(tensors),
+            )
+            action(folder, model, optimizer, backend.world.control)
 
     def _tensors(self) -> state_dict.ModuleTensors:
         return state_dict.ModuleTensors(self._engine, self._path)

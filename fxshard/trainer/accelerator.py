@@ -92,7 +92,7 @@ class SplitAccelerator(Accelerator):
         for parameter in _outside(parameters):
             if parameter.grad is not None:  # some kernels add in no fixed order, and copies must not drift
                 parameter.grad.copy_(engines[0].backend.first_ranks(parameter.grad))
-                norms.append(torch.linalg.vector_norm(parameter.grad.float(), norm_type))
+                norms.append(torch.linalg.vector_norm(parameter.grad.float(), norm_type).to(norms[0].device))
         norm = torch.linalg.vector_norm(torch.stack(norms), norm_type)
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
@@ -101,7 +101,9 @@ class SplitAccelerator(Accelerator):
 def _norm_over_ranks(engine: Engine, parameters: list[Tensor], order: float) -> Tensor:
     backend, given = engine.backend, set(map(id, parameters))
     assert isinstance(backend, DistributedBackend)
-    weights = {name: x for name, x in engine.store.local[backend.rank].items() if id(x) in given}
+    weights = {
+        each.name: each.parameter for each in engine.store.slices.values() if id(each.parameter) in given
+    }
     with backend.watched():
         return backend.gradient_sync.norm(weights, order)
 

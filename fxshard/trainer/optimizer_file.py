@@ -238,7 +238,7 @@ def _cut(name: str, state: State, weight_slice: WeightSlice) -> State:
     if _BY_SLICE in state or (weight_slice.sliced and not _is_elementwise(state, shape)):
         raise FxshardError(
             f"The state of {name} is not element-wise, so it can't be sliced otherwise than it was saved. "
-            "Resume with the same tp."
+            "Resume with the same tp, dp and zero."
         )
     if dim is not None and weight_slice.sliced:
         state = {key: select_ranges(x, dim, ranges) if _has_elements(x) else x for key, x in state.items()}

@@ -91,7 +91,7 @@ class SplitTrainer(CheckpointingTrainer):
         is_given, engines = self.optimizer is not None, engines_in(model)
         optimizer = super().create_optimizer(*args, **kwargs)
         planned = [
-            x for x in engines if x.plan.has_master_weights or (x.plan.zero and x.backend.is_distributed)
+            x for x in engines if x.plan.has_master_weights or (x.plan.zero == 1 and x.backend.is_distributed)
         ]
         if is_given or not planned:
             return optimizer

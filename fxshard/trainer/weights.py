@@ -21,6 +21,7 @@ from fxshard.frontend.load.hub import Location
 from fxshard.frontend.load.key_mapping import match_weights
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.model import ShardedModel
+from fxshard.runtime.params.state_dict import check_keeps_encoded
 from fxshard.runtime.params.store import WeightSlice
 from fxshard.runtime.tree.proxy import Proxy
 from fxshard.runtime.tree.tree import ORIGINAL, TREE
@@ -70,7 +71,7 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
                 if id(original) not in seen:
                     seen.add(id(original))
                     name = engine.name_of(original)
-                    dim = engine.plan.weights[name].dim
+                    dim = engine.plan.weights[name].owned_dim
                     weights[key] = Weight(tuple(original.shape), dim, engine.store.slices_of[name])
         for key, parameter in module.named_parameters(path, recurse=False):
             if id(parameter) not in seen:
@@ -113,10 +114,17 @@ def load_shards(model: nn.Module, folder: str) -> None:
     for key, original in meta_model.named_parameters(remove_duplicate=False):
         if key in stored:
             by_name.setdefault(engine.name_of(original), stored[key])
+    encoded = [name for name in by_name if engine.plan.weights[name].keeping.encoding]
+    for name in encoded:
+        check_keeps_encoded(
+            engine, name, lazy_tensor.read(by_name[name], None, (), engine.store.dtypes[name])
+        )
     for key, original in meta_model.named_parameters():
         name = engine.name_of(original)
         if name not in by_name:
             missing += [key] * engine.store.requires_grad(name)
+            continue
+        if name in encoded:
             continue
         for each in engine.store.slices_of[name]:
             each.parameter.copy_(lazy_tensor.read(by_name[name], each.dim, each.ranges, each.parameter.dtype))

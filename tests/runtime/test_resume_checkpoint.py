@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fxshard import FxshardError
-from fxshard.runtime.checkpoint.resume import WeightSlice, load_checkpoint, save_checkpoint
+from fxshard.runtime.checkpoint.resume import HeldModel, WeightSlice, load_checkpoint, save_checkpoint
 
 SAMPLES = Path(__file__).parents[1] / "data"
 SHAPES = {"table": (6, 4), "bias": (5,), "scale": ()}
@@ -68,10 +68,10 @@ class Run:
         self.optimizer.step()
 
     def save(self, folder):
-        save_checkpoint(folder, self.slices, self.buffers, self.optimizer, "model", self.group)
+        save_checkpoint(folder, HeldModel(self.slices, self.buffers, "model"), self.optimizer, self.group)
 
     def load(self, folder, fingerprint="model"):
-        load_checkpoint(folder, self.slices, self.buffers, self.optimizer, fingerprint, self.group)
+        load_checkpoint(folder, HeldModel(self.slices, self.buffers, fingerprint), self.optimizer, self.group)
         return self
 
 
@@ -176,7 +176,7 @@ def test_refusals(tmp_path):
     next(tmp_path.rglob("*.distcp")).write_bytes(b"")
     with pytest.raises(FxshardError, match="damaged"):
         Run(WHOLE).load(tmp_path)
-    (tmp_path / "checkpoint.json").write_text(json.dumps({"format": 4}))
+    (tmp_path / "checkpoint.json").write_text(json.dumps({"format": 5}))
     with pytest.raises(FxshardError, match="Upgrade"):
         Run(WHOLE).load(tmp_path)
 

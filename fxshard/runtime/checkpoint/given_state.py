@@ -1,7 +1,8 @@
 """A state dict that the user passes to `save_pretrained`, as whole tensors on the first rank.
 
 It may have whole tensors, or under torchrun each rank's own slices. The shapes say which, since a dict that
-was filtered or moved to the CPU has lost torch's metadata.
+was filtered or moved to the CPU has lost torch's metadata. An encoded weight's slices are bytes that never
+change, so they stand for the model's own values.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxshard.core.errors import FxshardError
+from fxshard.core.plan import Placement, Plan
 from fxshard.core.ranges import Ranges, count
+from fxshard.runtime.params.encoded import frozen_error
 from fxshard.runtime.params.state_dict import ModuleTensors, check_has_values, check_holder, holder_in
 from fxshard.runtime.params.store import owned_ranges, ranges_of, write_ranges
 from fxshard.runtime.torchrun.agreement import SAME_CALLS, agree_on
@@ -25,12 +28,15 @@ def by_first_name(tensors: ModuleTensors, state: Mapping[str, Tensor]) -> dict[s
     """Return a state dict with a tied weight only once. Unknown keys stay, as in transformers."""
     check_holder(tensors.engine, holder_in(state))
     slice_names = {each.name + each.suffix for each in tensors.slices() if each.suffix}
+    encoded = {each.name: each.parameter for each in tensors.slices() if each.encoding}
     given: dict[str, Tensor] = {}
     for key, tensor in state.items():
         check_has_values(key, tensor)
         if key in slice_names:
             raise FxshardError(f"{key} in the state dict is a slice. {_HINT}")
         name = tensors.first_names.get(key, key)
+        if name in encoded and not tensor.is_floating_point() and not _is_same(tensor, encoded[name]):
+            raise frozen_error("be saved from other bytes", key)
         first = given.setdefault(name, tensor)
         if first is not tensor and not _is_same(first, tensor):
             raise FxshardError(f"{key} is tied to {name}, but the state dict gives them different values.")
@@ -43,6 +49,16 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True)
 
 
+def _owning_ranks(plan: Plan, placement: Placement) -> Iterator[tuple[int, Ranges]]:
+    """Yield enough of the ranks under torchrun to make a weight whole, each with the ranges of its slice."""
+    mesh = plan.pipeline.meshes[placement.stages[0]]
+    for tp_rank, owned in enumerate(owned_ranges(placement, mesh.tp)):
+        if owned and placement.keeping.divided:
+            yield from zip(mesh.replica_group(tp_rank), placement.pieces(tp_rank, mesh.dp))
+        elif owned:
+            yield mesh.rank_at(0, tp_rank), ranges_of(placement, tp_rank)
+
+
 class GivenState:
     """Every rank makes one, and all raise if their tensors together are not whole."""
 
@@ -52,9 +68,18 @@ class GivenState:
         shapes = self._world.from_all({name: tuple(tensor.shape) for name, tensor in given.items()})
         weights = [name for name in tensors.names_in_plan if any(name in each for each in shapes)]
         self.names = weights + [name for name in shapes[0] if name not in tensors.names_in_plan]
+        # The encoded weights that were given as their bytes, which are flat.
+        self.as_bytes = {name for name in filter(tensors.is_encoded, weights) if self._is_flat(name, shapes)}
         # For each weight that the first rank lacks whole: the ranks that send, and the ranges that each has.
-        self._senders = {name: senders for name in weights if (senders := self._senders_of(name, shapes))}
+        self._senders = {
+            name: senders
+            for name in weights
+            if name not in self.as_bytes and (senders := self._senders_of(name, shapes))
+        }
         self._check_no_stage_is_silent(shapes)
+
+    def _is_flat(self, name: str, shapes: list[Shapes]) -> bool:
+        return self._world.rank is not None and all(len(each[name]) == 1 for each in shapes if name in each)
 
     def _senders_of(self, name: str, shapes: list[Shapes]) -> dict[int, Ranges]:
         placement = self._plan.weights[self._tensors.names_in_plan[name]]
@@ -65,14 +90,10 @@ class GivenState:
                 f"{name} in the state dict has the shape {shapes[0][name]}, not "
                 f"{tuple(placement.shape)}. {_HINT}"
             )
-        holders = self._plan.pipeline.meshes[placement.stages[0]].tensor_group(0)
-        senders = {}
-        for tp_rank, (rank, owned) in enumerate(zip(holders, owned_ranges(placement, len(holders)))):
-            if not owned:
-                continue
-            ranges = senders[rank] = ranges_of(placement, tp_rank)
+        senders = dict(_owning_ranks(self._plan, placement))
+        for rank, ranges in senders.items():
             shape = tuple(
-                count(ranges) if dim == placement.dim else n for dim, n in enumerate(placement.shape)
+                count(ranges) if dim == placement.owned_dim else n for dim, n in enumerate(placement.shape)
             )
             if shapes[rank].get(name) != shape:
                 raise FxshardError(
@@ -114,5 +135,5 @@ class GivenState:
             placement = self._plan.weights[self._tensors.names_in_plan[name]]
             whole = shards[min(senders)].new_empty(placement.shape)
             for sender, ranges in senders.items():
-                write_ranges(whole, placement.dim, ranges, shards[sender])
+                write_ranges(whole, placement.owned_dim, ranges, shards[sender])
             yield name, whole

@@ -247,5 +247,5 @@ def _plain(key: str, value: object) -> object:
 def _not_elementwise(inner: Optimizer, weight_slice: WeightSlice) -> FxshardError:
     return FxshardError(
         f"{type(inner).__name__}'s state is not element-wise, and {weight_slice.name} is sliced, so a "
-        "checkpoint can't hold it. Plan with tp=1, or use AdamW or SGD."
+        "checkpoint can't hold it. Plan with tp=1 and zero=1 or less, or use AdamW or SGD."
     )

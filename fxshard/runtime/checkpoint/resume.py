@@ -7,8 +7,8 @@
 A save fills a new folder, and then replaces checkpoint.json in one step. A load checks everything on
 every rank before it changes anything.
 
-Format 2 added the checksums, and format 3 optimizer state that is stored by slice. A checkpoint without such
-state is written as format 2, which more releases read.
+Format 2 added the checksums, format 3 optimizer state that is stored by slice, and format 4 encoded weights,
+of which checkpoint.json has only digests. A checkpoint is written in the oldest of these that says it.
 """
 
 import hashlib
@@ -17,6 +17,8 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NotRequired, TypedDict, TypeVar
 
@@ -38,11 +40,13 @@ from fxshard.runtime.checkpoint.dcp import (
     read_shards,
     write_shards,
 )
+from fxshard.runtime.checkpoint.encoded_weights import EncodedWeight, check_same_encoded
 from fxshard.runtime.checkpoint.optimizer_state import Summary, extent_of
 from fxshard.runtime.params.store import WeightSlice
 
-FORMAT = 3
-_FORMAT_WITHOUT_STATE_BY_SLICE = 2
+FORMAT = 4
+_FORMAT_WITH_STATE_BY_SLICE = 3
+_FORMAT_WITH_CHECKSUMS = 2
 _MANIFEST = "checkpoint.json"
 _TRAINING = "training.pt"
 _STATE = re.compile(r"state-(\d+)")
@@ -63,19 +67,28 @@ class _Training(TypedDict):
     random: _RandomState
 
 
+@dataclass(frozen=True)
+class HeldModel:
+    """What one process has of a model, and what tells that model from others."""
+
+    slices: list[WeightSlice]
+    buffers: dict[str, Tensor]
+    fingerprint: str
+    devices: Collection[torch.device] = ()  # of its ranks; offloaded slices are on none of them
+    encoded: Mapping[str, EncodedWeight] = field(default_factory=dict)
+
+
 def save_checkpoint(
     folder: str | os.PathLike[str],
-    slices: list[WeightSlice],
-    buffers: dict[str, Tensor],
+    model: HeldModel,
     optimizer: Optimizer | None,
-    fingerprint: str,
     group: dist.ProcessGroup | None,
 ) -> None:
     """Every rank of `group` calls this, with a folder that they all see. A failure is raised on all."""
     root = as_path(folder, "checkpoint folder")
     _check_optimizer(optimizer)
     is_first_rank = group is None or group.rank() == 0
-    shards = _model_shards(slices, buffers)
+    slices, shards = model.slices, _model_shards(model)
 
     def failed(error: Exception) -> FxshardError:
         return cannot_save(root, error)
@@ -94,12 +107,12 @@ def save_checkpoint(
         return {name: _checksum(state / name) for name in _own_share(_files_in(state), group)}
 
     bound = set[str]().union(*on_every_rank(group, own_bound_weights, failed))
-    version = FORMAT if bound else _FORMAT_WITHOUT_STATE_BY_SLICE
+    version = FORMAT if model.encoded else _FORMAT_WITH_STATE_BY_SLICE if bound else _FORMAT_WITH_CHECKSUMS
     summaries, extents = zip(*on_every_rank(group, survey, failed))
     shares = assign_writers(list(extents))[0 if group is None else group.rank()]
     present = [summary for summary in summaries if summary]
     training = _Training(
-        optimizer=optimizer_state.merge(present) if present else None, random=_random(slices)
+        optimizer=optimizer_state.merge(present) if present else None, random=_random(model.devices)
     )
     state = root / on_every_rank(group, lambda: _begin(root) if is_first_rank else "", failed)[0]
     try:
@@ -109,7 +122,7 @@ def save_checkpoint(
         by_rank = on_every_rank(group, own_checksums, failed)
         checksums = dict(sorted(pair for rank_checksums in by_rank for pair in rank_checksums.items()))
         on_every_rank(
-            group, lambda: _commit(state, version, checksums, fingerprint) if is_first_rank else None, failed
+            group, lambda: _commit(state, version, checksums, model) if is_first_rank else None, failed
         )
     finally:
         if is_first_rank:
@@ -118,10 +131,8 @@ def save_checkpoint(
 
 def load_checkpoint(
     folder: str | os.PathLike[str],
-    slices: list[WeightSlice],
-    buffers: dict[str, Tensor],
+    model: HeldModel,
     optimizer: Optimizer | None,
-    fingerprint: str,
     group: dist.ProcessGroup | None,
 ) -> None:
     """Load in place, and take up the random state. Without an optimizer, its state is passed over."""
@@ -135,7 +146,7 @@ def load_checkpoint(
         )
 
     def verify() -> tuple[Path, bool]:
-        state, checksums = _current(root, fingerprint)
+        state, checksums = _current(root, model)
         for name, saved in _own_share(sorted(checksums.items()), group):
             if _checksum(state / name) != saved:
                 raise ValueError(f"{state.name}/{name} has changed since it was saved")
@@ -159,9 +170,9 @@ def load_checkpoint(
         read_shards(state, shards)
         if optimizer is not None:
             optimizer_state.restore(optimizer, packed)
-        _set_random(slices, training["random"])
+        _set_random(model.devices, training["random"])
 
-    shards = _model_shards(slices, buffers)
+    slices, shards = model.slices, _model_shards(model)
     packed: StateDict = {}
     state, is_verified = on_every_rank(group, verify, failed)[0 if group is None else group.rank()]
     on_every_rank(group, prepare, failed)
@@ -182,13 +193,14 @@ def _checksum(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _model_shards(slices: list[WeightSlice], buffers: dict[str, Tensor]) -> list[StoredShard]:
+def _model_shards(model: HeldModel) -> list[StoredShard]:
     shards: list[StoredShard] = [
         (extent_of(weight_slice, f"weights/{weight_slice.name}"), weight_slice.parameter)
-        for weight_slice in slices
+        for weight_slice in model.slices
+        if weight_slice.encoding is None
     ]
     return shards + [
-        (Extent(f"buffers/{name}", tuple(value.shape)), value) for name, value in buffers.items()
+        (Extent(f"buffers/{name}", tuple(value.shape)), value) for name, value in model.buffers.items()
     ]
 
 
@@ -213,9 +225,16 @@ def _write_training(state: Path, training: _Training) -> None:
         publish({draft / _TRAINING: state / _TRAINING})
 
 
-def _commit(state: Path, version: int, checksums: dict[str, str], fingerprint: str) -> None:
+def _commit(state: Path, version: int, checksums: dict[str, str], model: HeldModel) -> None:
     with staging(state.parent) as draft:
-        manifest = {"format": version, "fingerprint": fingerprint, "state": state.name, "sha256": checksums}
+        manifest = {
+            "format": version,
+            "fingerprint": model.fingerprint,
+            "state": state.name,
+            "sha256": checksums,
+        }
+        if model.encoded:
+            manifest["encoded"] = model.encoded
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         publish({draft / _MANIFEST: state.parent / _MANIFEST})
 
@@ -231,7 +250,7 @@ def _sweep(root: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _current(root: Path, fingerprint: str) -> tuple[Path, dict[str, str]]:
+def _current(root: Path, model: HeldModel) -> tuple[Path, dict[str, str]]:
     """Return the folder of the latest save, and its files' checksums. Format 1 has none."""
     if not (root / _MANIFEST).is_file():
         raise FxshardError(f"{root} has no {_MANIFEST}. Give a folder that save_checkpoint wrote.")
@@ -241,11 +260,12 @@ def _current(root: Path, fingerprint: str) -> tuple[Path, dict[str, str]]:
             f"The checkpoint in {root} has format {manifest['format']}, and this fxshard reads up to "
             f"{FORMAT}. Upgrade fxshard."
         )
-    if manifest["fingerprint"] != fingerprint:
+    if manifest["fingerprint"] != model.fingerprint:
         raise FxshardError(
             f"The checkpoint in {root} is of another model: the names, shapes or ties of the weights differ. "
             "Compile the model that it was saved from."
         )
+    check_same_encoded(root, manifest.get("encoded", {}), model.encoded)
     if not _STATE.fullmatch(manifest["state"]):
         raise ValueError(f"{_MANIFEST} names no state folder")
     state = root / manifest["state"]
@@ -263,28 +283,26 @@ def _files_in(state: Path) -> list[str]:
     return sorted(name for name in names if _STATE_FILE.fullmatch(name))
 
 
-def _devices_with_generators(slices: list[WeightSlice]) -> dict[str, list[torch.device]]:
-    """Return the slices' devices that have a random state of their own, by their type."""
+def _devices_with_generators(rank_devices: Collection[torch.device]) -> dict[str, list[torch.device]]:
+    """Return the ranks' devices that have a random state of their own, by their type."""
     by_type: dict[str, list[torch.device]] = {}
-    for device in sorted(
-        {weight_slice.parameter.device for weight_slice in slices}, key=lambda device: device.index or 0
-    ):
+    for device in sorted(set(rank_devices), key=lambda device: device.index or 0):
         if hasattr(torch.get_device_module(device), "get_rng_state"):
             by_type.setdefault(device.type, []).append(device)
     return by_type
 
 
-def _random(slices: list[WeightSlice]) -> _RandomState:
+def _random(rank_devices: Collection[torch.device]) -> _RandomState:
     states = {
         device_type: [torch.get_device_module(device).get_rng_state(device) for device in devices]
-        for device_type, devices in _devices_with_generators(slices).items()
+        for device_type, devices in _devices_with_generators(rank_devices).items()
     }
     return _RandomState(cpu=torch.get_rng_state(), cuda=states.pop("cuda", []), others=states)
 
 
-def _set_random(slices: list[WeightSlice], saved: _RandomState) -> None:
+def _set_random(rank_devices: Collection[torch.device], saved: _RandomState) -> None:
     torch.set_rng_state(saved["cpu"])
     states = saved.get("others", {}) | {"cuda": saved["cuda"]}
-    for device_type, devices in _devices_with_generators(slices).items():
+    for device_type, devices in _devices_with_generators(rank_devices).items():
         for device, state in zip(devices, itertools.cycle(states.get(device_type, []))):
             torch.get_device_module(device).set_rng_state(state, device)

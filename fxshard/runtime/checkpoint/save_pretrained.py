@@ -100,7 +100,7 @@ class _Save:
     def _wholes(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield whole tensors on the first rank: the user's where they were given, and else the model's."""
         for name in names:
-            if self.given is not None and name in self.given.names:
+            if self.given is not None and name in self.given.names and name not in self.given.as_bytes:
                 yield from self.given.wholes([name])
             else:
                 yield from self.tensors.wholes([name], everywhere=False)

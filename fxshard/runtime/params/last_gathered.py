@@ -20,7 +20,8 @@ class LastGathered:
 
     def gather(self, backend: Backend, store: ParameterStore, name: str) -> Tensor:
         slices = [weight_slice.parameter for weight_slice in store.slices_of[name]]
-        if backend.device.type == "cpu" or any(parameter.is_cpu for parameter in slices):
+        is_offloaded = store.plan.weights[name].keeping.on_host  # which ranks without a slice must see too
+        if is_offloaded or backend.device.type == "cpu" or any(parameter.is_cpu for parameter in slices):
             return backend.gather(store, name, Tensor.detach)  # a write to the CPU's memory can go unseen
         for parameter in slices:
             changes.watch(parameter)

@@ -13,15 +13,19 @@ from fxshard.frontend.load.fingerprint import fingerprint
 def restructured(plan: Plan, meta_model: nn.Module, new_names: Mapping[str, str]) -> Plan:
     """Return the plan for the meta model's present weights. `new_names` has those that the plan placed.
 
-    A new weight is placed as its counterpart is. Without one it is replicated, on the stage of its nearest
-    neighbour in the module tree. Any placement gives the right numbers.
+    A new weight is placed and kept as its counterpart is, but never encoded. Without one it is replicated and
+    plain, on the stage of its nearest neighbour in the module tree. Any placement gives the right numbers.
     """
     placed = {new: plan.weights[old] for old, new in new_names.items()}
     weights = dict(meta_model.named_parameters())
     placements = {}
     for name, weight in weights.items():
-        like = name if name in placed else counterpart(name, meta_model, placed)
-        placements[name] = _beside(name, tuple(weight.shape), placed) if like is None else placed[like]
+        if name in placed:
+            placements[name] = placed[name]
+        elif (like := counterpart(name, meta_model, placed)) is not None:
+            placements[name] = replace(placed[like], keeping=replace(placed[like].keeping, encoding=None))
+        else:
+            placements[name] = _beside(name, tuple(weight.shape), placed)
     model = replace(
         plan.model,
         parameters=sum(weight.numel() for weight in weights.values()),

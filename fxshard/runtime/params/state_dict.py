@@ -10,9 +10,11 @@ from torch import Tensor
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.ops import select_ranges
+from fxshard.core.plan import Plan
 from fxshard.frontend.load.tied_weights import aliases
 from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
+from fxshard.runtime.params.encoded import frozen_error
 from fxshard.runtime.params.store import WeightSlice
 from fxshard.runtime.torchrun.agreement import agree_on, checksum
 
@@ -39,6 +41,10 @@ class ModuleTensors:
     @property
     def names(self) -> list[str]:
         return [*self.names_in_plan, *self.buffers]
+
+    def is_encoded(self, name: str) -> bool:
+        placement = self.engine.plan.weights.get(self.names_in_plan.get(name, ""))
+        return placement is not None and placement.keeping.encoding is not None
 
     def slices(self) -> list[WeightSlice]:
         """Return this process's slices of the weights."""
@@ -76,11 +82,19 @@ def full_gradients(engine: Engine, path: str = "") -> dict[str, Tensor]:
     def gradient(weight: Tensor) -> Tensor:
         return torch.zeros_like(weight) if weight.grad is None else weight.grad.detach()
 
-    wholes = {
-        name: engine.backend.whole_tensor(engine.store, name_in_plan, gradient, True)
-        for name, name_in_plan in ModuleTensors(engine, path).names_in_plan.items()
-    }
-    return {name: whole for name, whole in wholes.items() if whole is not None}
+    tensors, gradients = ModuleTensors(engine, path), {}
+    for name, name_in_plan in tensors.names_in_plan.items():
+        if tensors.is_encoded(name):
+            gradients[name] = engine.store.empty_whole(name_in_plan).zero_()
+        elif (whole := engine.backend.whole_tensor(engine.store, name_in_plan, gradient, True)) is not None:
+            gradients[name] = whole
+    return gradients
+
+
+def has_whole_parameters(plan: Plan) -> bool:
+    """Return whether under torchrun every rank's parameters are the original's tensors."""
+    keepings = (placement.keeping for placement in plan.weights.values())
+    return plan.gpus == plan.dp and not any(keeping.divided or keeping.encoding for keeping in keepings)
 
 
 def holder_of(engine: Engine) -> str:
@@ -109,6 +123,15 @@ def check_has_values(key: str, tensor: object) -> None:
         raise FxshardError(f"{key} in the state dict is no dense tensor with values.")
 
 
+def check_keeps_encoded(engine: Engine, name: str, values: Tensor) -> None:
+    """Refuse to load whole values into an encoded weight, unless they are its own. Every rank calls this."""
+    with engine.backend.watched():
+        own = engine.backend.whole_tensor(engine.store, name, Tensor.detach, everywhere=True)
+    assert own is not None
+    if not torch.equal(own, values.detach().to(own)):
+        raise frozen_error("be given other values", name)
+
+
 def load(
     engine: Engine,
     path: str,
@@ -120,7 +143,7 @@ def load(
     """Load a module's state dict. Return the missing and the unexpected keys.
 
     The tensors are whole, unless a `holder` says which rank's slices they are. Nothing changes unless all
-    is well.
+    is well. An encoded weight is frozen, and takes only the values that it has.
     """
     check_holder(engine, holder)
     tensors = ModuleTensors(engine, path)
@@ -150,6 +173,12 @@ def load(
             agree_on(
                 engine.backend.world, "the state dict's values", values, "Load the same one on every rank."
             )
+    for name in filter(tensors.is_encoded, list(given)):
+        values = given.pop(name)
+        if not are_slices:
+            check_keeps_encoded(engine, tensors.names_in_plan[name], values)
+        elif not torch.equal(targets[name].cpu(), values.cpu()):
+            raise frozen_error("be given other values", name)
     with torch.no_grad():
         for weight_slice in slices:
             if (tensor := given.get(weight_slice.name)) is not None:

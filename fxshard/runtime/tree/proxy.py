@@ -26,7 +26,13 @@ from fxshard.frontend import hf_private
 from fxshard.frontend.trace.python_state import SCALARS, Snapshot
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.params.peft_state import state_for_peft
-from fxshard.runtime.params.state_dict import SLICES_OF, full_state_dict, holder_of, load
+from fxshard.runtime.params.state_dict import (
+    SLICES_OF,
+    full_state_dict,
+    has_whole_parameters,
+    holder_of,
+    load,
+)
 from fxshard.runtime.tree import weight_edits
 from fxshard.runtime.tree.callers import is_called_by_peft
 from fxshard.runtime.tree.stand_ins import KeptOutside, NotThere
@@ -323,7 +329,7 @@ class Proxy(torch_private.ModuleWithPublicHooks):
         wholes = state_for_peft(engine, self._path)
         if wholes is None and engine.backend.is_distributed:
             state = nn.Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
-            if engine.plan.gpus > engine.plan.dp:  # or its slices are the whole tensors
+            if not has_whole_parameters(engine.plan):
                 torch_private.state_metadata(state).get(prefix[:-1], {})[SLICES_OF] = holder_of(engine)
             return state
         if wholes is None:

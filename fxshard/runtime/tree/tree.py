@@ -124,7 +124,7 @@ class Tree:
         name = engine.name_of(original)
         placement = engine.plan.weights[name]
         is_everywhere = not engine.backend.is_distributed or len(set(placement.stages)) == engine.plan.pp
-        if placement.dim is None and is_everywhere:
+        if placement.dim is None and placement.keeping.is_plain and is_everywhere:
             return engine.store.slices_of[name][0].parameter
         return whole_weight(engine, original)
 
@@ -297,7 +297,8 @@ class Tree:
         sliced = {
             name
             for name, x in weights.items()
-            if id(x) in planned and (has_one_stage or planned[id(x)].dim is not None)
+            if (placement := planned.get(id(x)))
+            if has_one_stage or placement.dim is not None or not placement.keeping.is_plain
         }
         if any(
             counterpart(name, engine.meta_model, sliced)

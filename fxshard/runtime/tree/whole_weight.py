@@ -2,7 +2,7 @@
 
 It holds no values. Each op that reads it gathers them, and each op that writes to it sends them back to the
 slices. A view of it is another such tensor, so a write through the view arrives too. To autograd it is
-computed from the slices, which is how gradients reach them.
+computed from the slices, which is how gradients reach them. An encoded weight reads decoded, and refuses writes.
 """
 
 import operator
@@ -20,6 +20,7 @@ from fxshard.core.ops import select_ranges
 from fxshard.core.ops.context import Context
 from fxshard.core.torch_private import OpOverload, tree_leaves, tree_map_only
 from fxshard.runtime.engine import Engine
+from fxshard.runtime.params.encoded import frozen_error
 from fxshard.runtime.params.store import WeightSlice
 from fxshard.runtime.tree.callers import is_called_by_peft
 
@@ -64,6 +65,16 @@ class _Source:
         if self.memory is not None or self.gradients is not None:
             return self
         return replace(self, memory=self.engine.weight_aliases.setdefault(id(self.original), _Memory()))
+
+    def check_writable(self) -> None:
+        if self.engine.plan.weights[self.name].keeping.encoding is None:
+            return
+        if is_called_by_peft():
+            raise FxshardError(
+                f"{self.name} is quantised and frozen, so PEFT can't merge an adapter into it or change it "
+                "otherwise. Save the adapter, and merge it with plain PEFT into the model that is not quantised."
+            )
+        raise frozen_error("be written", self.name)
 
     def leave_aliases_behind(self) -> None:
         if (memory := self.engine.weight_aliases.pop(id(self.original), None)) is not None:
@@ -187,9 +198,12 @@ def _run_on_gathered(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
         stand_for[id(operands[-1])] = x
         return operands[-1]
 
+    written = list(_written(op, args, kwargs))
+    for x in written:  # before the op, which may write to the gathered weight that is kept
+        x.source.check_writable()
     real_args, real_kwargs = tree_map_only(WholeTensor, operand, (args, kwargs))
     result = op(*real_args, **real_kwargs)
-    for x in _written(op, args, kwargs):
+    for x in written:
         x.source.scatter(whole_of(x.source))
     return tree_map_only(Tensor, lambda x: stand_for.get(id(x), x), result)
 
@@ -241,6 +255,7 @@ class WholeWeight(WholeTensor):
             and not values.source.views
         ):
             return  # as after `weight.data += x`
+        self.source.check_writable()
         values = values.detach().to(self.device, copy=True)
         self.source.leave_aliases_behind()
         self.source.scatter(values)
@@ -254,6 +269,7 @@ class WholeWeight(WholeTensor):
     @grad.setter
     def grad(self, values: Tensor | None) -> None:
         if values is not None:
+            self.source.check_writable()
             self._check_matches(values)
             values = values.detach().to(self.device, copy=True)
         for weight_slice in self.source.slices:
