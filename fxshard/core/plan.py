@@ -413,6 +413,8 @@ def _keeping_faults(plan: Plan) -> Iterator[str]:
             yield f"the weight {name!r} is divided, but has no dims"
         if not (keeping.resident or keeping.divided or keeping.on_host):
             yield f"the weight {name!r} is not resident, but is neither divided nor on the host"
+        for fault in keeping.encoding.faults(placement.shape) if keeping.encoding else ():
+            yield f"in the weight {name!r}, {fault}"
         if not 0 <= keeping.first_replica < plan.dp:
             yield f"the weight {name!r} has first_replica {keeping.first_replica}, but dp is {plan.dp}"
     if any(block < 0 for block in plan.offloaded):

@@ -197,6 +197,8 @@ def test_each_way_of_keeping_makes_a_plan_format_2(keeping):
         ((*NORM, "keeping", "divided"), False, "not resident"),
         ((*NORM, "keeping", "divided"), "yes", "malformed"),
         ((*NORM, "keeping", "first_replica"), 2, "first_replica 2"),
+        ((*TABLE, "keeping", "encoding", "kind"), "nf3", "nf3 .* is unknown"),
+        ((*TABLE, "keeping", "encoding", "block"), [64, 64], "no blocks of the shape"),
         (("offloaded",), [-1], "offloaded block"),
         (("offload_seconds",), -1, "negative"),
         (("ranks", 1, "host_bytes"), -1, "rank 1"),

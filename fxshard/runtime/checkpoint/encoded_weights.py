@@ -62,7 +62,7 @@ def check_same_encoded(
         if saved[name]["sha256"] != own[name]["sha256"]:
             raise FxshardError(
                 f"The checkpoint in {root} was saved on another base model: the quantised {name} has other "
-                "values. A checkpoint holds no quantised weights, so compile the model that it was saved from."
+                "values. A checkpoint holds no quantised weights, so compile the one that it was saved from."
             )
 
 

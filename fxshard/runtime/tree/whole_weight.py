@@ -2,7 +2,9 @@
 
 It holds no values. Each op that reads it gathers them, and each op that writes to it sends them back to the
 slices. A view of it is another such tensor, so a write through the view arrives too. To autograd it is
-computed from the slices, which is how gradients reach them. An encoded weight reads decoded, and refuses writes.
+computed from the slices, which is how gradients reach them.
+
+An encoded weight reads decoded, and refuses writes.
 """
 
 import operator
@@ -20,7 +22,6 @@ from fxshard.core.ops import select_ranges
 from fxshard.core.ops.context import Context
 from fxshard.core.torch_private import OpOverload, tree_leaves, tree_map_only
 from fxshard.runtime.engine import Engine
-from fxshard.runtime.params.encoded import frozen_error
 from fxshard.runtime.params.store import WeightSlice
 from fxshard.runtime.tree.callers import is_called_by_peft
 
@@ -67,14 +68,11 @@ class _Source:
         return replace(self, memory=self.engine.weight_aliases.setdefault(id(self.original), _Memory()))
 
     def check_writable(self) -> None:
-        if self.engine.plan.weights[self.name].keeping.encoding is None:
-            return
-        if is_called_by_peft():
+        if self.engine.plan.weights[self.name].keeping.encoding is not None:
             raise FxshardError(
-                f"{self.name} is quantised and frozen, so PEFT can't merge an adapter into it or change it "
-                "otherwise. Save the adapter, and merge it with plain PEFT into the model that is not quantised."
+                f"{self.name} is quantised and frozen, so it can't be written. To merge an adapter, save it, "
+                "and merge it with plain PEFT into the model that is not quantised."
             )
-        raise frozen_error("be written", self.name)
 
     def leave_aliases_behind(self) -> None:
         if (memory := self.engine.weight_aliases.pop(id(self.original), None)) is not None:
