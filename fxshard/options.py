@@ -119,7 +119,7 @@ def _cluster(given: Options, gpus: int, devices: Sequence[Device]) -> Cluster:
 
 
 def _host_limit(given: Options, devices: Sequence[Device]) -> int | None:
-    """Return the host memory of a node. Unless it is given, it is known only if the GPUs are this machine's."""
+    """Return the host memory of a node. Unless given, it is known only if the GPUs are this machine's."""
     if "host_memory" in given or given.get("offload", "none") == "none":
         return given.get("host_memory")
     has_own_gpus = any(device.name != CPU for device in devices)
@@ -258,8 +258,8 @@ def _parse_lora(name: str, value: object) -> int | dict[str, object]:
 def _parse_zero(name: str, value: object) -> int:
     if (level := _as_number(value)) not in choices.ZERO_LEVELS:
         raise FxshardError(
-            f"{name} must be 0, or have the replicas divide the optimizer's state (1), the gradients too (2), "
-            f"or the weights as well (3); not {value!r}."
+            f"{name} must be 0, or have the replicas divide the optimizer's state (1), the gradients too "
+            f"(2), or the weights as well (3); not {value!r}."
         )
     return int(level)
 

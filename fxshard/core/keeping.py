@@ -42,6 +42,9 @@ class Keeping:
         return self.resident and not (self.divided or self.on_host or self.encoding)
 
 
+PLAIN = Keeping()
+
+
 def divided_dim(shape: Sequence[int], sharded_dim: int | None) -> int:
     """Return the dim along which replicas divide a weight: the sharded one, or else the longest."""
     return sharded_dim if sharded_dim is not None else max(range(len(shape)), key=shape.__getitem__)

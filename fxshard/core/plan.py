@@ -12,7 +12,7 @@ from itertools import chain, pairwise
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from fxshard.core import choices, plan_format
-from fxshard.core.keeping import Keeping, divided_dim, replica_ranges
+from fxshard.core.keeping import PLAIN, Keeping, divided_dim, replica_ranges
 from fxshard.core.mesh import Pipeline
 from fxshard.core.ranges import Ranges, common
 from fxshard.core.request import Request
@@ -34,7 +34,7 @@ class Placement:
     blocks: tuple[int, ...]  # the recomputation block of each use
     dim: int | None = None  # the dim that is sharded over the tensor group; None if it is replicated
     ranges: tuple[Ranges, ...] = ()  # of `dim`, for each tp_rank; they may overlap
-    keeping: Keeping = Keeping()
+    keeping: Keeping = PLAIN
 
     @property
     def divided_dim(self) -> int:
@@ -309,7 +309,7 @@ class Plan:
 
     @property
     def format(self) -> int:
-        """The oldest format that says this plan. Format 1 keeps weights plainly, and loads them as they are."""
+        """The oldest format that says this plan. Format 1 loads and keeps all weights plainly."""
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
         return 1 if is_plain and not self.request.loading.chosen else 2
 
