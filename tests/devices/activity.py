@@ -1,8 +1,9 @@
-"""What the simulated devices did: the host's waits, the bytes copied, and when each device was busy."""
+"""What the simulated devices did: the host's waits, the bytes copied and held, and when each device was busy."""
 
 import contextlib
 import os
 import sys
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -36,6 +37,8 @@ class Activity:
     copied_bytes: Counter = field(default_factory=Counter)  # by (source, target)
     clock: Counter = field(default_factory=Counter)  # by place: when all that it was given is done
     busy: Counter = field(default_factory=Counter)  # by device: how long it computed
+    held_bytes: Counter = field(default_factory=Counter)  # by device, of what was allocated in the block
+    peak_bytes: Counter = field(default_factory=Counter)
 
     def sent_bytes(self, device):
         """Return the bytes that a device sent to other devices."""
@@ -78,6 +81,16 @@ def note_work(device, flops):
     for record in _open_records:
         record.clock[device.index] = max(record.clock[device.index], record.clock[HOST]) + flops
         record.busy[device.index] += flops
+
+
+def note_allocation(tensor):
+    """Count a new tensor's memory until it is freed, and return the tensor."""
+    storage, device = tensor.untyped_storage(), tensor.device.index
+    for record in _open_records:
+        record.held_bytes[device] += storage.nbytes()
+        record.peak_bytes[device] = max(record.peak_bytes[device], record.held_bytes[device])
+        weakref.finalize(storage, record.held_bytes.subtract, {device: storage.nbytes()})
+    return tensor
 
 
 def note_wait(op, device):

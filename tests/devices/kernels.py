@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from tests.devices import activity, cuda_rules, nccl_rules
-from tests.devices.memory import relabelled
+from tests.devices import activity, cuda_rules, nccl_rules, streams
+from tests.devices.memory import on_host, relabelled
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -55,10 +55,6 @@ def is_dense_pair(*tensors):
     return all(tensor.layout is torch.strided and not tensor.is_meta for tensor in tensors)
 
 
-def on_host(tensor):
-    return tensor if tensor.is_cpu else relabelled(tensor, CPU)
-
-
 def overload_for(op, args):
     """A number that C++ wrapped in a tensor arrives as a number, which another overload may have to take."""
     for parameter, value in zip(op._schema.arguments, args):
@@ -98,7 +94,7 @@ def run(backend, op, *args, **kwargs):
     def on_device(result):
         argument = arguments.get(id(result))
         if argument is None:
-            return relabelled(result, device)
+            return activity.note_allocation(relabelled(result, device))
         if argument.shape != result.shape:
             argument.set_(relabelled(result, device))
         return argument
@@ -127,6 +123,8 @@ def in_half_precision(op, *args, **kwargs):
 
 def copy_from(source, target, non_blocking=False):
     """Every `to`, `cpu` and `copy_` that involves the device ends here."""
+    if streams.queue_copy(source, target, non_blocking):
+        return target
     activity.note_copy(source.device, target.device, target.nbytes, non_blocking)
     on_host(target).copy_(on_host(source))
     return target

@@ -31,3 +31,7 @@ def relabelled(tensor, device):
     header.device_type = DL_CPU if device.type == "cpu" else DL_EXT_DEV
     header.device_id = device.index or 0
     return torch.utils.dlpack.from_dlpack(capsule)
+
+
+def on_host(tensor):
+    return tensor if tensor.is_cpu else relabelled(tensor, torch.device("cpu"))
