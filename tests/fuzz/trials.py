@@ -1,7 +1,8 @@
-"""Compares random modules with their split models: python -m tests.fuzz.trials FIRST_SEED COUNT
+"""Compares random modules with their split models: python -m tests.fuzz.trials FIRST_SEED COUNT [--keepings]
 
 Each is split under a random layout, at times with its weights cut where no search would cut them, and is
-called with other shapes than the example's. It also runs under torchrun.
+called with other shapes than the example's. It also runs under torchrun. With `--keepings`, each weight is
+divided, offloaded or neither at random.
 """
 
 import copy
@@ -18,6 +19,7 @@ from itertools import pairwise
 import torch
 
 import fxshard
+from fxshard.core.keeping import Keeping
 from fxshard.core.ranges import merged
 from tests.fuzz.programs import WIDTH, build, make_batch, random_program
 
@@ -67,6 +69,16 @@ def cut_anyhow(rng, placement, ranks):
     edges = [0, *sorted(rng.randint(0, size) for _ in range(ranks - 1)), size]
     ranges = [merged([(start, min(stop + rng.choice([0, 0, 1]), size))]) for start, stop in pairwise(edges)]
     return replace(placement, dim=dim, ranges=tuple(ranges))
+
+
+def kept_anyhow(rng, plan):
+    def keeping(placement):
+        divided, on_host, resident = (rng.random() < 0.5 for _ in range(3))
+        divided = divided and bool(placement.shape)
+        return Keeping(divided, on_host, resident or not (divided or on_host), None, rng.randrange(plan.dp))
+
+    weights = {name: replace(each, keeping=keeping(each)) for name, each in plan.weights.items()}
+    return replace(plan, weights=weights, zero=3)
 
 
 def run(model, how, batch):
@@ -126,7 +138,7 @@ def take_a_step(plain, split):
         torch.optim.SGD(model.parameters(), lr=1e-2 / max(float(norm), 1)).step()
 
 
-def trial(seed):
+def trial(seed, keepings=False):
     """Return how many calls matched, were refused, or were invalid for the plain module too."""
     rng, counts = random.Random(seed), Counter()
     source = random_program(seed)
@@ -134,7 +146,8 @@ def trial(seed):
     example = make_batch(rng, *rng.choice([(3, 7), (5, 4)]))
     where = "compiling"
     try:
-        split = fxshard.compile(plain, random_plan(rng, plain, example), example_inputs=example)
+        plan = random_plan(rng, plain, example)
+        split = fxshard.compile(plain, kept_anyhow(rng, plan) if keepings else plan, example_inputs=example)
         hows = (
             ["eval", "step"]
             + ["backward"] * (PROCESSES == 1 or split.plan.pp == 1)
@@ -170,11 +183,11 @@ def trial(seed):
     return counts
 
 
-def main(first, count):
+def main(first, count, keepings=False):
     totals = Counter()
     for seed in range(first, first + count):
         try:
-            counts = trial(seed)
+            counts = trial(seed, keepings)
         except Exception:
             totals["FAILED programs"] += 1
             print(traceback.format_exc(limit=-4), flush=True)
@@ -189,4 +202,4 @@ def main(first, count):
 
 if __name__ == "__main__":
     with in_float64():
-        sys.exit(main(*map(int, sys.argv[1:])))
+        sys.exit(main(*map(int, sys.argv[1:3]), keepings="--keepings" in sys.argv))

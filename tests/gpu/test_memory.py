@@ -31,6 +31,8 @@ CASES = {
     "recomputation": ("llama", {"mode": "train", "dtype": HALF, "recompute": "full"}),
     "master weights": ("llama", {"mode": "train", "dtype": HALF, "master_weights": True}),
     "autocast": ("llama", {"mode": "train", "autocast": HALF, "recompute": "none"}),
+    "offload": ("llama", {"mode": "train", "recompute": "none", "offload": "full"}),
+    "offloaded inference": ("llama", {"mode": "infer", "dtype": HALF, "offload": "full"}),
     "experts": ("mixtral", {"mode": "train", "dtype": HALF, "recompute": "none"}),
 }
 

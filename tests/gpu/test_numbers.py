@@ -26,6 +26,14 @@ def test_replicas_of_uneven_shards():
     assert_verified(build("qwen3"), ranks=8, mode="train", tp=4, dp=2, microbatches=2, recompute="full")
 
 
+@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize(
+    "kept", [{"zero": 2}, {"zero": 3}, {"offload": "full"}, {"zero": 3, "offload": "full"}], ids=str
+)
+def test_divided_and_offloaded_weights(kept, recompute):
+    assert_verified(build("gpt2"), ranks=8, mode="train", tp=2, pp=2, dp=2, recompute=recompute, **kept)
+
+
 @pytest.mark.parametrize(("kind", "beams"), [("llama", 1), ("mistral", 2), ("mixtral", 1), ("bart", 2)])
 def test_generation(kind, beams):
     assert_verified(build(kind), mode="generate", tp=2, pp=2, beams=beams, new_tokens=6)
