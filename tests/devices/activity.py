@@ -1,4 +1,4 @@
-"""What the simulated devices did: the host's waits, the bytes copied and held, and when each device was busy."""
+"""What the simulated devices did: the host's waits, the bytes copied and held, and when each was busy."""
 
 import contextlib
 import os
