@@ -16,21 +16,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import ResultRole, value
 from fxshard.core.ops.context import Context
 from fxshard.frontend.trace.autocast import Autocast
+from fxshard.runtime.backends.distributed_supply import DistributedSupply
 from fxshard.runtime.backends.distributed_transport import DistributedTransport
 from fxshard.runtime.backends.gradient_paths import GradientPaths, downstream_of, upstream_of
 from fxshard.runtime.backends.recording import Recording
-from fxshard.runtime.copies import to_device
+from fxshard.runtime.copies import finish_uploads, to_device
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.generation.kv_cache import CacheHandle
 from fxshard.runtime.interpreter import Interpreter
 from fxshard.runtime.job import Job
+from fxshard.runtime.params import changes
 from fxshard.runtime.params.grad_sync import GradientSync
 from fxshard.runtime.torchrun.peers import THE_CALL, Peers
 from fxshard.runtime.world import World
@@ -45,7 +47,8 @@ class Rank:
     world: World
     device: torch.device
     gradient_sync: GradientSync
-    weights: Mapping[str, Tensor]
+    weights: Mapping[str, nn.Parameter]  # the owners
+    working: Mapping[str, Tensor]  # the working copies
     constants: DeviceConstants
 
     @property
@@ -58,7 +61,8 @@ class Rank:
         return {self.peers.rank: self.device}
 
     def transport(self, job: Job, weights: Mapping[str, Tensor]) -> DistributedTransport:
-        return DistributedTransport(job, weights, self.device, self.gradient_sync, self.peers.watchdog)
+        supply = DistributedSupply(self.weights, weights, self.working, self.gradient_sync)
+        return DistributedTransport(job, weights, supply, self.gradient_sync, self.peers.watchdog)
 
     def interpreter(self, job: Job) -> Interpreter:
         return Interpreter(job, self.transport(job, self.weights), self.devices, self.constants)
@@ -130,7 +134,7 @@ class _Call:
             cache_shards={key: shard.detach() for key, shard in job.cache_shards.items()},
         )
         self.results: list[Any] = []  # until the caller takes them
-        self.weights = dict(rank.weights)  # as the rank's own graph reads them
+        self.weights: dict[str, Tensor] = dict(rank.weights)  # as the rank's own graph reads them
         read = set(self.paths.weights)
         for name in read.intersection(rank.weights):
             self.weights[name] = rank.weights[name].detach().requires_grad_()
@@ -149,7 +153,7 @@ class _Call:
             for name in self.paths.cache_entries
         }
         self._recording: Recording | None = None
-        self._writes = self._count_writes() if self.is_recomputed else []
+        self._writes = self._count_writes()
 
     def _kept(self, x: object) -> object:
         """Return an input apart from the caller's graph. One that will be read again is copied."""
@@ -160,9 +164,14 @@ class _Call:
         return x.detach().clone() if self.is_recomputed else x.detach()
 
     def _count_writes(self) -> list[int]:
-        program = self.job.program
-        constants = [self.job.constants[name] for name in program.constants_read]
-        weights = [self.weights[name] for name in program.weights_read if name in self.weights]
+        """Count those to the tensors that the backward pass reads again, where autograd does not check."""
+        program, placements = self.job.program, self.job.plan.weights
+        constants = [self.job.constants[name] for name in program.constants_read if self.is_recomputed]
+        weights = [
+            self.weights[name]
+            for name in program.weights_read
+            if name in self.weights and (self.is_recomputed or not placements[name].keeping.is_plain)
+        ]
         return [torch_private.writes_to(x) for x in (*weights, *constants)]
 
     def forward(self) -> tuple[Tensor, ...]:
@@ -198,12 +207,14 @@ class _Call:
         by_result = {result: grad for result, grad in zip(self.paths.results, grads) if grad is not None}
         reached = upstream_of(self.job.program, self.stored, tuple(by_result))
         self.rank.peers.watchdog.follow_backward_pass()
-        with self.rank.world.watched(), _without_autocast(self.rank.device):
+        with self.rank.world.watched(), _without_autocast(self.rank.device), changes.only_reading():
             origin = f"call {self.position}, from its results {list(by_result)}"
             self.rank.peers.meet({THE_CALL: "backward()", "what it goes through": origin}, hint=_SAME_LOSS)
+            self._check_unchanged()
             recording = self._recording or self._recomputed()
             in_place = self._expect_gradients(reached)
             recording.run_backward(by_result, reached.nodes, retain_graph and not self.is_recomputed)
+            finish_uploads()
         for name in in_place:
             self.linked_weights[name].grad = _take_grad(self.weights[name])
         return [
@@ -218,12 +229,14 @@ class _Call:
             ),
         ]
 
-    def _recomputed(self) -> Recording:
+    def _check_unchanged(self) -> None:
         if self._count_writes() != self._writes:
             raise FxshardError(
-                "A weight or buffer was changed in place between a call and its backward pass, which runs "
-                "that call again. Call backward() before optimizer.step()."
+                "A weight or buffer was changed in place between a call and its backward pass, which reads "
+                "it again. Call backward() before optimizer.step()."
             )
+
+    def _recomputed(self) -> Recording:
         recording = self._new_recording(self._job_to_run())
         recording.run_without_results()
         return recording
@@ -235,8 +248,8 @@ class _Call:
         or are returned to autograd, which runs hooks on them or hands them to `autograd.grad`.
         """
         names = [name for name in reached.weights if name in self.linked_weights]
-        with_copies = {name: self.weights[name] for name in names if self.rank.gradient_sync.has_copies(name)}
-        self.transport.expect_gradients(with_copies, [self._inputs[leaf] for leaf in reached.inputs])
+        with_copies = dict.fromkeys(filter(self.rank.gradient_sync.has_copies, names))
+        self.transport.expect_gradients(names, with_copies, [self._inputs[leaf] for leaf in reached.inputs])
         if not torch_private.backward_pass_fills_every_grad():
             return []
         in_place = []

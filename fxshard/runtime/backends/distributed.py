@@ -1,6 +1,7 @@
 """The backend under torchrun, where this process is one rank and torch.distributed reaches the others."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import ResultRole
-from fxshard.core.ops import select_ranges
+from fxshard.core.ops import decode, select_ranges
 from fxshard.core.plan import Plan
 from fxshard.core.ranges import count, positions
 from fxshard.core.torch_private import tree_map_only
@@ -21,15 +22,18 @@ from fxshard.frontend.load.source import Source
 from fxshard.runtime.backends.base import Backend
 from fxshard.runtime.backends.differentiable_call import Rank, differentiable_call
 from fxshard.runtime.backends.gradient_paths import input_leaves
+from fxshard.runtime.copies import finish_uploads
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.interpreter import Interpreter
 from fxshard.runtime.job import Job, Mode
+from fxshard.runtime.params import gathered_copies
 from fxshard.runtime.params.grad_sync import GradientSync
 from fxshard.runtime.params.store import ParameterStore, owned_ranges, ranges_of, write_ranges
 from fxshard.runtime.program_cache import CompiledCall
 from fxshard.runtime.torchrun import agreement
 from fxshard.runtime.torchrun.groups import make_groups
 from fxshard.runtime.torchrun.peers import THE_CALL
+from fxshard.runtime.torchrun.pieces import Gather, division_of
 from fxshard.runtime.world import World
 
 
@@ -100,16 +104,30 @@ class DistributedBackend(Backend):
         placement, (_, stage, tp_rank) = self.plan.weights[name], self.coordinates
         whole = torch.zeros(placement.shape, dtype=store.dtypes[name], device=self.device)
         owned = owned_ranges(placement, self.plan.tp)[tp_rank]
-        if stage == placement.stages[0] and owned:
-            shard = data_of(store.local[self.rank][name]).detach()
-            if placement.dim is not None:
-                shard = select_ranges(shard, placement.dim, positions(owned, ranges_of(placement, tp_rank)))
-            write_ranges(whole, placement.dim, owned, shard)
         with self.watched():
+            if stage == placement.stages[0] and owned:
+                shard = self._shard(store, name, data_of)
+                if placement.dim is not None:
+                    own = positions(owned, ranges_of(placement, tp_rank))
+                    shard = select_ranges(shard, placement.dim, own)
+                write_ranges(whole, placement.dim, owned, shard)
             for group in (self.groups.tensor, self.groups.pipeline):
                 if group is not None:
                     dist.all_reduce(whole, group=group)
         return whole
+
+    def _shard(self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
+        """Return this rank's shard of a weight's data, in floats. If it is divided, all replicas must ask."""
+        placement, (own,) = self.plan.weights[name], store.slices_of[name]
+        shard = data_of(own.parameter).detach().to(own.parameter.dtype)
+        if placement.keeping.divided:
+            division = division_of(placement, self.coordinates.tp_rank, self.plan.dp)
+            gather = Gather([division], [shard.dtype], self.device, self.groups.replicas)
+            gather.start([shard.to(self.device)])
+            (shard,) = gather.finish([None])
+        if own.encoding is None:
+            return shard
+        return decode(shard.to(self.device), own.encoding, own.shape, own.dim, own.ranges, store.dtypes[name])
 
     def load_parameters(self, source: Source) -> ParameterStore:
         with self.watched():
@@ -121,8 +139,7 @@ class DistributedBackend(Backend):
 
     def _agree_on_copies(self, store: ParameterStore, hint: str) -> None:
         shards = {
-            (weight_slice.name, weight_slice.ranges): weight_slice.parameter
-            for weight_slice in store.slices.values()
+            (each.name, each.ranges, each.byte_ranges): each.parameter for each in store.slices.values()
         }
         agreement.agree_on_copies(self.world, shards, hint)
 
@@ -137,7 +154,19 @@ class DistributedBackend(Backend):
         if not self._has_run:  # weights are often initialised again between compile() and the first call
             self._agree_on_copies(store, "Change the weights alike on every rank, as with a common seed.")
             self._has_run = True
+        self._agree_on_working_copies(store)
         return seed
+
+    def _agree_on_working_copies(self, store: ParameterStore) -> None:
+        """Have the working copies of divided weights gathered again, if an owner has changed on any rank."""
+        keepings = {name: placement.keeping for name, placement in self.plan.weights.items()}
+        if not any(keeping.divided and keeping.resident for keeping in keepings.values()):
+            return
+        owners, working = owners_in(store), store.working[self.rank]
+        gathered_copies.drop_outdated(
+            [(shard, owners[name]) for name, shard in working.items() if keepings[name].divided],
+            functools.partial(self.on_any_rank, "the check for changed weights"),
+        )
 
     def _check_derivatives(self, compiled: CompiledCall) -> None:
         """Refuse the inputs whose derivatives the collectives and transfers would not carry."""
@@ -148,7 +177,16 @@ class DistributedBackend(Backend):
                 )
 
     def run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
-        rank = Rank(self.world, self.device, self.gradient_sync, store.local[self.rank], constants)
+        if any(placement.keeping.divided for placement in self.plan.weights.values()):
+            job = replace(job, replicas_in_step=True)
+        try:
+            return self._run(job, store, constants)
+        finally:
+            finish_uploads()
+
+    def _run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
+        working = store.working[self.rank]
+        rank = Rank(self.world, self.device, self.gradient_sync, owners_in(store), working, constants)
         if job.mode is Mode.NO_GRAD:
             return rank.interpreter(job).run()
         if job.mode is Mode.AUTOGRAD:
@@ -156,18 +194,17 @@ class DistributedBackend(Backend):
         if any(shard.requires_grad for shard in job.cache_shards.values()):
             return _train_step_through_autograd(rank, job, store.requiring_grad())
         transport, program = rank.transport(job, rank.weights), job.program
-        trained = {name: x for name, x in rank.weights.items() if x.requires_grad}
-        transport.expect_gradients(
-            {name: x for name, x in trained.items() if name in program.weights_upstream_of_loss},
-            [job.inputs[leaf] for leaf in input_leaves(program, program.upstream_of_loss)],
-        )
+        reached = program.weights_upstream_of_loss
+        trained = [name for name, x in rank.weights.items() if x.requires_grad and name in reached]
+        inputs = [job.inputs[leaf] for leaf in input_leaves(program, program.upstream_of_loss)]
+        transport.expect_gradients(trained, trained, inputs)
         return Interpreter(job, transport, self.devices, constants).run()
 
     def clip_grad_norm_(
         self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
     ) -> Tensor:
         clipped = set(map(id, parameters))
-        weights = {name: weight for name, weight in store.local[self.rank].items() if id(weight) in clipped}
+        weights = {name: weight for name, weight in owners_in(store).items() if id(weight) in clipped}
         with self.watched():
             self.peers.meet({THE_CALL: "clip_grad_norm_()", "its numbers": f"{max_norm}, {norm_type}"})
             norm = self.gradient_sync.norm(weights, norm_type)
@@ -186,10 +223,15 @@ class DistributedBackend(Backend):
         placement, control = self.plan.weights[name], self.world.control
         whole = store.empty_whole(name) if everywhere or self.rank == 0 else None
         holders = self.plan.pipeline.meshes[placement.stages[0]].tensor_group(0)
-        for tp_rank, (holder, owned) in enumerate(zip(holders, owned_ranges(placement, len(holders)))):
+        owned_by_holders, own_shard = owned_ranges(placement, len(holders)), None
+        helps = placement.keeping.divided and self.coordinates.stage == placement.stages[0]
+        if (helps or self.rank in holders) and owned_by_holders[self.coordinates.tp_rank]:
+            with self.watched():
+                own_shard = self._shard(store, name, data_of)
+        for tp_rank, (holder, owned) in enumerate(zip(holders, owned_by_holders)):
             ranges = ranges_of(placement, tp_rank)
-            if owned and self.rank == holder:
-                shard = data_of(store.local[holder][name]).cpu().contiguous()
+            if own_shard is not None and self.rank == holder:
+                shard = own_shard.cpu().contiguous()
             elif owned and whole is not None:
                 shard = whole.new_empty(
                     [count(ranges) if d == placement.dim else n for d, n in enumerate(whole.shape)]
@@ -207,6 +249,11 @@ class DistributedBackend(Backend):
         return whole
 
 
+def owners_in(store: ParameterStore) -> dict[str, nn.Parameter]:
+    """Return the one parameter that this rank has of each of its weights."""
+    return {each.name: each.parameter for each in store.slices.values()}
+
+
 def _train_step_through_autograd(rank: Rank, job: Job, trainable: frozenset[str]) -> list[Any]:
     """Run a step whose cache an earlier call has made, so that its gradients go on into that call."""
     results = differentiable_call(rank, replace(job, mode=Mode.AUTOGRAD), trainable)
@@ -219,7 +266,7 @@ def _train_step_through_autograd(rank: Rank, job: Job, trainable: frozenset[str]
 
 def _describe_layout(plan: Plan, meta_model: nn.Module) -> str:
     dtypes = [weight.dtype for weight in meta_model.parameters()]
-    facts = plan.weights, plan.recomputed, plan.zero, plan.request.workload.autocast, dtypes
+    facts = plan.weights, plan.recomputed, plan.offloaded, plan.zero, plan.request.workload.autocast, dtypes
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
     degrees = f"tp={plan.tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
     return f"{degrees} with weights placed as {digest}"

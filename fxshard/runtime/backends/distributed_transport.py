@@ -1,6 +1,6 @@
 """Moves one call's tensors between this process's rank and the others, over torch.distributed."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fxshard.core.schedule import Instruction, Receive, Send
 from fxshard.core.sharding import BatchShard
 from fxshard.passes.microbatch import Merge
 from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
+from fxshard.runtime.backends.distributed_supply import DistributedSupply
 from fxshard.runtime.copies import to_device
 from fxshard.runtime.job import Job
 from fxshard.runtime.merging import batch_dim_sizes
@@ -28,11 +29,11 @@ class DistributedTransport(Transport):
         self,
         job: Job,
         weights: Mapping[str, Tensor],
-        device: torch.device,
+        supply: DistributedSupply,
         gradient_sync: GradientSync,
         watchdog: Watchdog,
     ) -> None:
-        self.job, self.weights, self.device = job, weights, device
+        self.job, self.weights, self.device, self._supply = job, weights, gradient_sync.device, supply
         self.gradient_sync, self.groups, self.watchdog = gradient_sync, gradient_sync.groups, watchdog
         self.dp_rank, self.stage, self.tp_rank = gradient_sync.coordinates
         self.dp_ranks, self.tensor_group = [self.dp_rank], self.groups.tensor
@@ -42,10 +43,16 @@ class DistributedTransport(Transport):
         self._reduced_inputs: Sequence[Tensor] = ()
         self._posted: list[dist.P2POp] = []
 
-    def expect_gradients(self, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> None:
-        """Before a backward pass, name the leaves whose `.grad` it reaches on any rank, which are summed."""
-        self.gradient_sync.prepare(weights)
-        self._reduced_weights, self._reduced_inputs = weights, inputs
+    def expect_gradients(
+        self, names: Collection[str], summed: Iterable[str], inputs: Sequence[Tensor]
+    ) -> None:
+        """Before a backward pass, name the weights and inputs whose `.grad` it reaches on any rank.
+
+        Those of the inputs and of the `summed` weights are added up over their copies when it ends.
+        """
+        self._supply.reached = frozenset(names)
+        self._reduced_weights, self._reduced_inputs = {name: self.weights[name] for name in summed}, inputs
+        self.gradient_sync.prepare(self._reduced_weights)
 
     def instructions(self, make_stream: StreamMaker) -> Iterable[tuple[int, Instruction]]:
         stream = make_stream(self.stage, self.job.plan.pp, len(self.job.microbatches(self.dp_rank)))
@@ -53,6 +60,9 @@ class DistributedTransport(Transport):
 
     def weight(self, rank: int, name: str) -> Tensor:
         return self.weights[name]
+
+    def supply(self, rank: int) -> DistributedSupply:
+        return self._supply
 
     def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
         return [to_device(x, self.device)]

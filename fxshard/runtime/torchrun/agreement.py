@@ -17,6 +17,8 @@ from fxshard.frontend.trace.python_state import Snapshot, dotted
 from fxshard.runtime.torchrun.peers import SAME_CALLS
 from fxshard.runtime.world import World
 
+Part = tuple[str, Ranges, Ranges]  # a weight's name, ranges of it, and for an encoded one, of their bytes
+
 
 def checksum(values: Iterable[object]) -> int:
     """Return a checksum of every element of some tensors, and of the numbers and text among them."""
@@ -86,9 +88,9 @@ def with_first_ranks_values(source: Source, world: World) -> Source:
     return replace(source, read=read_first_ranks)
 
 
-def agree_on_copies(world: World, shards: Mapping[tuple[str, Ranges], Tensor], hint: str) -> None:
-    """Check that the ranks which hold the same shard of a weight have the same values."""
-    holders: dict[tuple[str, Ranges], tuple[int, int]] = {}
+def agree_on_copies(world: World, shards: Mapping[Part, Tensor], hint: str) -> None:
+    """Check that the ranks which hold the same part of a weight have the same values."""
+    holders: dict[Part, tuple[int, int]] = {}
     for rank, sums in enumerate(world.from_all({key: checksum([shard]) for key, shard in shards.items()})):
         for key, total in sums.items():
             first, expected = holders.setdefault(key, (rank, total))

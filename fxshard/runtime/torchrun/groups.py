@@ -1,7 +1,7 @@
 """A rank's process groups under one plan, and their first use."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -26,11 +26,13 @@ class Groups:
     # For the stages that a weight is on: the ranks there, in all replicas, that have the same shard of it.
     holders: dict[tuple[int, ...], ProcessGroup | None]
     # For the stages that a divided weight is tied across: the ranks there, in this replica, with its piece.
-    piece_holders: dict[tuple[int, ...], ProcessGroup | None] = field(default_factory=dict)
+    piece_holders: dict[tuple[int, ...], ProcessGroup | None]
 
     def holding(self, stages: tuple[int, ...], is_divided: bool) -> ProcessGroup | None:
         """Return the ranks with this rank's `tp_rank` whose owners of a weight on some stages are alike."""
-        return self.piece_holders.get(stages) if is_divided else self.holders[stages]
+        if len(stages) == 1:
+            return None if is_divided else self.replicas
+        return (self.piece_holders if is_divided else self.holders)[stages]
 
     def _spanning(self) -> list[ProcessGroup]:
         """Return groups through which, one after the other, every rank reaches every other."""
@@ -66,7 +68,7 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
     """
     stage_sets = sorted(set(map(stages_holding, plan.weights.values())))
     if plan.gpus == 1:
-        return Groups(None, None, None, dict.fromkeys(stage_sets))
+        return Groups(None, None, None, dict.fromkeys(stage_sets), {})
     peers = connect(device.type)
 
     def own_group(groups: list[list[int]]) -> ProcessGroup | None:

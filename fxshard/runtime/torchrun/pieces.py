@@ -15,7 +15,7 @@ gloo's own all-gather holds its result twice, and its reduce-scatter sends as mu
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -26,7 +26,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fxshard.core.ranges import Ranges
+from fxshard.core.encoding import encoded_bytes, shard_shape
+from fxshard.core.plan import Placement
+from fxshard.core.ranges import Ranges, positions
+from fxshard.runtime.params.store import byte_pieces
 from fxshard.runtime.torchrun.peers import backend_for
 
 _ALIGNMENT_BYTES = 16  # of each piece, so that any dtype can be read there
@@ -46,6 +49,19 @@ class Division(NamedTuple):
 
     def shape_with(self, length: int) -> tuple[int, ...]:
         return *self.shape[: self.dim], length, *self.shape[self.dim + 1 :]
+
+
+@lru_cache(maxsize=1 << 12)
+def division_of(placement: Placement, tp_rank: int, dp: int) -> Division:
+    """Return the division of a rank's shard as it is stored, which for an encoded weight is in bytes."""
+    ranges = () if placement.dim is None else placement.ranges[tp_rank]
+    if (encoding := placement.keeping.encoding) is not None:
+        shard_bytes = encoded_bytes(encoding, placement.shape, placement.dim, ranges)
+        return Division((shard_bytes,), 0, byte_pieces(placement, shard_bytes, dp))
+    pieces = placement.pieces(tp_rank, dp)
+    if placement.dim is not None:
+        pieces = tuple(positions(piece, ranges) for piece in pieces)
+    return Division(shard_shape(placement.shape, placement.dim, ranges), placement.divided_dim, pieces)
 
 
 class _Run(NamedTuple):
@@ -131,38 +147,42 @@ class _Buffer:
         ]
 
 
-def start_gather(
-    pieces: Sequence[Tensor],
-    divisions: Sequence[Division],
-    dtypes: Sequence[torch.dtype],
-    group: ProcessGroup,
-    outs: Sequence[Tensor | None] | None = None,
-) -> Callable[[], list[Tensor]]:
-    """Begin to put shards together from their pieces, which are cast to `dtypes` before they are sent.
+class Gather:
+    """Puts shards together from their pieces, which are cast to `dtypes` before they are sent."""
 
-    The result is called once. It waits, and returns the shards, which are new or else written to `outs`.
-    """
-    buffer, rank = _Buffer(divisions, dtypes, pieces[0].device), group.rank()
-    for index, piece in enumerate(pieces):
-        buffer.write(index, piece, rank)
-    if buffer.layout.is_padded:
-        works = [_all_gather_flat(buffer.flat, buffer.parts[rank], group=group, async_op=True)]
-    else:
-        works = [
-            dist.broadcast(part, group=group, group_src=replica, async_op=True)
-            for replica, part in enumerate(buffer.parts)
-            if part.numel()
-        ]
-    pending, targets = [buffer], outs or [None] * len(pieces)
+    def __init__(
+        self,
+        divisions: Sequence[Division],
+        dtypes: Sequence[torch.dtype],
+        device: torch.device,
+        group: ProcessGroup | None,
+    ) -> None:
+        self.buffer, self._group = _Buffer(divisions, dtypes, device), group
+        self._works: list[dist.Work] = []
 
-    def finish() -> list[Tensor]:
-        """This lets go of the buffer, however long the caller keeps the function."""
-        while works:
-            works.pop().wait()
-        gathered = pending.pop()
-        return [gathered.read(index, out=out) for index, out in enumerate(targets)]
+    def start(self, pieces: Sequence[Tensor]) -> None:
+        """Begin, given this replica's pieces on the device."""
+        buffer, group, rank = self.buffer, self._group, _rank_in(self._group)
+        for index, piece in enumerate(pieces):
+            buffer.write(index, piece, rank)
+        if group is None:
+            return
+        if buffer.layout.is_padded:
+            self._works = [_all_gather_flat(buffer.flat, buffer.parts[rank], group=group, async_op=True)]
+        else:
+            self._works = [
+                dist.broadcast(part, group=group, group_src=replica, async_op=True)
+                for replica, part in enumerate(buffer.parts)
+                if part.numel()
+            ]
 
-    return finish
+    def finish(self, outs: Sequence[Tensor | None]) -> list[Tensor]:
+        """Wait, let go of the buffer, and return the shards. Each is its entry of `outs`, or new for None."""
+        while self._works:
+            self._works.pop().wait()
+        shards = [self.buffer.read(index, out=out) for index, out in enumerate(outs)]
+        del self.buffer
+        return shards
 
 
 def reduce_scatter(
@@ -170,23 +190,32 @@ def reduce_scatter(
     divisions: Sequence[Division],
     dtype: torch.dtype,
     device: torch.device,
-    group: ProcessGroup,
+    group: ProcessGroup | None,
 ) -> list[Tensor]:
     """Return this replica's piece of each shard's gradient, summed over the replicas in `dtype`."""
-    buffer, rank = _Buffer(divisions, [dtype] * len(divisions), device), group.rank()
+    buffer, rank = _Buffer(divisions, [dtype] * len(divisions), device), _rank_in(group)
     for index, gradient in enumerate(gradients):
         buffer.write(index, gradient)
-    summed_as = dtype.to_real()  # since not every call takes complex numbers
-    parts = [part.view(summed_as) for part in buffer.parts]
+    if group is not None:
+        _sum_parts(buffer, dtype.to_real(), group)  # not every call takes complex numbers
+    return [buffer.read(index, rank) for index in range(len(gradients))]
+
+
+def _rank_in(group: ProcessGroup | None) -> int:
+    return 0 if group is None else group.rank()
+
+
+def _sum_parts(buffer: _Buffer, dtype: torch.dtype, group: ProcessGroup) -> None:
+    """Leave each replica with the sum of all replicas' values of its part."""
+    parts = [part.view(dtype) for part in buffer.parts]
     if buffer.layout.is_padded:
-        _reduce_scatter_flat(parts[rank], buffer.flat.view(summed_as), group=group)
+        _reduce_scatter_flat(parts[group.rank()], buffer.flat.view(dtype), group=group)
     elif buffer.is_on_gloo:
         _add_others_parts(parts, group)
     else:
         for replica, part in enumerate(parts):
             if part.numel():
                 dist.reduce(part, group=group, group_dst=replica)
-    return [buffer.read(index, rank) for index in range(len(gradients))]
 
 
 def _add_others_parts(parts: Sequence[Tensor], group: ProcessGroup) -> None:
