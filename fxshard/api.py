@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
+from fxshard.core.encoding import Encoding, encoded_bytes
 from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
 from fxshard.core.request import ALL_LINEAR, FILE_OPTIONS, Request
+from fxshard.core.units import format_bytes
 from fxshard.cost_model.hardware.devices import CPU, describe_device, describe_gpus
 from fxshard.cost_model.hardware.profiles import find_gpu
 from fxshard.frontend.example_inputs import length_limit
@@ -35,6 +37,9 @@ if TYPE_CHECKING:
 ModelLike: TypeAlias = "str | os.PathLike[str] | PreTrainedConfig | torch.nn.Module"
 PlanLike: TypeAlias = Plan | str | os.PathLike[str]
 DeviceLike: TypeAlias = str | int | torch.device
+
+# By this share a checkpoint may be larger than its config let the plan expect. The headroom covers it.
+_ENCODING_TOLERANCE = 0.02
 
 
 def plan(
@@ -136,6 +141,7 @@ def open_source(
         loading=request.loading,
         remembered=request.loading.chosen.keys() - given.keys(),
         access=access_of(given),
+        training=request.workload.mode == "train",
     )
 
 
@@ -156,7 +162,7 @@ def plan_for(
     """Return the saved plan if it is for this model, or without one the best plan that fits."""
     if saved is not None:
         _check_made_for(saved, source)
-        return saved
+        return _with_encodings_of(source, saved)
 
     def retrace(changed: Request) -> TracedWorkload:
         reopened = open_source(model, changed, weights=False, options=options)
@@ -166,6 +172,7 @@ def plan_for(
         workload, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
         longest_context = length_limit(source) if source.task == "causal-lm" else None
         best = make_plan(describe(source), workload, request, retrace, longest_context)
+    best = replace(best, findings=source.findings + best.findings)
     if best.fits:
         return best
     raise DoesNotFit(f"{source.name} does not fit: {shortfall(best)}", best)
@@ -237,6 +244,35 @@ def _check_made_for(saved: Plan, source: Source) -> None:
             f"The plan was made for another model, {saved.model.name}: the names, shapes or ties of "
             f"{source.name}'s weights differ. Make a plan for this one."
         )
+
+
+def _with_encodings_of(source: Source, saved: Plan) -> Plan:
+    """Return a plan with the encodings that the weights turn out to have, if its budget holds for them.
+
+    A plan may come from a config alone, which does not tell every detail of a quantised checkpoint.
+    """
+    planned = {name: x.keeping.encoding for name, x in saved.weights.items() if x.keeping.encoding}
+    if planned == source.encodings:
+        return saved
+
+    def nbytes(encodings: Mapping[str, Encoding]) -> int:
+        return sum(
+            encoded_bytes(encodings[name], tuple(x.shape), None, ()) if name in encodings else x.nbytes
+            for name, x in source.meta_model.named_parameters()
+        )
+
+    planned_bytes, found_bytes = nbytes(planned), nbytes(source.encodings)
+    if not planned or not source.encodings or found_bytes > planned_bytes * (1 + _ENCODING_TOLERANCE):
+        raise FxshardError(
+            f"The plan was made for weights that are quantised otherwise: they took "
+            f"{format_bytes(planned_bytes)}, and those of {source.name} take {format_bytes(found_bytes)}. "
+            "Make a plan for this checkpoint."
+        )
+    weights = {
+        name: replace(x, keeping=replace(x.keeping, encoding=source.encodings.get(name)))
+        for name, x in saved.weights.items()
+    }
+    return replace(saved, weights=weights)
 
 
 @contextmanager

@@ -22,6 +22,9 @@ _IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_
 SETTINGS = {
     "llama": _TEXT,
     "mixtral": _TEXT | {"num_key_value_heads": 2, "num_local_experts": 11},
+    "gpt_oss": _TEXT
+    | {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8, "num_key_value_heads": 2}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "nomic_bert": _TEXT,
     "bert": _TEXT,
     "roberta": _TEXT,

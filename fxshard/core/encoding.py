@@ -69,9 +69,9 @@ class Encoding:
 class Strips:
     """Which blocks of the flattened weight a shard holds.
 
-    The flattened weight is cut into `lines`, of `line_blocks` blocks each, so that the shard has the same part
-    of every line. A line is one index of the dims before the sharded one, or as many as end with a block. The
-    last line is padded.
+    The flattened weight is cut into `lines`, of `line_blocks` blocks each, so that the shard has the same
+    part of every line. A line is one index of the dims before the sharded one, or as many as end with a
+    block. The last line is padded.
     """
 
     lines: int

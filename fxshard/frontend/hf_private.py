@@ -29,6 +29,8 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import output_capturing
 
 __all__ = ["WeightConverter", "dot_natural_key", "revert_weight_conversion"]
@@ -37,6 +39,16 @@ Loaded = TypeVar("Loaded")  # a tensor, or something that stands for one until i
 Built = TypeVar("Built")  # a list of logits processors or of stopping criteria
 
 ORIGIN_ATTRIBUTES = ("_name_or_path", "name_or_path")  # where a config and a model note their files' place
+_QUANTISER_MARKS = (
+    "hf_quantizer",
+    "is_quantized",
+    "quantization_method",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "is_4bit_serializable",
+    "is_8bit_serializable",
+    "_weight_conversions",  # saving would undo the quantiser's own
+)
 
 
 def _pretrained(model: nn.Module) -> PreTrainedModel:
@@ -131,6 +143,21 @@ def saved_together(model: nn.Module, names: list[str]) -> dict[str, str]:
         if isinstance(entry, WeightConverter)
     ]
     return {name: rename_source_key(name, [], converters[::-1])[0] for name in names}
+
+
+def quantiser_skips(model: nn.Module, patterns: Sequence[str] | None) -> Callable[[str], bool]:
+    """Return a test of whether transformers leaves a module unquantised, given a config's list."""
+    pretrained, listed = _pretrained(model), None if patterns is None else list(patterns)
+    in_float32 = list(pretrained._keep_in_fp32_modules or ())
+    skipped = HfQuantizer.get_modules_to_not_convert(pretrained, listed, in_float32)
+    return lambda path: not should_convert_module(path, skipped)
+
+
+def forget_quantiser(model: nn.Module) -> None:
+    """Remove the marks by which transformers, PEFT and accelerate know a model that was loaded quantised."""
+    if "hf_quantizer" in vars(model):
+        for name in _QUANTISER_MARKS:
+            vars(model).pop(name, None)
 
 
 def has_adapter(model: nn.Module) -> bool:

@@ -187,6 +187,7 @@ def trace_workload(source: Source, request: Request, user_inputs: object) -> tup
         sum(buffer.nbytes for buffer in source.meta_model.buffers()),
         frozenset(lengths),
         decoder_input,
+        dict(source.encodings),
     )
     if (
         user_inputs is not None

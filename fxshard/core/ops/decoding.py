@@ -46,7 +46,7 @@ def decode(
         _decode_tiles(result, codes, _float_scales(scales, encoding).view(grid), encoding, boxed)
         return result
     held = layout.strips(encoding, shape, dim, ranges)
-    scales = _nested_scales(scales, nested, held) if len(nested) else _float_scales(scales, encoding)
+    scales = nested_scales(scales, nested, held) if len(nested) else _float_scales(scales, encoding)
     codes = codes.view(held.count, -1)
     if _has_kernel(encoding, data, dtype) and not encoding.transposed and 2 * codes.numel() == prod(local):
         return _decode_blocks(codes, scales, encoding, dtype).view(local)
@@ -77,6 +77,20 @@ def block_numbers(held: Strips, device: torch.device) -> Tensor:
     return in_line.add(lines[:, None], alpha=held.line_blocks).flatten()
 
 
+def nested_scales(scales: Tensor, nested: Tensor, held: Strips) -> Tensor:
+    """Return the float32 scales that bitsandbytes' double quantisation stores as bytes."""
+    floats = nested.view(torch.float32)
+    offset, table, group_scales = (
+        floats[:1],
+        floats[1:][: layout.NESTED_TABLE],
+        floats[1 + layout.NESTED_TABLE :],
+    )
+    result = table.index_select(0, scales.int())
+    groups = block_numbers(held, scales.device).floor_divide_(layout.NESTED_GROUP)
+    groups.clamp_(max=len(group_scales) - 1)  # the padding of the last line is in no group
+    return result.mul_(group_scales.index_select(0, groups)).add_(offset)
+
+
 def bitsandbytes_functions() -> ModuleType:
     """Return `bitsandbytes.functional`, or say how to install it."""
     try:
@@ -92,19 +106,6 @@ def _float_scales(scales: Tensor, encoding: Encoding) -> Tensor:
     return (
         scales.float().sub_(_E8M0_BIAS).exp2_() if encoding.scales == "e8m0" else scales.view(torch.float32)
     )
-
-
-def _nested_scales(scales: Tensor, nested: Tensor, held: Strips) -> Tensor:
-    floats = nested.view(torch.float32)
-    offset, table, group_scales = (
-        floats[:1],
-        floats[1:][: layout.NESTED_TABLE],
-        floats[1 + layout.NESTED_TABLE :],
-    )
-    result = table.index_select(0, scales.int())
-    groups = block_numbers(held, scales.device).floor_divide_(layout.NESTED_GROUP)
-    groups.clamp_(max=len(group_scales) - 1)  # the padding of the last line is in no group
-    return result.mul_(group_scales.index_select(0, groups)).add_(offset)
 
 
 def _has_kernel(encoding: Encoding, data: Tensor, dtype: torch.dtype) -> bool:

@@ -25,8 +25,14 @@ from fxshard.frontend.load.hooks import user_hooks
 from fxshard.frontend.load.hub import Location, fetch
 from fxshard.frontend.load.meta_model import copy_with, meta_copy, set_buffers
 from fxshard.frontend.load.source import Source
-from fxshard.frontend.load.tasks import PRETRAINED_TASKS, TASKS, transformers_model
-from fxshard.frontend.load.unread_weight import SET_DATA, WeightChanged, reader_of, unread_weight
+from fxshard.frontend.load.tasks import PRETRAINED_TASKS, TASKS, head_names
+from fxshard.frontend.load.unread_weight import (
+    SET_DATA,
+    UnreadWeight,
+    WeightChanged,
+    reader_of,
+    unread_weight,
+)
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -106,17 +112,8 @@ def _new_settings(source: Source, loading: Loading) -> dict[str, object]:
         "r": loading.lora,
         "target_modules": named or ALL_LINEAR,
         "task_type": TASKS[task].peft_type,
-        "modules_to_save": None if task in PRETRAINED_TASKS else _head_names(source.meta_model),
+        "modules_to_save": None if task in PRETRAINED_TASKS else head_names(source.meta_model),
     }
-
-
-def _head_names(meta_model: nn.Module) -> list[str] | None:
-    """Return the modules with weights that a task adds to the base model."""
-    model = transformers_model(meta_model)
-    if model is None or model.base_model is model:
-        return None
-    children = model.named_children()
-    return [name for name, x in children if x is not model.base_model and any(True for _ in x.parameters())]
 
 
 def _config_from(settings: Mapping[str, object]) -> "PeftConfig":
@@ -138,6 +135,7 @@ def _wrapped(source: Source, wrap: Callable[[nn.Module], nn.Module], seed: int) 
     """Return the source that `wrap` makes of another. Without a reader, no tensor gets values."""
     base = _with_unread_weights(source)
     base_modules = set(base.modules())
+    encoded = {name: (x, _contents_of(x)) for name, x in base.named_parameters() if name in source.encodings}
     for hook in source.hooks:  # stand-ins show where each hook ends up, and in which copies of its module
         vars(base.get_submodule(hook.path))[hook.kind].setdefault(hook.key, _HookStandIn())
     with torch.random.fork_rng(devices=[]), nullcontext() if source.read else _WithoutInitialisers():
@@ -156,7 +154,28 @@ def _wrapped(source: Source, wrap: Callable[[nn.Module], nn.Module], seed: int) 
     def read(name: str, dim: int | None, ranges: Ranges) -> Tensor:
         return readers[name](dim, ranges)
 
-    return replace(source, meta_model=meta_model, read=read if source.read else None, hooks=hooks)
+    # A weight stays quantised under its new name, unless PEFT has overwritten it or trains it.
+    kept = {id(x): name for name, (x, contents) in encoded.items() if _contents_of(x) is contents}
+    frozen = {name: id(x) for name, x in model.named_parameters() if not x.requires_grad}
+    old_names = {name: kept[key] for name, key in frozen.items() if key in kept}
+
+    def read_encoded(name: str, dim: int | None, ranges: Ranges) -> Tensor:
+        assert source.read_encoded is not None
+        return source.read_encoded(old_names[name], dim, ranges)
+
+    return replace(
+        source,
+        meta_model=meta_model,
+        read=read if source.read else None,
+        hooks=hooks,
+        encodings={name: source.encodings[old_name] for name, old_name in old_names.items()},
+        read_encoded=read_encoded if source.read_encoded else None,
+    )
+
+
+def _contents_of(weight: Tensor) -> object:
+    """Return something that is replaced when an unread weight is overwritten."""
+    return weight.contents.read if isinstance(weight, UnreadWeight) else None
 
 
 class _WithoutInitialisers(TorchFunctionMode):

@@ -13,9 +13,10 @@ from safetensors import SafetensorError, safe_open
 
 from fxshard.core.errors import FxshardError, FxshardWarning, first_line
 from fxshard.core.textfile import read_json
-from fxshard.frontend.load.config import quantised_error
 from fxshard.frontend.load.hub import Location, fetch, local_file
 from fxshard.frontend.load.lazy_tensor import LazyTensor, deferred, from_tensor
+from fxshard.frontend.load.quantised.formats import float_tensors
+from fxshard.frontend.load.quantised.settings import quantised_error
 
 _SAFETENSORS = "model.safetensors"
 _SAFETENSORS_INDEX = "model.safetensors.index.json"
@@ -28,6 +29,9 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -50,8 +54,14 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """The dtype of the first float tensor."""
-        return next((t.dtype for t in self.tensors.values() if t.dtype.is_floating_point), None)
+        """The dtype of the first float tensor that is neither codes nor scales."""
+        dtypes = (tensor.dtype for tensor in float_tensors(self.tensors).values())
+        return next((dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1), None)
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the files are at hand, and not only their headers."""
+        return all(tensor.blocks for tensor in self.tensors.values())
 
 
 def open_checkpoint(location: Location, variant: str | None) -> Checkpoint:
@@ -170,6 +180,6 @@ def _can_be_mapped(path: Path) -> bool:
 
 
 def _dtype(name: str, code: str) -> torch.dtype:
-    if code not in _DTYPES:  # the floats of eight bits and fewer
+    if code not in _DTYPES:  # the other floats of eight bits and fewer
         raise quantised_error(name, code)
     return _DTYPES[code]

@@ -17,6 +17,7 @@ from fxshard.core.request import Loading
 from fxshard.core.textfile import read_json
 from fxshard.frontend.hf_private import legacy_generation_config, select_attention
 from fxshard.frontend.load.hub import Location, fetch
+from fxshard.frontend.load.quantised.settings import CONFIG_KEYS, parse_quantisation
 
 Json = Any  # what `json.loads` gives, whose form only the file tells
 
@@ -127,7 +128,7 @@ def read_generation_config(location: Location, settings: dict[str, Json]) -> Gen
 
 
 def check_settings(name: str, settings: dict[str, Json]) -> None:
-    """Refuse settings that are malformed, quantised or absurdly large.
+    """Refuse settings that are malformed, absurdly large, or quantised in a way that can't be read.
 
     This comes before the config is built, because some config classes loop over their layers.
     """
@@ -135,9 +136,9 @@ def check_settings(name: str, settings: dict[str, Json]) -> None:
         if not isinstance(settings.get(key) or None, kind | None):
             raise FxshardError(f"{key} in the config of {name} must be {spelled}, not {settings[key]!r}.")
     for key, value in settings.items():
-        if key == "quantization_config" and value:
-            method = value.get("quant_method") if isinstance(value, dict) else None
-            raise quantised_error(name, str(getattr(method, "value", method) or key))
+        if key in CONFIG_KEYS and value:
+            parse_quantisation(name, value)
+            continue
         if isinstance(value, dict):
             check_settings(name, value)
             continue
@@ -147,13 +148,6 @@ def check_settings(name: str, settings: dict[str, Json]) -> None:
                 raise FxshardError(
                     f"{name} has {key}={size:,}, and the limit is {limit:,}. Check its config."
                 )
-
-
-def quantised_error(name: str, method: str) -> FxshardError:
-    return FxshardError(
-        f"{name} is quantised ({method}), and quantised weights can't be priced or split. "
-        "Use the unquantised model."
-    )
 
 
 def remote_code_error(name: str) -> FxshardError:

@@ -1,7 +1,7 @@
 """Tensors that stay where they are until a slice of them is read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ class Block:
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     view: Callable[[], torch.Tensor]  # usually of a mapped file, which costs no memory of our own
+    origin: object = None  # the quantised data that `view` decodes, if it does
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,11 @@ class LazyTensor:
         return NotImplemented
 
 
-def deferred(shape: Sequence[int], dtype: torch.dtype, view: Callable[[], torch.Tensor]) -> LazyTensor:
+def deferred(
+    shape: Sequence[int], dtype: torch.dtype, view: Callable[[], torch.Tensor], origin: object = None
+) -> LazyTensor:
     """Return a tensor of one block, whose data `view` gives when it is read."""
-    return LazyTensor(tuple(shape), dtype, (Block((0,) * len(shape), tuple(shape), view),))
+    return LazyTensor(tuple(shape), dtype, (Block((0,) * len(shape), tuple(shape), view, origin),))
 
 
 def from_tensor(tensor: torch.Tensor) -> LazyTensor:
@@ -62,10 +65,13 @@ def read(tensor: LazyTensor, dim: int | None, ranges: Ranges, dtype: torch.dtype
     """
     shape = list(tensor.shape)
     if dim is not None:
-        if not all(0 <= start <= stop <= shape[dim] for start, stop in ranges):
-            raise IndexError(f"ranges {ranges} lie outside dimension {dim} of {tensor.shape}")
+        check_ranges(tensor.shape, dim, ranges)
         shape[dim] = sum(stop - start for start, stop in ranges)
-    result = torch.empty(shape, dtype=dtype, device="cpu")
+    return read_into(torch.empty(shape, dtype=dtype, device="cpu"), tensor, dim, ranges)
+
+
+def read_into(result: torch.Tensor, tensor: LazyTensor, dim: int | None, ranges: Ranges) -> torch.Tensor:
+    """Fill `result` with what `read` would return, and return it."""
     for block in tensor.blocks:
         box = [slice(start, start + size) for start, size in zip(block.offset, block.shape)]
         if dim is None:
@@ -78,6 +84,29 @@ def read(tensor: LazyTensor, dim: int | None, ranges: Ranges, dtype: torch.dtype
                 box[dim] = slice(start_in_result, start_in_result + length)
                 result[tuple(box)].copy_(data.narrow(dim, start_in_block, length))
     return result
+
+
+def check_ranges(shape: Sequence[int], dim: int, ranges: Ranges) -> None:
+    if not all(0 <= start <= stop <= shape[dim] for start, stop in ranges):
+        raise IndexError(f"ranges {ranges} lie outside dimension {dim} of {shape}")
+
+
+def narrow(tensor: LazyTensor, dim: int, start: int, length: int) -> LazyTensor:
+    """Return one range of a dim, which is still unread."""
+
+    def along_dim(sizes: tuple[int, ...], size: int) -> tuple[int, ...]:
+        return (*sizes[:dim], size, *sizes[dim + 1 :])
+
+    def part(block: Block, start_in_block: int, position: int, size: int) -> Block:
+        offset, shape = along_dim(block.offset, position), along_dim(block.shape, size)
+        return Block(offset, shape, lambda: block.view().narrow(dim, start_in_block, size))
+
+    blocks = tuple(
+        part(block, *overlap)
+        for block in tensor.blocks
+        for overlap in _overlaps(((start, start + length),), block.offset[dim], block.shape[dim])
+    )
+    return LazyTensor(along_dim(tensor.shape, length), tensor.dtype, blocks)
 
 
 def _overlaps(ranges: Ranges, offset: int, size: int) -> list[tuple[int, int, int]]:
@@ -100,7 +129,7 @@ def _cat(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
         for block in tensor.blocks:
             offset = list(block.offset)
             offset[dim] += position
-            blocks.append(Block(tuple(offset), block.shape, block.view))
+            blocks.append(replace(block, offset=tuple(offset)))
         position += tensor.shape[dim]
     return LazyTensor(tuple(shape), tensors[0].dtype, tuple(blocks))
 
@@ -112,7 +141,8 @@ def _stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
         return (*sizes[:dim], size, *sizes[dim:])
 
     def unsqueeze(block: Block) -> Block:
-        return Block(insert(block.offset, 0), insert(block.shape, 1), lambda: block.view().unsqueeze(dim))
+        offset, shape = insert(block.offset, 0), insert(block.shape, 1)
+        return Block(offset, shape, lambda: block.view().unsqueeze(dim), block.origin)
 
     return _cat(
         [

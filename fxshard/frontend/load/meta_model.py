@@ -1,7 +1,7 @@
 """Make a model's structure without its weights, from a config or from a module."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TypeVar, cast
 
@@ -18,8 +18,8 @@ from fxshard.frontend.hf_private import (
     kept_in_float32,
     placement_hooks,
 )
-from fxshard.frontend.load.config import quantised_error
 from fxshard.frontend.load.hooks import is_traced, user_hooks
+from fxshard.frontend.load.quantised.settings import parse_quantisation, quantised_error
 from fxshard.frontend.load.tasks import ModelClass
 from fxshard.frontend.load.tied_weights import aliases
 
@@ -49,9 +49,14 @@ def build(
     return cast(PreTrainedModel, model.eval())
 
 
-def copy_with(module: Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> Module:
-    """Return a deep copy in which `replace` stands in for copying each tensor. It shares the user's hooks."""
-    memo: dict[int, object] = {id(hook): None for hook in placement_hooks(module)}
+def copy_with(
+    module: Module, replace: Callable[[torch.Tensor], torch.Tensor], dropped: Iterable[object] = ()
+) -> Module:
+    """Return a deep copy in which `replace` stands in for copying each tensor, and None for the `dropped`.
+
+    It shares the user's hooks.
+    """
+    memo: dict[int, object] = {id(each): None for each in (*placement_hooks(module), *dropped)}
     memo |= {id(each.hook): each.hook for each in user_hooks(module)}
     for tensor in _all_tensors(module):
         if id(tensor) not in memo:
@@ -70,7 +75,7 @@ def copy_with(module: Module, replace: Callable[[torch.Tensor], torch.Tensor]) -
     return result
 
 
-def meta_copy(module: Module, dtype: torch.dtype | None = None) -> Module:
+def meta_copy(module: Module, dtype: torch.dtype | None = None, dropped: Iterable[object] = ()) -> Module:
     """Return a copy with parameters on the meta device, and every other tensor with data on the CPU."""
     dtypes = _dtypes_if_loaded_as(module, dtype) if dtype else {}
 
@@ -80,7 +85,7 @@ def meta_copy(module: Module, dtype: torch.dtype | None = None) -> Module:
             return torch.empty(tensor.shape, dtype=wanted, device="meta")
         return tensor.detach().to("cpu", wanted, copy=True)
 
-    result = copy_with(module, replace)
+    result = copy_with(module, replace, dropped)
     for each in user_hooks(module):
         if not is_traced(each.hook, each.kind, module):
             del vars(result.get_submodule(each.path))[each.kind][each.key]
@@ -100,13 +105,15 @@ def set_buffers(model: nn.Module, values: dict[str, torch.Tensor]) -> None:
 
 
 def check_module(module: nn.Module) -> None:
-    """Refuse a module that is quantised, scripted, not yet initialised or split already."""
+    """Refuse a module that is scripted, not yet initialised, split, or quantised but by bitsandbytes."""
     name = type(module).__name__
     for submodule in module.modules():
         settings = getattr(vars(submodule).get("config"), "quantization_config", None)
-        if settings:
-            method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
-            raise quantised_error(name, str(getattr(method, "value", method) or "quantization_config"))
+        if settings and (method := parse_quantisation(name, settings).method) != "bitsandbytes":
+            raise FxshardError(
+                f"{name} is quantised ({method}), and its layers call kernels that can't be split. "
+                "Pass its name or folder instead."
+            )
         if isinstance(submodule, getattr(torch.jit, "ScriptModule", ())):  # torch is removing TorchScript
             raise FxshardError(f"{name} is or holds a TorchScript module. Pass the module that was scripted.")
         if "quantized" in type(submodule).__module__.split("."):
@@ -116,7 +123,12 @@ def check_module(module: nn.Module) -> None:
             raise FxshardError(f"{key} of {name} has no shape yet. Run the module once first.")
         if _is_plain(tensor):
             check_dense(tensor, f"{key} of {name}")
+    packed = {id(layer.weight) for layer in module.modules() if is_bitsandbytes_layer(layer)}
     for key, parameter in module.named_parameters():
+        if id(parameter) in packed:
+            continue
+        if hasattr(parameter, "quant_state"):  # its codes may be stored as floats
+            raise quantised_error(name, f"{key} has bitsandbytes' codes, but is in none of its linear layers")
         if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool:
             raise quantised_error(name, f"{key} is {str(parameter.dtype).removeprefix('torch.')}")
         if not _is_plain(parameter):
@@ -124,6 +136,12 @@ def check_module(module: nn.Module) -> None:
                 f"{key} of {name} is a {type(parameter.data).__name__}, so it is quantised or split already. "
                 "Pass the model with plain weights."
             )
+
+
+def is_bitsandbytes_layer(module: nn.Module) -> bool:
+    """Return whether a module is one of bitsandbytes' linear layers, and computes as those do."""
+    forward = getattr(type(module).forward, "__module__", None) or ""
+    return isinstance(module, nn.Linear) and forward.startswith("bitsandbytes.")
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -36,9 +36,13 @@ from fxshard.frontend.load.fingerprint import fingerprint
 from fxshard.frontend.load.hooks import user_hooks
 from fxshard.frontend.load.hub import Access, Location, locate_with_adapter
 from fxshard.frontend.load.init_missing import initial_values, is_unset
-from fxshard.frontend.load.key_mapping import match_weights
+from fxshard.frontend.load.key_mapping import match_checkpoint
 from fxshard.frontend.load.lazy_tensor import LazyTensor
 from fxshard.frontend.load.meta_model import build, check_module, meta_copy, outermost_models, set_buffers
+from fxshard.frontend.load.quantised.encoded import Published, published_in, with_encodings
+from fxshard.frontend.load.quantised.layers import make_plain, packed_weights, quantiser_state
+from fxshard.frontend.load.quantised.settings import take_quantisation
+from fxshard.frontend.load.quantised.targets import expected_encodings
 from fxshard.frontend.load.source import Reader, Source
 from fxshard.frontend.load.tasks import (
     check_task,
@@ -62,6 +66,12 @@ class _Wishes:
     weights: bool
     seed: int
     loading: Loading
+    training: bool
+
+    @property
+    def trains_base(self) -> bool:
+        """Whether the model's own weights are to be trained, unless it has adapters already."""
+        return self.training and self.loading.lora is None
 
 
 @cpu_as_default()
@@ -76,18 +86,21 @@ def open_model(
     loading: Loading | None = None,
     remembered: Collection[str] = (),
     access: Access | None = None,
+    training: bool = False,
 ) -> Source:
     """Return a model's structure and, with `weights`, a way to read them.
 
     Without `weights`, no weight data is read or downloaded. `seed` makes the weights that the checkpoint
     lacks, and new adapters. `remembered` names those of the loading options that only a plan gives. They say
     how its model came about, so a model that is past that step, such as a loaded one, does without them.
+    For `training` without adapters, a quantised checkpoint is decoded.
     """
     check_task(task)
     if dtype is not None and dtype not in DTYPES:
         raise FxshardError(f"Unknown dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
     loading, access = loading or Loading(), access or Access()
-    wishes = _Wishes(task, DTYPES[dtype] if dtype else None, trust_remote_code, weights, seed, loading)
+    wanted_dtype = DTYPES[dtype] if dtype else None
+    wishes = _Wishes(task, wanted_dtype, trust_remote_code, weights, seed, loading, training)
     if isinstance(model, str | os.PathLike):
         with access.hiding_token():
             base, adapter = locate_with_adapter(model, loading.revision, loading.subfolder, access)
@@ -123,7 +136,10 @@ def _open_module(module: nn.Module, wishes: _Wishes) -> Source:
     name, weights = type(module).__name__, wishes.weights
     check_module(module)
     task = task_of_module(module, wishes.task)
-    state = module.state_dict(keep_vars=True) if weights else {}
+    packed = packed_weights(name, module)
+    state = {}
+    if weights:  # saving its state can change a layer of bitsandbytes
+        state = dict(module.named_parameters()) if packed else module.state_dict(keep_vars=True)
     on_meta = [key for key, value in state.items() if isinstance(value, torch.Tensor) and value.is_meta]
     if on_meta:
         raise FxshardError(
@@ -137,12 +153,16 @@ def _open_module(module: nn.Module, wishes: _Wishes) -> Source:
             FxshardWarning,
             stacklevel=2,
         )
-    meta_model = meta_copy(module, wishes.dtype)
+    meta_model = meta_copy(module, wishes.dtype, quantiser_state(module))
+    make_plain(meta_model, packed, wishes.dtype)
     _apply_to_built(name, meta_model, wishes.loading)
     _rebuild_buffers(name, meta_model, wishes.seed, warn=weights)
-    tensors = {key: lazy_tensor.from_tensor(weight) for key, weight in module.named_parameters()}
+    tensors = {key: lazy_tensor.from_tensor(weight) for key, weight in module.named_parameters()} | packed
     read = _reader(meta_model, tensors) if weights else None
-    return Source(name, meta_model, read, task, loadable=False, hooks=tuple(user_hooks(module)))
+    source = Source(name, meta_model, read, task, loadable=False, hooks=tuple(user_hooks(module)))
+    # Layers that the user has quantised are meant to be frozen.
+    trains_base = wishes.trains_base and not packed and not any(map(has_adapter, module.modules()))
+    return with_encodings(source, tensors, published_in(source, packed), wishes.loading.quantize, trains_base)
 
 
 def _apply_to_built(name: str, meta_model: nn.Module, loading: Loading) -> None:
@@ -181,12 +201,15 @@ def _open_config(original: PreTrainedConfig, wishes: _Wishes) -> Source:
             f"A {name} has no weights, so it can only be planned. "
             "Pass the model's name or folder, or a loaded module."
         )
+    quantisation = take_quantisation(name, config)
     apply_loading(config, wishes.loading)
     task, cls = choose_class(name, config, wishes.task, wishes.trust_remote_code)
     dtype = wishes.dtype or stated_dtype(config) or dtype_of_parts(config) or torch.float32
     meta_model = build(name, cls, config, dtype, wishes.trust_remote_code)
     _rebuild_buffers(name, meta_model, wishes.seed, warn=False)
-    return Source(name, meta_model, None, task, loadable=False)
+    published = Published(expected_encodings(name, meta_model, quantisation) if quantisation else {})
+    source = Source(name, meta_model, None, task, loadable=False)
+    return with_encodings(source, {}, published, wishes.loading.quantize, wishes.trains_base)
 
 
 def _open_named(location: Location, adapter: Location | None, wishes: _Wishes) -> Source:
@@ -194,6 +217,7 @@ def _open_named(location: Location, adapter: Location | None, wishes: _Wishes) -
     name, settings = location.name, read_json(location.config)
     weights, variant = wishes.weights, wishes.loading.variant
     config = read_config(location, settings, wishes.trust_remote_code)
+    quantisation = take_quantisation(name, config)
     apply_loading(config, wishes.loading)
     task = wishes.task or (task_of_adapter(config, read_json(adapter.config)) if adapter else None)
     task, cls = choose_class(name, config, task, wishes.trust_remote_code)
@@ -210,7 +234,7 @@ def _open_named(location: Location, adapter: Location | None, wishes: _Wishes) -
     head = doubtful_head(meta_model)
     if can_ask_hub and head:
         checkpoint = hub_headers(location, variant)
-    stored = match_weights(name, meta_model, checkpoint.tensors) if checkpoint else {}
+    stored = match_checkpoint(name, meta_model, checkpoint, quantisation) if checkpoint else {}
     if head and _stores_untied_head(meta_model, head, settings, checkpoint, stored):
         untie(meta_model, head)
     for weight in meta_model.parameters():  # from_pretrained thaws what a constructor froze
@@ -218,9 +242,15 @@ def _open_named(location: Location, adapter: Location | None, wishes: _Wishes) -
     if meta_model.can_generate():
         meta_model.generation_config = read_generation_config(location, settings)
     from_adapter = _saved_modules(adapter) if adapter else []
-    read = _load_weights(name, meta_model, stored, from_adapter, wishes.seed) if weights else None
+    tensors = _load_weights(name, meta_model, stored, from_adapter, wishes.seed) if weights else {}
     _rebuild_buffers(name, meta_model, wishes.seed, warn=weights)
-    source = Source(name, meta_model, read, task, loadable=True)
+    source = Source(name, meta_model, _reader(meta_model, tensors) if weights else None, task, loadable=True)
+    if quantisation and not (checkpoint and checkpoint.has_data):
+        published = Published(expected_encodings(name, meta_model, quantisation))
+    else:
+        published = published_in(source, stored if quantisation else {})
+    trains_base = wishes.trains_base and adapter is None
+    source = with_encodings(source, tensors, published, wishes.loading.quantize, trains_base)
     return with_saved_adapter(source, adapter, wishes.seed) if adapter else source
 
 
@@ -251,8 +281,8 @@ def _stores_untied_head(
 
 def _load_weights(
     name: str, meta_model: PreTrainedModel, stored: dict[str, LazyTensor], from_adapter: list[str], seed: int
-) -> Reader:
-    """Fill in the stored buffers, initialise the weights that are missing, and return the reader."""
+) -> dict[str, LazyTensor]:
+    """Fill in the stored buffers, initialise the weights that are missing, and return all by name."""
     untie_unequal(name, meta_model, stored)
     tensors = {}
     for first_name, names in aliases(meta_model).items():
@@ -276,7 +306,7 @@ def _load_weights(
             FxshardWarning,
             stacklevel=2,
         )
-    return _reader(meta_model, tensors)
+    return tensors
 
 
 def _rebuild_buffers(name: str, meta_model: nn.Module, seed: int, warn: bool) -> None:

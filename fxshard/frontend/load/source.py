@@ -27,7 +27,7 @@ class Source:
     task: str | None  # None for a module that is not a transformers model
     loadable: bool  # `name` opens it again
     hooks: tuple[UserHook, ...] = ()  # the meta model has only those that are traced
-    # The weights that are stored quantised. The meta model has them as frozen floats, and `read` decodes them.
+    # The weights that are kept quantised. The meta model has them as frozen floats, and `read` decodes them.
     encodings: Mapping[str, Encoding] = field(default_factory=dict)
     read_encoded: Reader | None = None  # gives a shard of one of those as its flat tensor of bytes
     findings: tuple[Finding, ...] = ()  # what a plan should say about how the weights were loaded

@@ -161,3 +161,12 @@ def _tasks_of(class_name: str, config: PreTrainedConfig) -> list[str]:
         if listed or named or str(remote.get(task.auto)).endswith(f".{class_name}"):
             suited.append(key)
     return suited
+
+
+def head_names(meta_model: nn.Module) -> list[str] | None:
+    """Return the modules with weights that a task adds to the base model."""
+    model = transformers_model(meta_model)
+    if model is None or model.base_model is model:
+        return None
+    children = model.named_children()
+    return [name for name, x in children if x is not model.base_model and any(True for _ in x.parameters())]
