@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import fxshard
 from fxshard.core.keeping import Keeping
 from fxshard.runtime import copies
-from tests.devices import backend
+from tests.devices import backend, random_keepings
 from tests.devices.activity import Activity, recording
 from tests.devices.streams import with_streams
 from tests.devices.test_one_process import WRITES, assert_follows, on_devices
@@ -79,6 +79,11 @@ def test_offloading_copies_what_was_planned_on_side_streams(case):
         sum(rank.copied_bytes for rank in step.plan.ranks), rel=0.1
     )
     assert not step.activity.waits, step.activity.wait_lines()
+
+
+@pytest.mark.parametrize("seed", range(2, 6))
+def test_any_keeping_gives_the_unsplit_models_numbers(seed):
+    random_keepings.trial(seed)
 
 
 def kept(model, keeping, **layout):

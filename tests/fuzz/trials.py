@@ -72,13 +72,17 @@ def cut_anyhow(rng, placement, ranks):
 
 
 def kept_anyhow(rng, plan):
+    """Toss coins for how each weight is kept, and for whether each block offloads its activations."""
+
     def keeping(placement):
         divided, on_host, resident = (rng.random() < 0.5 for _ in range(3))
         divided = divided and bool(placement.shape)
-        return Keeping(divided, on_host, resident or not (divided or on_host), None, rng.randrange(plan.dp))
+        resident = resident or not (divided or on_host)
+        return Keeping(divided, on_host, resident, placement.keeping.encoding, rng.randrange(plan.dp))
 
     weights = {name: replace(each, keeping=keeping(each)) for name, each in plan.weights.items()}
-    return replace(plan, weights=weights, zero=3)
+    blocks = sorted({block for each in plan.weights.values() for block in each.blocks})
+    return replace(plan, weights=weights, zero=3, offloaded=tuple(b for b in blocks if rng.random() < 0.5))
 
 
 def run(model, how, batch):
