@@ -296,7 +296,9 @@ class ParameterStore:
                 each.parameter.data = self._placed(name, each.rank, each.parameter.data)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_working_copies"}
+        """Working copies follow from their owners, so only their names are stored."""
+        state = {key: value for key, value in vars(self).items() if key != "_working_copies"}
+        return state | {"working": {rank: list(shards) for rank, shards in self.working.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -305,6 +307,10 @@ class ParameterStore:
                 if each.encoding and not isinstance(each.parameter, EncodedParameter):  # pickle drops a class
                     each.parameter.__class__ = EncodedParameter
             self._pin(name)
+        self.working = {
+            rank: {name: self._working_copy(name, rank) for name in names}
+            for rank, names in state["working"].items()
+        }
         self._note_slices()
 
     def _ranges(self, name: str, rank: int) -> Ranges:
