@@ -38,7 +38,7 @@ def sharded_model(
     watch_overrides()
     watch_scalers()
     # A reader would keep the original's weights alive.
-    tree = Tree(engine, replace(source, read=None, hooks=()), example_inputs, proxy_class)
+    tree = Tree(engine, replace(source, read=None, read_encoded=None, hooks=()), example_inputs, proxy_class)
     model = tree.proxy(source.meta_model)
     tree.inherit(model, source.hooks)
     return model

@@ -32,7 +32,8 @@ CASES = {
 class Step(NamedTuple):
     plan: fxshard.Plan
     peak_bytes: dict[int, int]  # from loading on
-    activity: Activity  # of the second step
+    lasting_bytes: dict[int, int]  # after the second step
+    activity: Activity  # of that step
     side_stream_bytes: int  # likewise
 
 
@@ -53,15 +54,15 @@ def two_steps(case):
                 assert streams.host_is_free_to_write()
                 optimizer.step()
                 optimizer.zero_grad()
+            lasting_bytes = dict(whole_run.held_bytes)
             want = model(**inputs).loss
             want.backward()
             reference.step()
             reference.zero_grad()
             assert_near(loss.cpu(), want.detach())
         assert_close(sharded.full_state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
-    return Step(
-        sharded.plan, whole_run.peak_bytes, activity, streams.uploaded_bytes + streams.downloaded_bytes
-    )
+    side_stream_bytes = streams.uploaded_bytes + streams.downloaded_bytes
+    return Step(sharded.plan, whole_run.peak_bytes, lasting_bytes, activity, side_stream_bytes)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -70,6 +71,16 @@ def test_no_device_holds_more_than_planned(case):
     for rank in step.plan.ranks:
         planned_bytes = rank.peak_bytes - rank.memory.overhead
         assert 0.5 * planned_bytes <= step.peak_bytes[rank.rank] <= planned_bytes, rank
+
+
+@pytest.mark.parametrize(
+    ("case", "copies_kept"), [("ZeRO-2", 2 + 3), ("ZeRO-3", 3), ("offload", 0), ("ZeRO-3 with offload", 0)]
+)
+def test_no_fetched_weight_or_gradient_outlasts_a_step(case, copies_kept):
+    """A weight and AdamW's two moments are three copies, and under ZeRO-2 each replica has a working copy."""
+    step = two_steps(case)
+    model_bytes = 4 * step.plan.model.parameters
+    assert sum(step.lasting_bytes.values()) / model_bytes == pytest.approx(copies_kept, abs=0.005)
 
 
 @pytest.mark.parametrize("case", ["offload", "ZeRO-3 with offload"])
@@ -179,6 +190,22 @@ def test_a_scaler_steps_weights_on_the_host(fused):
     model(rows(6)).backward()
     torch.optim.AdamW(model.parameters(), eps=1.0).step()
     assert_close(sharded.full_state_dict(), model.state_dict(), rtol=0, atol=1e-7)
+
+
+def test_master_weights_of_host_owners_stay_on_the_host():
+    model, x = Small(lambda self, x: self.mlp(x).square().mean()), rows(6).half()
+    options = {"mode": "train", "tp": 2, "dp": 2, "zero": 3, "offload": "full", "example_inputs": (x,)}
+    with with_streams():
+        sharded = on_devices(copy.deepcopy(model.half()), **options)
+        optimizer = sharded.make_optimizer(torch.optim.AdamW, eps=0.1, lr=0.1)
+        scaler = torch.amp.GradScaler("sim", 2.0**10)
+        sharded.train_step(x, scaler=scaler)
+        scaler.step(optimizer)
+    states = [x for state in optimizer.state.values() for x in state.values()]
+    assert {(x.device.type, x.dtype) for x in states} == {("cpu", torch.float32)}
+    model.float()(x.float()).backward()
+    torch.optim.AdamW(model.parameters(), eps=0.1, lr=0.1).step()
+    assert_close(sharded.full_state_dict(), model.half().state_dict(), rtol=0, atol=1e-3)
 
 
 def test_a_copy_holds_garbage_until_it_is_waited_for_and_one_that_is_dropped_waits():

@@ -8,9 +8,3 @@ def test_random_modules_match_their_split_models(first):
     with in_float64():
         counts = [trial(seed) for seed in range(first, first + 10)]
     assert sum(each["matched"] for each in counts) >= 40  # of 60 calls; the others are invalid or empty
-
-
-def test_any_keeping_gives_the_same_numbers():
-    with in_float64():
-        counts = [trial(seed, keepings=True) for seed in range(40, 52)]
-    assert sum(each["matched"] for each in counts) >= 40  # of 72 calls

@@ -1,8 +1,8 @@
 """Compares random modules with their split models: python -m tests.fuzz.trials FIRST_SEED COUNT [--keepings]
 
 Each is split under a random layout, at times with its weights cut where no search would cut them, and is
-called with other shapes than the example's. It also runs under torchrun. With `--keepings`, each weight is
-divided, offloaded or neither at random.
+called with other shapes than the example's. It also runs under torchrun. For every fourth seed, or with
+`--keepings` for all, each weight is divided, offloaded or neither at random.
 """
 
 import copy
@@ -148,7 +148,7 @@ def trial(seed, keepings=False):
     source = random_program(seed)
     plain = build(source)
     example = make_batch(rng, *rng.choice([(3, 7), (5, 4)]))
-    where = "compiling"
+    where, keepings = "compiling", keepings or seed % 4 == 3
     try:
         plan = random_plan(rng, plain, example)
         split = fxshard.compile(plain, kept_anyhow(rng, plan) if keepings else plan, example_inputs=example)

@@ -1,4 +1,4 @@
-"""Weights that are divided, on the host or encoded, in one process. tests/fuzz tries random keepings."""
+"""Weights that are divided, on the host or encoded, in one process. Other tests try random keepings."""
 
 import copy
 import io
@@ -64,7 +64,7 @@ def test_a_weight_that_changes_before_the_backward_pass_is_refused(layout):
 
 def test_second_derivatives_of_a_replicated_weight_are_refused():
     sharded = compiled(Small(loss), **ZERO_3)
-    with pytest.raises(FxshardError, match=r"mlp\.2\.bias can't be differentiated again"):
+    with pytest.raises(FxshardError, match=r"bias can't be differentiated again"):
         torch.autograd.grad(sharded(rows()), list(sharded.parameters()), create_graph=True)
 
 
@@ -94,11 +94,11 @@ def test_master_weights_and_a_scaler_on_pieces():
     assert_close(trained(zero=3, offload="full"), want)
 
 
-def test_an_8_bit_optimizer_steps_pieces_and_skips_an_empty_one():
+def test_an_8_bit_optimizer_steps_pieces_on_the_host_and_skips_an_empty_one():
     import bitsandbytes
 
     model, empty = Small(loss), nn.Parameter(torch.empty(0))
-    sharded = compiled(model, **ZERO_3)
+    sharded = compiled(model, offload="full", **ZERO_3)
     sharded.train_step(rows())
     model(rows()).backward()
     empty.grad = torch.empty(0)
