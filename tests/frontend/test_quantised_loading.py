@@ -16,6 +16,7 @@ from fxshard.core.ops.shards import select_ranges
 from fxshard.core.request import Loading
 from fxshard.frontend.load import lazy_tensor
 from fxshard.frontend.load.quantised.quantise import quantise
+from fxshard.frontend.load.whole_values import read_whole, with_whole_values
 from tests.quantised import as_int8, as_nf4, rounded, to_4bit, to_8bit, to_fp8, to_mxfp4
 from tests.tiny_configs import opened, tiny
 
@@ -93,6 +94,16 @@ def test_a_published_checkpoint_stays_as_it_is_stored(kind, pack, encoded, tmp_p
         (tmp_path / "model.safetensors").unlink()
         expected = {name: x for name, x in opened(tmp_path).encodings.items() if name in source.encodings}
         assert expected == source.encodings
+
+
+@pytest.mark.parametrize("pack", [partial(to_4bit, nested=True), to_fp8])
+def test_a_rank_can_take_the_quantised_weights_of_another(pack, tmp_path):
+    for seed in (0, 1):
+        MODELS["llama"](seed=seed).save_pretrained(tmp_path / str(seed))
+        model = pack(tmp_path / str(seed))
+    own, other = (opened(tmp_path / seed, weights=True) for seed in "01")
+    values = {name: read_whole(other, name) for name, _ in model.named_parameters()}
+    assert_reads_as(with_whole_values(own, values), model)
 
 
 def test_experts_whose_blocks_do_not_survive_joining_are_decoded(tmp_path):

@@ -3,16 +3,15 @@
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fxshard.core.errors import FxshardError, FxshardWarning
-from fxshard.core.ops import select_ranges
 from fxshard.core.ranges import Ranges
 from fxshard.frontend.load.source import Source
+from fxshard.frontend.load.whole_values import read_whole, with_whole_values
 from fxshard.frontend.trace.python_state import Snapshot, dotted
 from fxshard.runtime.torchrun.peers import SAME_CALLS
 from fxshard.runtime.world import World
@@ -53,8 +52,7 @@ def with_first_ranks_values(source: Source, world: World) -> Source:
 
     Ranks that build a model without a common seed get different ones, of which each would keep a slice.
     """
-    assert source.read is not None
-    read, meta_model = source.read, source.meta_model
+    meta_model = source.meta_model
     items = Snapshot(meta_model, through_code=False).items
     tensors = {dotted(at): x for at, x in items.items() if isinstance(x, Tensor) and not x.is_meta}
     # No rank reads a checkpoint's weights whole. Their copies are compared once they are loaded.
@@ -62,14 +60,14 @@ def with_first_ranks_values(source: Source, world: World) -> Source:
     signatures: dict[str, tuple[torch.Size | None, torch.dtype | None, int]] = {
         name: (x.shape, x.dtype, checksum([x])) for name, x in tensors.items()
     }
-    signatures |= {name: (None, None, checksum([read(name, None, ())])) for name in weights}
+    signatures |= {name: (None, None, checksum([read_whole(source, name)])) for name in weights}
     first, *others = world.from_all(signatures)
     differing = [name for name in first if any(other.get(name) != first[name] for other in others)]
     received: dict[str, Tensor] = {}
     for name in differing:
         if any(other.get(name, ())[:2] != first[name][:2] for other in others):
             raise FxshardError(f"The ranks disagree on the shape of {name}. Give every rank the same model.")
-        value = read(name, None, ()) if name in weights else tensors[name].detach().contiguous()
+        value = read_whole(source, name) if name in weights else tensors[name].detach().contiguous()
         dist.broadcast(value, 0, world.control)
         if name not in weights:
             tensors[name].data = value
@@ -78,14 +76,7 @@ def with_first_ranks_values(source: Source, world: World) -> Source:
     if differing:
         message = f"The ranks built different models, as in {differing[0]}. All take rank 0's values."
         warnings.warn(message, FxshardWarning, stacklevel=2)
-
-    def read_first_ranks(name: str, dim: int | None, ranges: Ranges) -> Tensor:
-        if name not in received:
-            return read(name, dim, ranges)
-        shard = received[name] if dim is None else select_ranges(received[name], dim, ranges)
-        return shard.clone(memory_format=torch.contiguous_format)
-
-    return replace(source, read=read_first_ranks)
+    return with_whole_values(source, received)
 
 
 def agree_on_copies(world: World, shards: Mapping[Part, Tensor], hint: str) -> None:

@@ -49,6 +49,17 @@ def as_lazy(packed: Packed) -> LazyTensor:
     return tensor
 
 
+def shard_of(data: Tensor, encoding: Encoding, shape: Shape, dim: int | None, ranges: Ranges) -> Tensor:
+    """Return a shard's bytes, given those of the whole weight."""
+    nested, scales, codes = split_sections(data, layout.sections(encoding, shape, None, ()))
+    scales = scales.view(_scale_dtype(encoding))
+    if not encoding.has_strips:
+        scales, codes = scales.view(grid_of(shape, encoding.block)), codes.view(shape)
+    in_floats = partial(nested.view, torch.float32) if len(nested) else None
+    packed = Packed(encoding, shape, codes.detach, scales.detach, in_floats)
+    return read_packed(as_lazy(packed), encoding, dim, ranges)
+
+
 def is_packed(tensor: LazyTensor) -> bool:
     """Return whether any part of a tensor is read from codes and scales."""
     return any(block.origin is not None for block in tensor.blocks)
