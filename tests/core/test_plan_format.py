@@ -209,3 +209,9 @@ def test_each_way_of_keeping_makes_a_plan_format_2(keeping):
 def test_a_damaged_keeping_is_refused(where, value, message):
     with pytest.raises(FxshardError, match=message):
         Plan.from_dict(changed(kept_plan().to_dict(), where, value))
+
+
+def test_the_sample_with_keepings_loads():
+    plan = Plan.load(SAMPLE.with_name("plan-format-2-keeping.json"))
+    assert (plan.format, plan.zero, plan.offloaded, plan.host_bytes) == (2, 3, (0, 1, 2), 24 * 2**30)
+    assert plan.weights == kept_plan().weights

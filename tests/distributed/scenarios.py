@@ -31,6 +31,7 @@ from tests.devices import backend
 from tests.devices.activity import recording
 from tests.distributed import backward_passes, module_tree
 from tests.distributed.saving import saving  # noqa: F401
+from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model
 from tests.fuzz.trials import in_float64, trial
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split

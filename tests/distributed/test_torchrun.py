@@ -97,6 +97,7 @@ JOBS = {
             "holds_the_interpreter",
             "slow_save",
             "saving",
+            "saving_kept_weights",
             "tokens_follow_the_first_rank",
             "on_simulated_devices",
             "a_call_against_a_barrier",

@@ -137,7 +137,7 @@ def resuming(setup):
         (start / "model.safetensors").unlink(missing_ok=True)
         return result, result
     first = train("first", setup.unsplit / "first/checkpoint-1")
-    return first, train("second", setup.folder / "first/checkpoint-2", tp=1, pp=1, dp=2, zero=1)
+    return first, train("second", setup.folder / "first/checkpoint-2", tp=1, pp=1, dp=2, zero=3)
 
 
 class Stream(torch.utils.data.IterableDataset):

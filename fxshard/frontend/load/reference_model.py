@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.quantizers import AutoQuantizationConfig
 
+from fxshard.core import ops
 from fxshard.core.request import Loading
+from fxshard.core.textfile import read_json
 from fxshard.frontend.hf_private import has_adapter
 from fxshard.frontend.host import cpu_as_default
 from fxshard.frontend.load.hub import ADAPTER_CONFIG, Access, Location, locate_with_adapter
 from fxshard.frontend.load.meta_model import copy_with, named_tensors, outermost_models
+from fxshard.frontend.load.quantised.quantise import encode
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import transformers_model
 
@@ -74,7 +78,17 @@ def reference_model(
         reference.load_state_dict(
             {key: values[key] for key, x in state.items() if id(x) in ids}, strict=False
         )
+    _round_and_freeze(reference, source, is_rounded=loading.quantize is None)
     return without_randomness(reference)
+
+
+def _round_and_freeze(reference: nn.Module, source: Source, is_rounded: bool) -> None:
+    """Treat the weights that the split model has encoded alike. Each is rounded whole, so a fault in slicing shows."""
+    for name, encoding in source.encodings.items():
+        weight = reference.get_parameter(name).requires_grad_(False)
+        if not is_rounded:
+            encoded = encode(weight.data, encoding, None, ())
+            weight.data = ops.decode(encoded, encoding, tuple(weight.shape), None, (), weight.dtype)
 
 
 def _from_pretrained(
@@ -84,6 +98,19 @@ def _from_pretrained(
     planned = transformers_model(source.meta_model)
     assert planned is not None
     settings: dict[str, Any] = {name: x for name, x in loading.chosen.items() if name in _FROM_PRETRAINED}
+    stored = read_json(base.config)
+    quantisation = stored.get("quantization_config") or stored.get("text_config", {}).get(
+        "quantization_config"
+    )
+    is_bitsandbytes = (
+        bool(quantisation) and quantisation.get("quant_method", "bitsandbytes") == "bitsandbytes"
+    )
+    if is_bitsandbytes:
+        settings["device_map"] = "cpu"
+    elif quantisation:
+        settings["quantization_config"] = AutoQuantizationConfig.from_dict(
+            quantisation | {"dequantize": True}
+        )
     # The files are all on this machine by now. from_pretrained would load an adapter beside them in place.
     with tempfile.TemporaryDirectory() as links:
         folder = base.config.parent
@@ -96,6 +123,8 @@ def _from_pretrained(
             folder, dtype=planned.config.dtype, output_loading_info=True, **settings
         )
     reference, report = cast(tuple[PreTrainedModel, dict[str, set[str]]], loaded)
+    if is_bitsandbytes:
+        reference.dequantize().requires_grad_(True)
     reference.name_or_path = planned.name_or_path
     state = reference.state_dict(keep_vars=True)
     return reference, [state[key] for key in report["missing_keys"]]
