@@ -18,7 +18,7 @@ from fxshard.core.errors import FxshardError
 from fxshard.core.request import Loading, Pins, Request, Workload
 from fxshard.core.units import format_bytes, parse_bytes
 from fxshard.cost_model.hardware import profiles
-from fxshard.cost_model.hardware.devices import CPU, Device, free_shares, host_memory_bytes
+from fxshard.cost_model.hardware.devices import CPU, Device, free_shares, least_host_bytes
 
 Options = dict[str, Any]  # checked options, each of the type that its parser returns
 
@@ -119,11 +119,13 @@ def _cluster(given: Options, gpus: int, devices: Sequence[Device]) -> Cluster:
 
 
 def _host_limit(given: Options, devices: Sequence[Device]) -> int | None:
-    """Return the host memory of a node. Unless given, it is known only if the GPUs are this machine's."""
+    """Return the host memory of a node. Unless given, it is known only if the GPUs are present.
+
+    Under torchrun `devices` are those of all ranks, so every rank comes to the same limit.
+    """
     if "host_memory" in given or given.get("offload", "none") == "none":
         return given.get("host_memory")
-    has_own_gpus = any(device.name != CPU for device in devices)
-    return (host_memory_bytes() or None) if has_own_gpus else None
+    return least_host_bytes(devices)
 
 
 def _for_each_rank(limits: Sequence[int], gpus: int) -> tuple[int, ...]:

@@ -147,3 +147,16 @@ def test_the_cpu_stands_in_for_a_named_gpu():
     world = World((torch.device("cpu"),) * 12)
     request = api._request_in(world, {"gpu": "t4"}, devices_were_named=True)
     assert request == replace(parse_options(gpus=12, gpu="t4"), executor="one-process")
+
+
+def test_all_ranks_take_the_smallest_host_as_the_limit(machine, monkeypatch):
+    monkeypatch.setattr("fxshard.cost_model.hardware.devices.host_memory_bytes", lambda: 512 * GIB)
+    assert cluster_on(0, 1, offload="auto").host_memory_bytes == 512 * GIB
+    assert cluster_on(0, 1).host_memory_bytes is None
+
+    def with_a_smaller_node(world, own):
+        return [own, [replace(own[0], identity="another node", host_bytes=256 * GIB)]]
+
+    monkeypatch.setattr(World, "from_all", with_a_smaller_node)
+    assert cluster_on(0, gpus=2, offload="auto").host_memory_bytes == 256 * GIB
+    assert cluster_on(0, gpus=2, offload="auto", host_memory="1TiB").host_memory_bytes == 1024 * GIB

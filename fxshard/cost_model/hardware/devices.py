@@ -33,6 +33,7 @@ class Device:
     compute_capability: float | None = None
     multiprocessors: int | None = None
     identity: str = ""  # the same for all ranks that share the device; empty if it is not shared
+    host_bytes: int = 0  # the memory of an accelerator's machine; 0 if there is no figure
 
 
 def describe_device(device: "torch.device", in_use: bool) -> Device:
@@ -59,6 +60,7 @@ def describe_device(device: "torch.device", in_use: bool) -> Device:
         multiprocessors=getattr(properties, "multi_processor_count", None) if is_nvidia else None,
         # Where each task sees only its own GPU, all are `cuda:0`, and the UUID tells them apart.
         identity=f"{host} {getattr(properties, 'uuid', device)}",
+        host_bytes=host_memory_bytes(),
     )
 
 
@@ -77,6 +79,11 @@ def free_shares(devices: Sequence[Device]) -> tuple[int, ...]:
         max((device.memory_bytes - device.taken_bytes) // ranks_on.get(device.identity, 1), 1)
         for device in devices
     )
+
+
+def least_host_bytes(devices: Sequence[Device]) -> int | None:
+    """Return the memory of the smallest machine that has one of these accelerators, if any is known."""
+    return min((device.host_bytes for device in devices if device.host_bytes), default=None)
 
 
 def _taken_bytes(device: "torch.device", in_use: bool) -> int:
