@@ -67,6 +67,13 @@ class Placement:
             yield f"has ranges for {len(self.ranges)} ranks, but tp is {tp}"
         else:
             yield from self._range_faults(self.shape[self.dim])
+        keeping = self.keeping
+        if keeping.divided and not self.shape:
+            yield "is divided, but has no dims"
+        if not (keeping.resident or keeping.divided or keeping.on_host):
+            yield "is not resident, but is neither divided nor on the host"
+        for fault in keeping.encoding.faults(self.shape) if keeping.encoding else ():
+            yield f"can't be decoded: {fault}"
 
     def _range_faults(self, size: int) -> Iterator[str]:
         for shard in self.ranges:
@@ -409,12 +416,6 @@ def _keeping_faults(plan: Plan) -> Iterator[str]:
         keeping = placement.keeping
         if keeping.divided and plan.zero < 2:
             yield f"the weight {name!r} is divided, but zero is {plan.zero}"
-        if keeping.divided and not placement.shape:
-            yield f"the weight {name!r} is divided, but has no dims"
-        if not (keeping.resident or keeping.divided or keeping.on_host):
-            yield f"the weight {name!r} is not resident, but is neither divided nor on the host"
-        for fault in keeping.encoding.faults(placement.shape) if keeping.encoding else ():
-            yield f"in the weight {name!r}, {fault}"
         if not 0 <= keeping.first_replica < plan.dp:
             yield f"the weight {name!r} has first_replica {keeping.first_replica}, but dp is {plan.dp}"
     if any(block < 0 for block in plan.offloaded):

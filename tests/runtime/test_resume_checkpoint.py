@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fxshard import FxshardError
+from fxshard.runtime.checkpoint.encoded_weights import digest
 from fxshard.runtime.checkpoint.resume import HeldModel, WeightSlice, load_checkpoint, save_checkpoint
 
 SAMPLES = Path(__file__).parents[1] / "data"
@@ -45,7 +46,8 @@ def values(name, dim, ranges, phase):
 
 
 class Run:
-    def __init__(self, layout, make=ADAMW, steps=0, group=None):
+    def __init__(self, layout, make=ADAMW, steps=0, group=None, encoded=None):
+        self.encoded = encoded or {}
         self.slices = [
             WeightSlice(n, SHAPES[n], d, r, nn.Parameter(values(n, d, r, 0.5))) for n, d, r in layout
         ]
@@ -68,15 +70,18 @@ class Run:
         self.optimizer.step()
 
     def save(self, folder):
-        save_checkpoint(folder, HeldModel(self.slices, self.buffers, "model"), self.optimizer, self.group)
+        save_checkpoint(folder, self.held("model"), self.optimizer, self.group)
 
     def load(self, folder, fingerprint="model"):
-        load_checkpoint(folder, HeldModel(self.slices, self.buffers, fingerprint), self.optimizer, self.group)
+        load_checkpoint(folder, self.held(fingerprint), self.optimizer, self.group)
         return self
 
+    def held(self, fingerprint):
+        return HeldModel(self.slices, self.buffers, fingerprint, encoded=self.encoded)
 
-def assert_resumes(folder, layout, make=ADAMW, steps=2, group=None, already=0):
-    resumed, unbroken = Run(layout, make, already, group).load(folder), Run(layout, make, steps + 1)
+
+def assert_resumes(folder, layout, make=ADAMW, steps=2, group=None, already=0, encoded=None):
+    resumed, unbroken = Run(layout, make, already, group, encoded).load(folder), Run(layout, make, steps + 1)
     resumed.step()
     torch.testing.assert_close([p.parameter for p in resumed.slices], [p.parameter for p in unbroken.slices])
 
@@ -109,6 +114,15 @@ def test_adafactor_needs_whole_weights(tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_format_stays_readable(version):
     assert_resumes(SAMPLES / f"checkpoint-format-{version}", COLUMNS)
+
+
+def test_a_checkpoint_beside_encoded_weights_stays_readable():
+    """The digest is part of the format too, so it is computed here again."""
+    sample, decoded = SAMPLES / "checkpoint-format-4", torch.tensor([[1.0, -0.0], [0.5, -2.0]])
+    frozen = {"frozen": {"encoding": "nf4", "dtype": "float32", "sha256": digest(decoded)}}
+    assert_resumes(sample, COLUMNS, encoded=frozen)
+    with pytest.raises(FxshardError, match="frozen in nf4"):
+        Run(COLUMNS).load(sample)
 
 
 def eight_bit(groups):

@@ -19,8 +19,11 @@ from fxshard.core.textfile import read_json
 from fxshard.frontend.hf_private import has_adapter
 from fxshard.frontend.host import cpu_as_default
 from fxshard.frontend.load.hub import ADAPTER_CONFIG, Access, Location, locate_with_adapter
-from fxshard.frontend.load.meta_model import copy_with, named_tensors, outermost_models
+from fxshard.frontend.load.meta_model import copy_with, is_bitsandbytes_layer, named_tensors, outermost_models
+from fxshard.frontend.load.quantised.layers import make_plain, packed_weights, quantiser_state
 from fxshard.frontend.load.quantised.quantise import encode
+from fxshard.frontend.load.quantised.settings import parse_quantisation
+from fxshard.frontend.load.quantised.targets import requested_encodings
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import transformers_model
 
@@ -78,17 +81,30 @@ def reference_model(
         reference.load_state_dict(
             {key: values[key] for key, x in state.items() if id(x) in ids}, strict=False
         )
-    _round_and_freeze(reference, source, is_rounded=loading.quantize is None)
+    _round_and_freeze(reference, source, loading.quantize)
     return without_randomness(reference)
 
 
-def _round_and_freeze(reference: nn.Module, source: Source, is_rounded: bool) -> None:
-    """Treat the weights that the split model has encoded alike. Each is rounded whole, so a fault in slicing shows."""
+def _round_and_freeze(reference: nn.Module, source: Source, quantize: str | None) -> None:
+    """Give the weights that the split model has encoded the same values, and freeze them.
+
+    Each is rounded or read whole, so that a fault in slicing shows.
+    """
+    requested = requested_encodings(source.meta_model, source.task, quantize) if quantize else {}
     for name, encoding in source.encodings.items():
-        weight = reference.get_parameter(name).requires_grad_(False)
-        if not is_rounded:
-            encoded = encode(weight.data, encoding, None, ())
-            weight.data = ops.decode(encoded, encoding, tuple(weight.shape), None, (), weight.dtype)
+        values = reference.get_parameter(name).data
+        if values.is_meta:  # it was in a layer of bitsandbytes
+            assert source.read is not None
+            values = source.read(name, None, ())
+        elif encoding == requested.get(name):
+            encoded = encode(values, encoding, None, ())
+            values = ops.decode(encoded, encoding, tuple(values.shape), None, (), values.dtype)
+        _set_frozen(reference, name, values)
+
+
+def _set_frozen(model: nn.Module, name: str, values: torch.Tensor) -> None:
+    """Give a parameter other values under all its names."""
+    torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(values, requires_grad=False))
 
 
 def _from_pretrained(
@@ -98,19 +114,7 @@ def _from_pretrained(
     planned = transformers_model(source.meta_model)
     assert planned is not None
     settings: dict[str, Any] = {name: x for name, x in loading.chosen.items() if name in _FROM_PRETRAINED}
-    stored = read_json(base.config)
-    quantisation = stored.get("quantization_config") or stored.get("text_config", {}).get(
-        "quantization_config"
-    )
-    is_bitsandbytes = (
-        bool(quantisation) and quantisation.get("quant_method", "bitsandbytes") == "bitsandbytes"
-    )
-    if is_bitsandbytes:
-        settings["device_map"] = "cpu"
-    elif quantisation:
-        settings["quantization_config"] = AutoQuantizationConfig.from_dict(
-            quantisation | {"dequantize": True}
-        )
+    settings |= _decoding_settings(base)
     # The files are all on this machine by now. from_pretrained would load an adapter beside them in place.
     with tempfile.TemporaryDirectory() as links:
         folder = base.config.parent
@@ -123,19 +127,37 @@ def _from_pretrained(
             folder, dtype=planned.config.dtype, output_loading_info=True, **settings
         )
     reference, report = cast(tuple[PreTrainedModel, dict[str, set[str]]], loaded)
-    if is_bitsandbytes:
+    if any(map(is_bitsandbytes_layer, reference.modules())):
         reference.dequantize().requires_grad_(True)
     reference.name_or_path = planned.name_or_path
     state = reference.state_dict(keep_vars=True)
     return reference, [state[key] for key in report["missing_keys"]]
 
 
+def _decoding_settings(base: Location) -> dict[str, object]:
+    """Return the arguments with which from_pretrained opens a quantised checkpoint on the CPU."""
+    config = read_json(base.config)
+    stored = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not stored:
+        return {}
+    if parse_quantisation(base.name, stored).method == "bitsandbytes":  # it can't decode while it loads
+        return {"device_map": "cpu"}
+    return {"quantization_config": AutoQuantizationConfig.from_dict(stored | {"dequantize": True})}
+
+
 def _copy_to_cpu(module: nn.Module, meta_model: nn.Module) -> nn.Module:
-    """Return a copy of a module with the dtypes of its meta model."""
+    """Return a copy of a module with the dtypes of its meta model.
+
+    bitsandbytes' layers become plain ones, whose weights have no values yet.
+    """
     is_wrapped_anew = has_adapter(meta_model) and not has_adapter(module)
     planned = _base_tensors(meta_model) if is_wrapped_anew else named_tensors(meta_model)
     dtypes = {id(x): planned[name].dtype for name, x in named_tensors(module).items() if name in planned}
-    return copy_with(module, lambda x: x.detach().to("cpu", dtypes.get(id(x), x.dtype), copy=True))
+    copied = copy_with(
+        module, lambda x: x.detach().to("cpu", dtypes.get(id(x), x.dtype), copy=True), quantiser_state(module)
+    )
+    make_plain(copied, packed_weights(type(module).__name__, module), dtype=None)
+    return copied
 
 
 def _base_tensors(meta_model: nn.Module) -> dict[str, torch.Tensor]:

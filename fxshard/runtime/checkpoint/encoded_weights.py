@@ -37,14 +37,15 @@ def describe_encoded(tensors: ModuleTensors) -> dict[str, EncodedWeight]:
         by_dtype = _DESCRIBED.setdefault(original, {})
         if original.dtype not in by_dtype:
             whole = dict(tensors.wholes([name], everywhere=False)).get(name)
-            digest = engine.backend.world.from_first_rank("" if whole is None else _digest(whole))
+            sha256 = engine.backend.world.from_first_rank("" if whole is None else digest(whole))
             dtype = str(original.dtype).removeprefix("torch.")
-            by_dtype[original.dtype] = EncodedWeight(encoding=encoding.kind, dtype=dtype, sha256=digest)
+            by_dtype[original.dtype] = EncodedWeight(encoding=encoding.kind, dtype=dtype, sha256=sha256)
         entries[name] = by_dtype[original.dtype]
     return entries
 
 
-def _digest(whole: torch.Tensor) -> str:
+def digest(whole: torch.Tensor) -> str:
+    """Return the SHA-256 of a weight's decoded values, which it may overwrite with equal ones."""
     # Kernels may differ in the sign that they give a zero, and adding a zero makes all positive.
     return hashlib.sha256(whole.add_(0).flatten().view(torch.uint8).numpy().data).hexdigest()
 
