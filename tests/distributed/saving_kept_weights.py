@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from fxshard import FxshardError
-from tests.runtime.test_saving_kept_weights import QLORA, QUERY, assert_resumes, rounded, small, to_train
+from tests.quantised import rounded
+from tests.runtime.test_saving_kept_weights import QLORA, QUERY, assert_resumes, small, to_train
 
 
 def saving_kept_weights(folder):

@@ -1,13 +1,11 @@
 """Weights that are divided, offloaded or encoded: reading, writing, saving and resuming them."""
 
-import copy
 import json
 
 import peft
 import pytest
 import torch
 import transformers
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from torch.distributed.checkpoint import FileSystemReader
 from torch.testing import assert_close
 
@@ -15,6 +13,7 @@ from fxshard import FxshardError
 from fxshard.runtime.params.master_weights import MASTER
 from fxshard.runtime.params.store import write_ranges
 from tests.models import assert_near, assert_same_outputs, batch, build, split
+from tests.quantised import rounded
 
 ZERO_3 = {"tp": 1, "pp": 1, "dp": 3, "zero": 3}
 LAYOUTS = [
@@ -33,15 +32,6 @@ def small():
 
 def to_train(model, **options):
     return split(model, mode="train", microbatches=1, **options).train()
-
-
-def rounded(model):
-    """Return a copy with the values that bitsandbytes stores."""
-    model = copy.deepcopy(model)
-    for module in model.model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data = dequantize_4bit(*quantize_4bit(module.weight.data, quant_type="nf4"))
-    return model
 
 
 def with_optimizer(sharded):

@@ -101,6 +101,7 @@ def test_when_nothing_fits_all_advice_does(memory, least):
         fxshard.plan(config(4, 768, heads=12), **options)
     advice = refusal.value.plan.advice
     assert len(advice) >= least
+    assert list(advice) == sorted(advice, key=lambda each: each.changes_numbers)
     for each in advice:
         words = shlex.split(each.flags)
         changes = {flag[2:]: value for flag, value in zip(words[::2], words[1::2])}

@@ -19,6 +19,7 @@ from torch import nn
 
 import fxshard
 from tests.models import VOCAB, batch, build, split
+from tests.quantised import rounded
 
 QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "logging_steps": 1}
 SGD = QUIET | {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "save_strategy": "no"}
@@ -251,6 +252,18 @@ def sft_with_peft_config(setup):
         trainer = trl_trainer(setup, "SFT", setup.model(small()), data, settings, peft_config=config)
         trainer.train(checkpoint)
     return logged(trainer)[:3], saved(setup.folder / "checkpoint-3")
+
+
+def sft_with_qlora(setup):
+    """The unsplit model has the rounded weights as floats. The run is resumed halfway."""
+    settings = ADAM | {"optim": "adamw_torch", "max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    for checkpoint in (None, str(setup.folder / "checkpoint-1")):
+        base = small(num_hidden_layers=1)
+        adapted = peft.get_peft_model(base if setup.layout else rounded(base), lora())
+        model = setup.model(adapted, quantize="nf4", loop="backward")
+        trainer = trl_trainer(setup, "SFT", model, texts("prompt", "completion"), settings)
+        trainer.train(checkpoint)
+    return logged(trainer)[:2], saved(setup.folder / "checkpoint-2")
 
 
 def _for_dpo_or_grpo(setup, has_adapters):
