@@ -32,7 +32,7 @@ ALL_ROWS = "all_rows"  # in a microbatch's graph, the number of rows in the whol
 FIRST_ROW = "first_row"  # in a microbatch's graph, where its rows start in the whole batch
 
 TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)  # Their second argument is their result's shape.
-_HAVE_EFFECTS = (ops.expect, ops.restore)
+_HAVE_EFFECTS = (ops.expect, ops.restore, ops.enter_block)
 _NAMES_FOR_USERS: dict[Target, str] = {
     ops.batch_norm_step: "batch_norm",
     ops.expert_linear: "the experts' product",

@@ -3,9 +3,12 @@
 A feed says what a placeholder or an attribute stands for. Its text is the key that emitted folders use.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import Node
+
+from fxshard.core.ops.decoded_weights import EncodedShard
+from fxshard.core.ops.fetching import Bucket
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,37 @@ class DeviceFeed:
 
 
 @dataclass(frozen=True)
+class FetcherFeed:
+    """What brings the rank the weights that are not plain. A graph has at most one."""
+
+    buckets: tuple[Bucket, ...] = field(compare=False)
+
+    def __str__(self) -> str:
+        return "fetcher"
+
+
+@dataclass(frozen=True)
+class EncodingFeed:
+    """What the bytes of the rank's shard of an encoded weight stand for."""
+
+    name: str
+    shard: EncodedShard
+
+    def __str__(self) -> str:
+        return f"encoding:{self.name}"
+
+
+@dataclass(frozen=True)
+class OffloaderFeed:
+    """What moves saved activations to the host."""
+
+    def __str__(self) -> str:
+        return "offloader"
+
+
+@dataclass(frozen=True)
 class WeightFeed:
-    """The rank's shard of a weight."""
+    """The rank's shard of a plain weight."""
 
     name: str
 
@@ -102,7 +134,10 @@ class CallableFeed:
         return f"callable:{self.name}"
 
 
-PlaceholderFeed = InputFeed | ReceivedFeed | CacheFeed | SizeFeed | SeedFeed | GroupFeed | DeviceFeed
+KeepingFeed = FetcherFeed | EncodingFeed | OffloaderFeed
+PlaceholderFeed = (
+    InputFeed | ReceivedFeed | CacheFeed | SizeFeed | SeedFeed | GroupFeed | DeviceFeed | KeepingFeed
+)
 AttributeFeed = WeightFeed | ConstantFeed | CallableFeed
 Feed = PlaceholderFeed | AttributeFeed
 

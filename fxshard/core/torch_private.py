@@ -159,9 +159,13 @@ def backward_pass_fills_every_grad() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], object], Callable[[object], torch.Tensor]] | None:
+    """Return the pair that packs and unpacks what autograd saves, as under `checkpoint` and `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def has_saved_tensor_hooks() -> bool:
-    """Return whether hooks take what autograd saves, as they do under `checkpoint` and `save_on_cpu`."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks() is not None
 
 
 def set_buffer(module: torch.nn.Module, name: str, value: torch.Tensor | None) -> None:

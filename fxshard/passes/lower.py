@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
-from fxshard.core.graph import Trace
+from fxshard.core.graph import Trace, results
 from fxshard.core.plan import Placement
 from fxshard.core.sharding import BatchShard, Sharding
+from fxshard.passes.fetching import Fetches, plan_fetches
 from fxshard.passes.inspection import Inspector
 from fxshard.passes.microbatch import Merge, Microbatched, divide_batch
 from fxshard.passes.pipeline import StageGraph, split_stages
@@ -45,9 +47,15 @@ def lower(
         )
         inspector.after_split_stages(sharded, stages)
 
+    @cache
+    def fetches(stage: int) -> Fetches:
+        assert assignment is not None
+        return plan_fetches(stages[stage], assignment.weights, results(sharded.graph))
+
     def rank_graph(stage: int, tp_rank: int, outlined: bool = True) -> RankGraph:
         rank_name = f"stage{stage}.tp_rank{tp_rank}"
-        rank = to_local(sharded, stages[stage], tp_rank)
+        assert assignment is not None
+        rank = to_local(sharded, stages[stage], tp_rank, fetches(stage), assignment.offloaded_blocks)
         inspector.after_to_local(rank, stages[stage], rank_name)
 
         if outlined and stages[stage].regions:
@@ -66,6 +74,7 @@ class StageAssignment:
     weights: Mapping[str, Placement]
     cache_entries: Mapping[str, int]
     recomputed_blocks: frozenset[int]
+    offloaded_blocks: frozenset[int] = frozenset()  # whose saved activations wait on the host
 
 
 class _RankGraphs(Protocol):

@@ -55,6 +55,7 @@ class StageGraph:
     sent: tuple[Node, ...]
     results: tuple[int, ...]  # which of the graph's results it returns, after what it sends
     regions: dict[Node, int]  # the number of the region, for each node that is recomputed
+    blocks: dict[Node, int]
 
 
 class _Place(NamedTuple):
@@ -212,6 +213,7 @@ def split_stages(
     graph_results = results(trace.graph)
     position = {node: i for i, node in enumerate(nodes)}
     computed_anywhere = dependency_graph(node for node in nodes if node not in stage_of)
+    blocks = dict(zip(nodes, block_at))
     stages = []
     for stage in range(pp):
         returned = [i for i, x in enumerate(graph_results) if stage_of.get(x, stage_at[-1]) == stage]
@@ -226,6 +228,7 @@ def split_stages(
                 sent=tuple(entering[stage + 1]),
                 results=tuple(returned),
                 regions=regions,
+                blocks=blocks,
             )
         )
     return stages

@@ -1,13 +1,15 @@
 """One rank's graph, from its stage of the graph that the whole tensor group shares.
 
-Sizes become arithmetic nodes, per-rank arguments become this rank's, and random ops get seeds. What several
-ops would each prepare is prepared once: the routing of a layer of experts, and the alignment of a mask. Each
-placeholder and attribute of the new graph has a `Feed`. It returns what the stage sends, then its results.
+Sizes become arithmetic nodes, per-rank arguments become this rank's, and random ops get seeds. Weights that
+are not plain are fetched and decoded. What several ops would each prepare is prepared once: the routing of a
+layer of experts, and the alignment of a mask. Each placeholder and attribute of the new graph has a `Feed`.
+It returns what the stage sends, then its results.
 """
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import sympy
@@ -41,16 +43,20 @@ from fxshard.core.local_graph import (
     CallableFeed,
     ConstantFeed,
     DeviceFeed,
+    EncodingFeed,
     Feed,
+    FetcherFeed,
     GroupFeed,
     InputFeed,
     LocalInfo,
+    OffloaderFeed,
     ReceivedFeed,
     SeedFeed,
     SizeFeed,
     WeightFeed,
     set_local_info,
 )
+from fxshard.core.ops.decoded_weights import EncodedShard
 from fxshard.core.sharding import (
     LOCAL_SHAPE,
     PerRank,
@@ -62,8 +68,9 @@ from fxshard.core.sharding import (
     work_sharding,
 )
 from fxshard.core.sizes import fold, symbols
+from fxshard.passes.fetching import Fetches
 from fxshard.passes.op_table import is_grouped, rule_of
-from fxshard.passes.pipeline import StageGraph
+from fxshard.passes.pipeline import StageGraph, crosses_stages
 from fxshard.passes.reshard import GROUP
 
 _ACCEPT_EMPTY_SHARDS = {
@@ -95,16 +102,28 @@ class RankGraph:
     )  # opaque modules and recomputed regions
 
 
-def to_local(trace: Trace, stage: StageGraph, tp_rank: int) -> RankGraph:
+def to_local(
+    trace: Trace, stage: StageGraph, tp_rank: int, fetches: Fetches, offloaded_blocks: frozenset[int]
+) -> RankGraph:
     """Return the graph of one rank of a stage."""
-    builder = _LocalBuilder(tp_rank, stage.regions)
+    builder = _LocalBuilder(tp_rank, stage.regions, fetches)
+    turns = _block_turns(stage, offloaded_blocks)
     position = {node: i for i, node in enumerate(trace.graph.nodes)}
     for i, node in enumerate(stage.received):
         builder.copies[node] = builder.feed(ReceivedFeed(i))
     for node in stage.nodes:
         name = str(node.target) if node.op != "call_function" else ""
+        if node in turns:
+            is_offloaded = stage.blocks[node] in offloaded_blocks
+            builder.graph.call_function(
+                ops.enter_block, (builder.feed(OffloaderFeed()), turns[node], is_offloaded)
+            )
         if node.op == "placeholder":
             builder.copies[node] = builder.feed(InputFeed(leaf_of(node)), name)
+        elif node in fetches.by_read:
+            builder.copies[node] = builder.add_fetched(node)
+        elif node in fetches.casts:
+            builder.copies[node] = builder.copies[operands(node)[0]]
         elif stored := info(node).stored:
             builder.copies[node] = builder.feed(_FEED_OF_STORED[stored](name), name)
         else:
@@ -115,11 +134,22 @@ def to_local(trace: Trace, stage: StageGraph, tp_rank: int) -> RankGraph:
     return RankGraph(builder.graph, builder.callables)
 
 
+def _block_turns(stage: StageGraph, offloaded_blocks: frozenset[int]) -> dict[Node, int]:
+    """Number the nodes at which the stage enters a block, if it offloads any."""
+    if not offloaded_blocks:
+        return {}
+    runs = groupby(filter(crosses_stages, stage.nodes), stage.blocks.__getitem__)
+    first_nodes = [next(nodes) for _, nodes in runs]
+    if offloaded_blocks.isdisjoint(stage.blocks[node] for node in first_nodes):
+        return {}
+    return {node: turn for turn, node in enumerate(first_nodes)}
+
+
 class _LocalBuilder:
     """Builds the graph of one rank."""
 
-    def __init__(self, tp_rank: int, regions: Mapping[Node, int]) -> None:
-        self.tp_rank, self._regions = tp_rank, regions
+    def __init__(self, tp_rank: int, regions: Mapping[Node, int], fetches: Fetches) -> None:
+        self.tp_rank, self._regions, self._fetches = tp_rank, regions, fetches
         self.graph = Graph()
         self.callables: dict[str, OpaqueTarget | GraphModule] = {}
         self.copies: dict[Node, Node] = {}  # by the node of the tensor group's graph
@@ -127,6 +157,7 @@ class _LocalBuilder:
         self._size_arithmetic: dict[Hashable, Node] = {}
         self._routings: dict[tuple[object, ...], Node] = {}
         self._aligned_masks: dict[Node, Node] = {}
+        self._shards: dict[int, list[Node]] = {}  # by their bucket
         self._last_placeholder: Node | None = None
 
     def feed(self, feed: Feed, name: str | None = None) -> Node:
@@ -169,6 +200,24 @@ class _LocalBuilder:
         result = self._add(call, node_info)
         self._add(_Call(ops.restore, (device, generator_state)), node_info)
         return result
+
+    def add_fetched(self, read: Node) -> Node:
+        """Add a read of a weight that is not plain. The first one of a bucket fetches all of it."""
+        fetch, buckets = self._fetches.by_read[read], self._fetches.buckets
+        node_info = LocalInfo(module=info(read).module, region=fetch.region)
+        if fetch.bucket not in self._shards:
+            shards = self._add(_Call(ops.fetch, (self.feed(FetcherFeed(buckets)), fetch.bucket)), node_info)
+            self._shards[fetch.bucket] = [
+                self._add(_Call(operator.getitem, (shards, position)), node_info)
+                for position in range(len(buckets[fetch.bucket].names))
+            ]
+        shard, placement = self._shards[fetch.bucket][fetch.position], fetch.placement
+        if placement.keeping.encoding is None:
+            return shard
+        ranges = placement.ranges[self.tp_rank] if placement.ranges else ()
+        encoded = EncodedShard(placement.keeping.encoding, placement.shape, placement.dim, ranges)
+        encoding = self.feed(EncodingFeed(str(read.target), encoded), "encoding")
+        return self._add(_Call(ops.decoded, (shard, encoding, fetch.dtype)), node_info)
 
     def _add(self, call: _Call, node_info: LocalInfo) -> Node:
         added = self.graph.create_node("call_function", call.target, call.args, dict(call.kwargs))

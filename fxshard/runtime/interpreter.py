@@ -1,7 +1,8 @@
 """Runs the instruction stream of one call, on either backend."""
 
+import contextlib
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,19 @@ from fxshard.core.local_graph import (
     CacheFeed,
     ConstantFeed,
     DeviceFeed,
+    EncodingFeed,
     Feed,
+    FetcherFeed,
     GroupFeed,
     InputFeed,
+    OffloaderFeed,
     ReceivedFeed,
     SeedFeed,
     SizeFeed,
     WeightFeed,
 )
+from fxshard.core.ops.decoded_weights import EncodedShard, decoding_again
+from fxshard.core.ops.fetching import Fetcher, fetching_again
 from fxshard.core.schedule import (
     Backward,
     Forward,
@@ -38,9 +44,10 @@ from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.merging import Merger
+from fxshard.runtime.offloaded_activations import Offloader
 
 # These feeds differ from one microbatch to the next, or are handed over once.
-_FED_PER_MICROBATCH = (SizeFeed, ReceivedFeed, CacheFeed)
+_FED_PER_MICROBATCH = (SizeFeed, ReceivedFeed, CacheFeed, OffloaderFeed)
 
 
 class Task(NamedTuple):
@@ -49,6 +56,19 @@ class Task(NamedTuple):
     dp_rank: int
     stage: int
     microbatch: int
+
+
+@contextlib.contextmanager
+def _saving_less(feeds: Sequence[object]) -> Iterator[None]:
+    """Run a stage so that autograd keeps no fetched or decoded weight, and offloads what the plan says."""
+    with contextlib.ExitStack() as layers:
+        if offloader := next((x for x in feeds if isinstance(x, Offloader)), None):
+            layers.callback(offloader.finish)
+            layers.enter_context(offloader.saving(staying=feeds))
+        layers.enter_context(fetching_again())
+        if any(isinstance(x, EncodedShard) for x in feeds):
+            layers.enter_context(decoding_again())
+        yield
 
 
 class Interpreter:
@@ -126,7 +146,9 @@ class Interpreter:
     def _run_stage(self, at: Task) -> ByRank:
         """Return what each rank sends, followed by its results, which are also collected."""
         graph = self.program.stages[at.stage]
-        outputs = self.program.function(at.stage).run(self._feeds(at))
+        function, feeds = self.program.function(at.stage), self._feeds(at)
+        with _saving_less(feeds) if function.saves_less else contextlib.nullcontext():
+            outputs = function.run(feeds)
         if not self.job.is_filler(at.dp_rank, at.microbatch):
             for position, result in enumerate(graph.results, len(graph.sent)):
                 self._collect(at, result, [rank_outputs[position] for rank_outputs in outputs])
@@ -181,7 +203,7 @@ class Interpreter:
             for x in self._having_gradient(rank_inputs, self.program.stages[at.stage].received):
                 x.requires_grad_()
         received_by_rank = dict(zip(ranks, received))
-        values = list(self._per_call_feeds[at.dp_rank, at.stage])
+        values, offloader = list(self._per_call_feeds[at.dp_rank, at.stage]), None
         for index, (tp_rank, feed) in enumerate(self.program.function(at.stage).feeds):
             if isinstance(feed, SizeFeed):
                 values[index] = sizes[feed.symbol]
@@ -189,6 +211,10 @@ class Interpreter:
                 values[index] = received_by_rank[tp_rank][feed.position]
             elif isinstance(feed, CacheFeed):
                 values[index] = self.job.cache_shards.pop((ranks[tp_rank], feed.entry))
+            elif isinstance(feed, FetcherFeed):
+                values[index] = Fetcher(values[index], feed.buckets)
+            elif isinstance(feed, OffloaderFeed):
+                values[index] = offloader = offloader or Offloader()
         return values
 
     def _feeds_per_call(self, dp_rank: int, stage: int) -> list[Any]:
@@ -207,6 +233,10 @@ class Interpreter:
         match feed:
             case WeightFeed(name):
                 return self.transport.weight(rank, name)
+            case FetcherFeed():  # Each microbatch has a fetcher of its own, which draws on this.
+                return self.transport.supply(rank)
+            case EncodingFeed(_, shard):
+                return shard
             case ConstantFeed(name):
                 return self.constants.on(self.job.constants[name], self.devices[rank])
             case DeviceFeed():

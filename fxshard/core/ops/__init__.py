@@ -4,9 +4,12 @@ Emitted folders call them as `ops.NAME`, so the released ones keep their names a
 """
 
 from fxshard.core.ops.attention import aligned_mask, grouped_attention
+from fxshard.core.ops.blocks import enter_block
 from fxshard.core.ops.checks import expect, outline_of, require_same
+from fxshard.core.ops.decoded_weights import decoded
 from fxshard.core.ops.decoding import decode
 from fxshard.core.ops.experts import expert_linear, route, routed_linear
+from fxshard.core.ops.fetching import fetch
 from fxshard.core.ops.norms import batch_norm_step
 from fxshard.core.ops.rows import among_rows, ctc_targets, label_weight, nearest_row
 from fxshard.core.ops.seeding import recompute, reseed, restore
@@ -21,9 +24,12 @@ __all__ = [
     "cross_entropy_of",
     "ctc_targets",
     "decode",
+    "decoded",
     "embedding_range",
+    "enter_block",
     "expect",
     "expert_linear",
+    "fetch",
     "grouped_attention",
     "label_weight",
     "nearest_row",

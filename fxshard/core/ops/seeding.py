@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fxshard.core.errors import FxshardError
+from fxshard.core.ops.decoded_weights import decoding_again, is_decoding_again
 
 Result = TypeVar("Result")
 
@@ -95,6 +96,8 @@ def restore(device: torch.device, state: Tensor) -> None:
 
 def recompute(region: Callable[..., Result], *args: object) -> Result:
     """Run a region, keeping only its inputs for the backward pass."""
+    if is_decoding_again():  # `checkpoint` has hooks of its own, which would keep the decoded weights
+        region = decoding_again()(region)
     # A region with random ops has their devices among its inputs.
     generators = [_generator(device) for device in {arg for arg in args if isinstance(arg, torch.device)}]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from fxshard.core.ops.fetching import Supply
 from fxshard.core.plan import Plan
 from fxshard.core.schedule import Instruction, Receive, Send, Stream
 from fxshard.frontend.load.source import Source
@@ -37,6 +38,10 @@ class Transport(ABC):
     @abstractmethod
     def weight(self, rank: int, name: str) -> Tensor:
         """Return the tensor that a rank's graph takes as a weight."""
+
+    @abstractmethod
+    def supply(self, rank: int) -> Supply:
+        """Return what brings a rank the weights that are not plain."""
 
     @abstractmethod
     def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:

@@ -16,6 +16,7 @@ from fxshard.core.local_graph import (
     CallableFeed,
     DeviceFeed,
     Feed,
+    KeepingFeed,
     LocalInfo,
     ReceivedFeed,
     local_info,
@@ -51,6 +52,7 @@ class StageFunction:
     run: Callable[[list[Any]], list[list[Any]]]
     feeds: tuple[tuple[int, Feed], ...]  # each with its `tp_rank`
     graph: Graph  # that `run` was compiled from
+    saves_less: bool  # whether autograd is to keep something else in place of some tensors that it saves
 
 
 def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], grad: bool) -> StageFunction:
@@ -81,9 +83,8 @@ def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], 
                 )
             call.replace_all_uses_with(joint)
             joined.graph.erase_node(call)
-    return StageFunction(
-        GraphModule(joined.callables, joined.graph).forward, tuple(interleaver.feeds), joined.graph
-    )
+    run, feeds = GraphModule(joined.callables, joined.graph).forward, tuple(interleaver.feeds)
+    return StageFunction(run, feeds, joined.graph, grad and any(isinstance(x, KeepingFeed) for _, x in feeds))
 
 
 def _take(values: list[Any], index: int) -> Any:
