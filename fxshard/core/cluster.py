@@ -6,6 +6,10 @@ from dataclasses import dataclass
 # The fraction of a GPU's peak that a large matrix product reaches. CPU profiles give achieved rates.
 MATMUL_EFFICIENCY = 0.75
 
+# What a profile that names neither is taken to have: PCIe 4.0 used to 80%, and one core's memory rate.
+DEFAULT_HOST_LINK_BYTES_PER_S = 25e9
+DEFAULT_HOST_MEMORY_BYTES_PER_S = 12e9
+
 _MAX_FIGURE = 1e30  # beyond any size or rate, and still far within a float's range
 _NEVER_ZERO = ("memory_bytes", "compute_capability", "multiprocessors")  # besides the rates
 
@@ -32,6 +36,8 @@ class Gpu:
     compute_capability: float | None = None  # NVIDIA's, such as 8.6, which decides the kernels it has
     multiprocessors: int | None = None  # each of them works on one tile of a matrix product at a time
     communicator_bytes: int = 0  # NCCL's buffers for one process group; 0 if `overhead_bytes` covers them all
+    host_link_bytes_per_s: float = DEFAULT_HOST_LINK_BYTES_PER_S  # of a copy to or from pinned host memory
+    host_memory_bytes_per_s: float = DEFAULT_HOST_MEMORY_BYTES_PER_S  # read and written, as one rank's share
 
     def faults(self) -> Iterator[str]:
         """Describe each figure that no hardware can have."""

@@ -12,6 +12,7 @@ For a stage that runs the positions `a..b`:
 
 The backward pass undoes the forward pass in reverse, so `saved(a, p)` is the same when either is at `p`. A
 recomputed region saves only its inputs (Chen et al. 2016, "Training Deep Nets with Sublinear Memory Cost").
+What an offloaded block saves is on the device only while that block or the next one runs, in either pass.
 
 An item is a piece of memory. Of `n` positions, item `p` is the result that node `p` allocates, and item
 `n + p` is what it saves besides, such as dropout's mask. A view belongs to the item of its source.
@@ -36,12 +37,18 @@ class ActivationMemory(NamedTuple):
 
 
 def activation_memory(
-    graph: GraphArrays, costs: NodeCosts, segments: Segments, is_recomputed: Array
+    graph: GraphArrays,
+    costs: NodeCosts,
+    segments: Segments,
+    is_recomputed: Array,
+    offloaded: Array | None = None,
 ) -> ActivationMemory:
-    """Return `saved` and `peak` for every run. `is_recomputed` is a mask over the positions."""
+    """Return `saved` and `peak` for every run.
+
+    `is_recomputed` is a mask over the positions, and `offloaded` one over the blocks.
+    """
     item_bytes = _item_bytes(costs)
-    saved, rebuilt = _saved_and_rebuilt(graph, costs, is_recomputed)
-    transient = _transient_bytes(graph, costs, saved, rebuilt, is_recomputed)
+    saved, _, transient = _saved_and_transient(graph, costs, is_recomputed, offloaded)
 
     # The peak splits into what the run's earlier segments have saved, and the peak within one segment. An
     # item that both of them save counts twice, which can't happen when the run is a single segment.
@@ -52,7 +59,7 @@ def activation_memory(
 
 
 def activations_by_position(
-    graph: GraphArrays, costs: NodeCosts, segments: Segments, is_recomputed: Array
+    graph: GraphArrays, costs: NodeCosts, segments: Segments, is_recomputed: Array, offloaded: Array
 ) -> ActivationMemory:
     """Return each node's share of its segment's `saved` and `peak`, by [position, tp_rank].
 
@@ -60,11 +67,10 @@ def activations_by_position(
     that runs then.
     """
     item_bytes, positions = _item_bytes(costs), len(graph.nodes)
-    saved, rebuilt = _saved_and_rebuilt(graph, costs, is_recomputed)
+    saved, rebuilt, transient = _saved_and_transient(graph, costs, is_recomputed, offloaded)
     item, position = segments.first_uses(saved)
     saved_bytes = sum_by_index(position, item_bytes[item], positions)
     rebuilt_bytes = sum_by_index(rebuilt.position, item_bytes[rebuilt.item], positions)
-    transient = _transient_bytes(graph, costs, saved, rebuilt, is_recomputed)
     held = _saved_in_segment(segments, saved, item_bytes) + transient
     peak_bytes = np.zeros_like(saved_bytes)
     for (start, stop), tp_rank in product(zip(segments.starts, segments.stops), range(held.shape[1])):
@@ -75,6 +81,44 @@ def activations_by_position(
         shares[-1] += max(held[peak, tp_rank] - shares.sum(), 0)
         peak_bytes[before, tp_rank] = shares
     return ActivationMemory(saved_bytes, peak_bytes)
+
+
+def offloaded_items(
+    graph: GraphArrays, costs: NodeCosts, is_recomputed: Array, offloaded: Array
+) -> tuple[Uses, Array]:
+    """Return the items that wait on the host with the nodes that save them, and the bytes of every item."""
+    if not offloaded.any():
+        return Uses.from_pairs([]), _item_bytes(costs)
+    saved, _ = _saved_and_rebuilt(graph, costs, is_recomputed)
+    return saved.select(_is_offloaded(graph, saved, offloaded)), _item_bytes(costs)
+
+
+def _is_offloaded(graph: GraphArrays, saved: Uses, offloaded: Array) -> Array:
+    """Return a mask over what is saved. The outputs stay, since the caller has them."""
+    is_output = np.isin(saved.item, graph.storage[graph.flags.is_output])
+    return offloaded[graph.block[saved.position]] & ~is_output
+
+
+def _saved_and_transient(
+    graph: GraphArrays, costs: NodeCosts, is_recomputed: Array, offloaded: Array | None
+) -> tuple[Uses, Uses, Array]:
+    """Return the items that stay on the device until the backward pass, the rebuilt ones, and `transient`."""
+    saved, rebuilt = _saved_and_rebuilt(graph, costs, is_recomputed)
+    if offloaded is None or not offloaded.any():
+        return saved, rebuilt, _transient_bytes(graph, costs, saved, rebuilt, is_recomputed)
+    leaves = _is_offloaded(graph, saved, offloaded)
+    staying, leaving = saved.select(~leaves), saved.select(leaves)
+    transient = _transient_bytes(graph, costs, staying, rebuilt, is_recomputed)
+    return staying, rebuilt, transient + _passing_bytes(graph, leaving, _item_bytes(costs))
+
+
+def _passing_bytes(graph: GraphArrays, offloaded: Uses, item_bytes: Array) -> Array:
+    """Return the offloaded bytes on the device: each item's, from its saver to the end of the next block."""
+    block_starts = np.append(0, np.flatnonzero(np.diff(graph.block)) + 1)
+    blocks = Segments(block_starts, len(graph.nodes))
+    item, position = blocks.first_uses(offloaded)
+    last = blocks.stops[np.minimum(blocks.of_position + 1, blocks.count - 1)] - 1
+    return live_bytes(graph.positions, last, sum_by_index(position, item_bytes[item], len(graph.nodes)))[:-1]
 
 
 def _item_bytes(costs: NodeCosts) -> Array:

@@ -82,12 +82,12 @@ def node_times(
     per_all_reduce, per_all_gather, per_backward_all_reduce = _collective_launches(config)
     collective_launches = flags.is_all_reduce * per_all_reduce + flags.is_all_gather * per_all_gather
 
-    kernels = _launched(config, forward.kernels_s, launches + host_reads, views_s)
-    collectives = _launched(config, forward.collectives_s, collective_launches)
-    backward_kernels = _launched(
+    kernels = launched(config, forward.kernels_s, launches + host_reads, views_s)
+    collectives = launched(config, forward.collectives_s, collective_launches)
+    backward_kernels = launched(
         config, backward.kernels_s, backward_launches, views_s * flags.requires_grad, holds_gil=False
     )
-    backward_collectives = _launched(
+    backward_collectives = launched(
         config, backward.collectives_s, flags.all_reduces_gradient * per_backward_all_reduce
     )
     return NodeTimes(
@@ -130,7 +130,25 @@ def one_thread_seconds(
     return float(config.replicas_dividing_batch * config.microbatches * microbatch_s + all_once_s)
 
 
-def _launched(
+def turn_taking_seconds(
+    config: ParallelConfig, times: NodeTimes, is_recomputed: Array, has_host_gradients: bool
+) -> float:
+    """Return the least that a step takes in one process, where a copy joins the streams of its two devices.
+
+    Replicas that copy each other's pieces run one after the other: under ZeRO-3 in both passes, and under
+    ZeRO-2 in the backward pass. Where the host waits for gradients, the stages' backward passes do too.
+    """
+    replicas = config.replicas_dividing_batch
+    forward_s = sum(seconds.device.sum() for seconds in times.forward_passes()) / config.pp
+    backward_s = times.backward.device.sum() + times.recompute.device[is_recomputed].sum()
+    if not has_host_gradients:
+        backward_s /= config.pp
+    forward_turns = replicas if config.zero == 3 else 1
+    backward_turns = replicas if config.divides_weights or has_host_gradients else 1
+    return float(config.microbatches * (forward_turns * forward_s + backward_turns * backward_s))
+
+
+def launched(
     config: ParallelConfig,
     work_s: Array,
     launches: Array,

@@ -4,6 +4,7 @@ graph_arrays, parameter_bytes   the lowered graph as arrays             given th
 node_costs                      each node's seconds and bytes           and a microbatch's sizes
   kernel_time, host_time        its kernels, and their launches         and the executor
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
+  keeping/                      fetches, decoding, the host's share     and the ZeRO level, offload
 stage_costs                     a stage's memory, time and traffic      and the parallel configuration
 step_time                       the critical path of the schedule
 """
@@ -11,21 +12,26 @@ step_time                       the critical path of the schedule
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from torch.fx import Node
 
 from fxshard.core.cluster import Gpu
-from fxshard.core.graph import BATCH, Trace
+from fxshard.core.graph import BATCH, Trace, value
 from fxshard.core.plan import Plan
 from fxshard.core.request import Workload
 from fxshard.core.sharding import make_shard
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model import call_sizes, step_time
 from fxshard.cost_model.arrays import Array
-from fxshard.cost_model.graph_arrays import graph_arrays
-from fxshard.cost_model.host_time import one_thread_seconds
+from fxshard.cost_model.graph_arrays import GraphArrays, graph_arrays
+from fxshard.cost_model.host_time import NodeTimes, one_thread_seconds, turn_taking_seconds
+from fxshard.cost_model.keeping.fetching import Fetching
+from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload, as_mask
+from fxshard.cost_model.keeping.reads import WeightReads, weight_reads
+from fxshard.cost_model.keeping.tables import kept_segment_costs
+from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.network import Link
 from fxshard.cost_model.node_costs import NodeCosts, generation_costs, node_costs
 from fxshard.cost_model.parallel_config import ParallelConfig
@@ -52,6 +58,7 @@ class Estimate:
     recomputed: Array  # a mask over the blocks
     stages: tuple[StageCosts, ...]  # their arrays are by tp_rank
     one_thread_s: float  # see `host_time.one_thread_seconds`
+    offload: Offload = NO_OFFLOAD
 
     @cached_property
     def stage_seconds(self) -> list[step_time.StageSeconds]:
@@ -92,9 +99,24 @@ class Estimate:
     def utilisation(self) -> float:
         return float(self.stage_utilisation.max())
 
+    @cached_property
+    def host_bytes(self) -> float:
+        """The host memory that the fullest node needs."""
+        if not self.offload:
+            return 0.0
+        return self.config.on_fullest_node(np.array([stage.host_bytes for stage in self.stages]))
+
+    @property
+    def host_utilisation(self) -> float:
+        return self.host_bytes / (self.config.request.cluster.host_memory_bytes or math.inf)
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host_utilisation <= 1
+
     @property
     def fits(self) -> bool:
-        return self.utilisation <= 1
+        return self.utilisation <= 1 and self.fits_host
 
     @cached_property
     def sent_bytes(self) -> Array:
@@ -109,6 +131,12 @@ class Estimate:
     @property
     def comm_bytes(self) -> float:
         return float(self.sent_bytes.sum())
+
+    @property
+    def offload_s(self) -> float:
+        """The time of a step's copies to and from the host, hidden or not, on the rank with the most."""
+        most_bytes = max(float(stage.copied_bytes.max()) for stage in self.stages)
+        return most_bytes / self.config.request.cluster.gpu.host_link_bytes_per_s
 
 
 class CostModel:
@@ -126,50 +154,113 @@ class CostModel:
             name: make_shard(dim, traced.weights[name].shape[dim], 1, ranges)
             for name, (dim, ranges) in shards.items()
         }
-        self._traced = traced
+        self._traced, self._shards, self._gpu = traced, shards, gpu
         self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
         self._node_costs: dict[_MicrobatchKey, NodeCosts] = {}
         self._tables: dict[tuple[_MicrobatchKey, bytes, bytes, int], SegmentCosts] = {}
         self.graph = graph_arrays(self._trace, tp, traced.trainable, gpu)
         self.parameters = parameter_bytes(traced, shards, self.graph)
 
-    def estimate(self, config: ParallelConfig, first_reads: tuple[int, ...], recomputed: Array) -> Estimate:
-        """Price a layout, for every rank."""
-        tables = self.segment_costs(config, np.array(first_reads), recomputed)
+    def estimate(
+        self,
+        config: ParallelConfig,
+        first_reads: tuple[int, ...],
+        recomputed: Array,
+        offload: Offload | None = None,
+    ) -> Estimate:
+        """Price a layout, for every rank. Without `offload` it has the least that the request allows."""
+        offload = self.least_offload(config) if offload is None else offload
+        tables = self.segment_costs(config, np.array(first_reads), recomputed, offload=offload)
         output_bytes = self.batch_output_bytes(config)
         stages = (
             stage_costs(config, tables.of_segment(stage), stage, output_bytes) for stage in range(config.pp)
         )
-        return Estimate(
-            config, first_reads, recomputed, tuple(stages), self.one_thread_seconds(config, recomputed)
-        )
+        one_thread_s = self.one_thread_seconds(config, recomputed, offload)
+        return Estimate(config, first_reads, recomputed, tuple(stages), one_thread_s, offload)
 
-    def one_thread_seconds(self, config: ParallelConfig, recomputed: Array) -> float:
+    def estimate_as(self, layout: Estimate, config: ParallelConfig) -> Estimate:
+        """Price the same boundaries, recomputation and offload under another request."""
+        return self.estimate(config, layout.first_reads, layout.recomputed, layout.offload)
+
+    def least_offload(self, config: ParallelConfig) -> Offload:
+        return self.full_offload if config.request.offload == "full" else NO_OFFLOAD
+
+    def most_offload(self, config: ParallelConfig) -> Offload:
+        return self.full_offload if config.offloads_to_fit else self.least_offload(config)
+
+    @cached_property
+    def full_offload(self) -> Offload:
+        weights = frozenset(range(len(self.parameters.reads)))
+        blocks = frozenset(range(self.graph.block_count if self.graph.has_backward else 0))
+        return Offload(weights, weights, blocks)
+
+    def kept_weights(self, config: ParallelConfig, offload: Offload) -> KeptWeights:
+        if config.divides_weights:
+            return _kept_weights(self.parameters, config.dp, config.zero, offload)
+        return _kept_weights(self.parameters, 1, 0, offload)
+
+    def keeps_plainly(self, config: ParallelConfig, offload: Offload) -> bool:
+        return not (config.divides_weights or offload or self.parameters.encodings)
+
+    def fetching(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> Fetching | None:
+        """Return a layout's fetches, or None if its graph reads only plain weights."""
+        if self.keeps_plainly(config, offload):
+            return None
+        runs_per_token = self._runs_per_token if config.workload.mode == "generate" else None
+        kept = self.kept_weights(config, offload)
+        return Fetching.of(config, self.graph, kept, self._weight_reads, recomputed, runs_per_token)
+
+    @cached_property
+    def _weight_reads(self) -> WeightReads:
+        return weight_reads(self._traced, self._shards, self.graph, self._gpu.kind == "cpu")
+
+    def node_times(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> NodeTimes:
+        """Return the nodes' times, with those of fetching and decoding their weights."""
+        times, fetching = self.node_costs(config).times, self.fetching(config, recomputed, offload)
+        return fetching.added_to_times(times) if fetching else times
+
+    def one_thread_seconds(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> float:
         """Return the least that a step takes in one process, whatever its boundaries, or 0 under torchrun."""
         if not config.is_one_process:
             return 0.0
-        gradient_bytes = self.parameters.gradient_bytes
-        return one_thread_seconds(
+        kept, times = self.kept_weights(config, offload), self.node_times(config, recomputed, offload)
+        is_recomputed = self.graph.recomputed_nodes(recomputed)
+        launching_s = one_thread_seconds(
             config,
-            self.node_costs(config).times,
-            self.graph.recomputed_nodes(recomputed),
-            trained_weights=int(gradient_bytes.any(1).sum()),
-            once_s=least_once_seconds(config, gradient_bytes.sum(0)).sum(),
+            times,
+            is_recomputed,
+            trained_weights=int(self.parameters.is_trained.sum()),
+            once_s=least_once_seconds(config, kept.owners.gradient_bytes.sum(0)).sum(),
         )
+        has_host_gradients = bool(kept.on_host.gradient_bytes.any())
+        if not (config.divides_weights or has_host_gradients):
+            return launching_s
+        return max(launching_s, turn_taking_seconds(config, times, is_recomputed, has_host_gradients))
 
     def step_seconds_under(self, layout: Estimate, executor: str) -> float:
         """Return the step time of the same layout under an executor."""
-        config = layout.config.with_executor(executor)
-        return self.estimate(config, layout.first_reads, layout.recomputed).step_s
+        return self.estimate_as(layout, layout.config.with_executor(executor)).step_s
 
     def segment_costs(
-        self, config: ParallelConfig, first_reads: Array, recomputed: Array, tp_rank: int | None = None
+        self,
+        config: ParallelConfig,
+        first_reads: Array,
+        recomputed: Array,
+        tp_rank: int | None = None,
+        offload: Offload = NO_OFFLOAD,
     ) -> SegmentCosts:
         """Price every run of the segments that begin with these reads, for one rank or for all.
 
-        One rank's tables are kept, since the search asks for the same ones in many configurations.
+        One rank's tables of plain weights are cached, since the search asks for the same ones in many
+        configurations.
         """
         starts, costs = self.graph.start_of_read[first_reads], self.node_costs(config)
+        if not self.keeps_plainly(config, offload):
+            kept, fetching = self.kept_weights(config, offload), self.fetching(config, recomputed, offload)
+            offloaded = as_mask(offload.activations, self.graph.block_count)
+            return kept_segment_costs(
+                config, self.graph, costs, kept, fetching, starts, recomputed, offloaded, tp_rank
+            )
         if tp_rank is None:
             return segment_costs(self.graph, costs, self.parameters, starts, recomputed, config.dp)
         key = _microbatch_key(config), starts.tobytes(), recomputed.tobytes(), tp_rank
@@ -226,6 +317,9 @@ class CostModel:
         return np.array([node in dependent for node in self.graph.nodes])
 
 
+_kept_weights = lru_cache(maxsize=16)(KeptWeights.chosen)
+
+
 def _microbatch_key(config: ParallelConfig) -> _MicrobatchKey:
     return config.workload, config.microbatch_rows, config.links.tensor_group, config.request.executor
 
@@ -252,8 +346,11 @@ def ordinary_loop_peak_bytes(
     costs = node_costs(graph, sizes, config)
     stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}
     recomputed = np.isin(np.arange(graph.block_count), plan.recomputed)
-    no_parameters = ParameterBytes.empty(plan.tp)
-    tables = segment_costs(graph, costs, no_parameters, np.array(list(stage_at)), recomputed, plan.dp)
+    offloaded = np.isin(np.arange(graph.block_count), plan.offloaded)
+    if not plan.keeps_plainly and (fetching := _planned_fetching(plan, config, trace, graph, trainable)):
+        costs = fetching.added_to(costs)
+    no_parameters, starts = ParameterBytes.empty(plan.tp), np.array(list(stage_at))
+    tables = segment_costs(graph, costs, no_parameters, starts, recomputed, plan.dp, offloaded=offloaded)
     output_bytes = costs.result_bytes[graph.flags.is_output, 0].sum() * rows / sizes[BATCH]
 
     call_bytes = np.full((plan.pp, plan.tp), float(gpu.overhead_bytes))
@@ -265,3 +362,23 @@ def ordinary_loop_peak_bytes(
         int(call_bytes[stage, tp_rank]) + rank.memory.weights + rank.memory.gradients + rank.memory.optimizer
         for rank, (_, stage, tp_rank) in zip(plan.ranks, plan.pipeline.coordinates)
     ]
+
+
+def _planned_fetching(
+    plan: Plan, config: ParallelConfig, trace: Trace, graph: GraphArrays, trainable: Collection[str]
+) -> Fetching | None:
+    """Return the fetches of any graph, whose weights are kept as a plan says."""
+    weights = {
+        str(read.target): value(read) for read in graph.boundaries.reads if read.target in plan.weights
+    }
+    placed = {name: plan.weights[name] for name in weights}
+    shards = {
+        name: WeightShard(each.dim, each.ranges) for name, each in placed.items() if each.dim is not None
+    }
+    encodings = {name: each.keeping.encoding for name, each in placed.items() if each.keeping.encoding}
+    traced = TracedWorkload(trace, weights, frozenset(trainable), 0, frozenset(), "", encodings)
+    kept = KeptWeights.planned(
+        parameter_bytes(traced, shards, graph), plan.dp, [each.keeping for each in placed.values()]
+    )
+    reads = weight_reads(traced, shards, graph, plan.request.cluster.gpu.kind == "cpu")
+    return Fetching.of(config, graph, kept, reads, np.isin(np.arange(graph.block_count), plan.recomputed))

@@ -17,6 +17,7 @@ from fxshard.core.graph import info
 from fxshard.core.plan import Memory
 from fxshard.cost_model.activation_memory import activations_by_position
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.keeping.offload import as_mask
 from fxshard.cost_model.model import CostModel, Estimate
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
 from fxshard.cost_model.segments import Segments
@@ -33,9 +34,13 @@ class MemoryByModule:
         graph, config, first_reads = model.graph, layout.config, np.array(layout.first_reads)
         self._model, self._layout, self._costs = model, layout, model.node_costs(config)
         self._segments = Segments(graph.start_of_read[first_reads], len(graph.nodes))
-        self._tables = model.segment_costs(config, first_reads, layout.recomputed)
+        self._tables = model.segment_costs(config, first_reads, layout.recomputed, offload=layout.offload)
+        self._parameters = model.kept_weights(config, layout.offload).on_device
+        if fetching := model.fetching(config, layout.recomputed, layout.offload):
+            self._costs = fetching.added_to(self._costs)
+        offloaded = as_mask(layout.offload.activations, graph.block_count)
         self._activations = activations_by_position(
-            graph, self._costs, self._segments, graph.recomputed_nodes(layout.recomputed)
+            graph, self._costs, self._segments, graph.recomputed_nodes(layout.recomputed), offloaded
         )
         self.node_paths = [info(node).module for node in graph.nodes]
         self._weight_paths = self._find_weight_paths()
@@ -55,7 +60,7 @@ class MemoryByModule:
 
     def of_rank(self, stage: int, tp_rank: int, memory: Memory) -> dict[str, ByModule]:
         """Return each field of a rank's memory but the overhead, in parts that add up to it exactly."""
-        parameters, rows = self._model.parameters, list(self._weight_paths[stage])
+        parameters, rows = self._parameters, list(self._weight_paths[stage])
         weight_paths = self._weight_paths[stage].values()
         positions = slice(self._segments.starts[stage], self._segments.stops[stage])
         gradients = parameters.gradient_bytes[rows, tp_rank]

@@ -36,6 +36,7 @@ def optimizer_bytes(
     largest: Array,
     half_bytes: Array | float = 0.0,
     float16_bytes: Array | float = 0.0,
+    on_host: bool = False,
 ) -> tuple[Array, Array]:
     """Return the bytes of the state, and of a step's temporaries.
 
@@ -50,7 +51,7 @@ def optimizer_bytes(
     The temporaries are also at least what it takes to merge the largest weight into its master.
     """
     traits = OPTIMIZERS[config.workload.optimizer]
-    all_at_once = traits.uses_foreach and config.request.cluster.gpu.kind == "cuda"
+    all_at_once = traits.uses_foreach and config.request.cluster.gpu.kind == "cuda" and not on_host
 
     def update_bytes(updated: Array, largest_updated: Array) -> Array:
         return updated if all_at_once else traits.temporaries * np.minimum(largest_updated, updated)
@@ -74,15 +75,18 @@ def _share_updated(config: ParallelConfig, gradient_bytes: Array, largest: Array
 
     ZeRO-1 (Rajbhandari et al. 2020) gives each whole tensor to the replica that has the least so far. So no
     replica gets more than `gradient_bytes / dp + largest * (1 - 1 / dp)`, which is Graham's bound.
+    Under the higher levels a replica has only the gradients of its pieces, and updates them all.
     """
-    owners = config.dp if config.zero else 1
+    owners = config.dp if config.zero == 1 else 1
     return np.minimum(1 / owners + largest / np.maximum(gradient_bytes, 1) * (1 - 1 / owners), 1)
 
 
-def optimizer_seconds(config: ParallelConfig, gradient_bytes: Array) -> Array:
+def optimizer_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool = False) -> Array:
     """Return the time of an update. With master weights, all weights are taken to be in half precision."""
     passes = OPTIMIZERS[config.workload.optimizer].memory_passes
     if config.workload.master_weights:
         passes = _WIDENING * passes + _MASTER_COPY_PASSES
-    owners = config.dp if config.zero else 1
-    return gradient_bytes * passes / owners / config.request.cluster.gpu.memory_bytes_per_s
+    owners = config.dp if config.zero == 1 else 1
+    gpu = config.request.cluster.gpu
+    bytes_per_s = gpu.host_memory_bytes_per_s if on_host else gpu.memory_bytes_per_s
+    return gradient_bytes * passes / owners / bytes_per_s

@@ -22,6 +22,7 @@ class ParallelConfig:
     dp: int
     microbatches: int
     zero: int
+    offloads_to_fit: bool = False  # its layouts keep as much in host memory as they need to
 
     @property
     def workload(self) -> Workload:
@@ -34,6 +35,11 @@ class ParallelConfig:
     @property
     def is_one_process(self) -> bool:
         return self.request.executor == "one-process"
+
+    @property
+    def divides_weights(self) -> bool:
+        """Whether each replica owns a piece of the weights, as under ZeRO-2 and 3."""
+        return self.zero >= 2
 
     @cached_property
     def links(self) -> Links:
@@ -66,7 +72,16 @@ class ParallelConfig:
             generating_replicas = 1 if self.is_one_process else self.dp
             return (np.arange(self.dp) < generating_replicas).astype(float)
         rows, remainder = divmod(self.workload.batch, self.dp)
-        return np.where(np.arange(self.dp) < remainder, rows + 1, rows) / self.microbatch_rows
+        by_replica = np.where(np.arange(self.dp) < remainder, rows + 1, rows)
+        if self.divides_weights:  # all replicas take part in each gather, so one that is short repeats a row
+            by_replica = np.maximum(by_replica, self.microbatches)
+        return by_replica / self.microbatch_rows
+
+    def on_fullest_node(self, nbytes: Array) -> float:
+        """Return the most that the ranks of one node have together, of bytes by [stage, tp_rank]."""
+        groups = _replica_groups(self.pipeline)
+        by_rank = np.broadcast_to(nbytes[..., None], groups.shape)
+        return float(np.bincount(groups.ravel() // self.request.cluster.gpus_per_node, by_rank.ravel()).max())
 
     def with_new_tokens(self, new_tokens: int) -> "ParallelConfig":
         workload = replace(self.workload, new_tokens=new_tokens)

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fxshard.core.ranges import count, overlap
+from fxshard.core.encoding import Encoding, encoded_bytes
+from fxshard.core.keeping import divided_dim
+from fxshard.core.ranges import Ranges, count, overlap
 from fxshard.core.sharding import RankRanges
 from fxshard.cost_model.arrays import Array, Uses, masked
 from fxshard.cost_model.graph_arrays import GraphArrays
@@ -29,20 +32,35 @@ class ParameterBytes:
 
     reads: dict[str, list[int]]  # by name, the indices of its reads in `Boundaries.reads`
     uses: Uses  # the same, as positions
-    weight_bytes: Array
+    weight_bytes: Array  # as they are stored, so encoded ones count their codes and scales
     gradient_bytes: Array
     half_gradient_bytes: Array  # those of the weights in half precision, which may have master weights
     float16_gradient_bytes: Array  # of those, the ones that need a loss scale
     replicated_gradient_bytes: Array  # those of the weights that are not sharded
     overlap_bytes: Array  # the part of the gradient that a tensor group sums, because shards overlap
+    divisible_length: Array  # of the dim that replicas would divide; 0 for a weight of no dims
+    encodings: Mapping[str, Encoding]
     buffer_bytes: int
 
     @staticmethod
     def empty(tp: int) -> "ParameterBytes":
         nothing = np.zeros((0, tp))
         return ParameterBytes(
-            {}, Uses.from_pairs([]), nothing, nothing, nothing, nothing, nothing, nothing, 0
+            {}, Uses.from_pairs([]), nothing, nothing, nothing, nothing, nothing, nothing, nothing, {}, 0
         )
+
+    @cached_property
+    def is_trained(self) -> Array:
+        return np.any(self.gradient_bytes, 1)
+
+    @cached_property
+    def is_encoded(self) -> Array:
+        return np.array([name in self.encodings for name in self.reads], bool)
+
+
+def cuts_of(shard: WeightShard | None) -> list[tuple[int | None, Ranges]]:
+    """Return each rank's dim and ranges, or a single entry that stands for all of a replicated weight."""
+    return [(shard.dim, ranges) for ranges in shard.ranges] if shard else [(None, ())]
 
 
 def parameter_bytes(
@@ -54,7 +72,7 @@ def parameter_bytes(
         actual_reads.setdefault(str(node.target), []).append(index)
     reads: dict[str, list[int]] = {}
     previous_read = 0
-    weight_bytes, gradient_bytes, overlap_bytes = np.zeros((3, len(traced.weights), graph.tp))
+    weight_bytes, gradient_bytes, overlap_bytes, lengths = np.zeros((4, len(traced.weights), graph.tp))
     for row, (name, weight) in enumerate(traced.weights.items()):
         reads[name] = actual_reads.get(name, [previous_read])
         previous_read = reads[name][0]
@@ -62,11 +80,17 @@ def parameter_bytes(
         weight_bytes[row] = unsharded_bytes = weight.nbytes({})
         if name in shards:
             dim, ranges = shards[name]
-            weight_bytes[row] *= np.array([count(of_rank) for of_rank in ranges]) / weight.shape[dim]
+            lengths[row] = [count(of_rank) for of_rank in ranges]
+            weight_bytes[row] *= lengths[row] / weight.shape[dim]
             if has_gradient:
                 overlap_bytes[row] = unsharded_bytes * count(overlap(ranges)) / weight.shape[dim]
+        elif weight.shape:
+            lengths[row] = weight.shape[divided_dim(weight.shape, None)]
         if has_gradient:
             gradient_bytes[row] = weight_bytes[row]
+        if encoding := traced.encodings.get(name):
+            stored = [encoded_bytes(encoding, weight.shape, *cut) for cut in cuts_of(shards.get(name))]
+            weight_bytes[row] = lengths[row] = stored
     starts = graph.start_of_read
     uses = Uses.from_pairs([(row, starts[read]) for row, name in enumerate(reads) for read in reads[name]])
 
@@ -84,5 +108,7 @@ def parameter_bytes(
         float16_gradient_bytes=gradients_in(torch.float16),
         replicated_gradient_bytes=masked(is_replicated, gradient_bytes),
         overlap_bytes=overlap_bytes,
+        divisible_length=lengths,
+        encodings=traced.encodings,
         buffer_bytes=traced.buffer_bytes,
     )

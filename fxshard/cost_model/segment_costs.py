@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fxshard.cost_model.activation_memory import activation_memory
-from fxshard.cost_model.arrays import Array, masked
+from fxshard.cost_model.arrays import Array, Uses, masked
 from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.host_time import Seconds
 from fxshard.cost_model.network import BUCKET_BYTES, all_reduce_factor
@@ -20,9 +20,27 @@ from fxshard.cost_model.parameter_bytes import ParameterBytes
 from fxshard.cost_model.segments import Segments
 
 
+class KeptCosts(NamedTuple):
+    """The tables that there are only if some weight is not kept plainly, or activations are offloaded."""
+
+    pinned_bytes: Array  # the owners on the host, and their gradients
+    host_gradient_bytes: Array
+    host_half_gradient_bytes: Array
+    host_float16_gradient_bytes: Array
+    host_largest_gradient_bytes: Array
+    host_saved_bytes: Array  # of one microbatch
+    sent_bytes_per_microbatch: Array  # among the replicas, to gather weights and to reduce-scatter gradients
+    sent_bytes_per_step: Array  # to refresh working copies
+    copied_bytes_per_microbatch: Array  # to and from the host
+    copied_bytes_per_step: Array
+
+
 @dataclass(frozen=True)
 class SegmentCosts:
-    """Tables by [first segment, last segment, tp_rank]. What concerns activations is for one microbatch."""
+    """Tables by [first segment, last segment, tp_rank]. What concerns activations is for one microbatch.
+
+    Weights, gradients and saved activations are those on the device.
+    """
 
     weight_bytes: Array
     gradient_bytes: Array
@@ -47,10 +65,15 @@ class SegmentCosts:
     outbound_bytes: Array
     outbound_gradient_bytes: Array
     outbound_traffic_bytes: Array
+    kept: KeptCosts | None = None
 
     def select(self, first: Array | int, last: Array | int, tp_rank: slice | int) -> "SegmentCosts":
         """Return the same entries of every table."""
-        return SegmentCosts(*(table[first, last, tp_rank] for table in vars(self).values()))
+        *tables, kept = vars(self).values()
+        selected = SegmentCosts(*(table[first, last, tp_rank] for table in tables))
+        if kept is None:
+            return selected
+        return replace(selected, kept=KeptCosts(*(table[first, last, tp_rank] for table in kept)))
 
     def of_segment(self, segment: int) -> "SegmentCosts":
         """Return the costs of a single segment, by tp_rank."""
@@ -65,22 +88,23 @@ def segment_costs(
     recomputed: Array,
     dp: int,
     tp_rank: int | None = None,
+    offloaded: Array | None = None,
 ) -> SegmentCosts:
     """Return the tables of one rank, or of all.
 
-    `starts` are the segments' first positions, and `recomputed` is a mask over the blocks.
+    `starts` are the segments' first positions, and `recomputed` and `offloaded` are masks over the blocks.
     """
-    costs = costs.for_ranks(_columns(tp_rank))
+    costs = costs.for_ranks(columns(tp_rank))
     segments = Segments(starts, len(graph.nodes))
     is_recomputed = graph.recomputed_nodes(recomputed)
-    activations = activation_memory(graph, costs, segments, is_recomputed)
+    activations = activation_memory(graph, costs, segments, is_recomputed, offloaded)
     weights = _parameter_tables(parameters, tuple(starts), len(graph.nodes), tp_rank)
     times, table_shape = costs.times, activations.saved_bytes.shape
     forward_s = sum(_pass_seconds(segments, seconds) for seconds in times.forward_passes())
     backward_s = _pass_seconds(segments, times.backward.plus(times.recompute.scaled(is_recomputed)))
     return SegmentCosts(
         **weights._asdict(),
-        tied_traffic_bytes=_tied_traffic(segments, parameters, dp, tp_rank),
+        tied_traffic_bytes=tied_traffic(segments, parameters, dp, tp_rank),
         cache_bytes=segments.total(costs.cache_bytes),
         saved_bytes=activations.saved_bytes,
         peak_activation_bytes=activations.peak_bytes,
@@ -101,7 +125,7 @@ def with_replicas(
     tables: SegmentCosts, segments: Segments, parameters: ParameterBytes, dp: int, tp_rank: int | None
 ) -> SegmentCosts:
     """Return the tables for another number of replicas, on which only one of them depends."""
-    return replace(tables, tied_traffic_bytes=_tied_traffic(segments, parameters, dp, tp_rank))
+    return replace(tables, tied_traffic_bytes=tied_traffic(segments, parameters, dp, tp_rank))
 
 
 def _pass_seconds(segments: Segments, seconds: Seconds) -> Array:
@@ -126,29 +150,34 @@ class _ParameterTables(NamedTuple):
 def _parameter_tables(
     parameters: ParameterBytes, starts: tuple[int, ...], positions: int, tp_rank: int | None
 ) -> _ParameterTables:
-    segments, ranks, uses = Segments(np.array(starts), positions), _columns(tp_rank), parameters.uses
+    segments, ranks, uses = Segments(np.array(starts), positions), columns(tp_rank), parameters.uses
     gradient_bytes = parameters.gradient_bytes[:, ranks]
-    weight, position = segments.first_uses(uses)
-    largest = np.zeros((segments.count, gradient_bytes.shape[1]))
-    np.maximum.at(largest, segments.of_position[position], gradient_bytes[weight])
     return _ParameterTables(
         weight_bytes=segments.total_used(uses, parameters.weight_bytes[:, ranks]) + parameters.buffer_bytes,
         gradient_bytes=segments.total_used(uses, gradient_bytes),
         half_gradient_bytes=segments.total_used(uses, parameters.half_gradient_bytes[:, ranks]),
         float16_gradient_bytes=segments.total_used(uses, parameters.float16_gradient_bytes[:, ranks]),
         replicated_gradient_bytes=segments.total_used(uses, parameters.replicated_gradient_bytes[:, ranks]),
-        largest_gradient_bytes=segments.maximum(largest[None]),
+        largest_gradient_bytes=largest_used(segments, uses, gradient_bytes),
         gradient_buckets=segments.total_used(uses, np.minimum(gradient_bytes / BUCKET_BYTES, 1)),
         overlap_bytes=segments.total_used(uses, parameters.overlap_bytes[:, ranks]),
     )
 
 
-def _tied_traffic(segments: Segments, parameters: ParameterBytes, dp: int, tp_rank: int | None) -> Array:
+def largest_used(segments: Segments, uses: Uses, by_weight: Array) -> Array:
+    """Return the table of the most that any weight has which a run uses."""
+    weight, position = segments.first_uses(uses)
+    largest = np.zeros((segments.count, by_weight.shape[1]))
+    np.maximum.at(largest, segments.of_position[position], by_weight[weight])
+    return segments.maximum(largest[None])
+
+
+def tied_traffic(segments: Segments, parameters: ParameterBytes, dp: int, tp_rank: int | None) -> Array:
     """Return what it adds to all-reduce a tied weight's gradient over `dp * holders` ranks, and not `dp`.
 
     Each segment that uses the weight counts as a holder, which is exact when the segments are the stages.
     """
-    gradient_bytes = parameters.gradient_bytes[:, _columns(tp_rank)]
+    gradient_bytes = parameters.gradient_bytes[:, columns(tp_rank)]
     weights = len(gradient_bytes)
     weight, position = segments.first_uses(parameters.uses)
     first_segment, last_segment = np.full(weights, segments.count - 1), np.zeros(weights, int)
@@ -160,5 +189,5 @@ def _tied_traffic(segments: Segments, parameters: ParameterBytes, dp: int, tp_ra
     return np.maximum(used - segments.total_contained(first_segment, last_segment, extra_bytes), 0)
 
 
-def _columns(tp_rank: int | None) -> slice:
+def columns(tp_rank: int | None) -> slice:
     return slice(None) if tp_rank is None else slice(tp_rank, tp_rank + 1)

@@ -10,8 +10,8 @@ from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.optimizer_costs import optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.segment_costs import SegmentCosts
-from fxshard.cost_model.stage_memory import StageMemory, stage_memory
+from fxshard.cost_model.segment_costs import KeptCosts, SegmentCosts
+from fxshard.cost_model.stage_memory import StageMemory, host_bytes, stage_memory
 from fxshard.cost_model.step_time import StageSeconds, imbalance_factor
 
 
@@ -27,6 +27,8 @@ class StageCosts:
     sent_bytes_per_microbatch: Array
     sent_bytes_per_step: Array
     returned_bytes_per_microbatch: Array  # in one process, sent to rank 0 by the first rank of a tensor group
+    host_bytes: Array  # at the peak
+    copied_bytes: Array  # to and from the host, in a step
 
     @property
     def microbatch_s(self) -> Array:
@@ -67,6 +69,10 @@ def costs_as_stages(
     gradients = run.inbound_gradient_bytes, run.outbound_gradient_bytes
     gathering = _Transfer(zeros, zeros) if config.is_one_process else _gather_results(config, output_bytes)
     sent_bytes_per_step = reduction.sent_bytes + gathering.sent_bytes
+    copied_bytes, kept = zeros, run.kept
+    if kept:  # these are the same for a microbatch of any size
+        sent_bytes_per_step = sent_bytes_per_step + config.microbatches * kept.sent_bytes_per_microbatch
+        copied_bytes = config.microbatches * kept.copied_bytes_per_microbatch + kept.copied_bytes_per_step
     for stage in stages:
         yield StageCosts(
             memory=stage_memory(config, run, stage, batch_output_bytes),
@@ -79,14 +85,19 @@ def costs_as_stages(
             sent_bytes_per_microbatch=sent_bytes,
             sent_bytes_per_step=sent_bytes_per_step,
             returned_bytes_per_microbatch=output_bytes if config.is_one_process else zeros,
+            host_bytes=host_bytes(config, kept, stage) if kept else zeros,
+            copied_bytes=copied_bytes,
         )
 
 
 def replica_traffic_bytes(config: ParallelConfig, gradient_bytes: Array) -> Array:
-    """Return what a rank sends to all-reduce its gradients, and under ZeRO to broadcast its new weights.
+    """Return what a rank sends to all-reduce its gradients, and under ZeRO-1 to broadcast its new weights.
 
-    In one process the new weights are the second half of the all-reduce.
+    In one process the new weights are the second half of the all-reduce. The gradients of pieces need
+    neither, since each microbatch has reduce-scattered them.
     """
+    if config.divides_weights:
+        return np.zeros_like(gradient_bytes)
     broadcast = (config.dp - 1) / config.dp if config.zero and not config.is_one_process else 0
     return gradient_bytes * (all_reduce_factor(config.dp) + broadcast)
 
@@ -94,12 +105,13 @@ def replica_traffic_bytes(config: ParallelConfig, gradient_bytes: Array) -> Arra
 def least_once_seconds(config: ParallelConfig, gradient_bytes: Array) -> Array:
     """Return the time to sum gradients over the replicas and to update their weights, without latencies."""
     sum_s = config.links.replica_group.seconds(replica_traffic_bytes(config, gradient_bytes))
-    return sum_s + _update_seconds(config, gradient_bytes)
+    return sum_s + update_seconds(config, gradient_bytes)
 
 
-def _update_seconds(config: ParallelConfig, gradient_bytes: Array) -> Array:
+def update_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool = False) -> Array:
     """Return the time of the optimizer's step, which replicas in one process always divide."""
-    return optimizer_seconds(replace(config, zero=1) if config.is_one_process else config, gradient_bytes)
+    as_updated = replace(config, zero=1) if config.is_one_process and not config.zero else config
+    return optimizer_seconds(as_updated, gradient_bytes, on_host)
 
 
 def _boundary_seconds(config: ParallelConfig, stage: int, inbound: Array, outbound: Array) -> Array:
@@ -122,15 +134,34 @@ def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
     among_replicas = replica_traffic_bytes(config, run.gradient_bytes)
     shared_bytes = run.overlap_bytes + (0 if config.is_one_process else run.replicated_gradient_bytes)
     in_tensor_group = shared_bytes * all_reduce_factor(config.tp)
+    hops = 0 if config.divides_weights else all_reduce_hops(config.dp) * np.ceil(run.gradient_buckets)
     seconds = (
-        links.replica_group.seconds(
-            among_replicas, all_reduce_hops(config.dp) * np.ceil(run.gradient_buckets)
-        )
+        links.replica_group.seconds(among_replicas, hops)
         + links.tied_weights.seconds(run.tied_traffic_bytes)
         + links.tensor_group.seconds(in_tensor_group)
-        + _update_seconds(config, run.gradient_bytes)
+        + update_seconds(config, run.gradient_bytes)
     )
-    return _Transfer(seconds, among_replicas + run.tied_traffic_bytes + in_tensor_group)
+    sent_bytes = among_replicas + run.tied_traffic_bytes + in_tensor_group
+    if run.kept is None:
+        return _Transfer(seconds, sent_bytes)
+    kept = _update_kept(config, run.kept)
+    return _Transfer(seconds + kept.seconds, sent_bytes + kept.sent_bytes)
+
+
+def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
+    """Price summing and updating the owners on the host, and refreshing the working copies.
+
+    In one process all replicas have the same owner on the host, so its gradient needs no sum.
+    """
+    sent_bytes = run.sent_bytes_per_step
+    if not config.is_one_process:
+        sent_bytes = sent_bytes + replica_traffic_bytes(config, run.host_gradient_bytes)
+    seconds = (
+        config.links.replica_group.seconds(sent_bytes)
+        + run.copied_bytes_per_step / config.request.cluster.gpu.host_link_bytes_per_s
+        + update_seconds(config, run.host_gradient_bytes, on_host=True)
+    )
+    return _Transfer(seconds, sent_bytes)
 
 
 def _gather_results(config: ParallelConfig, microbatch_bytes: Array) -> _Transfer:

@@ -9,18 +9,21 @@ The temporaries count only beyond the activations, which are gone by the time th
 In every mode:
 
     overhead    = context + communicators * NCCL's buffers + slack * (activations + gradients + cache)
+
+What is fetched or decoded for a moment counts among the activations.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from fxshard.core.keeping import FETCH_BUCKET_BYTES
 from fxshard.core.plan import Memory
 from fxshard.core.schedule import microbatches_in_flight
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.segment_costs import SegmentCosts
+from fxshard.cost_model.segment_costs import KeptCosts, SegmentCosts
 
 
 class StageMemory(NamedTuple):
@@ -49,9 +52,7 @@ def stage_memory(
     gpu = config.request.cluster.gpu
     if config.workload.mode == "train":
         activations = _training_activations(config, run, stage, batch_output_bytes)
-        gradients = run.gradient_bytes
-        if config.dp > 1 and not is_one_f_one_b(config.workload):
-            gradients = 2 * gradients  # the new ones are summed over replicas before they join the old
+        gradients = run.gradient_bytes * _gradient_copies(config)
         state, temporaries = optimizer_bytes(
             config,
             run.gradient_bytes,
@@ -73,6 +74,37 @@ def stage_memory(
     return StageMemory(run.weight_bytes, gradients, optimizer, activations, run.cache_bytes, overhead)
 
 
+def host_bytes(config: ParallelConfig, run: KeptCosts, stage: int) -> Array:
+    """Return a rank's peak in host memory. Two buckets' gradients are on their way to the owners' at a time."""
+    if config.workload.mode != "train":
+        return run.pinned_bytes
+    gradients, largest = run.host_gradient_bytes, run.host_largest_gradient_bytes
+    state, temporaries = optimizer_bytes(
+        config,
+        gradients,
+        largest,
+        run.host_half_gradient_bytes,
+        run.host_float16_gradient_bytes,
+        on_host=True,
+    )
+    bucket_bytes = np.maximum(FETCH_BUCKET_BYTES / (config.dp if config.divides_weights else 1), largest)
+    arriving = np.minimum(2 * bucket_bytes, gradients) + (_gradient_copies(config) - 1) * gradients
+    return (
+        run.pinned_bytes + arriving + state + temporaries + _in_flight(config, stage) * run.host_saved_bytes
+    )
+
+
+def _gradient_copies(config: ParallelConfig) -> int:
+    """In an ordinary loop the new gradients are summed over the replicas before they join the old ones."""
+    return 2 if config.dp > 1 and not is_one_f_one_b(config.workload) else 1
+
+
+def _in_flight(config: ParallelConfig, stage: int) -> int:
+    if is_one_f_one_b(config.workload):
+        return microbatches_in_flight(stage, config.pp, config.microbatches)
+    return config.microbatches
+
+
 def _communicators(config: ParallelConfig, run: SegmentCosts) -> Array:
     """Return how many process groups a rank uses under torchrun. A budget holds under either executor.
 
@@ -88,11 +120,8 @@ def _communicators(config: ParallelConfig, run: SegmentCosts) -> Array:
 def _training_activations(
     config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float
 ) -> Array:
-    peak = run.peak_activation_bytes
-    if is_one_f_one_b(config.workload):
-        in_flight = microbatches_in_flight(stage, config.pp, config.microbatches)
-    else:
-        in_flight = config.microbatches
+    peak, in_flight = run.peak_activation_bytes, _in_flight(config, stage)
+    if not is_one_f_one_b(config.workload):
         peak = peak + _gathering_bytes(config, run, batch_output_bytes)
     boundaries = run.inbound_bytes + run.outbound_bytes
     return peak + (in_flight - 1) * run.saved_bytes + in_flight * boundaries + run.outbound_gradient_bytes

@@ -2,20 +2,20 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
-from fxshard.cost_model.model import TIE, Estimate
+from fxshard.cost_model.model import TIE, CostModel, Estimate
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.stage_costs import least_once_seconds, replica_traffic_bytes
+from fxshard.cost_model.stage_costs import least_once_seconds, replica_traffic_bytes, update_seconds
 from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds
 from fxshard.search import recomputation, stage_partition
-from fxshard.search.configs import allowed_degrees, parallel_configs
+from fxshard.search.configs import Tier, allowed_degrees, parallel_configs, tiers
 from fxshard.search.space import SearchSpace
 
 log = logging.getLogger("fxshard")
@@ -47,62 +47,99 @@ class SearchResult:
 
 
 def search(space: SearchSpace, request: Request) -> SearchResult:
-    """Return the best layout, or the closest if none fits. Tensor groups span nodes only to make it fit."""
-    preferred = list(configs_of(space, request))
-    result = _search_among(space, request, preferred)
-    if result is None or not result.best.fits:
-        searched = {(config.tp, config.pp) for config in preferred}
-        wide = [
-            config for config in configs_of(space, request, True) if (config.tp, config.pp) not in searched
-        ]
-        narrowest = min((config.tp for config in wide), default=0)
-        max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * request.cluster.gpus_per_node, narrowest)
-        across_nodes = _search_among(space, request, [config for config in wide if config.tp <= max_tp])
-        if across_nodes and (result is None or across_nodes.best.fits):
-            result = across_nodes
-    if result is None:
+    """Return the best layout of the first tier in which one fits, or else the closest of all."""
+    results = []
+    for tier in tiers(request):
+        if result := _search_tier(space, request, tier):
+            if result.best.fits:
+                return result
+            results.append(result)
+    if not results:
         raise _why_impossible(space, request)
+    return min(results, key=lambda result: result.best.utilisation)
+
+
+def _search_tier(space: SearchSpace, request: Request, tier: Tier) -> SearchResult | None:
+    """Return the best layout, or the closest if none fits. Tensor groups span nodes only to make it fit."""
+    preferred = list(configs_of(space, request, tier))
+    result = _search_among(space, request, preferred)
+    if result and result.best.fits:
+        return result
+    searched = {(config.tp, config.pp) for config in configs_of(space, request)}
+    wide = [
+        config for config in configs_of(space, request, tier, True) if (config.tp, config.pp) not in searched
+    ]
+    narrowest = min((config.tp for config in wide), default=0)
+    max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * request.cluster.gpus_per_node, narrowest)
+    across_nodes = _search_among(space, request, [config for config in wide if config.tp <= max_tp])
+    if across_nodes and (across_nodes.best.fits or (result is None and tier == tiers(request)[0])):
+        return across_nodes
     return result
 
 
 def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
-    """Return some layout that fits. It tries only the smallest microbatches and the highest ZeRO stage."""
-    leanest = {(config.tp, config.pp): config for config in configs_of(space, request)}
-    bounds = [lower_bound(space, config) for config in leanest.values()]
-    for bound in sorted(bounds, key=lambda bound: bound.utilisation):
-        if bound.may_fit and (
-            estimate := stage_partition.least_time(space.cost_model(bound.config), bound.config)
-        ):
-            return estimate
+    """Return some layout that fits. It tries only the leanest configurations, plain ones first."""
+    for tier in tiers(request):
+        leanest = _leanest(configs_of(space, request, tier))
+        for divides in (False, True):
+            bounds = [lower_bound(space, config) for config in leanest if config.divides_weights == divides]
+            for bound in sorted(bounds, key=lambda bound: bound.utilisation):
+                if bound.may_fit and (
+                    estimate := stage_partition.least_time(space.cost_model(bound.config), bound.config)
+                ):
+                    return estimate
     return None
 
 
-def configs_of(space: SearchSpace, request: Request, across_nodes: bool = False) -> Iterator[ParallelConfig]:
-    return parallel_configs(request, space.batch_coupling is None, across_nodes)
+def configs_of(
+    space: SearchSpace, request: Request, tier: Tier | None = None, across_nodes: bool = False
+) -> Iterator[ParallelConfig]:
+    """Yield the configurations of a tier, by default of the first."""
+    return parallel_configs(request, space.batch_coupling is None, tier or tiers(request)[0], across_nodes)
+
+
+def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
+    """Return the last configuration of each kind. Smaller microbatches and ZeRO-1 never need more memory.
+
+    The higher levels may, for their buffers.
+    """
+    return list({(config.tp, config.pp, max(config.zero, 1)): config for config in configs}.values())
 
 
 def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
     """Bound the costs by spreading the graph perfectly over the stages, with free boundaries."""
     model, pp = space.cost_model(config), config.pp
-    costs, gradient_bytes = model.node_costs(config), model.parameters.gradient_bytes.sum(0)
-    reduced_bytes = replica_traffic_bytes(config, gradient_bytes)
+    costs, leanest = model.node_costs(config), model.kept_weights(config, model.most_offload(config))
+    gradient_bytes = leanest.on_device.gradient_bytes.sum(0)
 
-    # A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
-    passes = *costs.times.forward_passes(), costs.times.backward
-    node_s = imbalance_factor(config) * np.sum([seconds.limiting for seconds in passes], 0)
-    step_s = max(
-        least_config_seconds(config, node_s, least_once_seconds(config, gradient_bytes).max()),
-        model.one_thread_seconds(config, recomputation.extremes(model, config)[0]),
-    )
-
+    summed = leanest.on_device if config.is_one_process else leanest.owners
+    reduced_bytes = replica_traffic_bytes(config, summed.gradient_bytes.sum(0))
     comm_bytes = (
         costs.collective_bytes.sum() * config.full_microbatches.sum() + config.dp * reduced_bytes.sum()
     )
 
     state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
-    resident_bytes = model.parameters.weight_bytes.sum(0) + gradient_bytes + state_bytes
-    least_bytes = resident_bytes + pp * space.gpu.overhead_bytes + costs.least_held_bytes
-    return LowerBound(config, step_s, comm_bytes, (least_bytes / config.limits_bytes.sum(0)).max())
+    lasting_bytes = leanest.on_device.weight_bytes.sum(0) + gradient_bytes + state_bytes
+    least_bytes = lasting_bytes + pp * space.gpu.overhead_bytes + costs.least_held_bytes
+    utilisation = (least_bytes / config.limits_bytes.sum(0)).max()
+    return LowerBound(config, _least_step_seconds(model, config), comm_bytes, utilisation)
+
+
+def _least_step_seconds(model: CostModel, config: ParallelConfig) -> float:
+    """Bound the time by that of the least recomputation and the least offload."""
+    recomputed, offload = recomputation.extremes(model, config)[0], model.least_offload(config)
+    kept, times = model.kept_weights(config, offload), model.node_times(config, recomputed, offload)
+    once_s = least_once_seconds(config, kept.on_device.gradient_bytes.sum(0))
+    if offload:
+        once_s = once_s + update_seconds(config, kept.on_host.gradient_bytes.sum(0), on_host=True)
+
+    # A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
+    passes = *times.forward_passes(), times.backward
+    node_s = imbalance_factor(config) * np.sum([seconds.limiting for seconds in passes], 0)
+    return max(
+        least_config_seconds(config, node_s, once_s.max()),
+        model.one_thread_seconds(config, recomputed, offload),
+    )
 
 
 def least_time(
@@ -132,17 +169,16 @@ def _least_traffic(space: SearchSpace, bounds: Sequence[LowerBound], fastest: Es
 
 
 def _least_memory(space: SearchSpace, request: Request, bounds: Sequence[LowerBound]) -> list[Estimate]:
-    # Smaller microbatches and ZeRO never need more memory, so the last configuration of each kind will do.
-    leanest = {(bound.config.tp, bound.config.pp): bound for bound in bounds}
-    candidates = list(leanest.values())
-    if not is_one_f_one_b(request.workload):  # except that joining the microbatches' outputs takes some
-        undivided = {
-            (bound.config.tp, bound.config.pp): bound for bound in bounds if bound.config.microbatches == 1
-        }
-        candidates += [bound for degrees, bound in undivided.items() if bound is not leanest[degrees]]
+    candidates = _leanest(bound.config for bound in bounds)
+    if not is_one_f_one_b(request.workload):  # joining the microbatches' outputs takes memory
+        candidates += _leanest(bound.config for bound in bounds if bound.config.microbatches == 1)
+
+    def fullness(layout: LowerBound | Estimate) -> float:
+        return max(layout.utilisation, layout.host_utilisation if isinstance(layout, Estimate) else 0)
+
     return _branch_and_bound(
-        candidates,
-        cost=lambda layout: layout.utilisation,
+        [bound for bound in bounds if any(bound.config is config for config in candidates)],
+        cost=fullness,
         solve=lambda config, _: stage_partition.least_memory(space.cost_model(config), config),
     )
 
@@ -171,7 +207,9 @@ def _search_among(
         return None
     bounds = tuple(lower_bound(space, config) for config in configs)
     log.info("Searching layouts (%d)", len(bounds))
-    solved = least_time(space, bounds) if request.objective != "memory" else []
+    # Layouts that offload as little as fits are all about full, so among them the objective of memory is time.
+    is_timed = request.objective != "memory" or configs[0].offloads_to_fit
+    solved = least_time(space, bounds) if is_timed else []
     if solved and request.objective == "comm":
         solved = _least_traffic(space, bounds, solved[0]) + solved
     if not solved:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
 from fxshard.core.request import Request
 from fxshard.cost_model.parallel_config import ParallelConfig
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
+_WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
 
 class Degrees(NamedTuple):
@@ -19,8 +21,28 @@ class Degrees(NamedTuple):
     dp: int
 
 
+class Tier(NamedTuple):
+    """Means of saving memory. Those of a later tier are used only if nothing fits with the earlier ones."""
+
+    zero_levels: tuple[int, ...]  # to choose from, unless the level is pinned
+    offloads_to_fit: bool = False
+
+
+def tiers(request: Request) -> list[Tier]:
+    """Return the tiers that a request allows, in the order in which they are searched."""
+    workload = request.workload
+    has_level = request.pins.zero is not None
+    if has_level or (workload.mode == "train" and workload.optimizer == "adafactor"):  # not elementwise
+        levels, without_offload = _WHOLE_LEVELS, [Tier(_WHOLE_LEVELS)]
+    else:
+        levels = _WHOLE_LEVELS + _DIVIDING_LEVELS
+        is_for_time = request.objective == "time"
+        without_offload = [Tier(levels)] if is_for_time else [Tier(_WHOLE_LEVELS), Tier(_DIVIDING_LEVELS)]
+    return without_offload + ([Tier(levels, offloads_to_fit=True)] if request.offload == "auto" else [])
+
+
 def parallel_configs(
-    request: Request, rows_independent: bool, across_nodes: bool = False
+    request: Request, rows_independent: bool, tier: Tier, across_nodes: bool = False
 ) -> Iterator[ParallelConfig]:
     """Yield the configurations, with the microbatches and then the ZeRO stage rising for the same degrees.
 
@@ -29,8 +51,8 @@ def parallel_configs(
     """
     for tp, pp, dp in allowed_degrees(request, rows_independent, across_nodes):
         for microbatches in _microbatch_counts(request, dp, rows_independent):
-            for zero in _zero_stages(request, dp):
-                yield ParallelConfig(request, tp, pp, dp, microbatches, zero)
+            for zero in _zero_levels(request, dp, tier):
+                yield ParallelConfig(request, tp, pp, dp, microbatches, zero, tier.offloads_to_fit)
 
 
 def allowed_degrees(request: Request, rows_independent: bool, across_nodes: bool) -> list[Degrees]:
@@ -79,9 +101,12 @@ def _microbatch_counts(request: Request, dp: int, rows_independent: bool) -> lis
     return sorted({math.ceil(rows / size) for size in sizes})
 
 
-def _zero_stages(request: Request, dp: int) -> list[int]:
+def _zero_levels(request: Request, dp: int, tier: Tier) -> list[int]:
+    """Return the levels that divide something. A pinned one that does not stands for level 0."""
     if dp == 1:
-        return [0]
-    if request.workload.mode != "train":
-        return [3] if request.pins.zero == 3 else [0]
-    return [0, 1] if request.pins.zero is None else [request.pins.zero]
+        meaningful: tuple[int, ...] = (0,)
+    else:
+        meaningful = ZERO_LEVELS if request.workload.mode == "train" else (0, 3)
+    if (pinned := request.pins.zero) is not None:
+        return [pinned if pinned in meaningful else 0]
+    return [level for level in tier.zero_levels if level in meaningful]

@@ -23,7 +23,6 @@ from fxshard.search.explain.alternatives import alternatives
 from fxshard.search.explain.findings import findings
 from fxshard.search.explain.memory_table import MemoryTable
 from fxshard.search.explain.risks import risks
-from fxshard.search.keeping_choice import keepings
 from fxshard.search.space import SearchSpace
 
 
@@ -55,7 +54,6 @@ def make_plan(
     advice: tuple[Advice, ...] = ()
     if not best.fits:
         advice = advise(space, request, best, retrace)
-    offloads_activations = request.offload == "full" and request.workload.mode == "train"
     return Plan(
         model=model,
         request=budget.request,
@@ -74,7 +72,8 @@ def make_plan(
         advice=advice,
         generation=generation,
         other_step_seconds=other_step_s,
-        offloaded=tuple(range(cost_model.graph.block_count)) if offloads_activations else (),
+        offloaded=tuple(sorted(best.offload.activations)),
+        offload_seconds=best.offload_s,
     )
 
 
@@ -82,13 +81,21 @@ def _with_limits(model: CostModel, best: Estimate, limits: tuple[int, ...]) -> E
     """Return the chosen layout under the ranks' own limits, which the search saw less the headroom."""
     request = best.config.request
     request = replace(request, cluster=replace(request.cluster, limits_bytes=limits))
-    return model.estimate(replace(best.config, request=request), best.first_reads, best.recomputed)
+    return model.estimate_as(best, replace(best.config, request=request))
 
 
 def _ranks(best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
     memory = [[stage.memory.of_rank(tp_rank) for tp_rank in range(best.config.tp)] for stage in best.stages]
     return tuple(
-        Rank(rank, stage, limits[rank], int(best.sent_bytes[dp_rank, stage, tp_rank]), memory[stage][tp_rank])
+        Rank(
+            rank,
+            stage,
+            limits[rank],
+            int(best.sent_bytes[dp_rank, stage, tp_rank]),
+            memory[stage][tp_rank],
+            int(best.stages[stage].host_bytes[tp_rank]),
+            int(best.stages[stage].copied_bytes[tp_rank]),
+        )
         for rank, (dp_rank, stage, tp_rank) in enumerate(best.config.pipeline.coordinates)
     )
 
@@ -96,7 +103,7 @@ def _ranks(best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
 def _placements(space: SearchSpace, best: Estimate) -> dict[str, Placement]:
     model, shards = space.cost_model(best.config), space.shards(best.config).weights
     block_of_read = model.graph.block_of_read.tolist() or [0]  # a graph may read no weight at all
-    kept = keepings(space.traced, best.config)
+    kept = model.kept_weights(best.config, best.offload).keepings()
     return {
         name: Placement(
             space.traced.weights[name].shape,
@@ -166,7 +173,7 @@ def _generation(model: CostModel, best: Estimate, limit: int | None) -> Generati
     workload = best.config.workload
 
     def generating(new_tokens: int) -> Estimate:
-        return model.estimate(best.config.with_new_tokens(new_tokens), best.first_reads, best.recomputed)
+        return model.estimate_as(best, best.config.with_new_tokens(new_tokens))
 
     first_token_s, new_tokens = generating(1).step_s, max(workload.new_tokens, 2)
     tokens_per_s = workload.batch * (new_tokens - 1) / (generating(new_tokens).step_s - first_token_s)

@@ -8,8 +8,10 @@ import numpy as np
 
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.graph_arrays import NO_REGION
+from fxshard.cost_model.keeping.offload import Offload
 from fxshard.cost_model.model import CostModel, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.search.bisection import least_counts
 
 _WORTH_DIGITS = 1  # of its logarithm, so that blocks within about 10% of each other stay in running order
 _EPSILON_S = 1e-12
@@ -26,17 +28,21 @@ def extremes(model: CostModel, config: ParallelConfig) -> list[Array]:
 
 
 def recompute_to_fit(
-    model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...], max_utilisation: float = 1.0
+    model: CostModel,
+    config: ParallelConfig,
+    first_reads: tuple[int, ...],
+    max_utilisation: float = 1.0,
+    offload: Offload | None = None,
 ) -> Estimate:
     """Price these boundaries with only as much recomputed as it takes to stay within `max_utilisation`.
 
     If that is out of reach, as 0 always is, return the layout that comes closest.
     """
     masks = extremes(model, config)
-    least = model.estimate(config, first_reads, masks[0])
+    least = model.estimate(config, first_reads, masks[0], offload)
     if len(masks) == 1 or least.utilisation <= max_utilisation:
         return least
-    most = model.estimate(config, first_reads, masks[-1])
+    most = model.estimate(config, first_reads, masks[-1], offload)
     target = max(max_utilisation, np.minimum(least.stage_utilisation, most.stage_utilisation).max())
     rankings = _rank_blocks(model, config, first_reads)
 
@@ -44,17 +50,13 @@ def recompute_to_fit(
         recomputed = masks[0].copy()
         for ranking, count in zip(rankings, counts):
             recomputed[ranking[:count]] = True
-        return model.estimate(config, first_reads, recomputed)
+        return model.estimate(config, first_reads, recomputed, offload)
 
-    # All stages bisect their counts at once, since one estimate prices them all.
-    lower = np.zeros(config.pp, int)
     upper = np.where(least.stage_utilisation <= target, 0, [len(ranking) for ranking in rankings])
-    while (is_open := lower < upper).any():
-        middle = np.where(is_open, (lower + upper) // 2, upper)
-        is_enough = estimate_with(middle).stage_utilisation <= target
-        lower = np.where(is_open & ~is_enough, middle + 1, lower)
-        upper = np.where(is_enough, middle, upper)
-    chosen = estimate_with(upper)
+    fewest = least_counts(
+        np.zeros_like(upper), upper, lambda counts: estimate_with(counts).stage_utilisation <= target
+    )
+    chosen = estimate_with(fewest)
     if chosen.utilisation <= target:
         return chosen
     return min((chosen, least, most), key=lambda estimate: estimate.utilisation)

@@ -12,6 +12,9 @@ a stage is taken to recompute a fraction of itself:
     fraction = clip((u0 - u) / (u0 - u1), 0, 1)
     time     = t0 + fraction * (t1 - t0)
 
+Where a configuration offloads to fit, both ends recompute all that they may, and they are those of offloading
+nothing and everything.
+
 `partition_dp` chooses by these tables, and by the nominal step time. Its choice is then priced exactly, for
 every rank and in whole blocks, and its step is simulated.
 """
@@ -25,12 +28,13 @@ import numpy as np
 
 from fxshard.cost_model import step_time
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.keeping.offload import Offload
 from fxshard.cost_model.model import TIE, CostModel, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.segment_costs import SegmentCosts
 from fxshard.cost_model.stage_costs import costs_as_stages
 from fxshard.passes.pipeline import NEVER
-from fxshard.search import partition_dp, recomputation
+from fxshard.search import offloading, partition_dp, recomputation
 from fxshard.search.partition_dp import Partition, StageTables
 
 _CANDIDATES = 160  # boundaries tried in a deep model, besides the starts of blocks; tables grow as its square
@@ -130,9 +134,12 @@ def least_traffic(
 
 
 def least_memory(model: CostModel, config: ParallelConfig) -> Estimate | None:
-    """Return the layout with the lowest utilisation, whether it fits or not, or None if `pp` is too large."""
+    """Return the layout with the lowest utilisation, whether it fits or not, or None if `pp` is too large.
+
+    Even so, it offloads only as much as it takes to fit.
+    """
     if config.pp == 1:
-        return recomputation.recompute_to_fit(model, config, (0,), max_utilisation=0)
+        return _fitted(model, config, (0,), max_utilisation=0)
     runs = _price_runs(model, config)
     if runs is None:
         return None
@@ -144,8 +151,16 @@ def least_memory(model: CostModel, config: ParallelConfig) -> Estimate | None:
 
 
 def _single_stage(model: CostModel, config: ParallelConfig) -> Estimate | None:
-    estimate = recomputation.recompute_to_fit(model, config, (0,))
+    estimate = _fitted(model, config, (0,))
     return estimate if estimate.fits else None
+
+
+def _fitted(
+    model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...], max_utilisation: float = 1.0
+) -> Estimate:
+    if config.offloads_to_fit:
+        return offloading.offload_to_fit(model, config, first_reads)
+    return recomputation.recompute_to_fit(model, config, first_reads, max_utilisation)
 
 
 @dataclass(frozen=True)
@@ -153,22 +168,26 @@ class _RunsAsStage:
     """Every run's costs as one particular stage, in the shape of `partition_dp`'s tables."""
 
     utilisation: Array  # u0
-    recomputing_utilisation: Array  # u1
+    lean_utilisation: Array  # u1
     seconds: Array  # t0
-    recomputing_seconds: Array  # t1
+    lean_seconds: Array  # t1
     once_s: Array
+    lean_once_s: Array | None  # None if it is the same
     sent_bytes: Array
 
     @property
     def least_utilisation(self) -> Array:
-        return np.minimum(self.utilisation, self.recomputing_utilisation)
+        return np.minimum(self.utilisation, self.lean_utilisation)
 
     def tables(self, max_utilisation: float, microbatches: int) -> StageTables:
         with np.errstate(invalid="ignore"):  # a run that is ruled out is infinite in both
-            freed = np.maximum(self.utilisation - self.recomputing_utilisation, _TINY)
+            freed = np.maximum(self.utilisation - self.lean_utilisation, _TINY)
             fraction = np.clip((self.utilisation - max_utilisation) / freed, 0, 1)
-        seconds = self.seconds + fraction * (self.recomputing_seconds - self.seconds)
-        pace = step_time.pace_seconds(seconds, self.once_s, microbatches)
+        seconds = self.seconds + fraction * (self.lean_seconds - self.seconds)
+        once_s = self.once_s
+        if self.lean_once_s is not None:
+            once_s = once_s + fraction * (self.lean_once_s - once_s)
+        pace = step_time.pace_seconds(seconds, once_s, microbatches)
         return StageTables(seconds, pace, self.sent_bytes).only(self.least_utilisation <= max_utilisation)
 
 
@@ -186,7 +205,7 @@ class _PricedRuns:
 
     def estimate(self, partition: Partition, max_utilisation: float = 1.0) -> Estimate:
         first_reads = tuple(map(int, self.candidates[partition]))
-        return recomputation.recompute_to_fit(self.model, self.config, first_reads, max_utilisation)
+        return _fitted(self.model, self.config, first_reads, max_utilisation)
 
     def solve(
         self, choose: Callable[[list[StageTables]], Partition | None], max_seconds: float
@@ -202,8 +221,8 @@ class _PricedRuns:
             if step_time.least_partition_seconds(self.config, microbatch_s) > max_seconds * _TABLE_ERROR:
                 return None
             estimate = self.estimate(partition)
-            if estimate.fits:
-                return estimate
+            if estimate.utilisation <= 1:
+                return estimate if estimate.fits_host else None
             max_utilisation /= estimate.utilisation * _RETRY_MARGIN
         return None
 
@@ -217,8 +236,8 @@ def _price_runs(
         return None
     fullest_rank = int(model.parameters.weight_bytes.sum(0).argmax())
     all_runs = [
-        model.segment_costs(config, candidates, recomputed, fullest_rank)
-        for recomputed in recomputation.extremes(model, config)
+        model.segment_costs(config, candidates, recomputed, fullest_rank, offload)
+        for recomputed, offload in _extremes(model, config)
     ]
     is_plausible = _plausible_runs(all_runs[0], config, may_be_in_time)
     if not _can_cover(is_plausible, config.pp):
@@ -238,20 +257,29 @@ def _price_runs(
     stages = []
     by_stage = [costs_as_stages(config, runs, range(config.pp), output_bytes) for runs in extremes]
     for limit_bytes, *costs in zip(config.limits_bytes.min(1), *by_stage):
-        plain, recomputing = costs[0], costs[-1]
+        plain, lean = costs[0], costs[-1]
         stages.append(
             _RunsAsStage(
                 utilisation=as_table(plain.memory.peak_bytes / limit_bytes, np.inf),
-                recomputing_utilisation=as_table(recomputing.memory.peak_bytes / limit_bytes, np.inf),
+                lean_utilisation=as_table(lean.memory.peak_bytes / limit_bytes, np.inf),
                 seconds=as_table(plain.microbatch_s),
-                recomputing_seconds=as_table(recomputing.microbatch_s),
+                lean_seconds=as_table(lean.microbatch_s),
                 once_s=as_table(plain.once_s),
+                lean_once_s=as_table(lean.once_s) if config.offloads_to_fit else None,
                 sent_bytes=as_table(
                     plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
                 ),
             )
         )
     return _PricedRuns(model, config, candidates, stages)
+
+
+def _extremes(model: CostModel, config: ParallelConfig) -> list[tuple[Array, Offload]]:
+    """Return what is recomputed and offloaded at the two ends that the tables go between, or at the one."""
+    masks, least = recomputation.extremes(model, config), model.least_offload(config)
+    if config.offloads_to_fit:
+        return [(masks[-1], least), (masks[-1], model.full_offload)]
+    return [(recomputed, least) for recomputed in masks]
 
 
 def _plausible_runs(runs: SegmentCosts, config: ParallelConfig, may_be_in_time: _RunFilter | None) -> Array:

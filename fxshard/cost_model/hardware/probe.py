@@ -32,7 +32,7 @@ def measure(device: torch.device, ranks: int, seconds: float) -> dict[str, float
     figures["memory_gb_per_s"] = 2 * source.nbytes / _seconds(copy, device, seconds) / 1e9
     figures["launch_us"] = _launch_seconds(device, seconds) * 1e6
     if is_gpu:
-        figures |= architecture(device)
+        figures |= architecture(device) | _host_figures(source, seconds)
 
     if ranks == 2:
         # A ring of two makes two hops, and each rank sends the whole tensor's worth of bytes.
@@ -51,6 +51,17 @@ def architecture(gpu: torch.device) -> dict[str, float]:
     return {
         "compute_capability": 0 if torch.version.hip else properties.major + properties.minor / 10,
         "multiprocessors": properties.multi_processor_count,
+    }
+
+
+def _host_figures(on_gpu: torch.Tensor, seconds: float) -> dict[str, float]:
+    """Return the rates that offloading depends on: of a copy from pinned memory, and of one in the host's."""
+    pinned = torch.ones(on_gpu.shape, pin_memory=True)
+    upload = partial(on_gpu.copy_, pinned, non_blocking=True)
+    copy = partial(torch.empty(pinned.shape).copy_, pinned)
+    return {
+        "host_link_gb_per_s": pinned.nbytes / _seconds(upload, on_gpu.device, seconds) / 1e9,
+        "host_memory_gb_per_s": 2 * pinned.nbytes / _seconds(copy, pinned.device, seconds) / 1e9,
     }
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from fxshard.core.choices import MAX_MEMORY_BYTES
-from fxshard.core.cluster import Gpu
+from fxshard.core.cluster import DEFAULT_HOST_LINK_BYTES_PER_S, DEFAULT_HOST_MEMORY_BYTES_PER_S, Gpu
 from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.textfile import read_text
 from fxshard.core.units import parse_bytes
@@ -48,6 +48,8 @@ class _Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     link_latency_us: _Amount
     network_gb_per_s: _Rate
     network_latency_us: _Amount
+    host_link_gb_per_s: _Rate = DEFAULT_HOST_LINK_BYTES_PER_S / 1e9
+    host_memory_gb_per_s: _Rate = DEFAULT_HOST_MEMORY_BYTES_PER_S / 1e9
     compute_capability: Annotated[float, msgspec.Meta(ge=0, le=1e3)] = 0
     multiprocessors: Annotated[int, msgspec.Meta(ge=0, le=10**6)] = 0
     sources: tuple[str, ...] = ()
@@ -217,6 +219,8 @@ def _to_gpu(name: str, table: Table) -> Gpu:
         compute_capability=profile.compute_capability or None,
         multiprocessors=profile.multiprocessors or None,
         communicator_bytes=_parse_size(name, "communicator", profile.communicator, least=0),
+        host_link_bytes_per_s=profile.host_link_gb_per_s * 1e9,
+        host_memory_bytes_per_s=profile.host_memory_gb_per_s * 1e9,
     )
 
 

@@ -1,0 +1,127 @@
+"""Chooses as little to keep in host memory as fits, for given stage boundaries.
+
+It starts with everything offloaded and recomputed. Each stage then takes back as much as it has room for:
+first saved activations, then weights, then optimizer state. Last, it recomputes as little as it still can.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+import numpy as np
+
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.keeping.offload import Offload
+from fxshard.cost_model.model import CostModel, Estimate
+from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.search import recomputation
+from fxshard.search.bisection import least_counts
+
+
+class _Kind(Enum):
+    """What can be offloaded."""
+
+    OPTIMIZER = auto()  # a trained weight's owner, with its gradient and state
+    WEIGHTS = auto()  # any weight's owner, and its working copy too
+    ACTIVATIONS = auto()  # what a block saves
+
+
+# The orders in which the kinds are taken back. The later ones are for a host with too little memory for the
+# first, under which a weight may be both there and on the device, and pinned memory may round up more.
+_ORDERS = (
+    (_Kind.ACTIVATIONS, _Kind.WEIGHTS, _Kind.OPTIMIZER),
+    (_Kind.OPTIMIZER, _Kind.ACTIVATIONS, _Kind.WEIGHTS),
+    (_Kind.OPTIMIZER, _Kind.WEIGHTS, _Kind.ACTIVATIONS),
+)
+
+_Choice = Mapping[_Kind, Sequence[Array]]  # each stage's weights or blocks, in the order of their going
+
+
+def offload_to_fit(model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...]) -> Estimate:
+    """Price these boundaries with only as much offloaded as it takes to fit.
+
+    If the devices overflow whatever is offloaded, all is. If the host does, it gets the least that was found.
+    """
+    recomputed = recomputation.extremes(model, config)[-1]
+
+    def estimate(choice: _Choice) -> Estimate:
+        return model.estimate(config, first_reads, recomputed, _as_offload(choice))
+
+    everything = _rankings(model, first_reads)
+    leanest = estimate(everything)
+    if leanest.utilisation > 1:
+        return leanest
+
+    def shortened(choice: _Choice, kind: _Kind) -> _Choice:
+        """Return the choice with the shortest prefixes of one kind's rankings that fit."""
+
+        def with_prefixes(counts: Array) -> _Choice:
+            return {**choice, kind: [ranking[:count] for ranking, count in zip(choice[kind], counts)]}
+
+        def is_enough(counts: Array) -> Array:
+            return estimate(with_prefixes(counts)).stage_utilisation <= 1
+
+        upper = np.array([len(ranking) for ranking in choice[kind]])
+        if not upper.any():
+            return choice
+        # Most kinds are needed not at all or whole, so those two are tried first.
+        upper = np.where(is_enough(np.zeros_like(upper)), 0, upper)
+        lower = np.where(is_enough(np.maximum(upper - 1, 0)), 0, upper) if upper.any() else upper
+        counts = least_counts(lower, upper, is_enough)
+        # A stage may have counted on a tied weight that another one has since taken back.
+        while not (fits := is_enough(counts)).all():
+            if (counts == upper)[~fits].all():
+                return choice
+            counts = least_counts(np.minimum(counts + ~fits, upper), np.where(fits, counts, upper), is_enough)
+        return with_prefixes(counts)
+
+    layouts = []
+    for order in _ORDERS:
+        choice = everything
+        for kind in order:
+            choice = shortened(choice, kind)
+        for kind in order:  # the last one of a prefix may free so much that its first ones can stay
+            choice = shortened({**choice, kind: [ranking[::-1] for ranking in choice[kind]]}, kind)
+        fewest_recomputed = recomputation.recompute_to_fit(
+            model, config, first_reads, 1.0, _as_offload(choice)
+        )
+        # An offloaded block that is not recomputed saves more, which the host may have no room for.
+        layouts.append(fewest_recomputed if fewest_recomputed.fits else estimate(choice))
+        if layouts[-1].fits:
+            break
+    return min(layouts, key=lambda layout: layout.host_bytes)
+
+
+def _as_offload(choice: _Choice) -> Offload:
+    chosen = {kind: frozenset(np.concatenate(by_stage).tolist()) for kind, by_stage in choice.items()}
+    weights = chosen[_Kind.WEIGHTS]
+    return Offload(chosen[_Kind.OPTIMIZER] | weights, weights, chosen[_Kind.ACTIVATIONS])
+
+
+def _rankings(model: CostModel, first_reads: tuple[int, ...]) -> _Choice:
+    """Return all that each stage can offload.
+
+    Blocks go in running order, since the first one's activations wait longest. Weights go from the smallest,
+    which need the least room when they are fetched. Among equals the blocks take turns, so that each block's
+    computation has an even share of the copies to hide.
+    """
+    graph, parameters = model.graph, model.parameters
+    nbytes = parameters.weight_bytes.max(1)
+    earlier_equals: Counter[tuple[int, float]] = Counter()
+    turns = np.zeros(len(nbytes), int)
+    for weight, position in zip(*parameters.uses.first_of_each_item()):
+        turns[weight] = earlier_equals[graph.block[position], nbytes[weight]]
+        earlier_equals[graph.block[position], nbytes[weight]] += 1
+    ranked = np.lexsort((turns, nbytes))
+
+    starts = graph.start_of_read[np.array(first_reads)]
+    stage_of_use = np.searchsorted(starts, parameters.uses.position, "right") - 1
+    weights = [
+        ranked[np.isin(ranked, parameters.uses.item[stage_of_use == stage])] for stage in range(len(starts))
+    ]
+    blocks = [np.unique(of_stage) for of_stage in np.split(graph.block, starts[1:])]
+    return {
+        _Kind.OPTIMIZER: [ranking[parameters.is_trained[ranking]] for ranking in weights],
+        _Kind.WEIGHTS: weights,
+        _Kind.ACTIVATIONS: [ranking if graph.has_backward else ranking[:0] for ranking in blocks],
+    }
