@@ -75,7 +75,7 @@ def stage_memory(
 
 
 def host_bytes(config: ParallelConfig, run: KeptCosts, stage: int) -> Array:
-    """Return a rank's peak in host memory. Two buckets' gradients are on their way to the owners' at a time."""
+    """Return a rank's peak in host memory. Two buckets' gradients are on their way there at a time."""
     if config.workload.mode != "train":
         return run.pinned_bytes
     gradients, largest = run.host_gradient_bytes, run.host_largest_gradient_bytes

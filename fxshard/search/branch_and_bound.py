@@ -3,15 +3,17 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
+from fxshard.cost_model.arrays import Array, masked
 from fxshard.cost_model.model import TIE, CostModel, Estimate
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.parameter_bytes import ParameterBytes
 from fxshard.cost_model.stage_costs import least_once_seconds, replica_traffic_bytes, update_seconds
 from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds
 from fxshard.search import recomputation, stage_partition
@@ -65,16 +67,14 @@ def _search_tier(space: SearchSpace, request: Request, tier: Tier) -> SearchResu
     result = _search_among(space, request, preferred)
     if result and result.best.fits:
         return result
-    searched = {(config.tp, config.pp) for config in configs_of(space, request)}
+    searched = {(config.tp, config.pp) for config in preferred}
     wide = [
         config for config in configs_of(space, request, tier, True) if (config.tp, config.pp) not in searched
     ]
     narrowest = min((config.tp for config in wide), default=0)
     max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * request.cluster.gpus_per_node, narrowest)
     across_nodes = _search_among(space, request, [config for config in wide if config.tp <= max_tp])
-    if across_nodes and (across_nodes.best.fits or (result is None and tier == tiers(request)[0])):
-        return across_nodes
-    return result
+    return across_nodes if across_nodes and (result is None or across_nodes.best.fits) else result
 
 
 def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
@@ -108,9 +108,8 @@ def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
 
 def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
     """Bound the costs by spreading the graph perfectly over the stages, with free boundaries."""
-    model, pp = space.cost_model(config), config.pp
+    model = space.cost_model(config)
     costs, leanest = model.node_costs(config), model.kept_weights(config, model.most_offload(config))
-    gradient_bytes = leanest.on_device.gradient_bytes.sum(0)
 
     summed = leanest.on_device if config.is_one_process else leanest.owners
     reduced_bytes = replica_traffic_bytes(config, summed.gradient_bytes.sum(0))
@@ -118,11 +117,25 @@ def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
         costs.collective_bytes.sum() * config.full_microbatches.sum() + config.dp * reduced_bytes.sum()
     )
 
-    state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
-    lasting_bytes = leanest.on_device.weight_bytes.sum(0) + gradient_bytes + state_bytes
-    least_bytes = lasting_bytes + pp * space.gpu.overhead_bytes + costs.least_held_bytes
+    least_bytes = _lasting_bytes(config, leanest.on_device) + costs.least_held_bytes
     utilisation = (least_bytes / config.limits_bytes.sum(0)).max()
     return LowerBound(config, _least_step_seconds(model, config), comm_bytes, utilisation)
+
+
+def _lasting_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
+    """Return by tp_rank the least that all stages together hold from one step to the next."""
+    gradient_bytes = on_device.gradient_bytes.sum(0)
+    state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
+    overhead_bytes = config.pp * config.request.cluster.gpu.overhead_bytes
+    return on_device.weight_bytes.sum(0) + gradient_bytes + state_bytes + overhead_bytes
+
+
+def _least_host_gradient_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
+    """Return by tp_rank the gradients that must go to the host, even if all frozen weights have gone."""
+    trained = replace(on_device, weight_bytes=masked(on_device.is_trained, on_device.weight_bytes))
+    lasting_bytes = _lasting_bytes(config, trained)
+    excess_share = np.maximum(1 - config.limits_bytes.sum(0) / np.maximum(lasting_bytes, 1), 0)
+    return excess_share * on_device.gradient_bytes.sum(0)
 
 
 def _least_step_seconds(model: CostModel, config: ParallelConfig) -> float:
@@ -132,6 +145,9 @@ def _least_step_seconds(model: CostModel, config: ParallelConfig) -> float:
     once_s = least_once_seconds(config, kept.on_device.gradient_bytes.sum(0))
     if offload:
         once_s = once_s + update_seconds(config, kept.on_host.gradient_bytes.sum(0), on_host=True)
+    if config.offloads_to_fit:
+        on_host_s = update_seconds(config, _least_host_gradient_bytes(config, kept.on_device), on_host=True)
+        once_s = np.maximum(once_s, on_host_s)
 
     # A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
     passes = *times.forward_passes(), times.backward
@@ -207,7 +223,7 @@ def _search_among(
         return None
     bounds = tuple(lower_bound(space, config) for config in configs)
     log.info("Searching layouts (%d)", len(bounds))
-    # Layouts that offload as little as fits are all about full, so among them the objective of memory is time.
+    # Layouts that offload as little as fits are all about equally full, so time decides among them.
     is_timed = request.objective != "memory" or configs[0].offloads_to_fit
     solved = least_time(space, bounds) if is_timed else []
     if solved and request.objective == "comm":

@@ -4,15 +4,17 @@ It starts with everything offloaded and recomputed. Each stage then takes back a
 first saved activations, then weights, then optimizer state. Last, it recomputes as little as it still can.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.keeping.offload import Offload
-from fxshard.cost_model.model import CostModel, Estimate
+from fxshard.cost_model.model import TIE, CostModel, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.search import recomputation
 from fxshard.search.bisection import least_counts
@@ -34,62 +36,93 @@ _ORDERS = (
     (_Kind.OPTIMIZER, _Kind.WEIGHTS, _Kind.ACTIVATIONS),
 )
 
+# If a layout overflows and is this many times slower than the best, none that offloads more is tried.
+_HOPELESS_SLOWDOWN = 1.05
+
 _Choice = Mapping[_Kind, Sequence[Array]]  # each stage's weights or blocks, in the order of their going
 
 
-def offload_to_fit(model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...]) -> Estimate:
+def offload_to_fit(
+    model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...], max_seconds: float = math.inf
+) -> Estimate | None:
     """Price these boundaries with only as much offloaded as it takes to fit.
 
     If the devices overflow whatever is offloaded, all is. If the host does, it gets the least that was found.
+    It may give None where the step would take more than `max_seconds`.
     """
-    recomputed = recomputation.extremes(model, config)[-1]
-
-    def estimate(choice: _Choice) -> Estimate:
-        return model.estimate(config, first_reads, recomputed, _as_offload(choice))
-
+    trials = _Trials(model, config, first_reads, _HOPELESS_SLOWDOWN * max_seconds)
     everything = _rankings(model, first_reads)
-    leanest = estimate(everything)
+    leanest = trials.estimate(everything)
     if leanest.utilisation > 1:
         return leanest
+    layouts = []
+    for order in _ORDERS:
+        try:
+            layouts.append(trials.least_in_order(everything, order))
+        except _TooSlow:
+            return None
+        if layouts[-1].fits:
+            break
+    return min(layouts, key=lambda layout: layout.host_bytes)
 
-    def shortened(choice: _Choice, kind: _Kind) -> _Choice:
+
+class _TooSlow(Exception):
+    """A layout was late although it offloaded too little."""
+
+
+@dataclass(frozen=True)
+class _Trials:
+    """Prices choices for one set of boundaries, with all recomputed that may be."""
+
+    model: CostModel
+    config: ParallelConfig
+    first_reads: tuple[int, ...]
+    hopeless_s: float
+
+    def estimate(self, choice: _Choice) -> Estimate:
+        recomputed = recomputation.extremes(self.model, self.config)[-1]
+        return self.model.estimate(self.config, self.first_reads, recomputed, _as_offload(choice))
+
+    def least_in_order(self, choice: _Choice, order: Sequence[_Kind]) -> Estimate:
+        """Return the layout that is left when each kind in turn has been taken back from one that fits."""
+        for kind in order:
+            choice = self._shortened(choice, kind)
+        for kind in order:  # the last one of a prefix may free so much that its first ones can stay
+            choice = self._shortened({**choice, kind: [ranking[::-1] for ranking in choice[kind]]}, kind)
+        most = self.estimate(choice)
+        fewest = recomputation.recompute_to_fit(
+            self.model, self.config, self.first_reads, offload=most.offload
+        )
+        # An offloaded block sends more to the host if it is not recomputed.
+        return fewest if fewest.host_bytes <= most.host_bytes * TIE else most
+
+    def _shortened(self, choice: _Choice, kind: _Kind) -> _Choice:
         """Return the choice with the shortest prefixes of one kind's rankings that fit."""
 
         def with_prefixes(counts: Array) -> _Choice:
             return {**choice, kind: [ranking[:count] for ranking, count in zip(choice[kind], counts)]}
 
         def is_enough(counts: Array) -> Array:
-            return estimate(with_prefixes(counts)).stage_utilisation <= 1
+            layout = self.estimate(with_prefixes(counts))
+            fits = layout.stage_utilisation <= 1
+            if not fits.any() and not layout.takes_at_most(self.hopeless_s):
+                raise _TooSlow
+            return fits
 
         upper = np.array([len(ranking) for ranking in choice[kind]])
         if not upper.any():
             return choice
         # Most kinds are needed not at all or whole, so those two are tried first.
         upper = np.where(is_enough(np.zeros_like(upper)), 0, upper)
-        lower = np.where(is_enough(np.maximum(upper - 1, 0)), 0, upper) if upper.any() else upper
-        counts = least_counts(lower, upper, is_enough)
+        if not upper.any():
+            return with_prefixes(upper)
+        counts = least_counts(np.where(is_enough(np.maximum(upper - 1, 0)), 0, upper), upper, is_enough)
         # A stage may have counted on a tied weight that another one has since taken back.
-        while not (fits := is_enough(counts)).all():
+        while self.config.pp > 1 and not (fits := is_enough(counts)).all():
             if (counts == upper)[~fits].all():
                 return choice
             counts = least_counts(np.minimum(counts + ~fits, upper), np.where(fits, counts, upper), is_enough)
         return with_prefixes(counts)
-
-    layouts = []
-    for order in _ORDERS:
-        choice = everything
-        for kind in order:
-            choice = shortened(choice, kind)
-        for kind in order:  # the last one of a prefix may free so much that its first ones can stay
-            choice = shortened({**choice, kind: [ranking[::-1] for ranking in choice[kind]]}, kind)
-        fewest_recomputed = recomputation.recompute_to_fit(
-            model, config, first_reads, 1.0, _as_offload(choice)
-        )
-        # An offloaded block that is not recomputed saves more, which the host may have no room for.
-        layouts.append(fewest_recomputed if fewest_recomputed.fits else estimate(choice))
-        if layouts[-1].fits:
-            break
-    return min(layouts, key=lambda layout: layout.host_bytes)
 
 
 def _as_offload(choice: _Choice) -> Offload:

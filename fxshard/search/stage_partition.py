@@ -85,11 +85,11 @@ def least_time(model: CostModel, config: ParallelConfig, max_seconds: float = ma
         return least_s <= max_seconds * _TABLE_ERROR
 
     if config.pp == 1:
-        estimate = _single_stage(model, config)
+        estimate = _fitted(model, config, (0,), max_seconds=max_seconds)
     else:
         runs = _price_runs(model, config, may_be_in_time)
         estimate = None if runs is None else runs.solve(partition_dp.least_time, max_seconds)
-    return estimate if estimate and estimate.takes_at_most(max_seconds) else None
+    return estimate if estimate and estimate.fits and estimate.takes_at_most(max_seconds) else None
 
 
 class Deadline(NamedTuple):
@@ -150,16 +150,16 @@ def least_memory(model: CostModel, config: ParallelConfig) -> Estimate | None:
     return None if partition is None else runs.estimate(partition, max_utilisation=0)
 
 
-def _single_stage(model: CostModel, config: ParallelConfig) -> Estimate | None:
-    estimate = _fitted(model, config, (0,))
-    return estimate if estimate.fits else None
-
-
 def _fitted(
-    model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...], max_utilisation: float = 1.0
-) -> Estimate:
+    model: CostModel,
+    config: ParallelConfig,
+    first_reads: tuple[int, ...],
+    max_utilisation: float = 1.0,
+    max_seconds: float = math.inf,
+) -> Estimate | None:
+    """Price boundaries with what they need recomputed and offloaded. It may give None for late ones."""
     if config.offloads_to_fit:
-        return offloading.offload_to_fit(model, config, first_reads)
+        return offloading.offload_to_fit(model, config, first_reads, max_seconds)
     return recomputation.recompute_to_fit(model, config, first_reads, max_utilisation)
 
 
@@ -203,9 +203,11 @@ class _PricedRuns:
     def tables(self, max_utilisation: float) -> list[StageTables]:
         return [stage.tables(max_utilisation, self.config.microbatches) for stage in self.stages]
 
-    def estimate(self, partition: Partition, max_utilisation: float = 1.0) -> Estimate:
+    def estimate(
+        self, partition: Partition, max_utilisation: float = 1.0, max_seconds: float = math.inf
+    ) -> Estimate | None:
         first_reads = tuple(map(int, self.candidates[partition]))
-        return _fitted(self.model, self.config, first_reads, max_utilisation)
+        return _fitted(self.model, self.config, first_reads, max_utilisation, max_seconds)
 
     def solve(
         self, choose: Callable[[list[StageTables]], Partition | None], max_seconds: float
@@ -220,9 +222,9 @@ class _PricedRuns:
             microbatch_s = partition_dp.costs_along([stage.seconds for stage in tables], partition)
             if step_time.least_partition_seconds(self.config, microbatch_s) > max_seconds * _TABLE_ERROR:
                 return None
-            estimate = self.estimate(partition)
-            if estimate.utilisation <= 1:
-                return estimate if estimate.fits_host else None
+            estimate = self.estimate(partition, max_seconds=max_seconds)
+            if estimate is None or estimate.utilisation <= 1:
+                return estimate if estimate and estimate.fits_host else None
             max_utilisation /= estimate.utilisation * _RETRY_MARGIN
         return None
 
