@@ -11,12 +11,13 @@ import torch
 from fxshard.core.choices import MAX_GPUS
 from fxshard.core.plan import Advice
 from fxshard.core.request import Pins, Request, Workload
-from fxshard.core.units import spell_bytes, spell_limits
+from fxshard.core.units import spell_at_least, spell_limits
 from fxshard.cost_model.model import Estimate
 from fxshard.cost_model.optimizer_costs import OPTIMIZERS
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.branch_and_bound import any_that_fits
 from fxshard.search.budgets import needs_master_weights
+from fxshard.search.explain.keeping_advice import frozen_weights, higher_zero, least_bytes, offloading
 from fxshard.search.space import SearchSpace
 
 log = logging.getLogger("fxshard")
@@ -26,23 +27,34 @@ _CONSECUTIVE_GPU_COUNTS = 12  # after these, the count grows geometrically and i
 _GPU_COUNT_GROWTH = 1.25
 _MAX_NODES_PARTLY_USED = 8  # a larger cluster is advised in whole nodes
 _MIN_SEQ = 16
-_MIB, _GIB = 2**20, 2**30
-_MAX_ADVISED_IN_MIB = 8 * _GIB
 
 
 def advise(
     space: SearchSpace, asked: Request, closest: Estimate, retrace: Callable[[Request], TracedWorkload]
 ) -> tuple[Advice, ...]:
-    """Return changes to the request that was `asked`, each of which is enough to make it fit."""
+    """Return changes to the request that was `asked`, each of which is enough to make it fit.
+
+    Those that keep the numbers come first.
+    """
     log.info("Nothing fits; looking for what would")
     request = closest.config.request
-    return (
+    keeping_numbers = (
+        *higher_zero(space, request),
+        *offloading(space, request),
         *_other_pins(space, request),
         *_more_gpus(space, request),
         *_smaller_inputs(space, request),
-        *_smaller_state(space, request, retrace, asked.workload.master_weights),
-        _more_memory(closest),
+        *_more_memory(closest),
     )
+    changing_numbers = (
+        *_smaller_state(space, request, retrace, asked.workload.master_weights),
+        *frozen_weights(space.traced, request, retrace),
+    )
+    marked = (replace(tip, changes_numbers=True) for tip in changing_numbers)
+    by_flags: dict[str, Advice] = {}
+    for tip in (*keeping_numbers, *marked):
+        by_flags.setdefault(tip.flags, tip)
+    return tuple(by_flags.values())
 
 
 def with_gpus(request: Request, gpus: int) -> Request:
@@ -86,10 +98,14 @@ def _gpu_counts(traced: TracedWorkload, request: Request) -> Iterator[int]:
     usable_bytes = max(cluster.limits_bytes) - cluster.gpu.overhead_bytes
     if usable_bytes <= 0 or (pins.tp and pins.pp and pins.dp):
         return
-    resident_bytes: float = sum(weight.nbytes({}) for weight in traced.weights.values())
+    resident_bytes = sum(
+        least_bytes(weight, name in traced.encodings) for name, weight in traced.weights.items()
+    )
     if workload.mode == "train":
         gradient_bytes = sum(traced.weights[name].nbytes({}) for name in traced.trainable)
         resident_bytes += gradient_bytes * (1 + OPTIMIZERS[workload.optimizer].state)
+    if request.offload != "none":
+        resident_bytes = 0
     pinned_product = math.prod(degree or 1 for degree in (pins.tp, pins.pp, pins.dp))
     gpus = max(cluster.gpus + 1, math.ceil(resident_bytes / usable_bytes))
     for tried in range(_GPU_COUNTS_TRIED):
@@ -149,10 +165,16 @@ def _smaller_state(
         yield Advice("half precision and a smaller optimizer", f"--dtype {dtype} --optimizer adafactor")
 
 
-def _more_memory(closest: Estimate) -> Advice:
-    peak_bytes = closest.peak_bytes.max()
-    unit = _GIB if peak_bytes > _MAX_ADVISED_IN_MIB else _MIB
-    return Advice("GPUs with more memory", f"--memory {spell_bytes(_round_up(peak_bytes, unit))}")
+def _more_memory(closest: Estimate) -> Iterator[Advice]:
+    if (closest.peak_bytes <= closest.config.limits_bytes).all():
+        return
+    flags = f"--memory {spell_at_least(closest.peak_bytes.max())}"
+    if closest.fits_host:
+        yield Advice("GPUs with more memory", flags)
+    else:
+        yield Advice(
+            "GPUs and hosts with more memory", f"{flags} --host-memory {spell_at_least(closest.host_bytes)}"
+        )
 
 
 def _largest(numbers: range, fits: Callable[[int], bool]) -> int | None:
