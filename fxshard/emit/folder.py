@@ -15,6 +15,7 @@ from fxshard.core.graph import ResultRole
 from fxshard.core.plan import Plan
 from fxshard.core.textfile import as_path
 from fxshard.emit.checks import guard_graph
+from fxshard.emit.kept_weights import decode_before_use, with_plain_weights
 from fxshard.emit.printer import HEADER, function_source, inputs_source
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.trace.call import Call
@@ -23,6 +24,7 @@ from fxshard.frontend.trace.results import SourceKind
 from fxshard.frontend.trace.tracer import TracedCall
 from fxshard.frontend.workload import call_for, example_for, in_mode
 from fxshard.options import parse_options
+from fxshard.passes.to_local import RankGraph
 from fxshard.runtime.checkpoint.atomic import publish, staging
 from fxshard.runtime.program import Program
 from fxshard.runtime.program_cache import ProgramCache
@@ -48,12 +50,13 @@ def emit(
     with in_mode(source.meta_model, workload.mode == "train"):
         example = example_for(source, workload, example_inputs)
         call = call_for(example, workload, plan.request.cluster.gpu.kind)
-        compiled = ProgramCache(source.meta_model, plan, range(plan.tp)).compile(call, least_rows=1)
+        programs = ProgramCache(source.meta_model, with_plain_weights(plan), range(plan.tp))
+        compiled = programs.compile(call, least_rows=1)
     with staging(folder) as draft:
         plan.save(draft / "plan.json")
         (draft / "run.py").write_bytes(Path(__file__).with_name("run.py").read_bytes())
         _write_inputs_and_constants(draft, compiled.program, compiled.traced, call)
-        _write_ranks(draft, plan, compiled.program, compiled.traced, source if weights else None)
+        _write_ranks(draft, plan, compiled.program, compiled.traced, source, weights)
         return _move_into(folder, draft)
 
 
@@ -71,17 +74,20 @@ def _write_inputs_and_constants(draft: Path, program: Program, traced: TracedCal
 
 
 def _write_ranks(
-    draft: Path, plan: Plan, program: Program, traced: TracedCall, source: Source | None
+    draft: Path, plan: Plan, program: Program, traced: TracedCall, source: Source, weights: bool
 ) -> None:
-    """Write each rank's graph. With a source, write the first replica's weights, which all replicas read."""
+    """Write each rank's graph. With `weights`, write the first replica's, which all replicas read."""
+    dtypes = {name: weight.dtype for name, weight in source.meta_model.named_parameters()}
     for stage, mesh in enumerate(plan.pipeline.meshes):
         for tp_rank in range(mesh.tp):
             replicas = mesh.replica_group(tp_rank)
             log.info("Writing rank %d", replicas[0])
-            text = _rank_source(program, traced, stage, tp_rank)
+            local = program.lowered.rank_graph(stage, tp_rank)
+            decode_before_use(local.graph, plan, tp_rank, dtypes)
+            text = _rank_source(local, program, traced, stage, tp_rank)
             for rank in replicas:
                 (draft / f"rank_{rank}.py").write_text(text, encoding="utf-8")
-            if source is not None:
+            if weights:
                 save_file(_shard(source, plan, stage, tp_rank), draft / f"rank_{replicas[0]}.safetensors")
 
 
@@ -116,19 +122,19 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _shard(source: Source, plan: Plan, stage: int, tp_rank: int) -> dict[str, Tensor]:
-    """Return the weights of one rank."""
-    assert source.read is not None
-    return {
-        name: source.read(name, placement.dim, placement.ranges[tp_rank] if placement.ranges else ())
-        for name, placement in plan.weights.items()
-        if stage in placement.stages
-    }
+    """Return the weights of one rank, with the encoded ones as their bytes."""
+    shards = {}
+    for name, placement in plan.weights.items():
+        if stage in placement.stages:
+            read = source.read_encoded if placement.keeping.encoding else source.read
+            assert read is not None
+            shards[name] = read(name, placement.dim, placement.ranges[tp_rank] if placement.ranges else ())
+    return shards
 
 
-def _rank_source(program: Program, traced: TracedCall, stage: int, tp_rank: int) -> str:
+def _rank_source(local: RankGraph, program: Program, traced: TracedCall, stage: int, tp_rank: int) -> str:
     """Return the text of one rank's file: how it is called, its recomputed regions, and `forward`."""
-    local, stage_graph = program.lowered.rank_graph(stage, tp_rank), program.stages[stage]
-    regions = []
+    stage_graph, regions = program.stages[stage], []
     for name, region in local.callables.items():
         if not isinstance(region, GraphModule):
             raise FxshardError(

@@ -19,6 +19,7 @@ import torch
 
 from fxshard.core import collectives
 from fxshard.core import ops
+from fxshard.core.encoding import Encoding
 
 aten = torch.ops.aten
 """

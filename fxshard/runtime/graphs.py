@@ -8,13 +8,14 @@ from torch.fx import GraphModule
 from fxshard.core import torch_private
 from fxshard.core.local_graph import ConstantFeed, feed_of
 from fxshard.runtime.engine import Engine
+from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.program_cache import CompiledCall
 
 
 def graph_module(engine: Engine, compiled: CompiledCall, rank: int) -> GraphModule:
     """Return a module with all of the rank's weights, also those that this graph does not read."""
     _, stage, tp_rank = engine.plan.pipeline.coordinates[rank]
-    local, weights = compiled.program.lowered.rank_graph(stage, tp_rank), engine.store.local[rank]
+    local, weights = compiled.program.lowered.rank_graph(stage, tp_rank), _weights_of(engine.store, rank)
     attributes: dict[str, Any] = {**local.callables, **weights}
     for node in local.graph.find_nodes(op="get_attr"):
         if isinstance(feed_of(node), ConstantFeed):
@@ -26,6 +27,17 @@ def graph_module(engine: Engine, compiled: CompiledCall, rank: int) -> GraphModu
     for name, weight in weights.items():
         _attach(module, name, weight)
     return module
+
+
+def _weights_of(store: ParameterStore, rank: int) -> dict[str, nn.Parameter]:
+    """Return a rank's shards that stay on its device, and what it owns of the divided and fetched ones."""
+    store.refresh()
+    weights = dict(store.local[rank])
+    weights |= {each.name: each.parameter for each in store.slices.values() if each.rank == rank}
+    for name, shard in store.working[rank].items():
+        if not store.plan.weights[name].keeping.divided and shard is not weights.get(name):
+            weights[name] = nn.Parameter(shard, requires_grad=False)
+    return weights
 
 
 def _attach(root: nn.Module, name: str, weight: nn.Parameter) -> None:
