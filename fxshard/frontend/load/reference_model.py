@@ -14,10 +14,12 @@ from transformers import PreTrainedModel
 from transformers.quantizers import AutoQuantizationConfig
 
 from fxshard.core import ops
+from fxshard.core.errors import FxshardError, first_line
 from fxshard.core.request import Loading
 from fxshard.core.textfile import read_json
 from fxshard.frontend.hf_private import has_adapter
 from fxshard.frontend.host import cpu_as_default
+from fxshard.frontend.load import lazy_tensor
 from fxshard.frontend.load.hub import ADAPTER_CONFIG, Access, Location, locate_with_adapter
 from fxshard.frontend.load.meta_model import copy_with, is_bitsandbytes_layer, named_tensors, outermost_models
 from fxshard.frontend.load.quantised.layers import make_plain, packed_weights, quantiser_state
@@ -88,23 +90,14 @@ def reference_model(
 def _round_and_freeze(reference: nn.Module, source: Source, quantize: str | None) -> None:
     """Give the weights that the split model has encoded the same values, and freeze them.
 
-    Each is rounded or read whole, so that a fault in slicing shows.
+    Each is rounded whole, so that a fault in slicing shows.
     """
     requested = requested_encodings(source.meta_model, source.task, quantize) if quantize else {}
     for name, encoding in source.encodings.items():
-        values = reference.get_parameter(name).data
-        if values.is_meta:  # it was in a layer of bitsandbytes
-            assert source.read is not None
-            values = source.read(name, None, ())
-        elif encoding == requested.get(name):
-            encoded = encode(values, encoding, None, ())
-            values = ops.decode(encoded, encoding, tuple(values.shape), None, (), values.dtype)
-        _set_frozen(reference, name, values)
-
-
-def _set_frozen(model: nn.Module, name: str, values: torch.Tensor) -> None:
-    """Give a parameter other values under all its names."""
-    torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(values, requires_grad=False))
+        weight = reference.get_parameter(name).requires_grad_(False)
+        if encoding == requested.get(name):
+            encoded = encode(weight.data, encoding, None, ())
+            weight.data = ops.decode(encoded, encoding, tuple(weight.shape), None, (), weight.dtype)
 
 
 def _from_pretrained(
@@ -114,7 +107,7 @@ def _from_pretrained(
     planned = transformers_model(source.meta_model)
     assert planned is not None
     settings: dict[str, Any] = {name: x for name, x in loading.chosen.items() if name in _FROM_PRETRAINED}
-    settings |= _decoding_settings(base)
+    decoding = _decoding_settings(base)
     # The files are all on this machine by now. from_pretrained would load an adapter beside them in place.
     with tempfile.TemporaryDirectory() as links:
         folder = base.config.parent
@@ -123,9 +116,17 @@ def _from_pretrained(
                 if file.name != ADAPTER_CONFIG:
                     Path(links, file.name).symlink_to(file.resolve())
             folder = Path(links)
-        loaded = type(planned).from_pretrained(
-            folder, dtype=planned.config.dtype, output_loading_info=True, **settings
-        )
+        try:
+            loaded = type(planned).from_pretrained(
+                folder, dtype=planned.config.dtype, output_loading_info=True, **settings, **decoding
+            )
+        except (RuntimeError, ImportError) as error:
+            if not decoding:
+                raise
+            raise FxshardError(
+                f"transformers can't decode {base.name} on the CPU, so there is no unsplit model to compare "
+                f"with. It does not for FP8 weights that their blocks don't divide. {first_line(error)}"
+            ) from error
     reference, report = cast(tuple[PreTrainedModel, dict[str, set[str]]], loaded)
     if any(map(is_bitsandbytes_layer, reference.modules())):
         reference.dequantize().requires_grad_(True)
@@ -134,7 +135,7 @@ def _from_pretrained(
     return reference, [state[key] for key in report["missing_keys"]]
 
 
-def _decoding_settings(base: Location) -> dict[str, object]:
+def _decoding_settings(base: Location) -> dict[str, Any]:
     """Return the arguments with which from_pretrained opens a quantised checkpoint on the CPU."""
     config = read_json(base.config)
     stored = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
@@ -146,17 +147,18 @@ def _decoding_settings(base: Location) -> dict[str, object]:
 
 
 def _copy_to_cpu(module: nn.Module, meta_model: nn.Module) -> nn.Module:
-    """Return a copy of a module with the dtypes of its meta model.
-
-    bitsandbytes' layers become plain ones, whose weights have no values yet.
-    """
+    """Return a copy of a module with the dtypes of its meta model, and plain layers for bitsandbytes'."""
     is_wrapped_anew = has_adapter(meta_model) and not has_adapter(module)
     planned = _base_tensors(meta_model) if is_wrapped_anew else named_tensors(meta_model)
     dtypes = {id(x): planned[name].dtype for name, x in named_tensors(module).items() if name in planned}
     copied = copy_with(
         module, lambda x: x.detach().to("cpu", dtypes.get(id(x), x.dtype), copy=True), quantiser_state(module)
     )
-    make_plain(copied, packed_weights(type(module).__name__, module), dtype=None)
+    packed = packed_weights(type(module).__name__, module)
+    make_plain(copied, packed, dtype=None)
+    for name, weight in packed.items():
+        values = lazy_tensor.read(weight, None, (), planned[name].dtype)
+        copied.get_submodule(name.rpartition(".")[0]).weight = nn.Parameter(values, requires_grad=False)
     return copied
 
 
