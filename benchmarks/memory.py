@@ -56,7 +56,8 @@ def measure(model: torch.nn.Module, **options: Any) -> Measurement:
 
     step()
     state = [x for entry in getattr(optimizer, "optim", optimizer).state.values() for x in entry.values()]
-    held = sum(x.nbytes for x in (*sharded.parameters(), *state))
+    working_copies = sharded._engine.store.working[dist.get_rank()].values()
+    held = sum(x.nbytes for x in {*sharded.parameters(), *working_copies, *state})
     gc.collect()
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

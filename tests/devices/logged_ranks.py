@@ -7,6 +7,7 @@ import copy
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,16 +15,21 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 import fxshard.api
 import fxshard.runtime.build  # noqa: F401
+from fxshard.runtime.torchrun import pieces
 from tests.devices import backend
 from tests.devices.nccl_rules import logging_operations
+from tests.devices.streams import with_streams
+from tests.distributed.backward_passes import Tower
+from tests.distributed.kept_weights import assert_trains_alike, kept_towers
 from tests.models import assert_near, batch, build, split
+from tests.small_modules import rows
 
 RANKS = 4
 MODEL = build("gpt2")  # its embedding is tied, and so lies on two stages
 
 
-def on_devices(**options):
-    return split(MODEL, devices=backend.devices(RANKS), gpu="a100-80gb", **options)
+def on_devices(model=MODEL, **options):
+    return split(model, devices=backend.devices(RANKS), gpu="a100-80gb", **options)
 
 
 def assert_same_loss(sharded, inputs):
@@ -62,7 +68,43 @@ def tensor_groups_and_stages_generate():
     assert sharded.generate(**prompt, **settings).tolist() == MODEL.generate(**prompt, **settings).tolist()
 
 
+def divided_and_offloaded_weights_train():
+    with with_streams() as streams, mock.patch.object(pieces, "backend_for", return_value="nccl"):
+        sharded, model = kept_towers(backend.devices(RANKS), gpu="a100-80gb", pp=2, dp=2)
+        assert_trains_alike(sharded, model)
+        sharded(rows())["loss"].backward()
+        assert streams.uploaded_bytes and streams.host_is_free_to_write()
+
+
+def zero_1_steps_weights_on_the_host():
+    model = Tower()
+    sharded = on_devices(model, mode="train", example_inputs=(rows(),), tp=2, dp=2, zero=1, offload="full")
+    assert_trains_alike(sharded.train(), model)
+
+
+def working_copies_are_gathered_after_a_change():
+    model = Tower()
+    sharded = on_devices(model, mode="train", example_inputs=(rows(),), dp=RANKS, zero=2).train()
+
+    def gathers_of_a_step():
+        with mock.patch.object(
+            pieces.Gather, "start", autospec=True, side_effect=pieces.Gather.start
+        ) as start:
+            assert_near(sharded.train_step(rows()).cpu(), model(rows())["loss"].detach())
+        return start.call_count
+
+    assert gathers_of_a_step() > 0
+    assert gathers_of_a_step() == 0
+    if dist.get_rank() == 1:
+        sharded.get_parameter("first.0.weight").data.zero_()
+    model.load_state_dict(sharded.full_state_dict())
+    assert gathers_of_a_step() > 0
+
+
 SCENARIOS = (
+    divided_and_offloaded_weights_train,
+    zero_1_steps_weights_on_the_host,
+    working_copies_are_gathered_after_a_change,
     stages_and_replicas_train,
     four_stages_train,
     calls_feed_each_other,

@@ -30,6 +30,7 @@ from fxshard.runtime.torchrun import groups, watchdog
 from tests.devices import backend
 from tests.devices.activity import recording
 from tests.distributed import backward_passes, module_tree
+from tests.distributed.kept_weights import collectives_of_pieces, every_keeping, quantised_pieces  # noqa: F401
 from tests.distributed.saving import saving  # noqa: F401
 from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model

@@ -70,10 +70,13 @@ TRAINING = [
     "experts",
     "dropout",
     "zero_saving_and_resuming",
+    "every_keeping",
     "own_backward",
 ]
 JOBS = {
-    "three ranks": SharedJob(on_one_node(3), 3, ["op_rules", "whole_weights_stay_alike"]),
+    "three ranks": SharedJob(
+        on_one_node(3), 3, ["op_rules", "whole_weights_stay_alike", "collectives_of_pieces"]
+    ),
     "two nodes": SharedJob(on_two_nodes, 4, [*TRAINING, "generation", "nodes", "disagreement"]),
     "four ranks": SharedJob(
         on_one_node(4),
@@ -98,6 +101,7 @@ JOBS = {
             "slow_save",
             "saving",
             "saving_kept_weights",
+            "quantised_pieces",
             "tokens_follow_the_first_rank",
             "on_simulated_devices",
             "a_call_against_a_barrier",

@@ -98,8 +98,6 @@ class DistributedSupply:
     ) -> list[Tensor | None]:
         """Which gradients are reduce-scattered follows from the graph, and not from this replica's rows."""
         by_name = dict(zip(names, gradients, strict=True))
-        if all(gradient is None for gradient in gradients):
-            return [None] * len(names)
         for_owners: dict[str, Tensor] = {}
         divided: dict[torch.dtype, list[str]] = {}
         for name, gradient in by_name.items():
