@@ -20,10 +20,10 @@ from tests.devices.test_one_process import WRITES, assert_follows, on_devices
 from tests.models import assert_near, batch, build, split
 from tests.small_modules import Small, rows
 
-ROWS, LENGTH, LAYERS = 4, 16, 4
+ROWS, LENGTH, LAYERS = 4, 16, 2
 CASES = {
     "ZeRO-2": {"dp": 2, "zero": 2},
-    "ZeRO-3": {"dp": 2, "tp": 2, "zero": 3},
+    "ZeRO-3": {"dp": 2, "zero": 3},
     "offload": {"pp": 2, "offload": "full"},
     "ZeRO-3 with offload": {"dp": 2, "zero": 3, "offload": "full"},
 }

@@ -155,7 +155,8 @@ def trial(seed, keepings=False):
         hows = (
             ["eval", "step"]
             + ["backward"] * (PROCESSES == 1 or split.plan.pp == 1)
-            + ["twice"] * (PROCESSES == 1)
+            # A tensor group's replicated weights have second derivatives only if they are plain.
+            + ["twice"] * (PROCESSES == 1 and (plan.tp == 1 or not keepings))
         )
         hows = rng.sample(hows, 2)  # so that later calls meet the graphs of earlier ones
         for _ in range(CALLS):
