@@ -5,13 +5,13 @@ import shlex
 import pytest
 
 import fxshard
-from tests.search.test_plans import config
+from tests.search.test_plans import config, kinds
 
 TRAINING = {"gpu": "cpu", "mode": "train", "batch": 2, "seq": 16, "tp": 1, "pp": 1}
 
 
 def model():
-    return config(layers=4, hidden=512, vocab=200, heads=8)
+    return config(layers=2, hidden=768, vocab=200, heads=8)
 
 
 def advice_that_fits(**options):
@@ -50,3 +50,5 @@ def test_a_host_that_is_too_small_is_named():
     options = TRAINING | {"gpus": 1, "offload": "full", "host_memory": "1MiB"}
     first, *_ = advice_that_fits(**options)
     assert first.startswith("--host-memory ")
+    tight, roomy = (fxshard.plan(model(), **options | {"host_memory": x}) for x in (first.split()[1], "1TiB"))
+    assert "host-memory" in kinds(tight) - kinds(roomy)

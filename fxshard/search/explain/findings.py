@@ -29,6 +29,7 @@ _SHARDED_WITHOUT_A_RULE = (aten.reshape.default, aten.cross_entropy_loss.default
 _NOTABLE_REPLICATED_FRACTION = 0.25  # of all weights
 _NOTABLE_TIED_FRACTION = 0.01  # of the fullest rank's peak
 _NOTABLE_SPEEDUP = 1.1
+_NEARLY_FULL_HOST = 0.9  # of its limit
 
 
 def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> Iterator[Finding]:
@@ -44,6 +45,7 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     yield from _hardware(space, config)
     yield from _tied_weights(space, best)
     if best.fits:
+        yield from _host_memory(best)
         yield from _executor(best, other_step_s)
         yield from _fewer_gpus(space, result)
 
@@ -137,6 +139,15 @@ def _quantised_weights(space: SearchSpace, config: ParallelConfig) -> Iterator[F
     if config.workload.mode == "train":
         message += " They are frozen: training changes only the others, such as adapters."
     yield Finding("quantised", message)
+
+
+def _host_memory(best: Estimate) -> Iterator[Finding]:
+    if best.host_utilisation > _NEARLY_FULL_HOST:
+        yield Finding(
+            "host-memory",
+            f"Offloading takes {best.host_utilisation:.0%} of a node's host memory. The processes, data "
+            "loaders and saving need some too, so leave room with a lower --host-memory.",
+        )
 
 
 def _hardware(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
