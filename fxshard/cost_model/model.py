@@ -34,7 +34,7 @@ from fxshard.cost_model.keeping.tables import kept_segment_costs
 from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.network import Link
 from fxshard.cost_model.node_costs import NodeCosts, generation_costs, node_costs
-from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.parameter_bytes import ParameterBytes, WeightShard, parameter_bytes
 from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs, with_replicas
 from fxshard.cost_model.segments import Segments
@@ -181,6 +181,20 @@ class CostModel:
     def estimate_as(self, layout: Estimate, config: ParallelConfig) -> Estimate:
         """Price the same boundaries, recomputation and offload under another request."""
         return self.estimate(config, layout.first_reads, layout.recomputed, layout.offload)
+
+    def estimate_by_replica(self, layout: Estimate) -> list[Estimate]:
+        """Return the layout as each replica runs it, for its memory. The search prices only the first.
+
+        Where replicas divide the weights, activations are so much of what they hold that it shows if the
+        later ones have a row less. Outside `train_step` all of them hold the whole batch's outputs.
+        """
+        config, workload = layout.config, layout.config.workload
+        rows, longer = divmod(workload.batch, config.dp)
+        if not (longer and config.divides_weights and is_one_f_one_b(workload)):
+            return [layout] * config.dp
+        request = replace(config.request, workload=replace(workload, batch=rows * config.dp))
+        shorter = self.estimate_as(layout, replace(config, request=request))
+        return [layout] * longer + [shorter] * (config.dp - longer)
 
     def least_offload(self, config: ParallelConfig) -> Offload:
         return self.full_offload if config.request.offload == "full" else NO_OFFLOAD

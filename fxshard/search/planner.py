@@ -46,7 +46,7 @@ def make_plan(
     best, config = result.best, result.best.config
     cost_model = space.cost_model(config)
     limits_bytes = budget.request.cluster.limits_bytes
-    ranks = _ranks(best, limits_bytes)
+    ranks = _ranks(cost_model, best, limits_bytes)
     other_step_s = cost_model.step_seconds_under(best, request.other_executor)
     generation = None
     if request.workload.mode == "generate":
@@ -84,20 +84,13 @@ def _with_limits(model: CostModel, best: Estimate, limits: tuple[int, ...]) -> E
     return model.estimate_as(best, replace(best.config, request=request))
 
 
-def _ranks(best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
-    memory = [[stage.memory.of_rank(tp_rank) for tp_rank in range(best.config.tp)] for stage in best.stages]
-    return tuple(
-        Rank(
-            rank,
-            stage,
-            limits[rank],
-            int(best.sent_bytes[dp_rank, stage, tp_rank]),
-            memory[stage][tp_rank],
-            int(best.stages[stage].host_bytes[tp_rank]),
-            int(best.stages[stage].copied_bytes[tp_rank]),
-        )
-        for rank, (dp_rank, stage, tp_rank) in enumerate(best.config.pipeline.coordinates)
-    )
+def _ranks(model: CostModel, best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
+    by_replica, ranks = model.estimate_by_replica(best), []
+    for rank, (dp_rank, stage, tp_rank) in enumerate(best.config.pipeline.coordinates):
+        costs, sent_bytes = by_replica[dp_rank].stages[stage], int(best.sent_bytes[dp_rank, stage, tp_rank])
+        offloaded = int(costs.host_bytes[tp_rank]), int(costs.copied_bytes[tp_rank])
+        ranks.append(Rank(rank, stage, limits[rank], sent_bytes, costs.memory.of_rank(tp_rank), *offloaded))
+    return tuple(ranks)
 
 
 def _placements(space: SearchSpace, best: Estimate) -> dict[str, Placement]:
