@@ -149,6 +149,7 @@ class Interpreter:
         function, feeds = self.program.function(at.stage), self._feeds(at)
         with _saving_less(feeds) if function.saves_less else contextlib.nullcontext():
             outputs = function.run(feeds)
+        self.transport.align_fetches(at.microbatch, (x for x in feeds if isinstance(x, Fetcher)))
         if not self.job.is_filler(at.dp_rank, at.microbatch):
             for position, result in enumerate(graph.results, len(graph.sent)):
                 self._collect(at, result, [rank_outputs[position] for rank_outputs in outputs])

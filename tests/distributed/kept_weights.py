@@ -12,13 +12,14 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import fxshard
+from fxshard.core import keeping
 from fxshard.core.keeping import PLAIN, Keeping
 from fxshard.core.ops import select_ranges
 from fxshard.runtime.torchrun import pieces
 from fxshard.runtime.torchrun.pieces import Division, Gather, reduce_scatter
 from tests.distributed.backward_passes import Tower, assert_same_grads
 from tests.models import assert_near, assert_same_gradients, batch, build, split
-from tests.small_modules import rows
+from tests.small_modules import Small, assert_same_calls, rows
 
 CPU = torch.device("cpu")
 KEEPINGS = [
@@ -60,8 +61,8 @@ def collectives_of_pieces(folder):
 def kept_in_every_way(plan):
     """Return a plan whose weights take turns at the keepings."""
     weights = {
-        name: replace(placement, keeping=keeping)
-        for (name, placement), keeping in zip(plan.weights.items(), cycle(KEEPINGS))
+        name: replace(placement, keeping=kept)
+        for (name, placement), kept in zip(plan.weights.items(), cycle(KEEPINGS))
     }
     return replace(plan, weights=weights, zero=3)
 
@@ -115,6 +116,15 @@ def every_keeping(folder):
     sharded.load_checkpoint(folder / "kept")
     with pytest.raises(fxshard.FxshardError, match="changed in place"):
         loss.backward()
+
+
+def replicas_that_save_differently(folder):
+    """The first replica has two rows, and its product saves a copy of the weight. The others save a view."""
+    model = Small(lambda self, x: (self.mlp(x)[:, None] @ self.heads).sum(1).tanh())
+    model.heads = torch.nn.Parameter(torch.randn(2, 4, 4))
+    dp = dist.get_world_size()
+    with mock.patch.object(keeping, "FETCH_BUCKET_BYTES", 1):
+        assert_same_calls(model, rows(dp + 1), dp=dp, zero=3, microbatches=1)
 
 
 def quantised_pieces(folder):

@@ -30,7 +30,12 @@ from fxshard.runtime.torchrun import groups, watchdog
 from tests.devices import backend
 from tests.devices.activity import recording
 from tests.distributed import backward_passes, module_tree
-from tests.distributed.kept_weights import collectives_of_pieces, every_keeping, quantised_pieces  # noqa: F401
+from tests.distributed.kept_weights import (  # noqa: F401
+    collectives_of_pieces,
+    every_keeping,
+    quantised_pieces,
+    replicas_that_save_differently,
+)
 from tests.distributed.saving import saving  # noqa: F401
 from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model

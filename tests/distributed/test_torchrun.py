@@ -102,6 +102,7 @@ JOBS = {
             "saving",
             "saving_kept_weights",
             "quantised_pieces",
+            "replicas_that_save_differently",
             "tokens_follow_the_first_rank",
             "on_simulated_devices",
             "a_call_against_a_barrier",

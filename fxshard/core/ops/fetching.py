@@ -6,11 +6,14 @@ Autograd keeps nothing of a fetched weight. Where it would save one, it saves a 
     backward    fetch 2, start 1 | compute | drop 2, fetch 1, start 0 | compute | drop 1, fetch 0 | compute
 
 A recomputed region asks for its buckets in the forward order, and its backward pass then finds them there.
-Replicas run the same graph, so they ask for the same buckets in the same order.
+Replicas run the same graph, so they ask for the same buckets in the same order. Only what autograd saves can
+differ, where their counts of rows do: a weight that is broadcast over one row stays a view, and over two it
+is copied. The replicas then compare what they have saved, and `hold` the buckets on which they differ.
 """
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
@@ -74,7 +77,8 @@ class Fetcher:
     def __init__(self, supply: Supply, buckets: Sequence[Bucket]) -> None:
         self.supply, self.buckets = supply, buckets
         self._used: set[int] = set()  # by the forward pass
-        self._needed_again: set[int] = set()
+        self.needs: Counter[int] = Counter()  # how often the backward pass needs each bucket
+        self._lasting: dict[int, list[Tensor]] = {}  # the buckets that it does not fetch again
         self._arriving: dict[int, _Arrival] = {}
         # Of the running backward pass, in which the threads of several devices may ask for one rank's shards:
         self._held: dict[int, list[Tensor]] = {}
@@ -99,10 +103,18 @@ class Fetcher:
 
     def will_need(self, number: int) -> None:
         """Note that the backward pass needs a bucket, so that it is fetched ahead."""
-        self._needed_again.add(number)
+        self.needs[number] += 1
+
+    def hold(self, number: int) -> None:
+        """After the forward pass, fetch a bucket now in place of later. It is kept only if it is needed."""
+        shards = self._start(number)()
+        if number in self.needs:
+            self._lasting[number] = shards
 
     def shards_again(self, number: int) -> list[Tensor]:
         """Return a bucket's shards for the backward pass, and let go of those that it has passed."""
+        if number in self._lasting:
+            return self._lasting[number]
         if not torch_private.is_in_backward_pass():  # someone reads what autograd has saved
             return self._start(number)()
         with self._lock, torch.no_grad():
@@ -112,7 +124,8 @@ class Fetcher:
 
     def _advance_to(self, number: int) -> None:
         if self._awaited is None:
-            self._awaited = sorted(self._needed_again, key=lambda each: (-self.buckets[each].last, each))
+            needed = self.needs.keys() - self._lasting.keys()
+            self._awaited = sorted(needed, key=lambda each: (-self.buckets[each].last, each))
             torch_private.after_backward_pass(self._end_backward_pass)
 
         def is_ahead(other: int) -> bool:

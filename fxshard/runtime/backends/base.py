@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fxshard.core.ops.fetching import Supply
+from fxshard.core.ops.fetching import Fetcher, Supply
 from fxshard.core.plan import Plan
 from fxshard.core.schedule import Instruction, Receive, Send, Stream
 from fxshard.frontend.load.source import Source
@@ -42,6 +42,10 @@ class Transport(ABC):
     @abstractmethod
     def supply(self, rank: int) -> Supply:
         """Return what brings a rank the weights that are not plain."""
+
+    def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
+        """After a stage's forward pass, see to it that the replicas' backward passes gather alike."""
+        return
 
     @abstractmethod
     def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:

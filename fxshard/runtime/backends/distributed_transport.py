@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from fxshard.core import collectives
 from fxshard.core.graph import ResultRole, value
+from fxshard.core.ops.fetching import Fetcher
 from fxshard.core.schedule import Instruction, Receive, Send
 from fxshard.core.sharding import BatchShard
 from fxshard.passes.microbatch import Merge
@@ -63,6 +64,21 @@ class DistributedTransport(Transport):
 
     def supply(self, rank: int) -> DistributedSupply:
         return self._supply
+
+    def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
+        """Replicas with as many rows save alike. Others compare on the host, with no wait for the device."""
+        job, group = self.job, self.groups.replicas_on_host
+        if group is None or not torch.is_grad_enabled():
+            return
+        if len({len(job.microbatches(dp_rank)[microbatch]) for dp_rank in range(job.plan.dp)}) == 1:
+            return
+        for fetcher in fetchers:
+            needs = [fetcher.needs[number] for number in range(len(fetcher.buckets))]
+            bounds = torch.tensor([needs, [-count for count in needs]], device="cpu")
+            dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+            for number, (most, negated_least) in enumerate(bounds.T.tolist()):
+                if most != -negated_least:
+                    fetcher.hold(number)
 
     def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
         return [to_device(x, self.device)]

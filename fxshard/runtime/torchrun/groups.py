@@ -27,6 +27,8 @@ class Groups:
     holders: dict[tuple[int, ...], ProcessGroup | None]
     # For the stages that a divided weight is tied across: the ranks there, in this replica, with its piece.
     piece_holders: dict[tuple[int, ...], ProcessGroup | None]
+    # The replicas again, for tensors on the host. Only those that gather in the backward pass have it.
+    replicas_on_host: ProcessGroup | None = None
 
     def holding(self, stages: tuple[int, ...], is_divided: bool) -> ProcessGroup | None:
         """Return the ranks with this rank's `tp_rank` whose owners of a weight on some stages are alike."""
@@ -71,9 +73,9 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
         return Groups(None, None, None, dict.fromkeys(stage_sets), {})
     peers = connect(device.type)
 
-    def own_group(groups: list[list[int]]) -> ProcessGroup | None:
+    def own_group(groups: list[list[int]], device_type: str = device.type) -> ProcessGroup | None:
         """Every rank makes every group, in one order, as torch requires."""
-        own = [peers.group(ranks, device.type) for ranks in groups if len(ranks) > 1]
+        own = [peers.group(ranks, device_type) for ranks in groups if len(ranks) > 1]
         return next((group for group in own if group is not None), None)
 
     with peers.watchdog.call():
@@ -93,7 +95,10 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
             )
             for stages in sorted(divided)
         }
-        made = Groups(tensor, pipeline, replicas, holders, piece_holders)
+        keepings = [placement.keeping for placement in plan.weights.values()]
+        gathers_again = any(keeping.divided and not keeping.resident for keeping in keepings)
+        replicas_on_host = own_group(plan.pipeline.groups(MeshAxis.DP), "cpu") if gathers_again else None
+        made = Groups(tensor, pipeline, replicas, holders, piece_holders, replicas_on_host)
         summed = {
             (stages_holding(placement), placement.keeping.divided)
             for name, placement in plan.weights.items()
