@@ -1,5 +1,7 @@
 """A scenario for any even number of ranks: saving and resuming divided, offloaded and encoded weights."""
 
+import os
+
 import peft
 import pytest
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from tests.runtime.test_saving_kept_weights import QLORA, QUERY, assert_resumes,
 
 
 def saving_kept_weights(folder):
-    ranks = dist.get_world_size()
+    ranks = int(os.environ["WORLD_SIZE"])
     divided = {"tp": ranks // 2, "pp": 1, "dp": 2, "zero": 3}
     offloaded = {"tp": 1, "pp": 2, "dp": ranks // 2, "offload": "full"}
     layouts = divided, offloaded, {"tp": 1, "pp": 1, "dp": ranks, "zero": 2}
