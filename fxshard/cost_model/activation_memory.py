@@ -94,9 +94,9 @@ def offloaded_items(
 
 
 def _is_offloaded(graph: GraphArrays, saved: Uses, offloaded: Array) -> Array:
-    """Return a mask over what is saved. The outputs stay, since the caller has them."""
-    is_output = np.isin(saved.item, graph.storage[graph.flags.is_output])
-    return offloaded[graph.block[saved.position]] & ~is_output
+    """Return a mask over what is saved. The inputs and outputs stay, since the caller has them."""
+    is_callers = np.isin(saved.item, graph.storage[graph.flags.is_input | graph.flags.is_output])
+    return offloaded[graph.block[saved.position]] & ~is_callers
 
 
 def _saved_and_transient(

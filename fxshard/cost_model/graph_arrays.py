@@ -72,6 +72,7 @@ class NodeFlags:
     launches_kernel: Array
     is_view: Array  # a call that launches nothing
     is_lookup: Array  # it reads only as much of its table as it returns
+    is_input: Array
     is_output: Array
     is_cache: Array  # its memory stays after the call, as a cache entry
     is_all_reduce: Array
@@ -218,6 +219,7 @@ class _GraphWalk:
             self.amounts.result_bytes.add(position, _result_bytes(node), sharding_of(node))
             self.itemsize[position] = value(node).dtype.itemsize
         self.flags.is_stored[position] = info(node).stored is not None
+        self.flags.is_input[position] = node.op == "placeholder"
         self.flags.crosses_stages[position] = crosses_stages(node)
         self.flags.requires_grad[position] = node in self.requires_grad
         for operand in node.all_input_nodes:

@@ -100,7 +100,7 @@ def test_offloaded_activations_stay_for_two_blocks():
     result_bytes = 4 * ROWS * 512 * WIDTH
     assert plain.stages[0].memory.activations > MATRICES * result_bytes
     assert offloaded.stages[0].memory.activations < 9 * result_bytes
-    assert 2 * (MATRICES - 1) <= offloaded.stages[0].copied_bytes / result_bytes <= 2 * MATRICES
+    assert offloaded.stages[0].copied_bytes == 2 * (MATRICES - 1) * result_bytes  # all but the input
 
 
 def test_encoded_weights_are_priced_as_stored_and_decoded_one_at_a_time():
