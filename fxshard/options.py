@@ -86,7 +86,7 @@ def check_options(**options: object) -> Options:
             hint = f"Did you mean {close[0]}? " if close else ""
             raise FxshardError(f"There is no option {name!r}. {hint}The options are {', '.join(_PARSERS)}.")
     parsed = {name: _PARSERS[name](name, value) for name, value in options.items() if value is not None}
-    given: Options = {name: value for name, value in parsed.items() if value is not None}
+    given = _with_widths({name: value for name, value in parsed.items() if value is not None})
     if "gpus" in given:
         _check_degrees(given, given["gpus"])
     return given
@@ -149,29 +149,61 @@ def _implied_gpus(given: Options) -> int:
     """Return the number of GPUs that the memory limits or the pinned degrees imply."""
     if len(given.get("memory", ())) > 1:
         return _parse_count("gpus", len(given["memory"]), most=choices.MAX_GPUS)
-    if pinned := [given[name] for name in _DEGREES if name in given]:
-        return _parse_count("gpus (tp * pp * dp)", math.prod(pinned), most=choices.MAX_GPUS)
+    if pinned := _pinned_factors(given):
+        gpus = math.prod(pinned.values()) + given.get("idle", 0)
+        return _parse_count("gpus (tp * pp * dp)", gpus, most=choices.MAX_GPUS)
     raise FxshardError("This machine has no GPUs to count. Say how many to plan for: --gpus 8, or gpus=8.")
+
+
+def _pinned_factors(given: Options) -> dict[str, int]:
+    """Return the pinned factors of the number of GPUs that work, by their spelling in a message."""
+    if "widths" not in given:
+        return {f"{name}={given[name]}": given[name] for name in _DEGREES if name in given}
+    replica = {f"tp={'+'.join(map(str, given['widths']))}": sum(given["widths"])}
+    return replica | ({f"dp={given['dp']}": given["dp"]} if "dp" in given else {})
+
+
+def _with_widths(given: Options) -> Options:
+    """Return the options with a `tp` for each stage turned into `pp`, and `widths` or one `tp`."""
+    widths = given.get("tp")
+    if not isinstance(widths, tuple):
+        return given
+    if given.get("pp", len(widths)) != len(widths):
+        raise FxshardError(f"tp has widths for {len(widths)} stages, but pp is {given['pp']}. Leave pp out.")
+    rest = {name: value for name, value in given.items() if name != "tp"} | {"pp": len(widths)}
+    return rest | ({"widths": widths} if len(set(widths)) > 1 else {"tp": widths[0]})
 
 
 def _check_degrees(given: Options, gpus: int) -> None:
     """Refuse memory limits and pinned degrees that contradict the number of GPUs or the batch."""
     if (limits := len(given.get("memory", ()))) not in (0, 1, gpus):
         raise FxshardError(f"memory has {limits} limits for {gpus} gpus. Give one for all, or one for each.")
-    pinned = {name: given[name] for name in _DEGREES if name in given}
-    product = math.prod(pinned.values())
-    spelled = " * ".join(f"{name}={degree}" for name, degree in pinned.items())
-    if len(pinned) == len(_DEGREES) and product != gpus:
+    if (idle := given.get("idle", 0)) >= gpus:
+        raise FxshardError(f"idle={idle} leaves none of gpus={gpus} to work. Lower idle.")
+    pinned, working = _pinned_factors(given), gpus - idle
+    product, spelled = math.prod(pinned.values()), " * ".join(pinned)
+    available = f"gpus={gpus} less idle={idle}" if idle else f"gpus={gpus}"
+    fixes_replica = "pp" in given and ("tp" in given or "widths" in given)
+    spare = gpus - product if fixes_replica and "dp" in given else gpus % product
+    leave_idle = f" Or leave {spare} unused, with idle={spare}." if 0 < spare < gpus else ""
+    if fixes_replica and "dp" in given and product != working:
         raise FxshardError(
-            f"{spelled} is {product}, but gpus is {gpus}. Set gpus to {product}, or leave a degree open."
+            f"{spelled} is {product}, but gpus{' less idle' * bool(idle)} is {working}. "
+            f"Set gpus to {product + idle}, or leave a degree open.{leave_idle}"
         )
-    if gpus % product:
-        divisors = ", ".join(str(n) for n in range(1, gpus + 1) if gpus % n == 0)
+    if working % product and "widths" in given:
         raise FxshardError(
-            f"{spelled} does not divide gpus={gpus}. Make {' * '.join(pinned)} one of {divisors}, "
-            f"or gpus a multiple of {product}."
+            f"{spelled} takes {product} GPUs, which does not divide {available}. "
+            f"Change the widths.{leave_idle}"
         )
-    dp = gpus // product if pinned.keys() == {"tp", "pp"} else pinned.get("dp", 1)
+    if working % product:
+        divisors = ", ".join(str(n) for n in range(1, working + 1) if working % n == 0)
+        names = " * ".join(name for name in _DEGREES if name in given)
+        raise FxshardError(
+            f"{spelled} does not divide {available}. Make {names} one of {divisors}, "
+            f"or gpus a multiple of {product}.{leave_idle}"
+        )
+    dp = Pins(**_fields_of(Pins, given)).replicas(gpus) or 1
     microbatches = given.get("microbatches", 1)
     least_batch = dp * microbatches
     if "batch" in given and given["batch"] < least_batch:
@@ -194,11 +226,22 @@ def _as_number(value: object) -> float:
     return math.nan
 
 
-def _parse_count(name: str, value: object, most: int) -> int:
+def _parse_count(name: str, value: object, most: int, least: int = 1) -> int:
     number = _as_number(value)
-    if not (1 <= number <= most and number.is_integer()):
-        raise FxshardError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
+    if not (least <= number <= most and number.is_integer()):
+        raise FxshardError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
     return int(number)
+
+
+def _parse_tp(name: str, value: object) -> int | tuple[int, ...]:
+    """Return one width for all stages, or one for each, which may be typed as `4,4,2` or `4+4+2`."""
+    if isinstance(value, str) and re.search(r"\d\s*[,+]", value):
+        value = re.split("[,+]", value.strip().strip("()[]").rstrip(", "))
+    if not isinstance(value, list | tuple) or not value:
+        return _parse_count(name, value, choices.MAX_GPUS)
+    widths = tuple(_parse_count(f"Each width in {name}", width, choices.MAX_GPUS) for width in value)
+    _parse_count(f"The sum of the widths in {name}", sum(widths), choices.MAX_GPUS)
+    return widths
 
 
 def _parse_word(name: str, value: object) -> str | None:
@@ -298,6 +341,8 @@ def _parse_switch(name: str, value: object) -> bool:
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     **{name: partial(_parse_count, most=most) for name, most in choices.COUNTS.items()},
     **dict.fromkeys(choices.WORDS, _parse_word),
+    "tp": _parse_tp,
+    "idle": partial(_parse_count, most=choices.MAX_GPUS, least=0),
     "gpu": _parse_gpu,
     "memory": _parse_memory,
     "host_memory": _parse_host_memory,

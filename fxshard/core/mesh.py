@@ -4,10 +4,11 @@ Each stage of the pipeline has a mesh: its ranks, laid out along named axes. The
 because its stages need not be alike.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property, lru_cache
+from itertools import count, islice
 from typing import NamedTuple
 
 
@@ -28,28 +29,30 @@ class Coordinates(NamedTuple):
 
 @dataclass(frozen=True)
 class Mesh:
-    """One stage's ranks. A tensor group's are consecutive, so that they share the fastest link."""
+    """One stage's ranks."""
 
-    first_rank: int
-    dp: int
-    tp: int
-    dp_stride: int  # the distance between a rank and its counterpart in the next replica
+    ranks: tuple[tuple[int, ...], ...]  # by `dp_rank` and `tp_rank`
+
+    @property
+    def dp(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def tp(self) -> int:
+        """The stage's width."""
+        return len(self.ranks[0])
 
     def size(self, axis: MeshAxis) -> int:
         return self.tp if axis is MeshAxis.TP else self.dp
 
-    def stride(self, axis: MeshAxis) -> int:
-        """Return the distance between two ranks that are neighbours along an axis."""
-        return 1 if axis is MeshAxis.TP else self.dp_stride
-
     def rank_at(self, dp_rank: int, tp_rank: int) -> int:
-        return self.first_rank + dp_rank * self.dp_stride + tp_rank
+        return self.ranks[dp_rank][tp_rank]
 
     def tensor_group(self, dp_rank: int) -> list[int]:
-        return [self.rank_at(dp_rank, tp_rank) for tp_rank in range(self.tp)]
+        return list(self.ranks[dp_rank])
 
     def replica_group(self, tp_rank: int) -> list[int]:
-        return [self.rank_at(dp_rank, tp_rank) for dp_rank in range(self.dp)]
+        return [tensor_group[tp_rank] for tensor_group in self.ranks]
 
     def groups(self, axis: MeshAxis) -> list[list[int]]:
         """Return the groups of ranks that differ only along an axis."""
@@ -60,26 +63,38 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The meshes of all stages."""
+    """The meshes of all stages. An idle rank is in none of them."""
 
     meshes: tuple[Mesh, ...]
+    idle_ranks: tuple[int, ...] = ()
 
     @staticmethod
     @lru_cache(maxsize=256)
+    def of(widths: tuple[int, ...], dp: int, idle_ranks: tuple[int, ...] = ()) -> "Pipeline":
+        """Return stages of these widths. The ranks that work go to one replica after the other.
+
+        Within a replica they go stage after stage, so that a tensor group's share the fastest link.
+        """
+        idle = set(idle_ranks)
+        working = (rank for rank in count() if rank not in idle)
+        replicas = [[tuple(islice(working, width)) for width in widths] for _ in range(dp)]
+        return Pipeline(tuple(map(Mesh, zip(*replicas))), idle_ranks)
+
+    @staticmethod
     def uniform(tp: int, pp: int, dp: int) -> "Pipeline":
-        """Return stages of one width. A replica's ranks are consecutive, stage after stage."""
-        return Pipeline(tuple(Mesh(stage * tp, dp, tp, dp_stride=pp * tp) for stage in range(pp)))
+        """Return stages of one width, with no idle rank."""
+        return Pipeline.of((tp,) * pp, dp)
 
     @cached_property
-    def coordinates(self) -> tuple[Coordinates, ...]:
-        """Where each rank is, by rank."""
+    def coordinates(self) -> Mapping[int, Coordinates]:
+        """Where each rank that works is, in the order of the ranks."""
         by_rank = {
             mesh.rank_at(dp_rank, tp_rank): Coordinates(dp_rank, stage, tp_rank)
             for stage, mesh in enumerate(self.meshes)
             for dp_rank in range(mesh.dp)
             for tp_rank in range(mesh.tp)
         }
-        return tuple(by_rank[rank] for rank in sorted(by_rank))
+        return dict(sorted(by_rank.items()))
 
     def rank_at(self, dp_rank: int, stage: int, tp_rank: int) -> int:
         return self.meshes[stage].rank_at(dp_rank, tp_rank)

@@ -6,8 +6,9 @@ where.
 
 import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
@@ -35,6 +36,15 @@ class Placement:
     dim: int | None = None  # the dim that is sharded over the tensor group; None if it is replicated
     ranges: tuple[Ranges, ...] = ()  # of `dim`, for each tp_rank; they may overlap
     keeping: Keeping = PLAIN
+    # A tied weight may be on stages of several widths. `ranges` are for one of them, and these for the rest.
+    other_ranges: tuple[tuple[Ranges, ...], ...] = ()
+
+    def at_width(self, tp: int) -> "Placement":
+        """Return the placement as a stage of this width has it, if one holds the weight."""
+        if all(len(ranges) != tp for ranges in self.other_ranges):
+            return self
+        by_width = {len(ranges): ranges for ranges in (self.ranges, *self.other_ranges)}
+        return replace(self, ranges=by_width.pop(tp), other_ranges=tuple(by_width.values()))
 
     @property
     def divided_dim(self) -> int:
@@ -50,23 +60,28 @@ class Placement:
         """Return each replica's ranges of `divided_dim`, of one rank's shard of a weight in floats."""
         shards = self.ranges or (((0, self.shape[self.divided_dim]),),)
         shard = shards[tp_rank if self.ranges else 0]
-        return tuple(common(shard, owned) for owned in replica_ranges(shards, dp, self.keeping.first_replica))
+        by_replica = replica_ranges((*shards, *chain(*self.other_ranges)), dp, self.keeping.first_replica)
+        return tuple(common(shard, owned) for owned in by_replica)
 
-    def faults(self, tp: int, pp: int) -> Iterator[str]:
-        """Describe each way in which this is no placement on `pp` stages of `tp` ranks."""
-        if not all(0 <= stage < pp for stage in self.stages):
-            yield f"is on stages {list(self.stages)}, but they run from 0 to {pp - 1}"
+    def faults(self, widths: Sequence[int]) -> Iterator[str]:
+        """Describe each way in which this is no placement on stages of these widths."""
+        if not all(0 <= stage < len(widths) for stage in self.stages):
+            yield f"is on stages {list(self.stages)}, but they run from 0 to {len(widths) - 1}"
+            return
+        needed = sorted({widths[stage] for stage in self.stages})
+        given = sorted(map(len, (self.ranges, *self.other_ranges)))
         if len(self.blocks) != len(self.stages):
             yield "needs one block for each of its stages"
         if self.dim is None:
-            if self.ranges:
+            if self.ranges or self.other_ranges:
                 yield "has ranges but no dim"
         elif not 0 <= self.dim < len(self.shape):
             yield f"has no dim {self.dim}"
-        elif len(self.ranges) != tp:
-            yield f"has ranges for {len(self.ranges)} ranks, but tp is {tp}"
+        elif given != needed:
+            yield f"has ranges for {_listed(given)} ranks, but tp is {_listed(needed)}"
         else:
-            yield from self._range_faults(self.shape[self.dim])
+            for tp in needed:
+                yield from self.at_width(tp)._range_faults(self.shape[self.dim])
         keeping = self.keeping
         if keeping.divided and not self.shape:
             yield "is divided, but has no dims"
@@ -88,6 +103,10 @@ class Placement:
             yield f"has ranges that do not cover index {covered} of dim {self.dim}"
 
 
+def _listed(widths: Sequence[int]) -> str:
+    return " and ".join(map(str, widths))
+
+
 @dataclass(frozen=True)
 class Memory:
     """Bytes on one rank at its peak."""
@@ -105,7 +124,7 @@ class Rank:
     """The forecast for one GPU."""
 
     rank: int
-    stage: int
+    stage: int | None  # None if it is idle
     limit_bytes: int
     sent_bytes: int
     memory: Memory
@@ -176,6 +195,7 @@ class Stage:
     sends: tuple[Crossing, ...]
     memory_rank: int | None = None  # the stage's fullest rank
     memory_by_module: tuple[ModuleMemory, ...] = ()  # of that rank, the largest first
+    tp: int = 0  # its width. In a plan, a stage that has none gets the plan's.
 
 
 @dataclass(frozen=True)
@@ -251,7 +271,7 @@ class Plan:
 
     model: ModelInfo
     request: Request
-    tp: int
+    tp: int  # the widest stage's
     pp: int
     dp: int
     microbatches: int
@@ -268,17 +288,41 @@ class Plan:
     other_step_seconds: float | None = None  # of this layout under `request.other_executor`
     offloaded: tuple[int, ...] = ()  # blocks whose saved activations wait in host memory
     offload_seconds: float = 0.0  # of one step's copies to and from the host, on the rank with the most
+    idle_ranks: tuple[int, ...] = ()  # the GPUs that stay unused
 
     renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
-    @property
-    def gpus(self) -> int:
-        return self.tp * self.pp * self.dp
+    def __post_init__(self) -> None:
+        stages = tuple(stage if stage.tp else replace(stage, tp=self.tp) for stage in self.stages)
+        object.__setattr__(self, "stages", stages)
 
     @property
+    def gpus(self) -> int:
+        """How many GPUs were asked for, the idle ones included."""
+        return sum(self.widths) * self.dp + self.idle
+
+    @property
+    def idle(self) -> int:
+        """How many GPUs stay unused."""
+        return len(self.idle_ranks)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """The size of each stage's tensor groups."""
+        return tuple(stage.tp for stage in self.stages)
+
+    @property
+    def has_equal_widths(self) -> bool:
+        return set(self.widths) == {self.tp}
+
+    def placement(self, name: str, stage: int) -> Placement:
+        """Return a weight's placement, with the ranges of that stage's ranks."""
+        return self.weights[name].at_width(self.widths[stage])
+
+    @cached_property
     def pipeline(self) -> Pipeline:
         """The mesh of each stage."""
-        return Pipeline.uniform(self.tp, self.pp, self.dp)
+        return Pipeline.of(self.widths, self.dp, self.idle_ranks)
 
     @property
     def mode(self) -> str:
@@ -316,9 +360,13 @@ class Plan:
 
     @property
     def format(self) -> int:
-        """The oldest format that says this plan. Format 1 loads and keeps all weights plainly."""
+        """The oldest format that says this plan.
+
+        Format 1 loads and keeps all weights plainly, and has `tp * pp * dp` GPUs.
+        """
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
-        return 1 if is_plain and not self.request.loading.chosen else 2
+        is_box = self.has_equal_widths and not self.idle
+        return 1 if is_plain and is_box and not self.request.loading.chosen else 2
 
     def to_dict(self) -> plan_format.Document:
         """Return the whole plan in JSON's types, with the totals that readers would otherwise add up."""
@@ -355,7 +403,8 @@ class Plan:
         return self.renderer.for_notebook(self)
 
     def __repr__(self) -> str:
-        degrees = f"tp={self.tp}, pp={self.pp}, dp={self.dp}, microbatches={self.microbatches}"
+        tp, idle = self.tp if self.has_equal_widths else self.widths, f", idle={self.idle}" * bool(self.idle)
+        degrees = f"tp={tp}, pp={self.pp}, dp={self.dp}{idle}, microbatches={self.microbatches}"
         return f"Plan({self.model.name!r}, mode={self.mode!r}, gpus={self.gpus}, {degrees}, fits={self.fits})"
 
 
@@ -391,6 +440,10 @@ def _option_faults(plan: Plan) -> Iterator[str]:
 
 
 def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[str]:
+    if len(plan.stages) != plan.pp:
+        yield f"pp is {plan.pp}, but the number of stages is {len(plan.stages)}"
+    if min(plan.widths) < 1 or max(plan.widths) != plan.tp:
+        yield f"tp is {plan.tp}, but the stages' widths are {list(plan.widths)}"
     gpu_counts = {
         "gpus": document.get("gpus", plan.gpus),
         "the number of ranks": len(plan.ranks),
@@ -398,16 +451,18 @@ def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[st
     }
     for what, count in gpu_counts.items():
         if count != plan.gpus:
-            yield f"tp * pp * dp is {plan.gpus}, but {what} is {count}"
+            yield f"the stages, replicas and idle ranks make {plan.gpus} GPUs, but {what} is {count}"
+    if list(plan.idle_ranks) != sorted({rank for rank in plan.idle_ranks if 0 <= rank < plan.gpus}):
+        yield f"idle_ranks must rise, and be from 0 to {plan.gpus - 1}"
     if document.get("mode", plan.mode) != plan.mode:
         yield f"mode is {document['mode']!r}, but the request's is {plan.mode!r}"
-    if len(plan.stages) != plan.pp:
-        yield f"pp is {plan.pp}, but the number of stages is {len(plan.stages)}"
-    for index, (rank, coordinates) in enumerate(zip(plan.ranks, plan.pipeline.coordinates)):
-        if (rank.rank, rank.stage) != (index, coordinates.stage):
-            yield f"entry {index} of ranks must be rank {index}, on stage {coordinates.stage}"
+    stage_of = {rank: coordinates.stage for rank, coordinates in plan.pipeline.coordinates.items()}
+    for index, rank in enumerate(plan.ranks):
+        if (rank.rank, rank.stage) != (index, stage_of.get(index)):
+            place = f"on stage {stage_of[index]}" if index in stage_of else "which is idle"
+            yield f"entry {index} of ranks must be rank {index}, {place}"
     for name, placement in plan.weights.items():
-        for fault in placement.faults(plan.tp, plan.pp):
+        for fault in placement.faults(plan.widths):
             yield f"the weight {name!r} {fault}"
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 NEWEST_FORMAT = 2
 # Each weight or rank has these, and few plans use them, so they are written only where they are set.
-_OMITTED_AT_DEFAULT = ("keeping", "host_bytes", "copied_bytes")
+_OMITTED_AT_DEFAULT = ("keeping", "host_bytes", "copied_bytes", "other_ranges")
 
 Document = dict[str, Any]  # a plan in JSON's own types
 Decoded = TypeVar("Decoded")

@@ -36,6 +36,18 @@ class Pins:
     microbatches: int | None = None
     recompute: str | None = None  # none, full
     zero: int | None = None
+    widths: tuple[int, ...] = ()  # of the stages, if they differ. `tp` is then None, and `pp` their number.
+    idle: int | None = None
+
+    @property
+    def has_degrees(self) -> bool:
+        """Whether `tp`, `pp` or `dp` is pinned. No GPU is then idle, nor do widths differ, unless given."""
+        return bool(self.tp or self.pp or self.dp)
+
+    def replicas(self, gpus: int) -> int | None:
+        """Return how many replicas the pins leave on so many GPUs, or None if that is open."""
+        replica_gpus = sum(self.widths) or (self.tp or 0) * (self.pp or 0)
+        return (gpus - (self.idle or 0)) // replica_gpus if replica_gpus else self.dp
 
 
 @dataclass(frozen=True)

@@ -374,7 +374,7 @@ def ordinary_loop_peak_bytes(
         ).memory.peak_bytes
     return [
         int(call_bytes[stage, tp_rank]) + rank.memory.weights + rank.memory.gradients + rank.memory.optimizer
-        for rank, (_, stage, tp_rank) in zip(plan.ranks, plan.pipeline.coordinates)
+        for rank, (_, stage, tp_rank) in zip(plan.ranks, plan.pipeline.coordinates.values())
     ]
 
 

@@ -93,7 +93,7 @@ def resolve(source: Source, request: Request, user_inputs: object) -> Request:
     example = None if user_inputs is None else as_example(user_inputs)
     batch, seq = workload.batch, workload.seq
     if "batch" in request.assumed:
-        replicas = request.cluster.gpus // (pins.tp * pins.pp) if pins.tp and pins.pp else pins.dp or 1
+        replicas = pins.replicas(request.cluster.gpus) or 1
         batch = max(_batch_size_of(example) or batch, replicas * (pins.microbatches or 1))
     if "seq" in request.assumed:
         seq = _assumed_seq(source, workload, example, limit)

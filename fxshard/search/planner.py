@@ -86,7 +86,7 @@ def _with_limits(model: CostModel, best: Estimate, limits: tuple[int, ...]) -> E
 
 def _ranks(model: CostModel, best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
     by_replica, ranks = model.estimate_by_replica(best), []
-    for rank, (dp_rank, stage, tp_rank) in enumerate(best.config.pipeline.coordinates):
+    for rank, (dp_rank, stage, tp_rank) in best.config.pipeline.coordinates.items():
         costs, sent_bytes = by_replica[dp_rank].stages[stage], int(best.sent_bytes[dp_rank, stage, tp_rank])
         offloaded = int(costs.host_bytes[tp_rank]), int(costs.copied_bytes[tp_rank])
         ranks.append(Rank(rank, stage, limits[rank], sent_bytes, costs.memory.of_rank(tp_rank), *offloaded))
@@ -126,6 +126,7 @@ def _stages(model: CostModel, best: Estimate) -> tuple[Stage, ...]:
                 blocks=len(blocks),
                 recomputed_blocks=int(best.recomputed[blocks].sum()),
                 sends=_crossings(model, best, stops[stage]),
+                tp=best.config.tp,
             )
         )
     return tuple(stages)

@@ -14,9 +14,15 @@ def test_ranks_are_numbered_by_replica_then_stage_then_tensor_group():
     assert pipeline.holder_groups([0, 2]) == [[0, 4, 6, 10], [1, 5, 7, 11]]
 
 
+def test_stages_of_different_widths_pass_over_idle_ranks():
+    pipeline = Pipeline.of((2, 1), dp=2, idle_ranks=(0, 4))
+    assert [mesh.ranks for mesh in pipeline.meshes] == [((1, 2), (5, 6)), ((3,), (7,))]
+    assert list(pipeline.coordinates) == [1, 2, 3, 5, 6, 7]
+
+
 @pytest.mark.parametrize(("tp", "pp", "dp"), list(itertools.product([1, 3], [1, 2], [1, 5])))
 def test_each_kind_of_group_has_every_rank_once(tp, pp, dp):
     pipeline, ranks = Pipeline.uniform(tp, pp, dp), list(range(tp * pp * dp))
-    assert [pipeline.rank_at(*coordinates) for coordinates in pipeline.coordinates] == ranks
+    assert [pipeline.rank_at(*coordinates) for coordinates in pipeline.coordinates.values()] == ranks
     for groups in (pipeline.groups(MeshAxis.TP), pipeline.groups(MeshAxis.DP), pipeline.pipeline_groups()):
         assert sorted(rank for group in groups for rank in group) == ranks

@@ -75,7 +75,9 @@ def _even_split(space: SearchSpace, request: Request) -> Estimate | None:
 
 def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, ...]) -> Alternative:
     config = estimate.config
-    peak_bytes = [estimate.peak_bytes[stage, tp_rank] for _, stage, tp_rank in config.pipeline.coordinates]
+    peak_bytes = [
+        estimate.peak_bytes[stage, tp_rank] for _, stage, tp_rank in config.pipeline.coordinates.values()
+    ]
     excess = np.subtract(peak_bytes, limits)
     fits = bool(excess.max() <= 0)
     if fits:
