@@ -217,6 +217,7 @@ def _asked_for(request: Request) -> dict[str, object]:
         "gpu": cluster.gpu.name,
         "memory": cluster.limits_bytes,
         "gpus_per_node": cluster.gpus_per_node,
+        "tp": request.pins.widths or request.pins.tp,
     }
     return vars(request) | vars(request.workload) | vars(request.pins) | vars(request.loading) | hardware
 

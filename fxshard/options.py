@@ -71,7 +71,7 @@ def request_for(given: Options, devices: Sequence[Device] | None) -> Request:
     return Request(
         cluster=replace(_cluster(given, gpus, devices), host_memory_bytes=_host_limit(given, devices)),
         workload=Workload(**_fields_of(Workload, given)),
-        pins=Pins(**_fields_of(Pins, given)),
+        pins=_pins(given),
         loading=Loading(**_fields_of(Loading, given)),
         assumed=tuple(assumed),
         **settings,
@@ -95,6 +95,17 @@ def check_options(**options: object) -> Options:
 def _fields_of(cls: type, given: Options) -> Options:
     """Return the options that are fields of a dataclass."""
     return {field.name: given[field.name] for field in fields(cls) if field.name in given}
+
+
+def _pins(given: Options) -> Pins:
+    pins = _fields_of(Pins, given)
+    if _has_widths(given):
+        pins["widths"] = pins.pop("tp")
+    return Pins(**pins)
+
+
+def _has_widths(given: Options) -> bool:
+    return isinstance(given.get("tp"), tuple)
 
 
 def _cluster(given: Options, gpus: int, devices: Sequence[Device]) -> Cluster:
@@ -157,21 +168,20 @@ def _implied_gpus(given: Options) -> int:
 
 def _pinned_factors(given: Options) -> dict[str, int]:
     """Return the pinned factors of the number of GPUs that work, by their spelling in a message."""
-    if "widths" not in given:
+    if not _has_widths(given):
         return {f"{name}={given[name]}": given[name] for name in _DEGREES if name in given}
-    replica = {f"tp={'+'.join(map(str, given['widths']))}": sum(given["widths"])}
+    replica = {f"tp={'+'.join(map(str, given['tp']))}": sum(given["tp"])}
     return replica | ({f"dp={given['dp']}": given["dp"]} if "dp" in given else {})
 
 
 def _with_widths(given: Options) -> Options:
-    """Return the options with a `tp` for each stage turned into `pp`, and `widths` or one `tp`."""
-    widths = given.get("tp")
-    if not isinstance(widths, tuple):
+    """Return the options with the `pp` that a `tp` for each stage implies. Equal widths become one `tp`."""
+    if not _has_widths(given):
         return given
+    widths = given["tp"]
     if given.get("pp", len(widths)) != len(widths):
         raise FxshardError(f"tp has widths for {len(widths)} stages, but pp is {given['pp']}. Leave pp out.")
-    rest = {name: value for name, value in given.items() if name != "tp"} | {"pp": len(widths)}
-    return rest | ({"widths": widths} if len(set(widths)) > 1 else {"tp": widths[0]})
+    return given | {"tp": widths if len(set(widths)) > 1 else widths[0], "pp": len(widths)}
 
 
 def _check_degrees(given: Options, gpus: int) -> None:
@@ -183,7 +193,7 @@ def _check_degrees(given: Options, gpus: int) -> None:
     pinned, working = _pinned_factors(given), gpus - idle
     product, spelled = math.prod(pinned.values()), " * ".join(pinned)
     available = f"gpus={gpus} less idle={idle}" if idle else f"gpus={gpus}"
-    fixes_replica = "pp" in given and ("tp" in given or "widths" in given)
+    fixes_replica = "pp" in given and "tp" in given
     spare = gpus - product if fixes_replica and "dp" in given else gpus % product
     leave_idle = f" Or leave {spare} unused, with idle={spare}." if 0 < spare < gpus else ""
     if fixes_replica and "dp" in given and product != working:
@@ -191,7 +201,7 @@ def _check_degrees(given: Options, gpus: int) -> None:
             f"{spelled} is {product}, but gpus{' less idle' * bool(idle)} is {working}. "
             f"Set gpus to {product + idle}, or leave a degree open.{leave_idle}"
         )
-    if working % product and "widths" in given:
+    if working % product and _has_widths(given):
         raise FxshardError(
             f"{spelled} takes {product} GPUs, which does not divide {available}. "
             f"Change the widths.{leave_idle}"
@@ -203,7 +213,7 @@ def _check_degrees(given: Options, gpus: int) -> None:
             f"{spelled} does not divide {available}. Make {names} one of {divisors}, "
             f"or gpus a multiple of {product}.{leave_idle}"
         )
-    dp = Pins(**_fields_of(Pins, given)).replicas(gpus) or 1
+    dp = _pins(given).replicas(gpus) or 1
     microbatches = given.get("microbatches", 1)
     least_batch = dp * microbatches
     if "batch" in given and given["batch"] < least_batch:

@@ -29,15 +29,44 @@ def test_defaults_are_marked_as_assumed():
 
 def test_every_option_reaches_the_request():
     workload = Workload("train", "backward", 16, 64, 5, 3, "float32", "bfloat16", "sgd", "causal-lm", True)
-    pins = Pins(2, 3, 2, 4, "full", 0)
+    pins = Pins(2, 3, 2, 4, "full", 0, idle=0)
     rest = {"objective": "time", "slack": 0, "trust_remote_code": True}
     rest |= {"executor": "one-process", "headroom": 0.1}
     options = {"gpus": 12, "gpu": "t4", "memory": "1GiB", "gpus_per_node": 4} | vars(workload) | vars(pins)
+    del options["widths"]
     request = parse_options(**options, **rest)
     assert (request.workload, request.pins, request.assumed) == (workload, pins, ())
     assert {name: getattr(request, name) for name in rest} == rest
     assert (request.cluster.gpus_per_node, request.cluster.limits_bytes) == (4, (GIB,) * 12)
     assert parse_options(**check_options(**options, **rest)) == request
+
+
+@pytest.mark.parametrize(
+    "typed", [(4, 4, 2), [4, 4, 2], "4,4,2", "4 + 4 + 2", "(4, 4, 2)", "[4,4,2,]"], ids=str
+)
+def test_a_width_for_each_stage(typed):
+    request = parse_options(**check_options(tp=typed, idle=1, gpu="t4"))
+    assert (request.pins, request.cluster.gpus) == (Pins(pp=3, widths=(4, 4, 2), idle=1), 11)
+
+
+def test_equal_widths_are_one_degree():
+    assert parse_options(tp="2,2,2", gpus=12, gpu="t4").pins == Pins(tp=2, pp=3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tp": "4,0"}, "Each width in tp must be a whole number from 1"),
+        ({"tp": (4, 2), "pp": 3}, "widths for 2 stages, but pp is 3"),
+        ({"tp": (4, 2), "gpus": 7}, "takes 6 GPUs, which does not divide gpus=7.* idle=1"),
+        ({"tp": 4, "gpus": 10, "idle": 1}, "does not divide gpus=10 less idle=1.* idle=2"),
+        ({"gpus": 2, "idle": 2}, "leaves none of gpus=2"),
+        ({"tp": (2, 1), "gpus": 6, "batch": 1}, "needs a batch of at least 2"),
+    ],
+)
+def test_widths_and_idle_gpus_must_agree_with_the_count(options, message):
+    with pytest.raises(FxshardError, match=message):
+        parse_options(**options, gpu="t4")
 
 
 @pytest.mark.parametrize(
