@@ -46,6 +46,14 @@ def live_bytes(first: Array, last: Array, nbytes: Array) -> Array:
     return np.maximum(np.cumsum(changes, 0), 0)[:-1]
 
 
+def padded(rows: Sequence[Array]) -> Array:
+    """Return arrays by tp_rank as one by [stage, tp_rank], with zeros beyond each stage's width."""
+    table = np.zeros((len(rows), max(map(len, rows))))
+    for stage, row in enumerate(rows):
+        table[stage, : len(row)] = row
+    return table
+
+
 def masked(mask: Array, table: Array) -> Array:
     """Return a table with zeros in the rows that a mask leaves out."""
     return np.where(mask[:, None], table, 0.0)

@@ -58,6 +58,12 @@ class NodeTimes(NamedTuple):
     recompute: Seconds  # the forward pass without its collectives
     decode: Seconds | None = None  # the forward passes of a generation after its prefill
 
+    def scaled(self, factor: Array) -> "NodeTimes":
+        decode = None if self.decode is None else self.decode.scaled(factor)
+        return NodeTimes(
+            self.forward.scaled(factor), self.backward.scaled(factor), self.recompute.scaled(factor), decode
+        )
+
     def forward_passes(self) -> Iterator[Seconds]:
         yield self.forward
         if self.decode is not None:

@@ -1,4 +1,4 @@
-"""The cost model's entry point. Each step is a module, and depends on more of the layout than the last:
+"""The cost model of one kind of tensor group. Each step is a module, and depends on more than the last:
 
 graph_arrays, parameter_bytes   the lowered graph as arrays             given the tensor shards
 node_costs                      each node's seconds and bytes           and a microbatch's sizes
@@ -6,27 +6,23 @@ node_costs                      each node's seconds and bytes           and a mi
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
   keeping/                      fetches, decoding, the host's share     and the ZeRO level, offload
 stage_costs                     a stage's memory, time and traffic      and the parallel configuration
-step_time                       the critical path of the schedule
+pipeline_model                  a layout, with a model for each stage   and the widths of the others
+estimate, step_time             its totals, and the critical path of its schedule
 """
 
-import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
 import numpy as np
 from torch.fx import Node
 
 from fxshard.core.cluster import Gpu
-from fxshard.core.graph import BATCH, Trace, value
-from fxshard.core.plan import Plan
 from fxshard.core.request import Workload
 from fxshard.core.sharding import make_shard
-from fxshard.core.sizes import Sizes
-from fxshard.cost_model import call_sizes, step_time
+from fxshard.cost_model import call_sizes
 from fxshard.cost_model.arrays import Array
-from fxshard.cost_model.graph_arrays import GraphArrays, graph_arrays
-from fxshard.cost_model.host_time import NodeTimes, one_thread_seconds, turn_taking_seconds
+from fxshard.cost_model.graph_arrays import graph_arrays
+from fxshard.cost_model.host_time import NodeTimes
 from fxshard.cost_model.keeping.fetching import Fetching
 from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload, as_mask
 from fxshard.cost_model.keeping.reads import WeightReads, weight_reads
@@ -34,113 +30,24 @@ from fxshard.cost_model.keeping.tables import kept_segment_costs
 from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.network import Link
 from fxshard.cost_model.node_costs import NodeCosts, generation_costs, node_costs
-from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.parameter_bytes import ParameterBytes, WeightShard, parameter_bytes
+from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parameter_bytes import WeightShard, parameter_bytes
 from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs, with_replicas
 from fxshard.cost_model.segments import Segments
-from fxshard.cost_model.stage_costs import StageCosts, least_once_seconds, stage_costs
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.passes.lower import lower
 
-TIE = 1 + 1e-9  # costs within this factor are equal
 _MAX_CACHED_ENTRIES = 2**20  # of node costs, as positions times ranks; each is about 100 bytes
 _MAX_CACHED_RUNS = 2**19  # of the search's tables; each run is about 60 bytes
 
 _MicrobatchKey = tuple[Workload, int, Link, str]  # all that node costs depend on
 
 
-@dataclass(frozen=True, eq=False)
-class Estimate:
-    """A layout, and what it is forecast to cost."""
-
-    config: ParallelConfig
-    first_reads: tuple[int, ...]  # the stage boundaries: each stage's first index in `Boundaries.reads`
-    recomputed: Array  # a mask over the blocks
-    stages: tuple[StageCosts, ...]  # their arrays are by tp_rank
-    one_thread_s: float  # see `host_time.one_thread_seconds`
-    offload: Offload = NO_OFFLOAD
-
-    @cached_property
-    def stage_seconds(self) -> list[step_time.StageSeconds]:
-        return [stage.of_slowest_rank() for stage in self.stages]
-
-    @cached_property
-    def step_s(self) -> float:
-        schedule_s = step_time.step_seconds(
-            self.config.workload, self.stage_seconds, self.config.microbatches
-        )
-        return max(schedule_s, self.one_thread_s)
-
-    @property
-    def nominal_s(self) -> float:
-        return step_time.nominal_seconds(self.stage_seconds, self.config.microbatches)
-
-    def takes_at_most(self, seconds: float) -> bool:
-        """Return whether the step is this fast. It is simulated only if its lower bound allows that."""
-        if seconds == math.inf:
-            return True
-        stages = self.stage_seconds
-        microbatch_s = np.array([stage.forward + stage.backward for stage in stages])
-        # The paths of the bound end on the first stage, which then still has its gradients to reduce.
-        least_s = step_time.least_partition_seconds(self.config, microbatch_s) + stages[0].reduce_gradients
-        return max(least_s, self.one_thread_s) <= seconds * TIE and self.step_s <= seconds * TIE
-
-    @cached_property
-    def peak_bytes(self) -> Array:
-        """The peak memory by [stage, tp_rank]."""
-        return np.array([stage.memory.peak_bytes for stage in self.stages])
-
-    @property
-    def stage_utilisation(self) -> Array:
-        """For each stage, the largest share of its memory limit that any of its ranks uses."""
-        return (self.peak_bytes / self.config.limits_bytes).max(1)
-
-    @property
-    def utilisation(self) -> float:
-        return float(self.stage_utilisation.max())
-
-    @cached_property
-    def host_bytes(self) -> float:
-        """The host memory that the fullest node needs."""
-        if not self.offload:
-            return 0.0
-        return self.config.on_fullest_node(np.array([stage.host_bytes for stage in self.stages]))
-
-    @property
-    def host_utilisation(self) -> float:
-        return self.host_bytes / (self.config.request.cluster.host_memory_bytes or math.inf)
-
-    @property
-    def fits_host(self) -> bool:
-        return self.host_utilisation <= 1
-
-    @property
-    def fits(self) -> bool:
-        return self.utilisation <= 1 and self.fits_host
-
-    @cached_property
-    def sent_bytes(self) -> Array:
-        """The bytes sent in a step, by [dp_rank, stage, tp_rank]."""
-        per_microbatch = np.array([stage.sent_bytes_per_microbatch for stage in self.stages])
-        per_step = np.array([stage.sent_bytes_per_step for stage in self.stages])
-        microbatches = self.config.full_microbatches[:, None, None]
-        returned = microbatches * np.array([stage.returned_bytes_per_microbatch for stage in self.stages])
-        returned[:, :, 1:] = returned[0, 0] = 0
-        return microbatches * per_microbatch + per_step + returned
-
-    @property
-    def comm_bytes(self) -> float:
-        return float(self.sent_bytes.sum())
-
-    @property
-    def offload_s(self) -> float:
-        """The time of a step's copies to and from the host, hidden or not, on the rank with the most."""
-        most_bytes = max(float(stage.copied_bytes.max()) for stage in self.stages)
-        return most_bytes / self.config.request.cluster.gpu.host_link_bytes_per_s
-
-
 class CostModel:
-    """Prices the layouts of one traced workload whose weights are sharded in one way over `tp` ranks."""
+    """Prices one traced workload whose weights are sharded in one way over `tp` ranks.
+
+    The configurations that it is given must be at a stage of that width.
+    """
 
     def __init__(
         self,
@@ -154,59 +61,12 @@ class CostModel:
             name: make_shard(dim, traced.weights[name].shape[dim], 1, ranges)
             for name, (dim, ranges) in shards.items()
         }
-        self._traced, self._shards, self._gpu = traced, shards, gpu
+        self._traced, self.shards, self._gpu = traced, shards, gpu
         self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
         self._node_costs: dict[_MicrobatchKey, NodeCosts] = {}
         self._tables: dict[tuple[_MicrobatchKey, bytes, bytes, int], SegmentCosts] = {}
         self.graph = graph_arrays(self._trace, tp, traced.trainable, gpu)
         self.parameters = parameter_bytes(traced, shards, self.graph)
-
-    def estimate(
-        self,
-        config: ParallelConfig,
-        first_reads: tuple[int, ...],
-        recomputed: Array,
-        offload: Offload | None = None,
-    ) -> Estimate:
-        """Price a layout, for every rank. Without `offload` it has the least that the request allows."""
-        offload = self.least_offload(config) if offload is None else offload
-        tables = self.segment_costs(config, np.array(first_reads), recomputed, offload=offload)
-        output_bytes = self.batch_output_bytes(config)
-        stages = (
-            stage_costs(config, tables.of_segment(stage), stage, output_bytes) for stage in range(config.pp)
-        )
-        one_thread_s = self.one_thread_seconds(config, recomputed, offload)
-        return Estimate(config, first_reads, recomputed, tuple(stages), one_thread_s, offload)
-
-    def estimate_as(self, layout: Estimate, config: ParallelConfig) -> Estimate:
-        """Price the same boundaries, recomputation and offload under another request."""
-        return self.estimate(config, layout.first_reads, layout.recomputed, layout.offload)
-
-    def estimate_by_replica(self, layout: Estimate) -> list[Estimate]:
-        """Return the layout as each replica runs it, for its memory. The search prices only the first.
-
-        Where replicas divide the weights, activations are so much of what they hold that it shows if the
-        later ones have a row less. Outside `train_step` all of them hold the whole batch's outputs.
-        """
-        config, workload = layout.config, layout.config.workload
-        rows, longer = divmod(workload.batch, config.dp)
-        if not (longer and config.divides_weights and is_one_f_one_b(workload)):
-            return [layout] * config.dp
-        request = replace(config.request, workload=replace(workload, batch=rows * config.dp))
-        shorter = self.estimate_as(layout, replace(config, request=request))
-        return [layout] * longer + [shorter] * (config.dp - longer)
-
-    def least_offload(self, config: ParallelConfig) -> Offload:
-        return self.full_offload if config.request.offload == "full" else NO_OFFLOAD
-
-    def most_offload(self, config: ParallelConfig) -> Offload:
-        return self.full_offload if config.offloads_to_fit else self.least_offload(config)
-
-    @cached_property
-    def full_offload(self) -> Offload:
-        weights = frozenset(range(len(self.parameters.reads)))
-        blocks = frozenset(range(self.graph.block_count if self.graph.has_backward else 0))
-        return Offload(weights, weights, blocks)
 
     def kept_weights(self, config: ParallelConfig, offload: Offload) -> KeptWeights:
         if config.divides_weights:
@@ -226,34 +86,12 @@ class CostModel:
 
     @cached_property
     def _weight_reads(self) -> WeightReads:
-        return weight_reads(self._traced, self._shards, self.graph, self._gpu.kind == "cpu")
+        return weight_reads(self._traced, self.shards, self.graph, self._gpu.kind == "cpu")
 
     def node_times(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> NodeTimes:
         """Return the nodes' times, with those of fetching and decoding their weights."""
         times, fetching = self.node_costs(config).times, self.fetching(config, recomputed, offload)
         return fetching.added_to_times(times) if fetching else times
-
-    def one_thread_seconds(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> float:
-        """Return the least that a step takes in one process, whatever its boundaries, or 0 under torchrun."""
-        if not config.is_one_process:
-            return 0.0
-        kept, times = self.kept_weights(config, offload), self.node_times(config, recomputed, offload)
-        is_recomputed = self.graph.recomputed_nodes(recomputed)
-        launching_s = one_thread_seconds(
-            config,
-            times,
-            is_recomputed,
-            trained_weights=int(self.parameters.is_trained.sum()),
-            once_s=least_once_seconds(config, kept.owners.gradient_bytes.sum(0)).sum(),
-        )
-        has_host_gradients = bool(kept.on_host.gradient_bytes.any())
-        if not (config.divides_weights or has_host_gradients):
-            return launching_s
-        return max(launching_s, turn_taking_seconds(config, times, is_recomputed, has_host_gradients))
-
-    def step_seconds_under(self, layout: Estimate, executor: str) -> float:
-        """Return the step time of the same layout under an executor."""
-        return self.estimate_as(layout, layout.config.with_executor(executor)).step_s
 
     def segment_costs(
         self,
@@ -336,63 +174,3 @@ _kept_weights = lru_cache(maxsize=16)(KeptWeights.chosen)
 
 def _microbatch_key(config: ParallelConfig) -> _MicrobatchKey:
     return config.workload, config.microbatch_rows, config.links.tensor_group, config.request.executor
-
-
-def ordinary_loop_peak_bytes(
-    plan: Plan,
-    trace: Trace,
-    stage_starts: Sequence[int | None],
-    trainable: Collection[str],
-    sizes: Sizes,
-    rows: int,
-    microbatches: int,
-) -> list[int]:
-    """Return each rank's peak memory if a call is followed by `loss.backward()`, whatever was planned.
-
-    `trace` is the call's lowered trace, and `stage_starts` has each stage's first position in it, or None for
-    a stage that runs nothing. `sizes` are those of the largest microbatch, `rows` counts the whole batch's,
-    and `microbatches` one replica's. The weights, gradients and optimizer state are taken from the plan.
-    """
-    workload = replace(plan.request.workload, mode="train", loop="backward")
-    request, gpu = replace(plan.request, workload=workload), plan.request.cluster.gpu
-    config = ParallelConfig(request, plan.tp, plan.pp, plan.dp, microbatches, plan.zero)
-    graph = graph_arrays(trace, plan.tp, trainable, gpu)
-    costs = node_costs(graph, sizes, config)
-    stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}
-    recomputed = np.isin(np.arange(graph.block_count), plan.recomputed)
-    offloaded = np.isin(np.arange(graph.block_count), plan.offloaded)
-    if not plan.keeps_plainly and (fetching := _planned_fetching(plan, config, trace, graph, trainable)):
-        costs = fetching.added_to(costs)
-    no_parameters, starts = ParameterBytes.empty(plan.tp), np.array(list(stage_at))
-    tables = segment_costs(graph, costs, no_parameters, starts, recomputed, plan.dp, offloaded=offloaded)
-    output_bytes = costs.result_bytes[graph.flags.is_output, 0].sum() * rows / sizes[BATCH]
-
-    call_bytes = np.full((plan.pp, plan.tp), float(gpu.overhead_bytes))
-    for segment, stage in enumerate(stage_at.values()):
-        call_bytes[stage] = stage_costs(
-            config, tables.of_segment(segment), stage, output_bytes
-        ).memory.peak_bytes
-    return [
-        int(call_bytes[stage, tp_rank]) + rank.memory.weights + rank.memory.gradients + rank.memory.optimizer
-        for rank, (_, stage, tp_rank) in zip(plan.ranks, plan.pipeline.coordinates.values())
-    ]
-
-
-def _planned_fetching(
-    plan: Plan, config: ParallelConfig, trace: Trace, graph: GraphArrays, trainable: Collection[str]
-) -> Fetching | None:
-    """Return the fetches of any graph, whose weights are kept as a plan says."""
-    weights = {
-        str(read.target): value(read) for read in graph.boundaries.reads if read.target in plan.weights
-    }
-    placed = {name: plan.weights[name] for name in weights}
-    shards = {
-        name: WeightShard(each.dim, each.ranges) for name, each in placed.items() if each.dim is not None
-    }
-    encodings = {name: each.keeping.encoding for name, each in placed.items() if each.keeping.encoding}
-    traced = TracedWorkload(trace, weights, frozenset(trainable), 0, frozenset(), "", encodings)
-    kept = KeptWeights.planned(
-        parameter_bytes(traced, shards, graph), plan.dp, [each.keeping for each in placed.values()]
-    )
-    reads = weight_reads(traced, shards, graph, plan.request.cluster.gpu.kind == "cpu")
-    return Fetching.of(config, graph, kept, reads, np.isin(np.arange(graph.block_count), plan.recomputed))

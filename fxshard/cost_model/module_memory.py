@@ -17,9 +17,10 @@ from fxshard.core.graph import info
 from fxshard.core.plan import Memory
 from fxshard.cost_model.activation_memory import activations_by_position
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.keeping.offload import as_mask
-from fxshard.cost_model.model import CostModel, Estimate
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
+from fxshard.cost_model.pipeline_model import StageKind
 from fxshard.cost_model.segments import Segments
 from fxshard.cost_model.stage_memory import stage_memory
 
@@ -28,10 +29,17 @@ ByModule = dict[str | None, int]
 
 
 class MemoryByModule:
-    """Divides the forecast for the ranks of one layout."""
+    """Divides the forecast for the ranks of one layout, on the stages of one kind."""
 
-    def __init__(self, model: CostModel, layout: Estimate) -> None:
-        graph, config, first_reads = model.graph, layout.config, np.array(layout.first_reads)
+    def __init__(self, kind: StageKind, layout: Estimate) -> None:
+        model, config = kind.model, kind.config(layout.config)
+        layout = replace(
+            layout,
+            config=config,
+            recomputed=layout.recomputed[kind.blocks],
+            offload=kind.offload(layout.offload),
+        )
+        graph, first_reads = model.graph, np.array(layout.first_reads)
         self._model, self._layout, self._costs = model, layout, model.node_costs(config)
         self._segments = Segments(graph.start_of_read[first_reads], len(graph.nodes))
         self._tables = model.segment_costs(config, first_reads, layout.recomputed, offload=layout.offload)

@@ -50,14 +50,20 @@ def all_reduce_hops(ranks: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def find_links(cluster: Cluster, pipeline: Pipeline) -> Links:
-    first_mesh = pipeline.meshes[0]
+def find_links(cluster: Cluster, pipeline: Pipeline, tp: int | None = None) -> Links:
+    """Return the links, with that of the tensor groups of one width. Idle ranks change none of them."""
+    meshes = pipeline.meshes
+    tensor_groups = [group for mesh in meshes if tp in (None, mesh.tp) for group in mesh.ranks]
+    # If any ring through the stages leaves a node, then so does that of their first or of their last ranks.
+    ends, replicas = (0, -1), range(meshes[0].dp)
+    through_stages = [[mesh.ranks[dp_rank][end] for mesh in meshes] for end in ends for dp_rank in replicas]
+    through_all = [[mesh.ranks[dp_rank][end] for dp_rank in replicas for mesh in meshes] for end in ends]
     return Links(
-        tensor_group=ring_link(cluster, first_mesh.tensor_group(0)),
-        replica_group=ring_link(cluster, first_mesh.replica_group(0)),
-        pipeline_group=ring_link(cluster, pipeline.pipeline_groups()[0]),
-        tied_weights=ring_link(cluster, pipeline.holder_groups(range(len(pipeline.meshes)))[0]),
-        boundaries=tuple(_boundary_link(cluster, *meshes) for meshes in pairwise(pipeline.meshes)),
+        tensor_group=ring_link(cluster, tensor_groups),
+        replica_group=ring_link(cluster, [mesh.replica_group(end) for mesh in meshes for end in ends]),
+        pipeline_group=ring_link(cluster, through_stages),
+        tied_weights=ring_link(cluster, through_all),
+        boundaries=tuple(_boundary_link(cluster, *neighbours) for neighbours in pairwise(meshes)),
     )
 
 
@@ -67,13 +73,13 @@ def links_in_memory(cpu: Gpu, pp: int) -> Links:
     return Links(link, link, link, link, boundaries=(link,) * (pp - 1))
 
 
-def ring_link(cluster: Cluster, group: Sequence[int]) -> Link:
-    """Return the slowest link of a ring of evenly spaced ranks, if such rings tile the cluster."""
-    gpu, node_size = cluster.gpu, cluster.gpus_per_node
-    stride = group[1] - group[0] if len(group) > 1 else 1
-    if cluster.gpus <= node_size or node_size % (len(group) * stride) == 0:
+def ring_link(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Link:
+    """Return the slowest link of some rings that are alike, each of rising and about evenly spaced ranks."""
+    gpu, node_size, group = cluster.gpu, cluster.gpus_per_node, groups[0]
+    if all(ring[0] // node_size == ring[-1] // node_size for ring in groups):
         return Link(gpu.link_bytes_per_s, gpu.link_latency_s)
     # A ring leaves each node once, so its ranks there pool their shares of the network.
+    stride = (group[-1] - group[0]) // (len(group) - 1)
     pooled = max(min(node_size // stride, len(group) // 2), 1)
     mean_latency_s = gpu.link_latency_s + (gpu.network_latency_s - gpu.link_latency_s) / pooled
     return Link(min(gpu.link_bytes_per_s, gpu.network_bytes_per_s * pooled), mean_latency_s)
@@ -82,8 +88,7 @@ def ring_link(cluster: Cluster, group: Sequence[int]) -> Link:
 def _boundary_link(cluster: Cluster, sender: Mesh, receiver: Mesh) -> Link:
     """Return the network if the two stages span nodes in any replica, and otherwise the link in a node."""
     gpu = cluster.gpu
-    for dp_rank in range(sender.dp):
-        ranks = sender.tensor_group(dp_rank) + receiver.tensor_group(dp_rank)
-        if len({rank // cluster.gpus_per_node for rank in ranks}) > 1:
+    for senders, receivers in zip(sender.ranks, receiver.ranks):
+        if senders[0] // cluster.gpus_per_node != receivers[-1] // cluster.gpus_per_node:
             return Link(gpu.network_bytes_per_s, gpu.network_latency_s)
     return Link(gpu.link_bytes_per_s, gpu.link_latency_s)

@@ -10,6 +10,7 @@ from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.optimizer_costs import optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.reshards import Reshards
 from fxshard.cost_model.segment_costs import KeptCosts, SegmentCosts
 from fxshard.cost_model.stage_memory import StageMemory, host_bytes, stage_memory
 from fxshard.cost_model.step_time import StageSeconds, imbalance_factor
@@ -47,6 +48,9 @@ class _Transfer(NamedTuple):
     seconds: Array
     sent_bytes: Array
 
+    def plus(self, other: "_Transfer") -> "_Transfer":
+        return _Transfer(self.seconds + other.seconds, self.sent_bytes + other.sent_bytes)
+
 
 def stage_costs(
     config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float
@@ -56,17 +60,18 @@ def stage_costs(
 
 
 def costs_as_stages(
-    config: ParallelConfig, run: SegmentCosts, stages: Iterable[int], batch_output_bytes: float
+    config: ParallelConfig,
+    run: SegmentCosts,
+    stages: Iterable[int],
+    batch_output_bytes: float,
+    reshards: Reshards | None = None,
 ) -> Iterator[StageCosts]:
     """Yield the costs of a run of segments as each of these stages. What they share is priced once."""
     zeros = np.zeros_like(run.weight_bytes)
     is_training, imbalance = config.workload.mode == "train", imbalance_factor(config)
     forward_s, backward_s = imbalance * run.forward_s, imbalance * run.backward_s
     reduction = _reduce_gradients(config, run) if is_training else _Transfer(zeros, zeros)
-    sent_bytes = run.collective_bytes + run.outbound_traffic_bytes + run.inbound_gradient_bytes
     output_bytes = zeros if is_one_f_one_b(config.workload) else run.output_bytes * _pipeline_passes(config)
-    activations = run.inbound_traffic_bytes, run.outbound_traffic_bytes
-    gradients = run.inbound_gradient_bytes, run.outbound_gradient_bytes
     gathering = _Transfer(zeros, zeros) if config.is_one_process else _gather_results(config, output_bytes)
     sent_bytes_per_step = reduction.sent_bytes + gathering.sent_bytes
     copied_bytes, kept = zeros, run.kept
@@ -74,15 +79,16 @@ def costs_as_stages(
         sent_bytes_per_step = sent_bytes_per_step + config.microbatches * kept.sent_bytes_per_microbatch
         copied_bytes = config.microbatches * kept.copied_bytes_per_microbatch + kept.copied_bytes_per_step
     for stage in stages:
+        forward, backward = _boundaries(config, run, stage, reshards)
         yield StageCosts(
             memory=stage_memory(config, run, stage, batch_output_bytes),
-            forward_s=forward_s + _boundary_seconds(config, stage, *activations),
-            backward_s=backward_s + _boundary_seconds(config, stage, *gradients) if is_training else zeros,
+            forward_s=forward_s + forward.seconds,
+            backward_s=backward_s + backward.seconds if is_training else zeros,
             reduce_gradients_s=reduction.seconds,
             gather_results_s=(
                 _return_seconds(config, output_bytes, stage) if config.is_one_process else gathering.seconds
             ),
-            sent_bytes_per_microbatch=sent_bytes,
+            sent_bytes_per_microbatch=run.collective_bytes + forward.sent_bytes + backward.sent_bytes,
             sent_bytes_per_step=sent_bytes_per_step,
             returned_bytes_per_microbatch=output_bytes if config.is_one_process else zeros,
             host_bytes=host_bytes(config, kept, stage) if kept else zeros,
@@ -114,15 +120,40 @@ def update_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool 
     return optimizer_seconds(as_updated, gradient_bytes, on_host)
 
 
-def _boundary_seconds(config: ParallelConfig, stage: int, inbound: Array, outbound: Array) -> Array:
-    """Return half of each transfer's time, so that a pass through all stages pays for each of them once."""
-    links, messages = config.links.boundaries, _pipeline_passes(config)
-    seconds = np.zeros_like(inbound)
+def _boundaries(
+    config: ParallelConfig, run: SegmentCosts, stage: int, reshards: Reshards | None
+) -> tuple[_Transfer, _Transfer]:
+    """Return what a stage's two boundaries add to its forward pass, and to its backward pass."""
+    forward = backward = _Transfer(*np.zeros((2, *run.weight_bytes.shape)))
     if stage > 0:
-        seconds += links[stage - 1].seconds(inbound, messages)
+        activations, gradients = run.inbound_traffic_bytes, run.inbound_gradient_bytes
+        if reshards and config.widths[stage - 1] != config.widths[stage]:
+            activations, gradients = reshards.inbound
+        forward = _crossing(config, stage, stage - 1, activations, sends=False)
+        backward = _crossing(config, stage, stage - 1, gradients, sends=True)
     if stage < config.pp - 1:
-        seconds += links[stage].seconds(outbound, messages)
-    return seconds / 2
+        activations, gradients = run.outbound_traffic_bytes, run.outbound_gradient_bytes
+        if reshards and config.widths[stage + 1] != config.widths[stage]:
+            activations, gradients = reshards.outbound
+        forward = forward.plus(_crossing(config, stage, stage + 1, activations, sends=True))
+        backward = backward.plus(_crossing(config, stage, stage + 1, gradients, sends=False))
+    return forward, backward
+
+
+def _crossing(config: ParallelConfig, stage: int, neighbour: int, nbytes: Array, sends: bool) -> _Transfer:
+    """Price one end of a transfer. `nbytes` are one rank's, or between widths those of the whole tensors.
+
+    Each end has half of the time, so that a pass through all stages pays for the transfer once.
+    """
+    link, messages = config.links.boundaries[min(stage, neighbour)], _pipeline_passes(config)
+    tp, other_tp = config.widths[stage], config.widths[neighbour]
+    if tp == other_tp:
+        return _Transfer(link.seconds(nbytes, messages) / 2, nbytes * sends)
+    seconds = link.seconds(nbytes / min(tp, other_tp), messages) / 2
+    if sends:
+        return _Transfer(seconds, nbytes / tp)
+    passed_on = nbytes * (tp - 1) / tp
+    return _Transfer(seconds + config.links.tensor_group.seconds(passed_on, messages * (tp - 1)), passed_on)
 
 
 def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
@@ -168,7 +199,8 @@ def _gather_results(config: ParallelConfig, microbatch_bytes: Array) -> _Transfe
     """Price gathering the outputs over the replicas, and then handing them to the other stages."""
     links, replicas = config.links, config.replicas_dividing_batch
     output_bytes = microbatch_bytes * config.microbatches
-    to_replicas, to_stages = output_bytes * (replicas - 1), output_bytes * replicas * (config.pp - 1)
+    receivers = sum(config.widths) / config.tp - 1  # on other stages, for each rank of this one
+    to_replicas, to_stages = output_bytes * (replicas - 1), output_bytes * replicas * receivers
     seconds = links.replica_group.seconds(to_replicas) + links.pipeline_group.seconds(to_stages)
     return _Transfer(seconds, to_replicas + to_stages)
 

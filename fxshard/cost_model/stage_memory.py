@@ -68,7 +68,7 @@ def stage_memory(
         gradients = optimizer = np.zeros_like(run.weight_bytes)
     overhead = (
         gpu.overhead_bytes
-        + gpu.communicator_bytes * _communicators(config, run)
+        + gpu.communicator_bytes * _communicators(config, run, stage)
         + gpu.allocator_slack * (activations + gradients + run.cache_bytes)
     )
     return StageMemory(run.weight_bytes, gradients, optimizer, activations, run.cache_bytes, overhead)
@@ -105,13 +105,13 @@ def _in_flight(config: ParallelConfig, stage: int) -> int:
     return config.microbatches
 
 
-def _communicators(config: ParallelConfig, run: SegmentCosts) -> Array:
+def _communicators(config: ParallelConfig, run: SegmentCosts, stage: int) -> Array:
     """Return how many process groups a rank uses under torchrun. A budget holds under either executor.
 
     Each degree above 1 has a group, and so have the stages that sum the gradients of a tied weight. With
     two stages and no replicas, those are the pipeline's own group.
     """
-    of_degrees = sum(degree > 1 for degree in (config.tp, config.pp, config.dp))
+    of_degrees = sum(degree > 1 for degree in (config.widths[stage], config.pp, config.dp))
     shares_tied_weight = run.tied_traffic_bytes >= 1  # less is a rounding error of the tables
     shares_tied_weight &= config.pp * config.dp > 2
     return of_degrees + shares_tied_weight.astype(int)

@@ -14,6 +14,7 @@ The bound can't do that job too. Its tail is the time of the later stages, so it
 dynamic programming needs, and it counts only half of the queueing where all microbatches are in flight.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from statistics import NormalDist
@@ -156,6 +157,27 @@ def least_config_seconds(config: ParallelConfig, node_s: Array, once_s: float) -
         float(least_step_seconds(config, total_s, node_s.max(), np.zeros(()), stage=0)),
         (microbatches * total_s + once_s) / config.pp,
     )
+
+
+def least_unlike_seconds(config: ParallelConfig, whole_s: Sequence[float]) -> float:
+    """Return the lower bound for stages of which each would take `whole_s[s]` for the whole graph.
+
+    Their parts `t[s] / whole_s[s]` add up to 1. In a step of `T + K`, `least_step_seconds` allows a stage at
+    most `t[s] = K / rounds[s]`. For any `K`, `T` is least if the fastest stages are filled first. That is
+    linear in `K` but where one more stage is just full, so the least step is at one of those points.
+    Besides, each stage runs all microbatches.
+    """
+    microbatches, pp = config.microbatches, config.pp
+    if microbatches == 1:
+        return min(whole_s)
+    least_s, parts, total = math.inf, 0.0, 0.0  # the last two are for each second of K
+    for stage in sorted(range(pp), key=whole_s.__getitem__):
+        rounds: float = microbatches - 1
+        if is_one_f_one_b(config.workload):
+            rounds = max(rounds / 2, microbatches - schedule.microbatches_in_flight(stage, pp, microbatches))
+        parts, total = parts + 1 / rounds / whole_s[stage], total + 1 / rounds
+        least_s = min(least_s, (total + 1) / parts)
+    return max(least_s, microbatches / sum(1 / seconds for seconds in whole_s))
 
 
 @lru_cache(maxsize=8)

@@ -1,7 +1,7 @@
 """Whether an ordinary forward and backward pass stays within a plan that was not made for one."""
 
 from fxshard.core.units import format_bytes
-from fxshard.cost_model.model import ordinary_loop_peak_bytes
+from fxshard.cost_model.ordinary_loop import ordinary_loop_peak_bytes
 from fxshard.runtime.job import Job
 
 
@@ -13,9 +13,10 @@ def overrun(job: Job) -> str | None:
         return None
     sizes = job.sizes_for(microbatches[0])
     peaks = ordinary_loop_peak_bytes(
-        plan, program.trace, stage_starts, program.trainable, sizes, len(job.rows), len(microbatches)
+        plan, plan.tp, program.trace, stage_starts, program.trainable, sizes, len(job.rows), len(microbatches)
     )
-    for rank, peak_bytes in zip(plan.ranks, peaks):
+    for index, peak_bytes in peaks.items():
+        rank = plan.ranks[index]
         if peak_bytes > rank.limit_bytes:
             return (
                 f"An ordinary forward and backward pass holds every microbatch at once: GPU {rank.rank} "

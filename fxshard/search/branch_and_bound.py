@@ -3,40 +3,20 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
-from fxshard.cost_model.arrays import Array, masked
-from fxshard.cost_model.model import TIE, CostModel, Estimate
-from fxshard.cost_model.optimizer_costs import optimizer_bytes
+from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.parameter_bytes import ParameterBytes
-from fxshard.cost_model.stage_costs import least_once_seconds, replica_traffic_bytes, update_seconds
-from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds
-from fxshard.search import recomputation, stage_partition
+from fxshard.search import stage_partition
+from fxshard.search.bounds import LowerBound, lower_bound
 from fxshard.search.configs import Tier, allowed_degrees, parallel_configs, tiers
 from fxshard.search.space import SearchSpace
 
 log = logging.getLogger("fxshard")
 
 _MAX_NODES_PER_TENSOR_GROUP = 2  # unless the pins ask for more
-
-
-@dataclass(frozen=True)
-class LowerBound:
-    """What no layout of a configuration can beat, whatever its boundaries and its recomputation."""
-
-    config: ParallelConfig
-    step_s: float
-    comm_bytes: float
-    utilisation: float
-
-    @property
-    def may_fit(self) -> bool:
-        return self.utilisation <= 1
 
 
 @dataclass(frozen=True)
@@ -67,10 +47,8 @@ def _search_tier(space: SearchSpace, request: Request, tier: Tier) -> SearchResu
     result = _search_among(space, request, preferred)
     if result and result.best.fits:
         return result
-    searched = {(config.tp, config.pp) for config in preferred}
-    wide = [
-        config for config in configs_of(space, request, tier, True) if (config.tp, config.pp) not in searched
-    ]
+    searched = {config.degrees for config in preferred}
+    wide = [config for config in configs_of(space, request, tier, True) if config.degrees not in searched]
     narrowest = min((config.tp for config in wide), default=0)
     max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * request.cluster.gpus_per_node, narrowest)
     across_nodes = _search_among(space, request, [config for config in wide if config.tp <= max_tp])
@@ -85,7 +63,7 @@ def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
             bounds = [lower_bound(space, config) for config in leanest if config.divides_weights == divides]
             for bound in sorted(bounds, key=lambda bound: bound.utilisation):
                 if bound.may_fit and (
-                    estimate := stage_partition.least_time(space.cost_model(bound.config), bound.config)
+                    estimate := stage_partition.least_time(space.pipeline_model(bound.config), bound.config)
                 ):
                     return estimate
     return None
@@ -103,59 +81,7 @@ def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
 
     The higher levels may, for their buffers.
     """
-    return list({(config.tp, config.pp, max(config.zero, 1)): config for config in configs}.values())
-
-
-def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
-    """Bound the costs by spreading the graph perfectly over the stages, with free boundaries."""
-    model = space.cost_model(config)
-    costs, leanest = model.node_costs(config), model.kept_weights(config, model.most_offload(config))
-
-    summed = leanest.on_device if config.is_one_process else leanest.owners
-    reduced_bytes = replica_traffic_bytes(config, summed.gradient_bytes.sum(0))
-    comm_bytes = (
-        costs.collective_bytes.sum() * config.full_microbatches.sum() + config.dp * reduced_bytes.sum()
-    )
-
-    least_bytes = _lasting_bytes(config, leanest.on_device) + costs.least_held_bytes
-    utilisation = (least_bytes / config.limits_bytes.sum(0)).max()
-    return LowerBound(config, _least_step_seconds(model, config), comm_bytes, utilisation)
-
-
-def _lasting_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
-    """Return by tp_rank the least that all stages together hold from one step to the next."""
-    gradient_bytes = on_device.gradient_bytes.sum(0)
-    state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
-    overhead_bytes = config.pp * config.request.cluster.gpu.overhead_bytes
-    return on_device.weight_bytes.sum(0) + gradient_bytes + state_bytes + overhead_bytes
-
-
-def _least_host_gradient_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
-    """Return by tp_rank the gradients that must go to the host, even if all frozen weights have gone."""
-    trained = replace(on_device, weight_bytes=masked(on_device.is_trained, on_device.weight_bytes))
-    lasting_bytes = _lasting_bytes(config, trained)
-    excess_share = np.maximum(1 - config.limits_bytes.sum(0) / np.maximum(lasting_bytes, 1), 0)
-    return excess_share * on_device.gradient_bytes.sum(0)
-
-
-def _least_step_seconds(model: CostModel, config: ParallelConfig) -> float:
-    """Bound the time by that of the least recomputation and the least offload."""
-    recomputed, offload = recomputation.extremes(model, config)[0], model.least_offload(config)
-    kept, times = model.kept_weights(config, offload), model.node_times(config, recomputed, offload)
-    once_s = least_once_seconds(config, kept.on_device.gradient_bytes.sum(0))
-    if offload:
-        once_s = once_s + update_seconds(config, kept.on_host.gradient_bytes.sum(0), on_host=True)
-    if config.offloads_to_fit:
-        on_host_s = update_seconds(config, _least_host_gradient_bytes(config, kept.on_device), on_host=True)
-        once_s = np.maximum(once_s, on_host_s)
-
-    # A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
-    passes = *times.forward_passes(), times.backward
-    node_s = imbalance_factor(config) * np.sum([seconds.limiting for seconds in passes], 0)
-    return max(
-        least_config_seconds(config, node_s, once_s.max()),
-        model.one_thread_seconds(config, recomputed, offload),
-    )
+    return list({(config.degrees, max(config.zero, 1)): config for config in configs}.values())
 
 
 def least_time(
@@ -165,7 +91,7 @@ def least_time(
     return _branch_and_bound(
         [bound for bound in bounds if bound.may_fit],
         cost=lambda layout: layout.step_s,
-        solve=lambda config, best_s: stage_partition.least_time(space.cost_model(config), config, best_s),
+        solve=lambda config, best_s: stage_partition.least_time(space.pipeline_model(config), config, best_s),
         best_cost=max_seconds,
     )
 
@@ -178,7 +104,7 @@ def _least_traffic(space: SearchSpace, bounds: Sequence[LowerBound], fastest: Es
     )
 
     def solve(config: ParallelConfig, best_bytes: float) -> Estimate | None:
-        return stage_partition.least_traffic(space.cost_model(config), config, deadline, best_bytes)
+        return stage_partition.least_traffic(space.pipeline_model(config), config, deadline, best_bytes)
 
     hopeful = [bound for bound in bounds if bound.may_fit and bound.step_s <= deadline.simulated_s * TIE]
     return _branch_and_bound(hopeful, cost=lambda layout: layout.comm_bytes, solve=solve)
@@ -195,7 +121,7 @@ def _least_memory(space: SearchSpace, request: Request, bounds: Sequence[LowerBo
     return _branch_and_bound(
         [bound for bound in bounds if any(bound.config is config for config in candidates)],
         cost=fullness,
-        solve=lambda config, _: stage_partition.least_memory(space.cost_model(config), config),
+        solve=lambda config, _: stage_partition.least_memory(space.pipeline_model(config), config),
     )
 
 
@@ -237,7 +163,7 @@ def _why_impossible(space: SearchSpace, request: Request) -> FxshardError:
     """Return the error for a request that has no layout at all, not even one that overflows."""
     if configs := list(configs_of(space, request, across_nodes=True)):
         shortest = min(configs, key=lambda config: config.pp)
-        max_pp = len(stage_partition.candidate_boundaries(space.cost_model(shortest), shortest.pp))
+        max_pp = len(stage_partition.candidate_boundaries(space.pipeline_model(shortest), shortest.pp))
         return FxshardError(
             f"pp={shortest.pp} is too many: this model has room for at most {max_pp} stages. Lower pp."
         )

@@ -6,19 +6,12 @@ from typing import NamedTuple
 
 from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
+from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
-from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
-
-
-class Degrees(NamedTuple):
-    """The degrees of tensor, pipeline and data parallelism. Their product is the number of GPUs."""
-
-    tp: int
-    pp: int
-    dp: int
 
 
 class Tier(NamedTuple):
@@ -49,34 +42,43 @@ def parallel_configs(
     `rows_independent` says that the model allows its batch to be divided. With `across_nodes`, tensor groups
     that span nodes are included even where there are others.
     """
-    for tp, pp, dp in allowed_degrees(request, rows_independent, across_nodes):
+    for widths, dp, idle_ranks in allowed_degrees(request, rows_independent, across_nodes):
         for microbatches in _microbatch_counts(request, dp, rows_independent):
             for zero in _zero_levels(request, dp, tier):
-                yield ParallelConfig(request, tp, pp, dp, microbatches, zero, tier.offloads_to_fit)
+                yield ParallelConfig(
+                    request, widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks
+                )
 
 
 def allowed_degrees(request: Request, rows_independent: bool, across_nodes: bool) -> list[Degrees]:
     """Return the degrees that the pins and the batch allow. A preference gives way if it would leave none."""
     pins, workload, cluster = request.pins, request.workload, request.cluster
     max_dp = max(workload.batch // (pins.microbatches or 1), 1) if rows_independent else 1
+    working = cluster.gpus - (pins.idle or 0)
+    idle_ranks = tuple(
+        sorted(sorted(range(cluster.gpus), key=lambda rank: -cluster.limits_bytes[rank])[working:])
+    )
+    vectors = [(tp,) * pp for tp in divisors(working) for pp in divisors(working // tp)]
     allowed = []
-    for tp in divisors(cluster.gpus):
-        for pp in divisors(cluster.gpus // tp):
-            dp = cluster.gpus // (tp * pp)
-            if pins.tp in (None, tp) and pins.pp in (None, pp) and pins.dp in (None, dp) and dp <= max_dp:
-                allowed.append(Degrees(tp, pp, dp))
+    for widths in [pins.widths] if pins.widths else vectors:
+        dp, left = divmod(working, sum(widths))
+        is_pinned = pins.tp in (None, widths[0]) and pins.pp in (None, len(widths)) and pins.dp in (None, dp)
+        if is_pinned and not left and dp <= max_dp:
+            allowed.append(Degrees(widths, dp, idle_ranks))
     if workload.mode == "generate":  # it does not divide its batch
         allowed = _preferring(allowed, lambda degrees: degrees.dp == 1)
     if workload.mode == "train" and workload.optimizer == "adafactor":  # its update is not elementwise
-        allowed = _preferring(allowed, lambda degrees: degrees.tp == 1)
+        allowed = _preferring(allowed, lambda degrees: max(degrees.widths) == 1)
     if not across_nodes:
-        allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees.tp))
+        allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees))
     return allowed
 
 
-def spans_nodes(cluster: Cluster, tp: int) -> bool:
-    """Return whether some tensor group of this size would have ranks on two nodes."""
-    return cluster.gpus > cluster.gpus_per_node and cluster.gpus_per_node % tp != 0
+def spans_nodes(cluster: Cluster, degrees: Degrees) -> bool:
+    """Return whether some tensor group has ranks on two nodes."""
+    node_size = cluster.gpus_per_node
+    groups = (group for mesh in Pipeline.of(*degrees).meshes for group in mesh.ranks)
+    return any(group[0] // node_size != group[-1] // node_size for group in groups)
 
 
 def divisors(number: int) -> list[int]:

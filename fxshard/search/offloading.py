@@ -13,9 +13,10 @@ from enum import Enum, auto
 import numpy as np
 
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.keeping.offload import Offload
-from fxshard.cost_model.model import TIE, CostModel, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.search import recomputation
 from fxshard.search.bisection import least_counts
 
@@ -43,7 +44,7 @@ _Choice = Mapping[_Kind, Sequence[Array]]  # each stage's weights or blocks, in 
 
 
 def offload_to_fit(
-    model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...], max_seconds: float = math.inf
+    model: PipelineModel, config: ParallelConfig, first_reads: tuple[int, ...], max_seconds: float = math.inf
 ) -> Estimate | None:
     """Price these boundaries with only as much offloaded as it takes to fit.
 
@@ -74,7 +75,7 @@ class _TooSlow(Exception):
 class _Trials:
     """Prices choices for one set of boundaries, with all recomputed that may be."""
 
-    model: CostModel
+    model: PipelineModel
     config: ParallelConfig
     first_reads: tuple[int, ...]
     hopeless_s: float
@@ -131,14 +132,14 @@ def _as_offload(choice: _Choice) -> Offload:
     return Offload(chosen[_Kind.OPTIMIZER] | weights, weights, chosen[_Kind.ACTIVATIONS])
 
 
-def _rankings(model: CostModel, first_reads: tuple[int, ...]) -> _Choice:
+def _rankings(model: PipelineModel, first_reads: tuple[int, ...]) -> _Choice:
     """Return all that each stage can offload.
 
     Blocks go in running order, since the first one's activations wait longest. Weights go from the smallest,
     which need the least room when they are fetched. Among equals the blocks take turns, so that each block's
     computation has an even share of the copies to hide.
     """
-    graph, parameters = model.graph, model.parameters
+    graph, parameters = model.widest.graph, model.widest.parameters
     nbytes = parameters.weight_bytes.max(1)
     earlier_equals: Counter[tuple[int, float]] = Counter()
     turns = np.zeros(len(nbytes), int)
@@ -152,7 +153,10 @@ def _rankings(model: CostModel, first_reads: tuple[int, ...]) -> _Choice:
     weights = [
         ranked[np.isin(ranked, parameters.uses.item[stage_of_use == stage])] for stage in range(len(starts))
     ]
-    blocks = [np.unique(of_stage) for of_stage in np.split(graph.block, starts[1:])]
+    blocks = [
+        np.unique(of_stage) if len(of_stage) else np.array([0])
+        for of_stage in model.blocks_by_stage(first_reads)
+    ]
     return {
         _Kind.OPTIMIZER: [ranking[parameters.is_trained[ranking]] for ranking in weights],
         _Kind.WEIGHTS: weights,

@@ -1,9 +1,10 @@
 """From a traced model and a request to a Plan."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from fxshard.core.module_paths import largest_modules
 from fxshard.core.plan import Advice, Crossing, Generation, ModelInfo, Placement, Plan, Rank, Stage, fullest
 from fxshard.core.request import Request
 from fxshard.core.sizes import concrete
-from fxshard.cost_model.model import CostModel, Estimate
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.estimate import Estimate, idle_memory
 from fxshard.cost_model.module_memory import MemoryByModule
+from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.budgets import search_safest
 from fxshard.search.explain.advice import advise
@@ -44,9 +47,10 @@ def make_plan(
     space = SearchSpace(subject, request)
     budget, result = search_safest(space, request)
     best, config = result.best, result.best.config
-    cost_model = space.cost_model(config)
+    cost_model = space.pipeline_model(config)
     limits_bytes = budget.request.cluster.limits_bytes
     ranks = _ranks(cost_model, best, limits_bytes)
+    blocks = _Blocks.of(cost_model, best)
     other_step_s = cost_model.step_seconds_under(best, request.other_executor)
     generation = None
     if request.workload.mode == "generate":
@@ -62,71 +66,91 @@ def make_plan(
         dp=config.dp,
         microbatches=config.microbatches,
         zero=config.zero,
-        recomputed=tuple(map(int, np.flatnonzero(best.recomputed))),
+        recomputed=blocks.numbers(np.flatnonzero(best.recomputed).tolist()),
         step_seconds=best.step_s,
         ranks=ranks,
         stages=_with_memory_by_module(_stages(cost_model, best), space, best, ranks),
-        weights=_placements(space, best),
+        weights=_placements(space, best, blocks),
         findings=(*risks(space.traced, request, budget, ranks), *findings(space, result, other_step_s)),
         alternatives=alternatives(space, result, limits_bytes),
         advice=advice,
         generation=generation,
         other_step_seconds=other_step_s,
-        offloaded=tuple(sorted(best.offload.activations)),
+        offloaded=blocks.numbers(best.offload.activations),
         offload_seconds=best.offload_s,
+        idle_ranks=config.idle_ranks,
     )
 
 
-def _with_limits(model: CostModel, best: Estimate, limits: tuple[int, ...]) -> Estimate:
+def _with_limits(model: PipelineModel, best: Estimate, limits: tuple[int, ...]) -> Estimate:
     """Return the chosen layout under the ranks' own limits, which the search saw less the headroom."""
     request = best.config.request
     request = replace(request, cluster=replace(request.cluster, limits_bytes=limits))
     return model.estimate_as(best, replace(best.config, request=request))
 
 
-def _ranks(model: CostModel, best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
+def _ranks(model: PipelineModel, best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
     by_replica, ranks = model.estimate_by_replica(best), []
     for rank, (dp_rank, stage, tp_rank) in best.config.pipeline.coordinates.items():
         costs, sent_bytes = by_replica[dp_rank].stages[stage], int(best.sent_bytes[dp_rank, stage, tp_rank])
         offloaded = int(costs.host_bytes[tp_rank]), int(costs.copied_bytes[tp_rank])
         ranks.append(Rank(rank, stage, limits[rank], sent_bytes, costs.memory.of_rank(tp_rank), *offloaded))
-    return tuple(ranks)
+    memory = idle_memory(best.config, best.output_bytes)
+    ranks += [Rank(rank, None, limits[rank], 0, memory) for rank in best.config.idle_ranks]
+    return tuple(sorted(ranks, key=lambda rank: rank.rank))
 
 
-def _placements(space: SearchSpace, best: Estimate) -> dict[str, Placement]:
-    model, shards = space.cost_model(best.config), space.shards(best.config).weights
-    block_of_read = model.graph.block_of_read.tolist() or [0]  # a graph may read no weight at all
-    kept = model.kept_weights(best.config, best.offload).keepings()
-    return {
-        name: Placement(
-            space.traced.weights[name].shape,
-            tuple(bisect_right(best.first_reads, read) - 1 for read in reads),
-            tuple(block_of_read[read] for read in reads),
-            *shards.get(name, (None, ())),
-            kept[name],
-        )
-        for name, reads in model.parameters.reads.items()
-    }
+class _Blocks(NamedTuple):
+    """A plan numbers its blocks in running order, whichever stage's cost model they are from."""
+
+    of_read: Array  # the plan's number
+    in_model: Array  # by the plan's number, that in the `PipelineModel`
+
+    @staticmethod
+    def of(model: PipelineModel, best: Estimate) -> "_Blocks":
+        blocks = np.concatenate(model.blocks_by_stage(best.first_reads))
+        if not len(blocks):  # a graph may read no weight at all
+            blocks = np.array([0])
+        starts_block = np.diff(blocks, prepend=-1) != 0
+        return _Blocks(np.cumsum(starts_block) - 1, blocks[starts_block])
+
+    def numbers(self, in_model: Collection[int]) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(np.isin(self.in_model, list(in_model))).tolist())
 
 
-def _stages(model: CostModel, best: Estimate) -> tuple[Stage, ...]:
-    graph = model.graph
-    paths = [info(read).module or str(read.target) for read in graph.boundaries.reads]
-    reads = [slice(*edges) for edges in pairwise((*best.first_reads, len(paths)))]
-    modules = largest_modules([paths[of_stage] for of_stage in reads])
-    stops = [*(graph.boundaries.starts[read] for read in best.first_reads[1:]), len(graph.nodes)]
+def _placements(space: SearchSpace, best: Estimate, blocks: _Blocks) -> dict[str, Placement]:
+    model, block_of_read = space.pipeline_model(best.config), blocks.of_read.tolist()
+    kept, placements = model.widest.kept_weights(best.config, best.offload).keepings(), {}
+    for name, reads in model.widest.parameters.reads.items():
+        stages = tuple(bisect_right(best.first_reads, read) - 1 for read in reads)
+        shape = space.traced.weights[name].shape
+        placement = Placement(shape, stages, tuple(block_of_read[read] for read in reads), keeping=kept[name])
+        holders = [model.kind_of_stage[stage].model for stage in stages]
+        if shards := {each.graph.tp: each.shards[name] for each in holders if name in each.shards}:
+            dim = shards[max(shards)].dim
+            widths = sorted({each.graph.tp for each in holders}, reverse=True)
+            ranges = [shards[tp].ranges if tp > 1 else (((0, shape[dim]),),) for tp in widths]
+            placement = replace(placement, dim=dim, ranges=ranges[0], other_ranges=tuple(ranges[1:]))
+        placements[name] = placement
+    return placements
+
+
+def _stages(model: PipelineModel, best: Estimate) -> tuple[Stage, ...]:
+    paths = [info(read).module or str(read.target) for read in model.widest.graph.boundaries.reads]
+    modules = largest_modules(
+        [paths[first:stop] for first, stop in pairwise((*best.first_reads, len(paths)))]
+    )
     stages = []
-    for stage, costs in enumerate(best.stages):
-        blocks = np.unique(graph.block_of_read[reads[stage]])
+    for stage, blocks in enumerate(map(np.unique, model.blocks_by_stage(best.first_reads))):
         stages.append(
             Stage(
                 modules=modules[stage],
-                forward_seconds=float(costs.forward_s.max()),
-                backward_seconds=float(costs.backward_s.max()),
+                forward_seconds=float(best.stages[stage].forward_s.max()),
+                backward_seconds=float(best.stages[stage].backward_s.max()),
                 blocks=len(blocks),
                 recomputed_blocks=int(best.recomputed[blocks].sum()),
-                sends=_crossings(model, best, stops[stage]),
-                tp=best.config.tp,
+                sends=_crossings(model, best, stage) if stage < best.config.pp - 1 else (),
+                tp=best.config.widths[stage],
             )
         )
     return tuple(stages)
@@ -136,22 +160,27 @@ def _with_memory_by_module(
     stages: tuple[Stage, ...], space: SearchSpace, best: Estimate, ranks: tuple[Rank, ...]
 ) -> tuple[Stage, ...]:
     """Add to each stage what the memory of its fullest rank is used for."""
-    memory = MemoryByModule(space.cost_model(best.config), best)
-    table = MemoryTable(
-        {name: weight.shape for name, weight in space.traced.weights.items()}, memory.node_paths
-    )
-    coordinates, completed = best.config.pipeline.coordinates, []
-    for index, stage in enumerate(stages):
-        rank = fullest(rank for rank in ranks if rank.stage == index)
-        entries = table.entries(memory.of_rank(index, coordinates[rank.rank].tp_rank, rank.memory))
-        completed.append(replace(stage, memory_rank=rank.rank, memory_by_module=entries))
+    shapes = {name: weight.shape for name, weight in space.traced.weights.items()}
+    coordinates, completed = best.config.pipeline.coordinates, list(stages)
+    for kind in space.pipeline_model(best.config).kinds:
+        memory = MemoryByModule(kind, best)
+        table = MemoryTable(shapes, memory.node_paths)
+        for index in kind.stages:
+            rank = fullest(rank for rank in ranks if rank.stage == index)
+            entries = table.entries(memory.of_rank(index, coordinates[rank.rank].tp_rank, rank.memory))
+            completed[index] = replace(stages[index], memory_rank=rank.rank, memory_by_module=entries)
     return tuple(completed)
 
 
-def _crossings(model: CostModel, best: Estimate, boundary: int) -> tuple[Crossing, ...]:
-    """Return the tensors that are made before a position, and used at it or later."""
-    graph, sizes = model.graph, model.sizes(best.config)
-    result_bytes = model.node_costs(best.config).result_bytes
+def _crossings(model: PipelineModel, best: Estimate, stage: int) -> tuple[Crossing, ...]:
+    """Return the tensors that a stage sends to the next. Between widths, each element goes once."""
+    kind = model.kind_of_stage[stage]
+    sender, config = kind.model, kind.config(best.config)
+    if config.widths[stage] != config.widths[stage + 1]:
+        sender, config = model.unsharded(), config.on_one_gpu()
+    graph, sizes = sender.graph, sender.sizes(config)
+    result_bytes = sender.node_costs(config).result_bytes
+    boundary = graph.boundaries.starts[best.first_reads[stage + 1]]
     crosses = graph.flags.crosses_stages & (graph.positions < boundary) & (graph.last_use >= boundary)
     crossings = []
     for position in np.flatnonzero(crosses):
@@ -162,7 +191,7 @@ def _crossings(model: CostModel, best: Estimate, boundary: int) -> tuple[Crossin
     return tuple(crossings)
 
 
-def _generation(model: CostModel, best: Estimate, limit: int | None) -> Generation:
+def _generation(model: PipelineModel, best: Estimate, limit: int | None) -> Generation:
     """Price the chosen layout again for other numbers of new tokens."""
     workload = best.config.workload
 

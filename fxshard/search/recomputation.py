@@ -7,19 +7,20 @@ recomputes the shortest prefix of that ranking with which it fits.
 import numpy as np
 
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.graph_arrays import NO_REGION
 from fxshard.cost_model.keeping.offload import Offload
-from fxshard.cost_model.model import CostModel, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.pipeline_model import PipelineModel, StageKind
 from fxshard.search.bisection import least_counts
 
 _WORTH_DIGITS = 1  # of its logarithm, so that blocks within about 10% of each other stay in running order
 _EPSILON_S = 1e-12
 
 
-def extremes(model: CostModel, config: ParallelConfig) -> list[Array]:
+def extremes(model: PipelineModel, config: ParallelConfig) -> list[Array]:
     """Return masks over the blocks: the least and the most that may be recomputed, or the pinned one."""
-    nothing = np.zeros(model.graph.block_count, bool)
+    nothing = np.zeros(model.block_count, bool)
     if config.workload.mode != "train" or config.request.pins.recompute == "none":
         return [nothing]
     if config.request.pins.recompute == "full":
@@ -28,7 +29,7 @@ def extremes(model: CostModel, config: ParallelConfig) -> list[Array]:
 
 
 def recompute_to_fit(
-    model: CostModel,
+    model: PipelineModel,
     config: ParallelConfig,
     first_reads: tuple[int, ...],
     max_utilisation: float = 1.0,
@@ -62,9 +63,18 @@ def recompute_to_fit(
     return min((chosen, least, most), key=lambda estimate: estimate.utilisation)
 
 
-def _rank_blocks(model: CostModel, config: ParallelConfig, first_reads: tuple[int, ...]) -> list[Array]:
+def _rank_blocks(model: PipelineModel, config: ParallelConfig, first_reads: tuple[int, ...]) -> list[Array]:
     """Return each stage's blocks, best first. Its last comes last, as the backward pass needs it at once."""
-    graph, costs = model.graph, model.node_costs(config)
+    worth = np.concatenate([_worth_of_blocks(kind, config) for kind in model.kinds])
+    rankings = []
+    for blocks in model.blocks_by_stage(first_reads):
+        *earlier, last = np.unique(blocks) if len(blocks) else [0]
+        rankings.append(np.array([*sorted(earlier, key=lambda block: -worth[block]), last]))
+    return rankings
+
+
+def _worth_of_blocks(kind: StageKind, config: ParallelConfig) -> Array:
+    graph, costs = kind.model.graph, kind.model.node_costs(kind.config(config))
     in_region = graph.region != NO_REGION
     item, position = graph.saved.first_of_each_item()
 
@@ -76,9 +86,4 @@ def _rank_blocks(model: CostModel, config: ParallelConfig, first_reads: tuple[in
     freed_bytes = by_block(position, costs.allocated_bytes[item, 0])
     freed_bytes = freed_bytes + by_block(graph.positions, costs.internal_saved_bytes[:, 0])
     seconds = by_block(graph.positions, costs.times.recompute.device)
-    worth = np.round(np.log1p(freed_bytes / (seconds + _EPSILON_S)), _WORTH_DIGITS)
-    rankings = []
-    for blocks in np.split(graph.block_of_read, first_reads[1:]):
-        *earlier, last = np.unique(blocks) if len(blocks) else [0]
-        rankings.append(np.array([*sorted(earlier, key=lambda block: -worth[block]), last]))
-    return rankings
+    return np.round(np.log1p(freed_bytes / (seconds + _EPSILON_S)), _WORTH_DIGITS)

@@ -9,6 +9,7 @@ from fxshard.core.graph import Trace
 from fxshard.core.request import Request
 from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.passes.factor_analysis import FactorAnalysis, analyse_factors
 from fxshard.passes.microbatch import batch_coupling, divide_batch
@@ -18,6 +19,7 @@ log = logging.getLogger("fxshard")
 
 Capacities = tuple[float, ...]  # of each rank of a tensor group, relative to the largest
 
+_ONE_GPU: Capacities = (1.0,)
 _MIN_USABLE_FRACTION = 0.5  # of a GPU's memory, so that one too small for its overhead still gets a capacity
 
 
@@ -32,8 +34,9 @@ class SearchSpace:
         self.traced, self.gpu = traced, request.cluster.gpu
         self.batch_coupling = None if generates else batch_coupling(traced.trace)  # why it can't be divided
         self.divides_batch = not generates and self.batch_coupling is None
-        self._shards: dict[Capacities, TensorShards] = {(1.0,): TensorShards({}, ())}
-        self._cost_models: dict[Capacities, CostModel] = {}
+        self._shards: dict[Capacities, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
+        self._cost_models: dict[tuple[Capacities, frozenset[str]], CostModel] = {}
+        self._pipeline_models: dict[tuple[Capacities, ...], PipelineModel] = {}
 
     @property
     def microbatch_trace(self) -> Trace:
@@ -45,18 +48,56 @@ class SearchSpace:
         return analyse_factors(self.traced.trace)
 
     def shards(self, config: ParallelConfig) -> TensorShards:
-        key = capacities(config)
-        if key not in self._shards:
-            self._shards[key] = choose_shards(self._factors, self.traced.weights, key)
-        return self._shards[key]
+        """Return the shards of the stage that a configuration is at, by default of its widest."""
+        return self._shards_for(capacities(config))
+
+    def _shards_for(self, group: Capacities) -> TensorShards:
+        if group not in self._shards:
+            self._shards[group] = choose_shards(self._factors, self.traced.weights, group)
+        return self._shards[group]
 
     def cost_model(self, config: ParallelConfig) -> CostModel:
-        key = capacities(config)
+        """Return the model of the stage that a configuration is at, by default of its widest."""
+        return self.pipeline_model(config).kind_of_stage[config.widths.index(config.tp)].model
+
+    def pipeline_model(self, config: ParallelConfig) -> PipelineModel:
+        groups = tensor_groups(config)
+        if groups not in self._pipeline_models:
+            disputed = self._sharded_in_different_dims(set(groups))
+            models = {group: self._cost_model(group, disputed) for group in dict.fromkeys(groups)}
+            self._pipeline_models[groups] = PipelineModel([models[group] for group in groups], self.unsharded)
+        return self._pipeline_models[groups]
+
+    def unsharded(self) -> CostModel:
+        """Return the model of a single GPU."""
+        return self._cost_model(_ONE_GPU, frozenset())
+
+    def _cost_model(self, group: Capacities, replicated: frozenset[str]) -> CostModel:
+        shards = self._shards_for(group).weights
+        key = group, replicated.intersection(shards)
         if key not in self._cost_models:
-            log.info("Splitting the graph for tp=%d", config.tp)
-            shards = self.shards(config).weights
-            self._cost_models[key] = CostModel(self.traced, config.tp, shards, self.divides_batch, self.gpu)
+            log.info("Splitting the graph for tp=%d", len(group))
+            shards = {name: shard for name, shard in shards.items() if name not in replicated}
+            self._cost_models[key] = CostModel(self.traced, len(group), shards, self.divides_batch, self.gpu)
         return self._cost_models[key]
+
+    def _sharded_in_different_dims(self, groups: set[Capacities]) -> frozenset[str]:
+        """Return the tied weights that these groups don't shard alike. A plan has one dim for a weight."""
+        groups = groups - {_ONE_GPU}
+        if len(groups) < 2:
+            return frozenset()
+        by_group = [self._shards_for(group).weights for group in groups]
+        tied = (name for name, reads in self.unsharded().parameters.reads.items() if len(reads) > 1)
+        return frozenset(
+            name
+            for name in tied
+            if len({shards[name].dim if name in shards else None for shards in by_group}) > 1
+        )
+
+
+def tensor_groups(config: ParallelConfig) -> tuple[Capacities, ...]:
+    """Return the capacities of each stage's tensor group."""
+    return (capacities(config),) if config.pp == 1 else tuple((1.0,) * tp for tp in config.widths)
 
 
 def capacities(config: ParallelConfig) -> Capacities:

@@ -20,7 +20,7 @@ every rank and in whole blocks, and its step is simulated.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,9 +28,11 @@ import numpy as np
 
 from fxshard.cost_model import step_time
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.keeping.offload import Offload
-from fxshard.cost_model.model import TIE, CostModel, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.pipeline_model import PipelineModel, StageKind
+from fxshard.cost_model.reshards import Reshards
 from fxshard.cost_model.segment_costs import SegmentCosts
 from fxshard.cost_model.stage_costs import costs_as_stages
 from fxshard.passes.pipeline import NEVER
@@ -46,17 +48,18 @@ _ATTEMPTS = 4  # to find boundaries that fit every rank, and not only the one in
 _RETRY_MARGIN = 1.002
 _TINY = 1e-30
 
-_RunFilter = Callable[[Array], Array]  # from the table of the runs' seconds to a mask of them
+# To a mask of the runs, from their seconds, the least of all stages together, and of those after each run.
+_RunFilter = Callable[[Array, float, Array], Array]
 
 
-def candidate_boundaries(model: CostModel, pp: int) -> Array:
+def candidate_boundaries(model: PipelineModel, pp: int) -> Array:
     """Return the reads with which a stage may begin.
 
     A deep model is divided into stretches, half by bytes of weights and half by count of reads. It keeps the
     boundary of each stretch that the fewest bytes cross, and the start of every block.
     """
-    graph, parameters = model.graph, model.parameters
-    widths = graph.boundaries.widths
+    graph, parameters = model.widest.graph, model.widest.parameters
+    widths = list(map(max, zip(*(kind.model.graph.boundaries.widths for kind in model.kinds))))
     usable = np.array([0] + [read for read in range(1, len(widths)) if widths[read] < NEVER])
     stretches = max(_CANDIDATES, _MIN_CANDIDATES_PER_STAGE * pp)
     if len(usable) <= stretches:
@@ -74,14 +77,13 @@ def candidate_boundaries(model: CostModel, pp: int) -> Array:
     return np.union1d([0, *narrowest.values()], np.intersect1d(block_starts, usable))
 
 
-def least_time(model: CostModel, config: ParallelConfig, max_seconds: float = math.inf) -> Estimate | None:
+def least_time(
+    model: PipelineModel, config: ParallelConfig, max_seconds: float = math.inf
+) -> Estimate | None:
     """Return the fastest layout, if it fits and takes at most `max_seconds`."""
 
-    def may_be_in_time(seconds: Array) -> Array:
-        total_s = seconds[0, -1]
-        least_s = step_time.least_step_seconds(
-            config, total_s, seconds, later_s=total_s - seconds[0], stage=0
-        )
+    def may_be_in_time(seconds: Array, total_s: float, later_s: Array) -> Array:
+        least_s = step_time.least_step_seconds(config, total_s, seconds, later_s, stage=0)
         return least_s <= max_seconds * _TABLE_ERROR
 
     if config.pp == 1:
@@ -100,15 +102,15 @@ class Deadline(NamedTuple):
 
 
 def least_traffic(
-    model: CostModel, config: ParallelConfig, deadline: Deadline, max_bytes: float = math.inf
+    model: PipelineModel, config: ParallelConfig, deadline: Deadline, max_bytes: float = math.inf
 ) -> Estimate | None:
     """Return the balanced layout that sends the fewest bytes by the deadline, if any fits.
 
     It may also give None for one that sends more than `max_bytes`.
     """
 
-    def may_be_in_time(seconds: Array) -> Array:
-        nominal_s = seconds[0, -1] + step_time.pace_seconds(seconds, 0.0, config.microbatches)
+    def may_be_in_time(seconds: Array, total_s: float, later_s: Array) -> Array:
+        nominal_s = total_s + step_time.pace_seconds(seconds, 0.0, config.microbatches)
         return nominal_s <= deadline.nominal_s * _TABLE_ERROR
 
     def fewest_bytes(stages: list[StageTables]) -> Partition | None:
@@ -133,7 +135,7 @@ def least_traffic(
     return None
 
 
-def least_memory(model: CostModel, config: ParallelConfig) -> Estimate | None:
+def least_memory(model: PipelineModel, config: ParallelConfig) -> Estimate | None:
     """Return the layout with the lowest utilisation, whether it fits or not, or None if `pp` is too large.
 
     Even so, it offloads only as much as it takes to fit.
@@ -151,7 +153,7 @@ def least_memory(model: CostModel, config: ParallelConfig) -> Estimate | None:
 
 
 def _fitted(
-    model: CostModel,
+    model: PipelineModel,
     config: ParallelConfig,
     first_reads: tuple[int, ...],
     max_utilisation: float = 1.0,
@@ -195,7 +197,7 @@ class _RunsAsStage:
 class _PricedRuns:
     """A configuration's candidate boundaries, and the costs of the runs between them."""
 
-    model: CostModel
+    model: PipelineModel
     config: ParallelConfig
     candidates: Array
     stages: list[_RunsAsStage]
@@ -230,53 +232,70 @@ class _PricedRuns:
 
 
 def _price_runs(
-    model: CostModel, config: ParallelConfig, may_be_in_time: _RunFilter | None = None
+    model: PipelineModel, config: ParallelConfig, may_be_in_time: _RunFilter | None = None
 ) -> _PricedRuns | None:
     """Price the plausible runs as every stage. Return None if they make no partition."""
     candidates = candidate_boundaries(model, config.pp)
     if len(candidates) < config.pp:
         return None
-    fullest_rank = int(model.parameters.weight_bytes.sum(0).argmax())
-    all_runs = [
-        model.segment_costs(config, candidates, recomputed, fullest_rank, offload)
-        for recomputed, offload in _extremes(model, config)
-    ]
-    is_plausible = _plausible_runs(all_runs[0], config, may_be_in_time)
-    if not _can_cover(is_plausible, config.pp):
+    extremes = _extremes(model, config)
+    all_runs = {
+        kind: [kind.segment_costs(config, candidates, *extreme, _fullest_rank(kind)) for extreme in extremes]
+        for kind in model.kinds
+    }
+    plausible = _plausible_runs({kind: runs[0] for kind, runs in all_runs.items()}, config, may_be_in_time)
+    if not _can_cover([plausible[kind] for kind in model.kind_of_stage]):
         return None
-    first, last = np.nonzero(is_plausible)
-    extremes = [runs.select(first, last, 0) for runs in all_runs]
-    output_bytes, microbatches = model.batch_output_bytes(config), config.full_microbatches.mean()
-    more_segments = last - first
-    table_shape = len(candidates), more_segments.max() + 1
-    entries = np.ravel_multi_index((first, more_segments), table_shape)
+    entries = {kind: np.nonzero(is_plausible) for kind, is_plausible in plausible.items()}
+    table_shape = len(candidates), max((last - first).max() for first, last in entries.values()) + 1
+    crossings, next_reads = model.crossings(config), np.append(candidates[1:], -1)
+    stages: dict[int, _RunsAsStage] = {}
+    for kind, (first, last) in entries.items():
+        selected = [runs.select(first, last, 0) for runs in all_runs[kind]]
+        reshards = Reshards.around(crossings, candidates[first], next_reads[last])
+        in_table = np.ravel_multi_index((first, last - first), table_shape)
+        stages.update(zip(kind.stages, _as_stages(kind, config, selected, reshards, table_shape, in_table)))
+    return _PricedRuns(model, config, candidates, [stages[stage] for stage in range(config.pp)])
+
+
+def _fullest_rank(kind: StageKind) -> int:
+    return int(kind.model.parameters.weight_bytes.sum(0).argmax())
+
+
+def _as_stages(
+    kind: StageKind,
+    config: ParallelConfig,
+    extremes: list[SegmentCosts],
+    reshards: Reshards | None,
+    table_shape: tuple[int, int],
+    entries: Array,
+) -> Iterator[_RunsAsStage]:
+    """Yield the tables of each of a kind's stages, in which the runs have these flat `entries`."""
+    config = kind.config(config)
+    output_bytes, microbatches = kind.model.batch_output_bytes(config), config.full_microbatches.mean()
+    weight = config.tp / max(config.widths)  # a stage's traffic is that of all of its ranks
 
     def as_table(by_run: Array, elsewhere: float = 0.0) -> Array:
         table = np.full(table_shape, elsewhere)
         table.ravel()[entries] = by_run
         return table
 
-    stages = []
-    by_stage = [costs_as_stages(config, runs, range(config.pp), output_bytes) for runs in extremes]
-    for limit_bytes, *costs in zip(config.limits_bytes.min(1), *by_stage):
+    by_stage = [costs_as_stages(config, runs, kind.stages, output_bytes, reshards) for runs in extremes]
+    for limit_bytes, *costs in zip(config.limits_bytes.min(1)[list(kind.stages)], *by_stage):
         plain, lean = costs[0], costs[-1]
-        stages.append(
-            _RunsAsStage(
-                utilisation=as_table(plain.memory.peak_bytes / limit_bytes, np.inf),
-                lean_utilisation=as_table(lean.memory.peak_bytes / limit_bytes, np.inf),
-                seconds=as_table(plain.microbatch_s),
-                lean_seconds=as_table(lean.microbatch_s),
-                once_s=as_table(plain.once_s),
-                lean_once_s=as_table(lean.once_s) if config.offloads_to_fit else None,
-                sent_bytes=as_table(
-                    plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
-                ),
-            )
+        sent_bytes = plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
+        yield _RunsAsStage(
+            utilisation=as_table(plain.memory.peak_bytes / limit_bytes, np.inf),
+            lean_utilisation=as_table(lean.memory.peak_bytes / limit_bytes, np.inf),
+            seconds=as_table(plain.microbatch_s),
+            lean_seconds=as_table(lean.microbatch_s),
+            once_s=as_table(plain.once_s),
+            lean_once_s=as_table(lean.once_s) if config.offloads_to_fit else None,
+            sent_bytes=as_table(weight * sent_bytes),
         )
-    return _PricedRuns(model, config, candidates, stages)
 
 
-def _extremes(model: CostModel, config: ParallelConfig) -> list[tuple[Array, Offload]]:
+def _extremes(model: PipelineModel, config: ParallelConfig) -> list[tuple[Array, Offload]]:
     """Return what is recomputed and offloaded at the two ends that the tables go between, or at the one."""
     masks, least = recomputation.extremes(model, config), model.least_offload(config)
     if config.offloads_to_fit:
@@ -284,25 +303,41 @@ def _extremes(model: CostModel, config: ParallelConfig) -> list[tuple[Array, Off
     return [(recomputed, least) for recomputed in masks]
 
 
-def _plausible_runs(runs: SegmentCosts, config: ParallelConfig, may_be_in_time: _RunFilter | None) -> Array:
-    """Return a mask, by [first segment, last segment], of the runs that are worth pricing as stages."""
-    seconds = step_time.imbalance_factor(config) * (runs.forward_s + runs.backward_s)[..., 0]
-    weight_bytes = runs.weight_bytes[..., 0]
-    is_plausible = np.ones_like(seconds, bool) if may_be_in_time is None else may_be_in_time(seconds)
-    max_fraction = _MAX_IMBALANCE * config.limits_bytes.max() / config.limits_bytes.min() / config.pp
-    for table in (weight_bytes, seconds):
-        whole_graph, largest_segment = table[0, -1], np.diag(table).max()
-        is_plausible &= table <= max(max_fraction * whole_graph, _MIN_LONGEST_RUN * largest_segment)
-    return np.triu(is_plausible)
+def _plausible_runs(
+    runs: dict[StageKind, SegmentCosts], config: ParallelConfig, may_be_in_time: _RunFilter | None
+) -> dict[StageKind, Array]:
+    """Return masks, by [first segment, last segment], of the runs that are worth pricing as stages."""
+    imbalance = step_time.imbalance_factor(config)
+    seconds = {kind: imbalance * (each.forward_s + each.backward_s)[..., 0] for kind, each in runs.items()}
+    # However the kinds share the segments, each takes at least what it adds to a run of the fastest for it.
+    least_s = np.min([np.diff(table[0], prepend=0) for table in seconds.values()], 0)
+    later_s = least_s.sum() - np.cumsum(least_s)
+    limits_bytes = config.limits_bytes[np.isfinite(config.limits_bytes)]
+    unevenness = _MAX_IMBALANCE * limits_bytes.max() / limits_bytes.min()
+    fastest_s = min(table[0, -1] for table in seconds.values())
+    plausible = {}
+    for kind, of_kind in seconds.items():
+        is_plausible = np.ones_like(of_kind, bool)
+        if may_be_in_time:
+            is_plausible = may_be_in_time(of_kind, least_s.sum(), later_s)
+        even_part = max(
+            kind.model.graph.tp / sum(config.widths), fastest_s / max(of_kind[0, -1], _TINY) / config.pp
+        )
+        for table in (runs[kind].weight_bytes[..., 0], of_kind):
+            whole_graph, largest_segment = table[0, -1], np.diag(table).max()
+            is_plausible &= table <= max(
+                unevenness * even_part * whole_graph, _MIN_LONGEST_RUN * largest_segment
+            )
+        plausible[kind] = np.triu(is_plausible)
+    return plausible
 
 
-def _can_cover(is_allowed: Array, pp: int) -> bool:
-    """Return whether so many of the allowed runs can reach from the first segment to the last."""
-    segments = len(is_allowed)
-    furthest_stop = np.maximum.accumulate(np.where(is_allowed, np.arange(segments) + 1, 0).max(1))
-    reached = 0
-    for _ in range(pp):
-        reached = furthest_stop[reached]
-        if reached == segments:
-            return True
-    return False
+def _can_cover(allowed_by_stage: list[Array]) -> bool:
+    """Return whether one allowed run of each stage can reach from the first segment to the last."""
+    segments, reached = len(allowed_by_stage[0]), 0
+    for is_allowed in allowed_by_stage:
+        lasts = np.flatnonzero(is_allowed[: reached + 1].any(0))
+        if not len(lasts):
+            return False
+        reached = max(reached, lasts[-1] + 1)
+    return reached == segments

@@ -13,8 +13,10 @@ from fxshard.cost_model.kernel_time import KERNEL_START_S
 from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.parameter_bytes import WeightShard
+from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.search import stage_partition
-from fxshard.search.branch_and_bound import configs_of, lower_bound
+from fxshard.search.bounds import lower_bound
+from fxshard.search.branch_and_bound import configs_of
 from fxshard.search.recomputation import recompute_to_fit
 from tests.search.spaces import space_of
 
@@ -56,8 +58,8 @@ def layout(executor, tp=1, pp=1, dp=1, microbatches=1, module=None, rows=8, laun
     model = CostModel(space.traced, tp, shards, True, gpu)
     first_reads = tuple(range(0, 2 * LAYERS, 2 * LAYERS // pp))
     recomputed = np.full(model.graph.block_count, request.pins.recompute == "full")
-    return model.estimate(
-        ParallelConfig(request, tp, pp, dp, microbatches, 0), first_reads, recomputed
+    return PipelineModel([model] * pp, lambda: model).estimate(
+        ParallelConfig.uniform(request, tp, pp, dp, microbatches, 0), first_reads, recomputed
     ), model
 
 
@@ -156,7 +158,7 @@ def test_the_bounds_hold_where_some_stages_wait_for_the_host(executor, gpu, work
     for config in configs_of(space, request):
         if config.microbatches not in (1, 4):
             continue
-        model, bound = space.cost_model(config), lower_bound(space, config)
+        model, bound = space.pipeline_model(config), lower_bound(space, config)
         candidates = stage_partition.candidate_boundaries(model, config.pp)[1:]
         for inner in itertools.combinations(candidates, config.pp - 1):
             estimate = recompute_to_fit(model, config, (0, *inner))
@@ -170,7 +172,7 @@ def test_an_op_of_several_kernels_takes_as_many_launches():
     space, request = space_of(nn.Embedding(64, 8), (ones(4, 2, dtype=long),), gpus=2, gpu="a100-80gb")
     halves = {"weight": WeightShard(0, (((0, 32),), ((32, 64),)))}
     model = CostModel(space.traced, 2, halves, True, space.gpu)
-    host_s = model.node_costs(ParallelConfig(request, 2, 1, 1, 1, 0)).times.forward.host
+    host_s = model.node_costs(ParallelConfig.uniform(request, 2, 1, 1, 1, 0)).times.forward.host
     with profiler.profile() as profile:
         ops.embedding_range(ones(32, 8), ones(4, 2, dtype=long), -1, 0, 64)
     calls = [event.name for event in profile.events() if event.cpu_parent is None]
@@ -184,7 +186,7 @@ def test_replicas_in_one_process_take_turns_where_experts_stop_the_host(gpu, slo
     sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16, "vocab_size": 64}
     config = transformers.MixtralConfig(**sizes, num_hidden_layers=4, dtype="bfloat16")
     space, request = space_of(config, gpus=4, gpu=gpu, batch=64, seq=2048)
-    replicas = ParallelConfig(request, 1, 1, 4, 1, 0)
+    replicas = ParallelConfig.uniform(request, 1, 1, 4, 1, 0)
     model = space.cost_model(replicas)
     estimate = stage_partition.least_memory(model, replicas)
     ratio = model.step_seconds_under(estimate, "one-process") / estimate.step_s
@@ -193,7 +195,10 @@ def test_replicas_in_one_process_take_turns_where_experts_stop_the_host(gpu, slo
 
 def test_under_torchrun_a_tensor_group_sums_the_gradients_of_unsharded_weights():
     space, request = space_of(Mlps(), (ones(8, WIDTH),), gpus=4, mode="train")
-    model, config = CostModel(space.traced, 4, {}, True, space.gpu), ParallelConfig(request, 4, 1, 1, 1, 0)
+    model, config = (
+        CostModel(space.traced, 4, {}, True, space.gpu),
+        ParallelConfig.uniform(request, 4, 1, 1, 1, 0),
+    )
     sent_bytes = [
         recompute_to_fit(model, config.with_executor(executor), (0,)).sent_bytes.ravel().tolist()
         for executor in BOTH_EXECUTORS
@@ -207,7 +212,7 @@ def test_kept_tables_are_those_of_the_configuration_that_asks():
     space, request = space_of(module, (ones(8, WIDTH),), gpus=8, mode="train")
     model, nothing = CostModel(space.traced, 1, {}, True, space.gpu), np.zeros(2 * LAYERS, bool)
     for dp, microbatches, recomputed in [(1, 2, nothing), (2, 1, nothing), (2, 2, nothing), (2, 2, ~nothing)]:
-        config = ParallelConfig(request, 1, 8 // dp, dp, microbatches, 0)
+        config = ParallelConfig.uniform(request, 1, 8 // dp, dp, microbatches, 0)
         kept, fresh = (model.segment_costs(config, np.arange(4), recomputed, rank) for rank in (0, None))
         np.testing.assert_equal(vars(kept), vars(fresh))
 
@@ -218,5 +223,5 @@ def test_one_process_gathers_an_output_without_gradients_on_the_first_rank_alone
     space, request = space_of(linear, (ones(8, WIDTH),), gpus=4, mode=mode, executor="one-process")
     quarters = tuple(((start, start + WIDTH // 4),) for start in range(0, WIDTH, WIDTH // 4))
     model = CostModel(space.traced, 4, {"weight": WeightShard(0, quarters)}, True, space.gpu)
-    sent_bytes = model.node_costs(ParallelConfig(request, 4, 1, 1, 1, 0)).collective_bytes.sum(0)
+    sent_bytes = model.node_costs(ParallelConfig.uniform(request, 4, 1, 1, 1, 0)).collective_bytes.sum(0)
     assert (sent_bytes / (4 * 8 * WIDTH / 4)).tolist() == sent_shards

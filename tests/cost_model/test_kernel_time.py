@@ -17,7 +17,7 @@ def product_seconds(rows, columns, mode="infer"):
     space, request = space_of(
         linear, (ones(rows, INNER, dtype=bfloat16),), gpus=1, gpu="a100-80gb", mode=mode
     )
-    config = ParallelConfig(request, 1, 1, 1, 1, 0)
+    config = ParallelConfig.uniform(request, 1, 1, 1, 1, 0)
     model = space.cost_model(config)
     times, is_product = model.node_costs(config).times, model.graph.flags.launches_kernel
     forward_s, backward_s = (seconds.device[is_product].item() for seconds in (times.forward, times.backward))

@@ -13,6 +13,7 @@ from fxshard.cost_model import segment_costs
 from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.parameter_bytes import WeightShard
+from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.cost_model.stage_costs import least_once_seconds, stage_costs
 from tests.search.spaces import space_of
 
@@ -37,13 +38,15 @@ def priced(mode, tp=1, pp=1, dp=1, microbatches=1, zero=0):
     space, request = space_of(Mlp(), example, gpus=tp * pp * dp, mode=mode)
     uneven = (((0, 48),), ((48, 64),))
     shards = {"up.weight": WeightShard(0, uneven), "down.weight": WeightShard(1, uneven)} if tp == 2 else {}
-    return CostModel(space.traced, tp, shards, True, space.gpu), ParallelConfig(
+    return CostModel(space.traced, tp, shards, True, space.gpu), ParallelConfig.uniform(
         request, tp, pp, dp, microbatches, zero
     )
 
 
 def estimate(model, config, recompute=False):
-    return model.estimate(config, tuple(range(config.pp)), np.full(model.graph.block_count, recompute))
+    return PipelineModel([model] * config.pp, lambda: model).estimate(
+        config, tuple(range(config.pp)), np.full(model.graph.block_count, recompute)
+    )
 
 
 def positions(model, name):
@@ -111,7 +114,7 @@ def test_a_recomputed_region_saves_only_its_inputs():
         for layer in (nn.Linear(WIDTH, HIDDEN, False), nn.Tanh(), nn.Linear(HIDDEN, WIDTH, False))
     ]
     space, request = space_of(nn.Sequential(*layers), (ones(ROWS, WIDTH),), gpus=1, mode="train")
-    config = ParallelConfig(request, 1, 1, 1, 1, 0)
+    config = ParallelConfig.uniform(request, 1, 1, 1, 1, 0)
     model = space.cost_model(config)
     plain, recomputing = (
         model.segment_costs(
@@ -153,7 +156,7 @@ def test_the_microbatches_that_are_budgeted_are_those_that_the_schedule_holds(lo
         for stage in range(pp):
             stream = stream_of(stage, pp, microbatches)
             in_flight = max(accumulate(change.get(type(instruction), 0) for instruction in stream))
-            costs = stage_costs(ParallelConfig(request, 1, pp, 1, microbatches, 0), run, stage, 0)
+            costs = stage_costs(ParallelConfig.uniform(request, 1, pp, 1, microbatches, 0), run, stage, 0)
             assert costs.memory.activations == in_flight
 
 

@@ -45,4 +45,4 @@ def test_a_boundary_is_as_slow_as_in_its_worst_replica(tp, pp, dp, boundaries):
 
 def test_a_place_in_the_mesh_has_the_limit_of_its_smallest_replica():
     request = parse_options(gpus=8, gpu="cpu", memory=[size * 2**30 for size in (1, 9, 3, 9, 9, 2, 9, 4)])
-    assert (ParallelConfig(request, 2, 2, 2, 1, 0).limits_bytes / 2**30).tolist() == [[1, 2], [3, 4]]
+    assert (ParallelConfig.uniform(request, 2, 2, 2, 1, 0).limits_bytes / 2**30).tolist() == [[1, 2], [3, 4]]

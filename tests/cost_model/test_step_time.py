@@ -60,7 +60,7 @@ def pipelines(draw):
 @given(pipelines(), st.integers(1, 12))
 def test_the_lower_bounds_hold(pipeline, microbatches):
     request, stages = pipeline
-    config = ParallelConfig(request, 1, len(stages), 1, microbatches, 0)
+    config = ParallelConfig.uniform(request, 1, len(stages), 1, microbatches, 0)
     stage_s = np.array([stage.forward + stage.backward for stage in stages])
     step_s = step_seconds(request.workload, stages, microbatches) * (1 + 1e-12)
     assert step_time.least_partition_seconds(config, stage_s) + stages[0].reduce_gradients <= step_s
@@ -108,5 +108,5 @@ def test_imbalance_is_what_the_simulator_finds_for_stages_with_errors(pp, microb
     errors = np.random.default_rng(0).normal(0, step_time.STAGE_ERROR, (50, pp))
     errors = np.concatenate([errors, -errors])
     steps_s = [step_seconds(request.workload, [*map(StageSeconds, 1 + row)], microbatches) for row in errors]
-    lost = step_time.imbalance_factor(ParallelConfig(request, 1, pp, 1, microbatches, 0)) - 1
+    lost = step_time.imbalance_factor(ParallelConfig.uniform(request, 1, pp, 1, microbatches, 0)) - 1
     assert lost == pytest.approx(np.mean(steps_s) / (microbatches + pp - 1) - 1, rel=0.2, abs=1e-9)

@@ -69,7 +69,7 @@ def planned_as_released(frozen, monkeypatch):
     """Return today's forecast for the release's degrees and boundaries. Recomputation is chosen anew."""
 
     def released_boundaries(model, pp):
-        paths = [f"{info(read).module or read.target}." for read in model.graph.boundaries.reads]
+        paths = [f"{info(read).module or read.target}." for read in model.widest.graph.boundaries.reads]
         return np.array(
             [
                 next(read for read, path in enumerate(paths) if path.startswith(f"{module}."))

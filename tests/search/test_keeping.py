@@ -13,7 +13,8 @@ from fxshard.core.encoding import Encoding, encoded_bytes
 from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.search import stage_partition
-from fxshard.search.branch_and_bound import any_that_fits, configs_of, lower_bound, search
+from fxshard.search.bounds import lower_bound
+from fxshard.search.branch_and_bound import any_that_fits, configs_of, search
 from fxshard.search.configs import tiers
 from fxshard.search.offloading import offload_to_fit
 from fxshard.search.recomputation import recompute_to_fit
@@ -60,9 +61,9 @@ def asked(gpus, memory=2**36, host=None, length=1, pins=(), **options):
 
 def priced(dp, zero, microbatches=1, offload=NO_OFFLOAD, length=1):
     space, request = asked(dp, length=length)
-    config = ParallelConfig(request, 1, 1, dp, microbatches, zero)
-    model = space.cost_model(config)
-    return model.estimate(config, (0,), np.zeros(model.graph.block_count, bool), offload)
+    config = ParallelConfig.uniform(request, 1, 1, dp, microbatches, zero)
+    model = space.pipeline_model(config)
+    return model.estimate(config, (0,), np.zeros(model.block_count, bool), offload)
 
 
 @pytest.mark.parametrize(("zero", "weights"), [(2, WEIGHTS + WEIGHTS / 3), (3, WEIGHTS / 3)])
@@ -145,7 +146,7 @@ def test_bounds_hold_and_the_search_finds_the_fastest(executor, offload):
     space, request = asked(6, 1.6 * WEIGHTS, pins={"tp": 1, "pp": 2, "recompute": "none"}, **options)
     fastest_s = []
     for config in configs_of(space, request):
-        model, bound = space.cost_model(config), lower_bound(space, config)
+        model, bound = space.pipeline_model(config), lower_bound(space, config)
         candidates = stage_partition.candidate_boundaries(model, 2)[1:]
         layouts = [recompute_to_fit(model, config, (0, boundary)) for boundary in candidates]
         for layout in layouts:
@@ -170,7 +171,7 @@ def test_auto_can_take_nothing_back(gpus, length, memory):
         (Offload(owners, weights - {row}, blocks) for row in weights),
         (Offload(owners, weights, blocks - {block}) for block in blocks),
     )
-    model = space.cost_model(best.config)
+    model = space.pipeline_model(best.config)
     assert not any(
         model.estimate(best.config, best.first_reads, best.recomputed, less).fits for less in lesser
     )
@@ -180,7 +181,7 @@ def test_auto_finds_the_fastest_configuration():
     space, request = asked(2, 1.2 * WEIGHTS, pins={"dp": 2}, objective="time", offload="auto")
     fastest_s = np.inf
     for config in configs_of(space, request, tiers(request)[-1]):
-        layout = offload_to_fit(space.cost_model(config), config, (0,))
+        layout = offload_to_fit(space.pipeline_model(config), config, (0,))
         assert layout.fits and lower_bound(space, config).step_s <= layout.step_s
         fastest_s = min(fastest_s, layout.step_s)
     assert search(space, request).best.step_s == fastest_s

@@ -11,7 +11,7 @@ from torch import nn, ones
 
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.search import partition_dp, stage_partition
-from fxshard.search.branch_and_bound import lower_bound
+from fxshard.search.bounds import lower_bound
 from fxshard.search.recomputation import recompute_to_fit
 from tests.search.spaces import space_of
 
@@ -80,8 +80,8 @@ def test_graphs(widths, pp, microbatches):
     space, request = space_of(
         module, (ones(64, widths[0]),), gpus=pp, mode="train", recompute="none", slack=0.3
     )
-    config = ParallelConfig(request, 1, pp, 1, microbatches, 0)
-    model = space.cost_model(config)
+    config = ParallelConfig.uniform(request, 1, pp, 1, microbatches, 0)
+    model = space.pipeline_model(config)
     candidates = stage_partition.candidate_boundaries(model, pp)[1:]
     layouts = [
         recompute_to_fit(model, config, (0, *inner)) for inner in itertools.combinations(candidates, pp - 1)

@@ -30,7 +30,7 @@ def llama_shards(tp, key_heads):
         num_key_value_heads=key_heads,
     )
     space, request = space_of(llama, gpus=tp, seq=16)
-    shards = space.shards(ParallelConfig(request, tp, 1, 1, 1, 0)).weights
+    shards = space.shards(ParallelConfig.uniform(request, tp, 1, 1, 1, 0)).weights
     return {name.split(".")[-2]: shard for name, shard in shards.items()}
 
 

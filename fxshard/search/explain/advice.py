@@ -12,7 +12,7 @@ from fxshard.core.choices import MAX_GPUS
 from fxshard.core.plan import Advice
 from fxshard.core.request import Pins, Request, Workload
 from fxshard.core.units import spell_at_least, spell_limits
-from fxshard.cost_model.model import Estimate
+from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.optimizer_costs import OPTIMIZERS
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.branch_and_bound import any_that_fits

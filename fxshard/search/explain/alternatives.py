@@ -9,8 +9,8 @@ from fxshard.core.graph import info
 from fxshard.core.plan import Alternative
 from fxshard.core.request import Request
 from fxshard.core.units import format_bytes
-from fxshard.cost_model.model import Estimate
-from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.estimate import Estimate
+from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
 from fxshard.search import stage_partition
 from fxshard.search.branch_and_bound import SearchResult
 from fxshard.search.configs import divisors
@@ -36,18 +36,16 @@ def alternatives(
 
 
 def _runners_up(space: SearchSpace, result: SearchResult) -> list[Estimate]:
-    """Return the next best layouts, one for each (tp, pp). If the search solved too few, solve more."""
+    """Return the next best layouts, one for each arrangement. If the search solved too few, solve more."""
     best = result.best
-    by_degrees: dict[tuple[int, int], Estimate | None] = {}
+    by_degrees: dict[Degrees, Estimate | None] = {}
     for estimate in (best, *result.others):
-        by_degrees.setdefault((estimate.config.tp, estimate.config.pp), estimate)
+        by_degrees.setdefault(estimate.config.degrees, estimate)
     if best.fits:
         for bound in sorted(result.bounds, key=lambda bound: bound.step_s):
             config = bound.config
-            if len(by_degrees) <= _RUNNERS_UP and bound.may_fit and (config.tp, config.pp) not in by_degrees:
-                by_degrees[config.tp, config.pp] = stage_partition.least_time(
-                    space.cost_model(config), config
-                )
+            if len(by_degrees) <= _RUNNERS_UP and bound.may_fit and config.degrees not in by_degrees:
+                by_degrees[config.degrees] = stage_partition.least_time(space.pipeline_model(config), config)
     return [estimate for estimate in by_degrees.values() if estimate and estimate is not best][:_RUNNERS_UP]
 
 
@@ -60,10 +58,12 @@ def _even_split(space: SearchSpace, request: Request) -> Estimate | None:
     if pp == 1 or gpus // pp > max_dp:
         return None
     pins = replace(request.pins, recompute=request.pins.recompute or "none")
-    config = ParallelConfig(replace(request, pins=pins), tp=1, pp=pp, dp=gpus // pp, microbatches=1, zero=0)
-    model = space.cost_model(config)
+    config = ParallelConfig.uniform(
+        replace(request, pins=pins), tp=1, pp=pp, dp=gpus // pp, microbatches=1, zero=0
+    )
+    model = space.pipeline_model(config)
     first_read_of_layer: dict[str, int] = {}
-    for read, node in enumerate(model.graph.boundaries.reads):
+    for read, node in enumerate(model.widest.graph.boundaries.reads):
         if layer := _LAYER_OF_MODULE.match(info(node).module):
             first_read_of_layer.setdefault(layer[0], read)
     layer_starts = list(first_read_of_layer.values())

@@ -14,12 +14,13 @@ from fxshard.core.plan import Finding
 from fxshard.core.request import Pins
 from fxshard.core.units import format_bytes, format_seconds
 from fxshard.cost_model.call_sizes import microbatch_sizes, whole_batch_sizes
+from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.graph_arrays import unsharded_matmul_seconds
-from fxshard.cost_model.model import Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.passes.microbatch import BALANCING
 from fxshard.passes.op_table import rule_of
-from fxshard.search.branch_and_bound import SearchResult, configs_of, least_time, lower_bound
+from fxshard.search.bounds import lower_bound
+from fxshard.search.branch_and_bound import SearchResult, configs_of, least_time
 from fxshard.search.configs import divisors, spans_nodes
 from fxshard.search.explain.advice import with_gpus
 from fxshard.search.explain.risks import loss_scale_advice
@@ -152,7 +153,7 @@ def _host_memory(best: Estimate) -> Iterator[Finding]:
 
 def _hardware(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
     cluster = config.request.cluster
-    if spans_nodes(cluster, config.tp):
+    if spans_nodes(cluster, config.degrees):
         yield Finding(
             "slow-link",
             f"A tensor group of {config.tp} spans nodes of {cluster.gpus_per_node}, so it is priced on "

@@ -1,0 +1,123 @@
+"""A layout with its forecast, from the costs of its stages."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fxshard.core.plan import Memory
+from fxshard.cost_model import step_time
+from fxshard.cost_model.arrays import Array, padded
+from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload
+from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.stage_costs import StageCosts
+
+TIE = 1 + 1e-9  # costs within this factor are equal
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A layout, and what it is forecast to cost. Arrays by tp_rank have zeros beyond a stage's width."""
+
+    config: ParallelConfig
+    first_reads: tuple[int, ...]  # the stage boundaries: each stage's first index in `Boundaries.reads`
+    recomputed: Array  # a mask over the blocks of its `PipelineModel`
+    stages: tuple[StageCosts, ...]  # their arrays are by tp_rank
+    one_thread_s: float  # see `host_time.one_thread_seconds`
+    offload: Offload = NO_OFFLOAD
+    output_bytes: int = 0  # that a call returns to every rank
+
+    @cached_property
+    def stage_seconds(self) -> list[step_time.StageSeconds]:
+        return [stage.of_slowest_rank() for stage in self.stages]
+
+    @cached_property
+    def step_s(self) -> float:
+        schedule_s = step_time.step_seconds(
+            self.config.workload, self.stage_seconds, self.config.microbatches
+        )
+        return max(schedule_s, self.one_thread_s)
+
+    @property
+    def nominal_s(self) -> float:
+        return step_time.nominal_seconds(self.stage_seconds, self.config.microbatches)
+
+    def takes_at_most(self, seconds: float) -> bool:
+        """Return whether the step is this fast. It is simulated only if its lower bound allows that."""
+        if seconds == math.inf:
+            return True
+        stages = self.stage_seconds
+        microbatch_s = np.array([stage.forward + stage.backward for stage in stages])
+        # The paths of the bound end on the first stage, which then still has its gradients to reduce.
+        least_s = step_time.least_partition_seconds(self.config, microbatch_s) + stages[0].reduce_gradients
+        return max(least_s, self.one_thread_s) <= seconds * TIE and self.step_s <= seconds * TIE
+
+    @cached_property
+    def peak_bytes(self) -> Array:
+        """The peak memory by [stage, tp_rank]."""
+        return padded([stage.memory.peak_bytes for stage in self.stages])
+
+    @property
+    def stage_utilisation(self) -> Array:
+        """For each stage, the largest share of its memory limit that any of its ranks uses."""
+        return (self.peak_bytes / self.config.limits_bytes).max(1)
+
+    @property
+    def utilisation(self) -> float:
+        return float(self.stage_utilisation.max())
+
+    @cached_property
+    def host_bytes(self) -> float:
+        """The host memory that the fullest node needs."""
+        if not self.offload:
+            return 0.0
+        return self.config.on_fullest_node(padded([stage.host_bytes for stage in self.stages]))
+
+    @property
+    def host_utilisation(self) -> float:
+        return self.host_bytes / (self.config.request.cluster.host_memory_bytes or math.inf)
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host_utilisation <= 1
+
+    @property
+    def fits(self) -> bool:
+        return max(self.utilisation, idle_utilisation(self.config, self.output_bytes)) <= 1 and self.fits_host
+
+    @cached_property
+    def sent_bytes(self) -> Array:
+        """The bytes sent in a step, by [dp_rank, stage, tp_rank]."""
+        per_microbatch = padded([stage.sent_bytes_per_microbatch for stage in self.stages])
+        per_step = padded([stage.sent_bytes_per_step for stage in self.stages])
+        microbatches = self.config.full_microbatches[:, None, None]
+        returned = microbatches * padded([stage.returned_bytes_per_microbatch for stage in self.stages])
+        returned[:, :, 1:] = returned[0, 0] = 0
+        sent_bytes = microbatches * per_microbatch + per_step + returned
+        if not self.config.is_one_process:
+            sent_bytes[0, -1, 0] += len(self.config.idle_ranks) * self.output_bytes
+        return sent_bytes
+
+    @property
+    def comm_bytes(self) -> float:
+        return float(self.sent_bytes.sum())
+
+    @property
+    def offload_s(self) -> float:
+        """The time of a step's copies to and from the host, hidden or not, on the rank with the most."""
+        most_bytes = max(float(stage.copied_bytes.max()) for stage in self.stages)
+        return most_bytes / self.config.request.cluster.gpu.host_link_bytes_per_s
+
+
+def idle_memory(config: ParallelConfig, output_bytes: int) -> Memory:
+    """Return what an idle rank holds under torchrun: its process, and the outputs that it is handed."""
+    gpu = config.request.cluster.gpu
+    overhead = gpu.overhead_bytes + gpu.communicator_bytes + int(gpu.allocator_slack * output_bytes)
+    return Memory(0, 0, 0, activations=output_bytes, kv_cache=0, overhead=overhead)
+
+
+def idle_utilisation(config: ParallelConfig, output_bytes: int) -> float:
+    limits_bytes = config.request.cluster.limits_bytes
+    least_bytes = min((limits_bytes[rank] for rank in config.idle_ranks), default=math.inf)
+    return idle_memory(config, output_bytes).peak_bytes / least_bytes

@@ -1,0 +1,88 @@
+"""The memory of an ordinary forward and backward pass, under a plan that was made for something else."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fxshard.core.graph import BATCH, Trace, value
+from fxshard.core.plan import Plan
+from fxshard.core.sizes import Sizes
+from fxshard.cost_model.graph_arrays import GraphArrays, graph_arrays
+from fxshard.cost_model.keeping.fetching import Fetching
+from fxshard.cost_model.keeping.reads import weight_reads
+from fxshard.cost_model.keeping.weights import KeptWeights
+from fxshard.cost_model.node_costs import node_costs
+from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parameter_bytes import ParameterBytes, WeightShard, parameter_bytes
+from fxshard.cost_model.segment_costs import segment_costs
+from fxshard.cost_model.stage_memory import stage_memory
+from fxshard.frontend.workload import TracedWorkload
+
+
+def ordinary_loop_peak_bytes(
+    plan: Plan,
+    tp: int,
+    trace: Trace,
+    stage_starts: Sequence[int | None],
+    trainable: Collection[str],
+    sizes: Sizes,
+    rows: int,
+    microbatches: int,
+) -> dict[int, int]:
+    """Return by rank the peak memory on the stages of width `tp`, if `loss.backward()` follows a call.
+
+    `trace` is the call's trace, lowered for that width. `stage_starts` has each stage's first position in it,
+    or None for a stage that runs nothing. `sizes` are those of the largest microbatch, `rows` counts the
+    whole batch's, and `microbatches` one replica's. The weights, gradients and state are the plan's.
+    """
+    workload = replace(plan.request.workload, mode="train", loop="backward")
+    request, gpu = replace(plan.request, workload=workload), plan.request.cluster.gpu
+    config = ParallelConfig(
+        request, plan.widths, plan.dp, microbatches, plan.zero, idle_ranks=plan.idle_ranks
+    )
+    config = config.at_stage(plan.widths.index(tp))
+    graph = graph_arrays(trace, tp, trainable, gpu)
+    costs = node_costs(graph, sizes, config)
+    stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}
+    recomputed = np.isin(np.arange(graph.block_count), plan.recomputed)
+    offloaded = np.isin(np.arange(graph.block_count), plan.offloaded)
+    if not plan.keeps_plainly and (fetching := _planned_fetching(plan, config, trace, graph, trainable)):
+        costs = fetching.added_to(costs)
+    no_parameters, starts = ParameterBytes.empty(tp), np.array(list(stage_at))
+    tables = segment_costs(graph, costs, no_parameters, starts, recomputed, plan.dp, offloaded=offloaded)
+    output_bytes = costs.result_bytes[graph.flags.is_output, 0].sum() * rows / sizes[BATCH]
+
+    call_bytes = np.full((plan.pp, tp), float(gpu.overhead_bytes))
+    for segment, stage in enumerate(stage_at.values()):
+        call_bytes[stage] = stage_memory(config, tables.of_segment(segment), stage, output_bytes).peak_bytes
+    peak_bytes = {}
+    for rank, (_, stage, tp_rank) in plan.pipeline.coordinates.items():
+        if plan.widths[stage] == tp:
+            planned = plan.ranks[rank].memory
+            peak_bytes[rank] = (
+                int(call_bytes[stage, tp_rank]) + planned.weights + planned.gradients + planned.optimizer
+            )
+    return peak_bytes
+
+
+def _planned_fetching(
+    plan: Plan, config: ParallelConfig, trace: Trace, graph: GraphArrays, trainable: Collection[str]
+) -> Fetching | None:
+    """Return the fetches of any graph, whose weights are kept as a plan says."""
+    weights = {
+        str(read.target): value(read) for read in graph.boundaries.reads if read.target in plan.weights
+    }
+    placed = {name: plan.weights[name].at_width(config.tp) for name in weights}
+    shards = {
+        name: WeightShard(each.dim, each.ranges)
+        for name, each in placed.items()
+        if each.dim is not None and len(each.ranges) == config.tp
+    }
+    encodings = {name: each.keeping.encoding for name, each in placed.items() if each.keeping.encoding}
+    traced = TracedWorkload(trace, weights, frozenset(trainable), 0, frozenset(), "", encodings)
+    kept = KeptWeights.planned(
+        parameter_bytes(traced, shards, graph), plan.dp, [each.keeping for each in placed.values()]
+    )
+    reads = weight_reads(traced, shards, graph, plan.request.cluster.gpu.kind == "cpu")
+    return Fetching.of(config, graph, kept, reads, np.isin(np.arange(graph.block_count), plan.recomputed))

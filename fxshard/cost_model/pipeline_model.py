@@ -1,0 +1,196 @@
+"""Prices whole layouts. Each stage has the cost model of its own tensor group.
+
+Every lowering reads the weights in the same order, so a boundary is the index of a read in all of them. Their
+positions differ, and so may their blocks. The pipeline's blocks are those of one model after another.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.estimate import Estimate
+from fxshard.cost_model.host_time import one_thread_seconds, turn_taking_seconds
+from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload
+from fxshard.cost_model.model import CostModel
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.reshards import Crossings, Reshards
+from fxshard.cost_model.segment_costs import SegmentCosts
+from fxshard.cost_model.segments import Segments
+from fxshard.cost_model.stage_costs import costs_as_stages, least_once_seconds
+
+
+@dataclass(frozen=True, eq=False)
+class StageKind:
+    """The stages that have one cost model. Its methods take the pipeline's masks, and its configuration."""
+
+    model: CostModel
+    stages: tuple[int, ...]
+    blocks: slice  # the model's, among the pipeline's
+
+    def config(self, config: ParallelConfig) -> ParallelConfig:
+        """Return the configuration that the model takes."""
+        return config if len(self.stages) == config.pp else config.at_stage(self.stages[0])
+
+    def offload(self, offload: Offload) -> Offload:
+        """Return the offload with the model's own numbers for the blocks."""
+        start, stop = self.blocks.start, self.blocks.stop
+        blocks = frozenset(block - start for block in offload.activations if start <= block < stop)
+        return offload if blocks == offload.activations else replace(offload, activations=blocks)
+
+    def segment_costs(
+        self,
+        config: ParallelConfig,
+        first_reads: Array,
+        recomputed: Array,
+        offload: Offload,
+        tp_rank: int | None = None,
+    ) -> SegmentCosts:
+        return self.model.segment_costs(
+            self.config(config), first_reads, recomputed[self.blocks], tp_rank, self.offload(offload)
+        )
+
+
+class _ThreadSeconds(NamedTuple):
+    """The two things that a step in one process takes at least. Each is a sum over the stages."""
+
+    launching: float
+    turn_taking: float
+
+
+class PipelineModel:
+    """`unsharded` gives the model of a single GPU, on whose graph boundaries between widths are named."""
+
+    def __init__(self, by_stage: Sequence[CostModel], unsharded: Callable[[], CostModel]) -> None:
+        self.unsharded, self.block_count = unsharded, 0
+        kinds: dict[CostModel, StageKind] = {}
+        for model in dict.fromkeys(by_stage):
+            stages = tuple(stage for stage, of_stage in enumerate(by_stage) if of_stage is model)
+            blocks = slice(self.block_count, self.block_count + model.graph.block_count)
+            kinds[model], self.block_count = StageKind(model, stages, blocks), blocks.stop
+        self.kinds = tuple(kinds.values())
+        self.kind_of_stage = tuple(kinds[model] for model in by_stage)
+        self.widest = max(kinds, key=lambda model: model.graph.tp)  # for what all of them agree on
+
+    def blocks_by_stage(self, first_reads: Sequence[int]) -> list[Array]:
+        """Return the block of each read of each stage."""
+        stops = *first_reads[1:], None
+        return [
+            kind.blocks.start + kind.model.graph.block_of_read[first:stop]
+            for kind, first, stop in zip(self.kind_of_stage, first_reads, stops)
+        ]
+
+    def crossings(self, config: ParallelConfig) -> Crossings | None:
+        """Return what would cross a boundary between widths before each read, or None if there is none."""
+        if config.has_equal_widths:
+            return None
+        model = self.unsharded()
+        return Crossings.of(model.graph, model.node_costs(config.on_one_gpu()))
+
+    def estimate(
+        self,
+        config: ParallelConfig,
+        first_reads: tuple[int, ...],
+        recomputed: Array,
+        offload: Offload | None = None,
+    ) -> Estimate:
+        """Price a layout, for every rank. Without `offload` it has the least that the request allows."""
+        offload = self.least_offload(config) if offload is None else offload
+        output_bytes, crossings = self.widest.batch_output_bytes(config), self.crossings(config)
+        edges, costs = np.array([*first_reads, -1]), {}
+        for kind in self.kinds:
+            tables, at_stage = (
+                kind.segment_costs(config, edges[:-1], recomputed, offload),
+                kind.config(config),
+            )
+            for stage in kind.stages:
+                reshards = Reshards.around(crossings, edges[stage], edges[stage + 1])
+                (costs[stage],) = costs_as_stages(
+                    at_stage, tables.of_segment(stage), [stage], output_bytes, reshards
+                )
+        stages = tuple(costs[stage] for stage in range(config.pp))
+        one_thread_s = self._one_thread_seconds(config, first_reads, recomputed, offload)
+        returned_bytes = 0 if is_one_f_one_b(config.workload) else output_bytes
+        return Estimate(config, first_reads, recomputed, stages, one_thread_s, offload, returned_bytes)
+
+    def estimate_as(self, layout: Estimate, config: ParallelConfig) -> Estimate:
+        """Price the same boundaries, recomputation and offload under another request."""
+        return self.estimate(config, layout.first_reads, layout.recomputed, layout.offload)
+
+    def estimate_by_replica(self, layout: Estimate) -> list[Estimate]:
+        """Return the layout as each replica runs it, for its memory. The search prices only the first.
+
+        Where replicas divide the weights, activations are so much of what they hold that it shows if the
+        later ones have a row less. Outside `train_step` all of them hold the whole batch's outputs.
+        """
+        config, workload = layout.config, layout.config.workload
+        rows, longer = divmod(workload.batch, config.dp)
+        if not (longer and config.divides_weights and is_one_f_one_b(workload)):
+            return [layout] * config.dp
+        request = replace(config.request, workload=replace(workload, batch=rows * config.dp))
+        shorter = self.estimate_as(layout, replace(config, request=request))
+        return [layout] * longer + [shorter] * (config.dp - longer)
+
+    def step_seconds_under(self, layout: Estimate, executor: str) -> float:
+        """Return the step time of the same layout under an executor."""
+        return self.estimate_as(layout, layout.config.with_executor(executor)).step_s
+
+    def least_offload(self, config: ParallelConfig) -> Offload:
+        return self.full_offload if config.request.offload == "full" else NO_OFFLOAD
+
+    def most_offload(self, config: ParallelConfig) -> Offload:
+        return self.full_offload if config.offloads_to_fit else self.least_offload(config)
+
+    @cached_property
+    def full_offload(self) -> Offload:
+        weights = frozenset(range(len(self.widest.parameters.reads)))
+        blocks = frozenset(range(self.block_count if self.widest.graph.has_backward else 0))
+        return Offload(weights, weights, blocks)
+
+    def least_one_thread_seconds(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> float:
+        """Return the least that a step takes in one process, whatever its boundaries, or 0 under torchrun."""
+        if not config.is_one_process:
+            return 0.0
+        by_kind = [_thread_seconds(kind, config, recomputed, offload) for kind in self.kinds]
+        return float(np.min(by_kind, 0).max())
+
+    def _one_thread_seconds(
+        self, config: ParallelConfig, first_reads: tuple[int, ...], recomputed: Array, offload: Offload
+    ) -> float:
+        if not config.is_one_process or len(self.kinds) == 1:
+            return self.least_one_thread_seconds(config, recomputed, offload)
+        by_kind = [
+            _thread_seconds(kind, config, recomputed, offload, is_run)
+            for kind, is_run in self._positions_run(first_reads)
+        ]
+        return float(np.sum(by_kind, 0).max())
+
+    def _positions_run(self, first_reads: tuple[int, ...]) -> Iterator[tuple[StageKind, Array]]:
+        """Yield each kind with the mask of the positions in its graph that its stages run."""
+        for kind in self.kinds:
+            graph = kind.model.graph
+            stages = Segments(graph.start_of_read[np.array(first_reads)], len(graph.nodes))
+            yield kind, np.isin(stages.of_position, kind.stages)
+
+
+def _thread_seconds(
+    kind: StageKind, config: ParallelConfig, recomputed: Array, offload: Offload, is_run: Array | None = None
+) -> _ThreadSeconds:
+    """Return what one process spends on a kind's graph, or on the positions of a mask."""
+    model, config = kind.model, kind.config(config)
+    recomputed, offload = recomputed[kind.blocks], kind.offload(offload)
+    kept, times = model.kept_weights(config, offload), model.node_times(config, recomputed, offload)
+    is_held = model.parameters.is_trained
+    if is_run is not None:
+        times = times.scaled(is_run)
+        is_held = is_held & is_run[model.parameters.uses.first_of_each_item().position]
+    is_recomputed = model.graph.recomputed_nodes(recomputed)
+    once_s = least_once_seconds(config, kept.owners.gradient_bytes[is_held].sum(0)).sum()
+    launching_s = one_thread_seconds(config, times, is_recomputed, int(is_held.sum()), once_s)
+    has_host_gradients = bool(kept.on_host.gradient_bytes.any())
+    if not (config.divides_weights or has_host_gradients):
+        return _ThreadSeconds(launching_s, 0.0)
+    return _ThreadSeconds(launching_s, turn_taking_seconds(config, times, is_recomputed, has_host_gradients))

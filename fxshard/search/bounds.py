@@ -1,0 +1,127 @@
+"""What no layout of a parallel configuration can beat. The graph is spread perfectly over its stages."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fxshard.cost_model.arrays import Array, masked
+from fxshard.cost_model.estimate import idle_utilisation
+from fxshard.cost_model.keeping.offload import Offload
+from fxshard.cost_model.optimizer_costs import optimizer_bytes
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.parameter_bytes import ParameterBytes
+from fxshard.cost_model.pipeline_model import PipelineModel, StageKind
+from fxshard.cost_model.stage_costs import least_once_seconds, replica_traffic_bytes, update_seconds
+from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds, least_unlike_seconds
+from fxshard.search import recomputation
+from fxshard.search.space import SearchSpace
+
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class LowerBound:
+    """What no layout of a configuration can beat, whatever its boundaries and its recomputation."""
+
+    config: ParallelConfig
+    step_s: float
+    comm_bytes: float
+    utilisation: float
+
+    @property
+    def may_fit(self) -> bool:
+        return self.utilisation <= 1
+
+
+def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
+    model = space.pipeline_model(config)
+    offload = model.most_offload(config)
+    comm_bytes = min(_least_traffic_bytes(kind, config, offload) for kind in model.kinds)
+    utilisation = _least_utilisation(model, config, offload)
+    if config.idle_ranks:
+        output_bytes = 0 if is_one_f_one_b(config.workload) else model.widest.batch_output_bytes(config)
+        if (of_idle := idle_utilisation(config, output_bytes)) > 1:
+            utilisation = max(utilisation, of_idle)
+    return LowerBound(config, _least_step_seconds(model, config), comm_bytes, utilisation)
+
+
+def _least_traffic_bytes(kind: StageKind, config: ParallelConfig, offload: Offload) -> float:
+    """Return the bytes that are sent if all stages are of this kind, and boundaries are free."""
+    model, config = kind.model, kind.config(config)
+    leanest = model.kept_weights(config, kind.offload(offload))
+    summed = leanest.on_device if config.is_one_process else leanest.owners
+    reduced_bytes = replica_traffic_bytes(config, summed.gradient_bytes.sum(0))
+    collective_bytes = model.node_costs(config).collective_bytes.sum()
+    return float(collective_bytes * config.full_microbatches.sum() + config.dp * reduced_bytes.sum())
+
+
+def _least_utilisation(model: PipelineModel, config: ParallelConfig, offload: Offload) -> float:
+    """Among like stages each tp_rank has its own bytes. Otherwise it is enough that the sum has room."""
+    overhead_bytes, by_kind = config.request.cluster.gpu.overhead_bytes, []
+    for kind in model.kinds:
+        at_stage = kind.config(config)
+        on_device = kind.model.kept_weights(at_stage, kind.offload(offload)).on_device
+        by_kind.append(_lasting_bytes(at_stage, on_device) + kind.model.node_costs(at_stage).least_held_bytes)
+    if len(by_kind) == 1:
+        return float(((by_kind[0] + config.pp * overhead_bytes) / config.limits_bytes.sum(0)).max())
+    limits_bytes = config.limits_bytes[np.isfinite(config.limits_bytes)]
+    return float((min(map(np.sum, by_kind)) + len(limits_bytes) * overhead_bytes) / limits_bytes.sum())
+
+
+def _lasting_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
+    """Return by tp_rank the least that all stages together hold from one step to the next."""
+    gradient_bytes = on_device.gradient_bytes.sum(0)
+    state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
+    return on_device.weight_bytes.sum(0) + gradient_bytes + state_bytes
+
+
+def _least_host_gradient_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
+    """Return by tp_rank the gradients that must go to the host, even if all frozen weights have gone."""
+    trained = replace(on_device, weight_bytes=masked(on_device.is_trained, on_device.weight_bytes))
+    lasting_bytes = _lasting_bytes(config, trained) + config.pp * config.request.cluster.gpu.overhead_bytes
+    excess_share = np.maximum(1 - config.limits_bytes.sum(0) / np.maximum(lasting_bytes, 1), 0)
+    return excess_share * on_device.gradient_bytes.sum(0)
+
+
+class _Work(NamedTuple):
+    """The least that a kind of stage would take for the whole graph."""
+
+    by_read_s: Array  # for one microbatch, from each read to the next
+    once_s: float
+
+
+def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offload: Offload) -> _Work:
+    model, config = kind.model, kind.config(config)
+    recomputed, offload = recomputed[kind.blocks], kind.offload(offload)
+    kept, times = model.kept_weights(config, offload), model.node_times(config, recomputed, offload)
+    once_s = least_once_seconds(config, kept.on_device.gradient_bytes.sum(0))
+    if offload:
+        once_s = once_s + update_seconds(config, kept.on_host.gradient_bytes.sum(0), on_host=True)
+    if config.offloads_to_fit and len(kind.stages) == config.pp:
+        on_host_s = update_seconds(config, _least_host_gradient_bytes(config, kept.on_device), on_host=True)
+        once_s = np.maximum(once_s, on_host_s)
+
+    # A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
+    backward = times.backward
+    if recomputed.any():
+        backward = backward.plus(times.recompute.scaled(model.graph.recomputed_nodes(recomputed)))
+    node_s = sum(seconds.limiting for seconds in (*times.forward_passes(), backward))
+    by_read_s = np.add.reduceat(node_s, model.graph.start_of_read)
+    return _Work(imbalance_factor(config) * by_read_s, float(once_s.max()))
+
+
+def _least_step_seconds(model: PipelineModel, config: ParallelConfig) -> float:
+    """Bound the time by that of the least recomputation and the least offload."""
+    recomputed, offload = recomputation.extremes(model, config)[0], model.least_offload(config)
+    work = {kind: _least_work(kind, config, recomputed, offload) for kind in model.kinds}
+    fastest_s = np.min([each.by_read_s for each in work.values()], 0)
+    least_s = least_config_seconds(config, fastest_s, min(each.once_s for each in work.values()))
+    if len(work) > 1:
+        # In units of its own time for the whole graph, the stages together do at least `share` of it.
+        whole_s = {kind: max(float(each.by_read_s.sum()), _TINY) for kind, each in work.items()}
+        share = np.min([each.by_read_s / whole_s[kind] for kind, each in work.items()], 0).sum()
+        least_s = max(
+            least_s, share * least_unlike_seconds(config, [whole_s[kind] for kind in model.kind_of_stage])
+        )
+    return max(least_s, model.least_one_thread_seconds(config, recomputed, offload))
