@@ -1,7 +1,7 @@
 """A layout with its forecast, from the costs of its stages."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
@@ -120,4 +120,4 @@ def idle_memory(config: ParallelConfig, output_bytes: int) -> Memory:
 def idle_utilisation(config: ParallelConfig, output_bytes: int) -> float:
     limits_bytes = config.request.cluster.limits_bytes
     least_bytes = min((limits_bytes[rank] for rank in config.idle_ranks), default=math.inf)
-    return idle_memory(config, output_bytes).peak_bytes / least_bytes
+    return sum(astuple(idle_memory(config, output_bytes))) / least_bytes

@@ -187,7 +187,7 @@ def test_replicas_in_one_process_take_turns_where_experts_stop_the_host(gpu, slo
     config = transformers.MixtralConfig(**sizes, num_hidden_layers=4, dtype="bfloat16")
     space, request = space_of(config, gpus=4, gpu=gpu, batch=64, seq=2048)
     replicas = ParallelConfig.uniform(request, 1, 1, 4, 1, 0)
-    model = space.cost_model(replicas)
+    model = space.pipeline_model(replicas)
     estimate = stage_partition.least_memory(model, replicas)
     ratio = model.step_seconds_under(estimate, "one-process") / estimate.step_s
     assert ratio == pytest.approx(slowdown, rel=0.2)
