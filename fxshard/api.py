@@ -16,7 +16,7 @@ from fxshard.core.plan import Plan
 from fxshard.core.request import ALL_LINEAR, FILE_OPTIONS, Request
 from fxshard.core.units import format_bytes
 from fxshard.cost_model.hardware.devices import CPU, describe_device, describe_gpus
-from fxshard.cost_model.hardware.profiles import find_gpu
+from fxshard.cost_model.hardware.gpu_list import profiles_of
 from fxshard.frontend.example_inputs import length_limit
 from fxshard.frontend.load.fingerprint import describe
 from fxshard.frontend.load.hub import Access
@@ -197,7 +197,7 @@ def request_of(saved: Plan, options: Mapping[str, object]) -> Request:
     if not saved.model.has_half_weights:
         given.pop("master_weights", None)
     if "gpu" in given:
-        given["gpu"] = find_gpu(given["gpu"]).name
+        given["gpu"] = [gpu.name for gpu in profiles_of(given["gpu"], saved.gpus)]
     if "memory" in given:
         given["memory"] *= saved.gpus // len(given["memory"])
     descriptions = _asked_for(saved.request), _settled_by(saved)
@@ -214,7 +214,7 @@ def _asked_for(request: Request) -> dict[str, object]:
     cluster = request.cluster
     hardware = {
         "gpus": cluster.gpus,
-        "gpu": cluster.gpu.name,
+        "gpu": [cluster.gpu_of(rank).name for rank in range(cluster.gpus)],
         "memory": cluster.limits_bytes,
         "gpus_per_node": cluster.gpus_per_node,
         "tp": request.pins.widths or request.pins.tp,

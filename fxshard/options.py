@@ -13,17 +13,16 @@ from typing import Any
 
 from fxshard import loading_options
 from fxshard.core import choices
-from fxshard.core.cluster import Cluster
+from fxshard.core.cluster import Cluster, Gpu, weakest
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Loading, Pins, Request, Workload
 from fxshard.core.units import format_bytes, parse_bytes
-from fxshard.cost_model.hardware import profiles
+from fxshard.cost_model.hardware import gpu_list, profiles
 from fxshard.cost_model.hardware.devices import CPU, Device, free_shares, least_host_bytes
 
 Options = dict[str, Any]  # checked options, each of the type that its parser returns
 
 _DEGREES = ("tp", "pp", "dp")
-_LARGEST_LIKELY_COUNT = 1024  # a `gpu` of up to this number is a slip for `gpus`, not a profile's name
 _ALIASES = {
     "fp32": "float32",
     "f32": "float32",
@@ -58,7 +57,8 @@ def parse_options(**options: object) -> Request:
 def request_for(given: Options, devices: Sequence[Device] | None) -> Request:
     """Return the request for checked options, on the ranks' devices or with None on the GPUs present."""
     loading_options.check_adapters(given)
-    gpus = given.get("gpus") or len(devices or ()) or _world_size()
+    listed_gpus = len(given["gpu"]) if _has_gpu_list(given) else None
+    gpus = given.get("gpus") or len(devices or ()) or listed_gpus or _world_size()
     if devices is None:
         devices = () if gpus and "gpu" in given else profiles.detect_devices()
     gpus = gpus or len(devices) or _implied_gpus(given)
@@ -108,25 +108,42 @@ def _has_widths(given: Options) -> bool:
     return isinstance(given.get("tp"), tuple)
 
 
+def _has_gpu_list(given: Options) -> bool:
+    return isinstance(given.get("gpu"), tuple)
+
+
 def _cluster(given: Options, gpus: int, devices: Sequence[Device]) -> Cluster:
     if "gpu" in given:
-        gpu = profiles.find_gpu(given["gpu"])
+        by_rank = gpu_list.profiles_of(given["gpu"], gpus)
         per_node = choices.DEFAULT_GPUS_PER_NODE
         # A profile replaces the devices' figures, but ranks on one GPU still share it. A CPU only stands in.
         devices = [
             Device(device.name, 0, identity=device.identity) for device in devices if device.name != CPU
         ]
     else:
-        gpu = profiles.gpu_for_devices(devices)
+        by_rank = profiles.profiles_for_devices(devices) or gpu_list.profiles_of(profiles.DEFAULT_GPU, gpus)
+        if len(by_rank) != gpus:  # this machine's GPUs stand for others that it can't see
+            by_rank = (weakest(by_rank),) * gpus
         # The devices share a machine, unless torchrun has given the size of its nodes.
         per_node = max(choices.DEFAULT_GPUS_PER_NODE, len(devices))
-    per_node = given.get("gpus_per_node", per_node)
-    if "memory" in given or not devices:
-        return Cluster(gpu, _for_each_rank(given.get("memory", (gpu.memory_bytes,)), gpus), per_node)
-    devices = [replace(device, memory_bytes=device.memory_bytes or gpu.memory_bytes) for device in devices]
+    limits, whole = _limits(given, by_rank, devices)
+    return Cluster(by_rank[0], limits, given.get("gpus_per_node", per_node), whole).with_profiles(by_rank)
+
+
+def _limits(
+    given: Options, by_rank: Sequence[Gpu], devices: Sequence[Device]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return each rank's memory limit, and the whole memory of its device if any limit is less than that."""
+    gpus = len(by_rank)
+    if "memory" in given or not devices or (_has_gpu_list(given) and len(devices) != gpus):
+        return _for_each_rank(given.get("memory", [gpu.memory_bytes for gpu in by_rank]), gpus), ()
+    devices = [
+        replace(device, memory_bytes=device.memory_bytes or gpu.memory_bytes)
+        for device, gpu in zip(devices, by_rank)
+    ]
     limits = _for_each_rank(free_shares(devices), gpus)
     whole = _for_each_rank([_whole_bytes(device) for device in devices], gpus)
-    return Cluster(gpu, limits, per_node, whole if whole != limits else ())
+    return limits, whole if whole != limits else ()
 
 
 def _host_limit(given: Options, devices: Sequence[Device]) -> int | None:
@@ -185,7 +202,11 @@ def _with_widths(given: Options) -> Options:
 
 
 def _check_degrees(given: Options, gpus: int) -> None:
-    """Refuse memory limits and pinned degrees that contradict the number of GPUs or the batch."""
+    """Refuse profiles, memory limits and pinned degrees that contradict the number of GPUs or the batch."""
+    if _has_gpu_list(given) and len(given["gpu"]) != gpus:
+        raise FxshardError(
+            f"gpu lists {len(given['gpu'])} for {gpus} gpus. Name one profile for all, or one for each."
+        )
     if (limits := len(given.get("memory", ()))) not in (0, 1, gpus):
         raise FxshardError(f"memory has {limits} limits for {gpus} gpus. Give one for all, or one for each.")
     if (idle := given.get("idle", 0)) >= gpus:
@@ -263,16 +284,6 @@ def _parse_word(name: str, value: object) -> str | None:
     if word not in choices.WORDS[name]:
         raise FxshardError(f"{name} must be one of {', '.join(choices.WORDS[name])}, not {value!r}.")
     return word
-
-
-def _parse_gpu(name: str, value: object) -> str | os.PathLike[str]:
-    meant_gpus = str(value).strip() in map(str, range(_LARGEST_LIKELY_COUNT + 1))
-    if meant_gpus or not isinstance(value, str | os.PathLike):
-        raise FxshardError(
-            f"{name} names a profile, such as {profiles.DEFAULT_GPU}, not {value!r}. The count is gpus."
-        )
-    profiles.find_gpu(value)
-    return value
 
 
 def _parse_memory(name: str, value: object) -> tuple[int, ...]:
@@ -353,7 +364,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     **dict.fromkeys(choices.WORDS, _parse_word),
     "tp": _parse_tp,
     "idle": partial(_parse_count, most=choices.MAX_GPUS, least=0),
-    "gpu": _parse_gpu,
+    "gpu": gpu_list.parse_gpu,
     "memory": _parse_memory,
     "host_memory": _parse_host_memory,
     "task": _parse_task,

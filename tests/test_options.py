@@ -110,7 +110,7 @@ def test_dtypes(typed):
         ({"mode": "fly"}, "infer, train, generate"),
         ({"dtype": torch.int8}, "dtype must"),
         ({"autocast": "fp32"}, "autocast must"),
-        ({"zero": 3}, "zero must"),
+        ({"zero": 4}, "zero must"),
         ({"slack": float("nan")}, "slack must"),
         ({"headroom": 1}, "headroom must"),
         ({"executor": "mpi"}, "torchrun, one-process"),
@@ -147,10 +147,10 @@ def test_where_the_gpu_count_comes_from(devices, monkeypatch):
     assert parse_options(gpus=5).cluster.gpus == 5
 
 
-def test_detected_gpus_give_their_own_memory_and_the_slowest_profile(devices):
+def test_detected_gpus_give_their_own_memory_and_profile(devices):
     devices += [Device("NVIDIA GeForce RTX 4090", 23 * GIB), Device("Tesla T4", 14 * GIB)]
     request = parse_options()
-    assert (request.cluster.gpu.name, request.cluster.limits_bytes) == ("t4", (23 * GIB, 14 * GIB))
+    assert (request.cluster.spelled, request.cluster.limits_bytes) == ("rtx-4090,t4", (23 * GIB, 14 * GIB))
     assert "gpu" not in request.assumed
     assert parse_options(gpus=1).cluster.gpu.name == "rtx-4090"
     assert parse_options(gpus=3).cluster.limits_bytes == (14 * GIB,) * 3
@@ -183,8 +183,80 @@ def test_a_gpu_without_a_profile_is_on_pcie_with_its_own_memory_and_kernels(devi
     assert "gpu" in request.assumed
 
 
-def test_one_card_on_pcie_puts_the_slower_ones_on_it_too(devices):
-    devices += [Device("NVIDIA A100-SXM4-80GB", 80 * GIB), Device("NVIDIA H100 80GB HBM3", 79 * GIB)]
-    assert parse_options().cluster.gpu == profiles.find_gpu("a100-80gb")
-    devices.append(Device("NVIDIA L40S", 45 * GIB))
-    assert parse_options().cluster.gpu == profiles.find_gpu("a100-80gb-pcie")
+def test_a_group_has_the_slowest_link_of_its_cards(devices):
+    names = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA L40S"
+    devices += [Device(name, 45 * GIB) for name in names]
+    cluster = parse_options().cluster
+    assert cluster.spelled == "a100-80gb,h100-80gb,l40s"
+    assert cluster.weakest_of([0, 1]).link_bytes_per_s == profiles.find_gpu("a100-80gb").link_bytes_per_s
+    assert cluster.gpu.link_bytes_per_s == profiles.find_gpu("l40s").link_bytes_per_s
+
+
+def test_an_unknown_card_among_known_ones_is_like_the_slowest(devices):
+    devices += [Device("NVIDIA L4", GIB), Device("Quadro RTX 8000", GIB, 0, 7.5), Device("NVIDIA H200", GIB)]
+    with pytest.warns(FxshardWarning, match="8000.*speeds of l4"):
+        cluster = parse_options().cluster
+    kernels = [(gpu.name, gpu.compute_capability, bool(gpu.bf16_flops_per_s)) for gpu in cluster.profiles]
+    assert kernels == [("l4", 8.9, True), ("l4", 7.5, False), ("h200", 9.0, True)]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "2xrtx-4090,rtx-3090",
+        " 2 x rtx-4090, rtx-3090, ",
+        "2X RTX 4090 + 1x RTX 3090",
+        "rtx4090,rtx4090,3090",
+        "4090x2,3090",
+        "rtx-4090:2,rtx-3090:1",
+        "['2*rtx-4090', 'rtx-3090']",
+        "NVIDIA GeForce RTX 4090\nNVIDIA GeForce RTX 4090\nNVIDIA GeForce RTX 3090\n",
+        ["rtx-4090", "rtx-4090", "rtx-3090"],
+        ("2\N{MULTIPLICATION SIGN}rtx-4090", "rtx-3090"),
+    ],
+    ids=repr,
+)
+def test_a_profile_for_each_gpu(typed, devices):
+    devices += [Device("Tesla T4", GIB)] * 4
+    cluster = parse_options(**check_options(gpu=typed)).cluster
+    assert (cluster.gpus, cluster.spelled) == (3, "2xrtx-4090,rtx-3090")
+    assert cluster.limits_bytes == (24564 * 2**20, 24564 * 2**20, 24 * GIB)
+    assert cluster.gpu_of(1) == profiles.find_gpu("rtx-4090")
+
+
+def test_a_list_of_one_kind_is_no_mixed_cluster():
+    assert parse_options(gpu="2xmi300x,MI300X") == parse_options(gpu="mi300x", gpus=3)
+    assert parse_options(gpu="t4,2xl4").cluster.with_gpus(1) == parse_options(gpu="1xt4").cluster
+    assert parse_options(gpu="l4,t4").cluster.with_gpus(4) == parse_options(gpu="l4,3xt4").cluster
+
+
+def test_files_among_the_profiles(tmp_path):
+    plain, odd = tmp_path / "mine+.toml", tmp_path / "2x a, b.toml"
+    for path in (plain, odd):
+        path.write_text('format = 1\nextends = "t4"\nmemory = "1GiB"')
+    assert parse_options(gpu=f"l4, 2 x {plain}").cluster.spelled == f"l4,2x{plain}"
+    assert parse_options(gpu=[odd, f"2x{odd}", "l4"]).cluster.limits_bytes[:3] == (GIB,) * 3
+    assert parse_options(gpu=str(odd), gpus=5).cluster.gpu.name == str(odd)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "2xt4,l4", "gpus": 4}, "lists 3 for 4 gpus"),
+        ({"gpu": "2xt4,l4", "memory": "1GiB,2GiB"}, "2 limits for 3 gpus"),
+        ({"gpu": "2xt4,l4", "tp": 2}, "does not divide gpus=3"),
+        ({"gpu": "2xt5,l4"}, "'t5' is not a known profile"),
+        ({"gpu": "t4,,l4"}, "'' is not a known profile"),
+        ({"gpu": "v100x2"}, "several sizes"),
+        ({"gpu": "t4,2xnone.toml"}, "none.toml"),
+        ({"gpu": "0xt4,l4"}, "at least 1"),
+        ({"gpu": "999999999999xt4"}, "at most 16,384"),
+        ({"gpu": "cpu,t4"}, "mixes a CPU"),
+        ({"gpu": []}, "names a profile"),
+        ({"gpu": [2, "t4"]}, "names a profile"),
+    ],
+    ids=str,
+)
+def test_a_bad_list_of_profiles(options, message):
+    with pytest.raises(FxshardError, match=message):
+        parse_options(**options)

@@ -1,7 +1,10 @@
 """The hardware that a plan is made for."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
 
 # The fraction of a GPU's peak that a large matrix product reaches. CPU profiles give achieved rates.
 MATMUL_EFFICIENCY = 0.75
@@ -12,6 +15,15 @@ DEFAULT_HOST_MEMORY_BYTES_PER_S = 12e9
 
 _MAX_FIGURE = 1e30  # beyond any size or rate, and still far within a float's range
 _NEVER_ZERO = ("memory_bytes", "compute_capability", "multiprocessors")  # besides the rates
+# The figures of which more is worse. Of the others, less is.
+_COSTS = (
+    "overhead_bytes",
+    "allocator_slack",
+    "launch_s",
+    "link_latency_s",
+    "network_latency_s",
+    "communicator_bytes",
+)
 
 
 @dataclass(frozen=True)
@@ -53,17 +65,96 @@ class Gpu:
             yield f"allocator_slack is {self.allocator_slack}, not from 0 to 1"
 
 
+def weakest(profiles: Iterable[Gpu]) -> Gpu:
+    """Return what all these GPUs can be counted on for: the worst of each figure, named as the slowest."""
+    distinct = tuple(dict.fromkeys(profiles))
+    return distinct[0] if len(distinct) == 1 else _weakest(distinct)
+
+
+@lru_cache(maxsize=64)
+def _weakest(profiles: tuple[Gpu, ...]) -> Gpu:
+    worst: dict[str, Any] = {}
+    for name in (field.name for field in fields(Gpu) if field.name not in ("name", "kind", "sources")):
+        figures = [getattr(gpu, name) for gpu in profiles]
+        worst[name] = None if None in figures else max(figures) if name in _COSTS else min(figures)
+    sources = tuple(dict.fromkeys(source for gpu in profiles for source in gpu.sources))
+    return replace(min(profiles, key=lambda gpu: gpu.fp16_flops_per_s), sources=sources, **worst)
+
+
 @dataclass(frozen=True)
 class Cluster:
-    """The GPUs of a job: their profile, their memory limits, and how many share a node."""
+    """The GPUs of a job: their profiles, their memory limits, and how many share a node."""
 
-    gpu: Gpu
+    gpu: Gpu  # the profile of all ranks, or if they differ the `weakest` of theirs
     limits_bytes: tuple[int, ...]  # one for each rank
     gpus_per_node: int
     # The whole memory of each rank's device, if the limits are less because others use some of it.
     whole_bytes: tuple[int, ...] = ()
     host_memory_bytes: int | None = None  # the most that the ranks of one node may offload; None for no limit
+    profiles: tuple[Gpu, ...] = ()  # the distinct ones, if there are several
+    profile_of_rank: tuple[int, ...] = ()  # indices into `profiles`
 
     @property
     def gpus(self) -> int:
         return len(self.limits_bytes)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the ranks' profiles differ."""
+        return bool(self.profiles)
+
+    def gpu_of(self, rank: int) -> Gpu:
+        return self.profiles[self.profile_of_rank[rank]] if self.profiles else self.gpu
+
+    def weakest_of(self, ranks: Iterable[int]) -> Gpu:
+        """Return what all these ranks can be counted on for, such as the link that joins them."""
+        if not self.profiles:
+            return self.gpu
+        return weakest(self.profiles[index] for index in sorted({self.profile_of_rank[r] for r in ranks}))
+
+    @property
+    def spelled(self) -> str:
+        """The profiles as the option `gpu` takes them: `t4`, or `2xrtx-4090,rtx-3090`."""
+        if not self.profiles:
+            return self.gpu.name
+        names = (self.profiles[index].name for index in self.profile_of_rank)
+        runs = ((len(list(run)), name) for name, run in groupby(names))
+        return ",".join(name if count == 1 else f"{count}x{name}" for count, name in runs)
+
+    def with_profiles(self, by_rank: Sequence[Gpu]) -> "Cluster":
+        """Return the cluster with a profile for each rank. If they are all the same, it is not mixed."""
+        indices = {gpu: index for index, gpu in enumerate(dict.fromkeys(by_rank))}
+        if len(indices) == 1:
+            return replace(self, gpu=by_rank[0], profiles=(), profile_of_rank=())
+        of_rank = tuple(indices[gpu] for gpu in by_rank)
+        return replace(self, gpu=weakest(indices), profiles=tuple(indices), profile_of_rank=of_rank)
+
+    def with_each_profile(self, change: Callable[[Gpu], Gpu]) -> "Cluster":
+        if not self.profiles:
+            return replace(self, gpu=change(self.gpu))
+        changed = [change(gpu) for gpu in self.profiles]
+        return self.with_profiles([changed[index] for index in self.profile_of_rank])
+
+    def of_ranks(self, ranks: Sequence[int]) -> "Cluster":
+        """Return the cluster whose GPUs are like those of these ranks, which may repeat."""
+        limits = tuple(self.limits_bytes[rank] for rank in ranks)
+        whole = tuple(self.whole_bytes[rank] for rank in ranks) if self.whole_bytes else limits
+        chosen = replace(self, limits_bytes=limits, whole_bytes=whole if whole != limits else ())
+        return chosen.with_profiles([self.gpu_of(rank) for rank in ranks]) if self.profiles else chosen
+
+    def with_gpus(self, gpus: int) -> "Cluster":
+        """Return the cluster of its first GPUs, or with more that are like its smallest."""
+        smallest = self.limits_bytes.index(min(self.limits_bytes))
+        return self.of_ranks([rank if rank < self.gpus else smallest for rank in range(gpus)])
+
+    def profile_faults(self) -> Iterator[str]:
+        """Describe each way in which the profiles are not those of these ranks."""
+        for gpu in (self.gpu, *self.profiles):
+            for fault in gpu.faults():
+                yield f"the hardware profile's {fault}"
+        if len(self.profile_of_rank) != (self.gpus if self.profiles else 0):
+            yield "profile_of_rank needs an entry for each rank if there are profiles, and else none"
+        if not all(0 <= index < len(self.profiles) for index in self.profile_of_rank):
+            yield f"profile_of_rank must be from 0 to {len(self.profiles) - 1}"
+        if any(gpu.kind != self.gpu.kind for gpu in self.profiles):
+            yield "the profiles are of different kinds"

@@ -289,6 +289,8 @@ class Plan:
     offloaded: tuple[int, ...] = ()  # blocks whose saved activations wait in host memory
     offload_seconds: float = 0.0  # of one step's copies to and from the host, on the rank with the most
     idle_ranks: tuple[int, ...] = ()  # the GPUs that stay unused
+    # The proportions in which the replicas divide a batch, unless they are equal. See `rows_by_replica`.
+    row_shares: tuple[int, ...] = ()
 
     renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
@@ -362,10 +364,10 @@ class Plan:
     def format(self) -> int:
         """The oldest format that says this plan.
 
-        Format 1 loads and keeps all weights plainly, and has `tp * pp * dp` GPUs.
+        Format 1 loads and keeps all weights plainly, has `tp * pp * dp` GPUs, and divides a batch evenly.
         """
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
-        is_box = self.has_equal_widths and not self.idle
+        is_box = self.has_equal_widths and not self.idle and not self.row_shares
         return 1 if is_plain and is_box and not self.request.loading.chosen else 2
 
     def to_dict(self) -> plan_format.Document:
@@ -435,8 +437,7 @@ def _option_faults(plan: Plan) -> Iterator[str]:
         host_limit := request.cluster.host_memory_bytes
     ) is not None and not 0 < host_limit < _MAX_STORED_BYTES:
         yield "the limit of host memory is out of range"
-    for fault in request.cluster.gpu.faults():
-        yield f"the hardware profile's {fault}"
+    yield from request.cluster.profile_faults()
 
 
 def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[str]:
@@ -454,6 +455,10 @@ def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[st
             yield f"the stages, replicas and idle ranks make {plan.gpus} GPUs, but {what} is {count}"
     if list(plan.idle_ranks) != sorted({rank for rank in plan.idle_ranks if 0 <= rank < plan.gpus}):
         yield f"idle_ranks must rise, and be from 0 to {plan.gpus - 1}"
+    if len(plan.row_shares) not in (0, plan.dp):
+        yield f"dp is {plan.dp}, but the number of row_shares is {len(plan.row_shares)}"
+    if not all(1 <= share <= choices.MAX_BATCH for share in plan.row_shares):
+        yield f"row_shares must be from 1 to {choices.MAX_BATCH:,}"
     if document.get("mode", plan.mode) != plan.mode:
         yield f"mode is {document['mode']!r}, but the request's is {plan.mode!r}"
     stage_of = {rank: coordinates.stage for rank, coordinates in plan.pipeline.coordinates.items()}

@@ -18,8 +18,16 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 NEWEST_FORMAT = 2
-# Each weight or rank has these, and few plans use them, so they are written only where they are set.
-_OMITTED_AT_DEFAULT = ("keeping", "host_bytes", "copied_bytes", "other_ranges")
+# Few plans use these, so they are written only where they are set.
+_OMITTED_AT_DEFAULT = (
+    "keeping",
+    "host_bytes",
+    "copied_bytes",
+    "other_ranges",
+    "profiles",
+    "profile_of_rank",
+    "row_shares",
+)
 
 Document = dict[str, Any]  # a plan in JSON's own types
 Decoded = TypeVar("Decoded")

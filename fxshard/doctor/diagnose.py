@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fxshard.core.errors import FxshardError
+from fxshard.cost_model.hardware.gpu_list import parse_gpu
 from fxshard.doctor.installation import check_versions
 from fxshard.doctor.results import MACHINE, MOST_RANKS, ONE_PROCESS, TORCHRUN, Result, Settings
 from fxshard.doctor.supervisor import Supervisor
@@ -14,6 +15,7 @@ _LONGEST_TIMEOUT_S = 86400
 
 def diagnose(settings: Settings, executor: str | None = None) -> list[Result]:
     """Check the machine, and then one executor or both."""
+    settings = _with_listed_gpus(settings)
     _check_settings(settings)
     results = [Result(MACHINE, "versions", check_versions())]
     with tempfile.TemporaryDirectory(prefix="fxshard-doctor-") as scratch:
@@ -28,6 +30,12 @@ def diagnose(settings: Settings, executor: str | None = None) -> list[Result]:
     if not executor_results:
         raise FxshardError(f"No check has {settings.only!r} in its name. Try training, memory or time.")
     return results + executor_results
+
+
+def _with_listed_gpus(settings: Settings) -> Settings:
+    """Return the settings with the number of GPUs that a profile for each of them implies."""
+    names = settings.gpu and parse_gpu("gpu", settings.gpu)
+    return replace(settings, gpus=settings.gpus or len(names)) if isinstance(names, tuple) else settings
 
 
 def _check_settings(settings: Settings) -> None:

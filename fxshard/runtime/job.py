@@ -3,12 +3,13 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
+from fxshard.core.batch_rows import divide, replica_rows, rows_by_replica
 from fxshard.core.graph import ALL_ROWS, BATCH, FIRST_ROW, shape
 from fxshard.core.plan import Plan
 from fxshard.core.sharding import local_shape, sharding_of
@@ -22,13 +23,6 @@ class Mode(enum.Enum):
     NO_GRAD = "a forward pass alone"
     AUTOGRAD = "a forward pass that autograd records, for the caller's own backward pass"
     TRAIN_STEP = "forward and backward passes on the plan's schedule"
-
-
-def divide(rows: range, parts: int) -> list[range]:
-    """Divide rows as evenly as can be, with the longer parts first and the empty ones left out."""
-    size, longer = divmod(len(rows), parts)
-    edges = [rows.start + i * size + min(i, longer) for i in range(parts + 1)]
-    return [range(start, stop) for start, stop in pairwise(edges) if stop > start]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +46,21 @@ class Job:
         return range(self.sizes.get(BATCH, 1))
 
     def rows_of(self, dp_rank: int) -> range:
-        return divide(self.rows, self.plan.dp)[dp_rank] if self.program.divides_batch else self.rows
+        if not self.program.divides_batch:
+            return self.rows
+        return replica_rows(self.rows, self.plan.dp, self.plan.row_shares)[dp_rank]
 
     def microbatches(self, dp_rank: int) -> list[range]:
-        """Replicas in step run as many as the first. One that is a row short fills up with its last again."""
+        """Replicas in step all run as many. One that has too few rows fills up with its last again."""
         own = self._own_microbatches(dp_rank)
-        fillers = len(self._own_microbatches(0)) - len(own) if self.replicas_in_step else 0
-        return own + own[-1:] * fillers
+        if not self.replicas_in_step:
+            return own
+        return own + own[-1:] * (len(self._own_microbatches(self._longest_replica)) - len(own))
+
+    @cached_property
+    def _longest_replica(self) -> int:
+        counts = rows_by_replica(len(self.rows), self.plan.dp, self.plan.row_shares)
+        return counts.index(max(counts))
 
     def is_filler(self, dp_rank: int, microbatch: int) -> bool:
         """Return whether a microbatch runs only for its collectives. It gives no result and no gradient."""

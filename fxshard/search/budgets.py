@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fxshard.core.cluster import Gpu
 from fxshard.core.request import Request
 from fxshard.cost_model.parameter_bytes import HALF_PRECISION
 from fxshard.frontend.workload import TracedWorkload
@@ -35,11 +36,12 @@ class Budget:
             usable = (max(int(limit * (1 - self.request.headroom)), 1) for limit in cluster.limits_bytes)
             cluster = replace(cluster, limits_bytes=tuple(usable))
         if not self.counts_all_communicators:
-            with_one = cluster.gpu.overhead_bytes + cluster.gpu.communicator_bytes
-            cluster = replace(
-                cluster, gpu=replace(cluster.gpu, overhead_bytes=with_one, communicator_bytes=0)
-            )
+            cluster = cluster.with_each_profile(_with_one_communicator)
         return replace(self.request, cluster=cluster, headroom=0.0)
+
+
+def _with_one_communicator(gpu: Gpu) -> Gpu:
+    return replace(gpu, overhead_bytes=gpu.overhead_bytes + gpu.communicator_bytes, communicator_bytes=0)
 
 
 def search_safest(space: SearchSpace, request: Request) -> tuple[Budget, SearchResult]:

@@ -115,7 +115,8 @@ def test_under_torchrun_each_rank_asks_its_own_gpu_and_all_agree(machine):
         requests.append(api._request_in(World((device,), peers), {}, devices_were_named=False))
         assert machine.contexts == {device.index}
     assert requests[0] == requests[1] and requests[0].executor == "torchrun"
-    assert requests[0].cluster.limits_bytes == (80 * GIB, 20 * GIB)
+    cluster = requests[0].cluster
+    assert (cluster.spelled, cluster.limits_bytes) == ("h100-80gb,l4", (80 * GIB, 20 * GIB))
 
 
 def test_rocm_has_no_compute_capability(machine, monkeypatch):

@@ -1,4 +1,4 @@
-"""Hardware profiles: the built-in ones, users' own TOML files, and the one for the GPUs that are present."""
+"""Hardware profiles: the built-in ones, users' own TOML files, and those of the GPUs that are present."""
 
 import os
 import re
@@ -71,6 +71,11 @@ def find_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
     return _to_gpu(*_built_in(text))
 
 
+def is_known(text: str) -> bool:
+    """Return whether a text names a file, or a built-in profile in any of its sizes."""
+    return os.path.isfile(text) or bool(_matches(text))
+
+
 def detect_devices() -> tuple[Device, ...]:
     """Return all of this machine's GPUs, without making a context on any."""
     return describe_gpus()
@@ -80,34 +85,34 @@ def has_profile(device: Device) -> bool:
     return len(_matches(device.name)) == 1
 
 
-def gpu_for_devices(devices: Sequence[Device]) -> Gpu:
-    """Return the profile to plan with for these devices: the slowest one's, as the others wait for it.
+def profiles_for_devices(devices: Sequence[Device]) -> tuple[Gpu, ...]:
+    """Return the profile to plan with for each of these devices.
 
-    They are linked by PCIe if any of them is, and one without a profile is taken to be.
+    One without a profile is taken to be like the slowest that has one, and on PCIe. A plan prices either CPUs
+    or GPUs, so where there are both, all get the slowest one's.
     """
     distinct = {device.name: device for device in devices}
-    known = {name: find_gpu(name) for name, device in distinct.items() if has_profile(device)}
-    unknown = sorted(distinct.keys() - known.keys())
-    gpu = min(known.values(), key=lambda gpu: gpu.fp16_flops_per_s, default=find_gpu(DEFAULT_GPU))
-    if unknown or any(_is_on_pcie(_built_in(name)[1]) for name in known):
-        gpu = find_gpu(f"{gpu.name}-pcie")
-    if unknown:
+    by_name = {name: find_gpu(name) for name, device in distinct.items() if has_profile(device)}
+    slowest = min(by_name.values(), key=lambda gpu: gpu.fp16_flops_per_s, default=find_gpu(DEFAULT_GPU))
+    if unknown := sorted(distinct.keys() - by_name.keys()):
+        stand_in = find_gpu(f"{slowest.name}-pcie")
         warnings.warn(
-            f"No profile for {', '.join(unknown)}: planning with the speeds of {gpu.name}, on PCIe. "
+            f"No profile for {', '.join(unknown)}: planning with the speeds of {stand_in.name}, on PCIe. "
             "`fxshard calibrate` writes a profile to pass as --gpu.",
             FxshardWarning,
             stacklevel=2,
         )
-    capabilities = [known.get(name, device).compute_capability for name, device in distinct.items()]
-    return _with_kernels_of_all(gpu, capabilities) if capabilities else gpu
+        by_name |= {name: _with_capability(stand_in, distinct[name].compute_capability) for name in unknown}
+    if len({gpu.kind for gpu in by_name.values()}) > 1:
+        return (slowest,) * len(devices)
+    return tuple(by_name[device.name] for device in devices)
 
 
-def _with_kernels_of_all(gpu: Gpu, capabilities: Sequence[float | None]) -> Gpu:
-    """Return a profile that counts only on the kernels which GPUs of all these compute capabilities have."""
-    numbers = [capability for capability in capabilities if capability is not None]
-    if any(capability < _BFLOAT16_CAPABILITY for capability in numbers):
+def _with_capability(gpu: Gpu, capability: float | None) -> Gpu:
+    """Return a profile that counts only on the kernels which a GPU of this compute capability has."""
+    if capability is not None and capability < _BFLOAT16_CAPABILITY:
         gpu = replace(gpu, bf16_flops_per_s=None)
-    return replace(gpu, compute_capability=min(numbers) if len(numbers) == len(capabilities) else None)
+    return replace(gpu, compute_capability=capability)
 
 
 @cache

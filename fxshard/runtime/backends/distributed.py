@@ -269,6 +269,8 @@ def _describe_layout(plan: Plan, meta_model: nn.Module) -> str:
     facts = plan.weights, plan.recomputed, plan.offloaded, plan.zero, plan.request.workload.autocast, dtypes
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
     degrees = f"tp={plan.tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
+    if plan.row_shares:
+        degrees += f" row_shares={plan.row_shares}"
     return f"{degrees} with weights placed as {digest}"
 
 

@@ -59,9 +59,7 @@ def advise(
 
 def with_gpus(request: Request, gpus: int) -> Request:
     """Return the request on its first GPUs, or with more that are like its smallest."""
-    limits = request.cluster.limits_bytes
-    added = [min(limits) for _ in range(len(limits), gpus)]
-    return replace(request, cluster=replace(request.cluster, limits_bytes=(*limits[:gpus], *added)))
+    return replace(request, cluster=request.cluster.with_gpus(gpus))
 
 
 def _fits(space: SearchSpace, request: Request, workload: Workload) -> bool:
