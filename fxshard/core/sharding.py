@@ -171,7 +171,7 @@ def make_shard(dim: int, n: int, inner: Size, ranges: RankRanges) -> Sharding:
 
 
 def weight_sharding(placement: Placement) -> Sharding:
-    if placement.dim is None:
+    if placement.dim is None or len(placement.ranges) == 1:
         return REPLICATE
     return make_shard(placement.dim, placement.shape[placement.dim], 1, placement.ranges)
 

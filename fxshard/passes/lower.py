@@ -11,9 +11,10 @@ from fxshard.core.sharding import BatchShard, Sharding
 from fxshard.passes.fetching import Fetches, plan_fetches
 from fxshard.passes.inspection import Inspector
 from fxshard.passes.microbatch import Merge, Microbatched, divide_batch
-from fxshard.passes.pipeline import StageGraph, split_stages
+from fxshard.passes.pipeline import StageGraph, find_sections, split_stages
 from fxshard.passes.propagate import propagate_shardings
 from fxshard.passes.recompute import outline_regions
+from fxshard.passes.sections import Section
 from fxshard.passes.to_local import RankGraph, to_local
 
 
@@ -26,6 +27,7 @@ def lower(
 ) -> "Lowered":
     """Lower a trace for tensor groups of `tp` ranks, whose weights and cache entries are `stored` so.
 
+    An assignment may have narrower stages too, whose weights lie as their placements say.
     All ranks share the first three passes. The last two run for each rank whose graph is asked for.
     """
     inspector = Inspector(tp)
@@ -36,21 +38,23 @@ def lower(
         microbatch = divide_batch(trace)
         inspector.after_divide_batch(microbatch)
 
-    sharded = propagate_shardings(microbatch.trace, stored, tp)
+    sections = [Section.whole(microbatch.trace, tp, stored)]
+    if assignment:
+        weights, cache_entries = assignment.weights, assignment.cache_entries
+        sections = find_sections(microbatch.trace, assignment.widths, stored, weights, cache_entries)
+    sharded = propagate_shardings(microbatch.trace, sections)
     inspector.after_propagate_shardings(sharded)
 
     stages: list[StageGraph] = []
     if assignment:
-        weights, cache_entries = assignment.weights, assignment.cache_entries
-        stages = split_stages(
-            sharded, tp, assignment.stages, weights, cache_entries, assignment.recomputed_blocks
-        )
+        stages = split_stages(sharded, sections, assignment.recomputed_blocks)
         inspector.after_split_stages(sharded, stages)
 
     @cache
     def fetches(stage: int) -> Fetches:
         assert assignment is not None
-        return plan_fetches(stages[stage], assignment.weights, results(sharded.graph))
+        weights = {name: each.at_width(stages[stage].tp) for name, each in assignment.weights.items()}
+        return plan_fetches(stages[stage], weights, results(sharded.graph))
 
     def rank_graph(stage: int, tp_rank: int, outlined: bool = True) -> RankGraph:
         rank_name = f"stage{stage}.tp_rank{tp_rank}"
@@ -70,7 +74,7 @@ def lower(
 class StageAssignment:
     """Which stages the stored tensors are on. The search has none yet: it prices every boundary at once."""
 
-    stages: int
+    widths: tuple[int, ...]  # of each stage
     weights: Mapping[str, Placement]
     cache_entries: Mapping[str, int]
     recomputed_blocks: frozenset[int]

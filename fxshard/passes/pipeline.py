@@ -6,9 +6,8 @@ goes where the fewest bytes cross. A parameter-free tensor never crosses, since 
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
 
 from torch.fx import Node
 
@@ -26,9 +25,10 @@ from fxshard.core.graph import (
 )
 from fxshard.core.plan import Placement
 from fxshard.core.ranges import count
-from fxshard.core.sharding import Shard, sharding_of
+from fxshard.core.sharding import Shard, Sharding, has_sharding, sharding_of, weight_sharding
 from fxshard.passes.dataflow import dependency_graph, needed_for
 from fxshard.passes.experts import stored_weight
+from fxshard.passes.sections import Place, Section, changes_width, section_of, width_at
 
 NEVER = 2**100  # the width of what should not cross: a weight, a cache entry, an op's bundle of results
 _BLOCK_LOOKAHEAD = 4  # A block starts only where none of this many boundaries, from there on, is narrower.
@@ -49,25 +49,23 @@ class Boundaries:
 class StageGraph:
     """What one stage runs."""
 
+    tp: int
     start: int | None  # its first position in the graph, if it has any
     nodes: tuple[Node, ...]
-    received: tuple[Node, ...]
+    received: tuple[Node, ...]  # what the stage before sends or, if that has another width, its `cross_mesh`
     sent: tuple[Node, ...]
     results: tuple[int, ...]  # which of the graph's results it returns, after what it sends
     regions: dict[Node, int]  # the number of the region, for each node that is recomputed
     blocks: dict[Node, int]
 
 
-class _Place(NamedTuple):
-    """Where the plan puts one read."""
-
-    stage: int
-    block: int
-
-
 def crosses_stages(node: Node) -> bool:
     """Return whether a node is computed by one stage and sent on, and not by each stage that needs it."""
     return node.op != "placeholder" and not info(node).parameter_free
+
+
+def _is_read(node: Node) -> bool:
+    return info(node).stored in (Stored.WEIGHT, Stored.CACHE)
 
 
 def storage(node: Node) -> Node:
@@ -78,10 +76,10 @@ def storage(node: Node) -> Node:
 
 
 def find_boundaries(trace: Trace, tp: int) -> Boundaries:
-    """Find the narrowest place between each two reads of a sharded graph."""
+    """Find the narrowest place between each two reads. In a graph that is not sharded, `tp` is 1."""
     *nodes, _ = trace.graph.nodes
     widths = _widths(trace, nodes, tp)
-    reads = [i for i, node in enumerate(nodes) if info(node).stored in (Stored.WEIGHT, Stored.CACHE)]
+    reads = [i for i, node in enumerate(nodes) if _is_read(node)]
     starts = [0] if reads else []
     for previous, read in pairwise(reads):
         starts.append(min(range(read, previous, -1), key=widths.__getitem__))  # Of equals, it is the latest.
@@ -106,13 +104,13 @@ def _widths(trace: Trace, nodes: Sequence[Node], tp: int) -> list[int]:
 
 def _width(node: Node, tp: int) -> int:
     """Return the bytes that all ranks of a tensor group together would send for one tensor."""
-    tensor, sharding = info(node).value, sharding_of(node)
+    tensor = info(node).value
     if tensor is None or info(storage(node)).stored or stored_weight(storage(node)):
         return NEVER
     nbytes = nominal_elements(tensor.shape) * tensor.dtype.itemsize
-    if isinstance(sharding, Shard):
+    if has_sharding(node) and isinstance(sharding := sharding_of(node), Shard):
         return nbytes * sum(map(count, sharding.ranges)) // sharding.n
-    return nbytes * tp
+    return nbytes * width_at(node, tp)
 
 
 def find_blocks(boundaries: Boundaries) -> list[int]:
@@ -165,66 +163,127 @@ def _saves_much(node: Node) -> bool:
 
 def _place_reads(
     reads: Sequence[Node], weights: Mapping[str, Placement], cache_stages: Mapping[str, int]
-) -> list[_Place]:
+) -> list[Place]:
     """Return each read's place. A graph other than the planned one may read a tied weight less often."""
     names = [str(read.target) for read in reads]
     total_reads, earlier_reads = Counter(names), Counter[str]()
-    options: list[list[_Place]] = []
+    options: list[list[Place]] = []
     for read, name in zip(reads, names):
         if info(read).stored is Stored.CACHE:
-            options.append([_Place(cache_stages[name], _NO_BLOCK)])
+            options.append([Place(cache_stages[name], _NO_BLOCK)])
             continue
-        planned = list(map(_Place, weights[name].stages, weights[name].blocks))
+        planned = list(map(Place, weights[name].stages, weights[name].blocks))
         options.append([planned[earlier_reads[name]]] if len(planned) == total_reads[name] else planned)
         earlier_reads[name] += 1
-    backwards: list[_Place] = []
+    backwards: list[Place] = []
     for places in reversed(options):  # Each read goes as late as the next one allows.
         in_order = [place for place in places if not backwards or place.stage <= backwards[-1].stage]
         backwards.append(max(in_order, default=places[0]))
     return backwards[::-1]
 
 
-def split_stages(
+def find_sections(
     trace: Trace,
-    tp: int,
-    pp: int,
+    widths: Sequence[int],
+    stored: Mapping[str, Sharding],
     weights: Mapping[str, Placement],
     cache_stages: Mapping[str, int],
-    recomputed_blocks: frozenset[int] = frozenset(),
-) -> list[StageGraph]:
-    """Divide a sharded graph into stages. A weight that is needed after its stage is sent there."""
-    boundaries = find_boundaries(trace, tp)
-    nodes = boundaries.nodes
-    places = _place_reads(boundaries.reads, weights, cache_stages)
-    stage_at = by_position(boundaries, list(accumulate((place.stage for place in places), max)))
-    block_at = by_position(boundaries, [place.block for place in places])
-    regions = _recomputed_regions(nodes, stage_at, block_at, recomputed_blocks)
+) -> list[Section]:
+    """Divide a graph that is not sharded yet where the stages' width changes.
 
-    stage_of = {node: stage for node, stage in zip(nodes, stage_at) if crosses_stages(node)}
-    stage_of |= {read: place.stage for read, place in zip(boundaries.reads, places)}
-    computed: list[list[Node]] = [[] for _ in range(pp)]
-    entering: list[list[Node]] = [[] for _ in range(pp + 1)]  # what each stage receives
+    If it does, each weight has the ranges that its placement has for the width, whatever `stored` says.
+    """
+    runs = [list(stages) for _, stages in groupby(range(len(widths)), widths.__getitem__)]
+    places = _place_reads(list(filter(_is_read, tuple(trace.graph.nodes)[:-1])), weights, cache_stages)
+    if len(runs) == 1:
+        whole = Section.whole(trace, widths[0], stored)
+        return [replace(whole, stages=range(len(widths)), places=tuple(places))]
+
+    boundaries = find_boundaries(trace, 1)
+    stage_at = _stages_by_position(boundaries, places)
+    stage_of = _computing_stages(boundaries, places, stage_at)
+    entering, place_of = _entering(stage_of, len(widths)), dict(zip(boundaries.reads, places))
+    sections = []
+    for run in runs:
+        stages, tp = range(run[0], run[-1] + 1), widths[run[0]]
+        nodes = tuple(x for x, stage in zip(boundaries.nodes, stage_at) if stage_of.get(x, stage) in stages)
+        names = {str(node.target) for node in nodes if info(node).stored is Stored.WEIGHT}
+        shardings = {**stored, **{name: weight_sharding(weights[name].at_width(tp)) for name in names}}
+        own_places = tuple(place_of[node] for node in nodes if node in place_of)
+        sections.append(Section(stages, tp, shardings, nodes, tuple(entering[run[0]]), own_places))
+    return sections
+
+
+def _stages_by_position(boundaries: Boundaries, places: Sequence[Place]) -> list[int]:
+    return by_position(boundaries, list(accumulate((place.stage for place in places), max)))
+
+
+def _computing_stages(
+    boundaries: Boundaries, places: Sequence[Place], stage_at: Sequence[int]
+) -> dict[Node, int]:
+    """Return the stage of each node that only one stage has. A read is on its own, wherever it stands."""
+    stage_of = {node: stage for node, stage in zip(boundaries.nodes, stage_at) if crosses_stages(node)}
+    return stage_of | {read: place.stage for read, place in zip(boundaries.reads, places)}
+
+
+def _entering(stage_of: Mapping[Node, int], pp: int) -> list[list[Node]]:
+    """Return what crosses the boundary before each stage, and an empty list for that after the last."""
+    entering: list[list[Node]] = [[] for _ in range(pp + 1)]
     for node, stage in stage_of.items():
-        computed[stage].append(node)
         last_stage = max((stage_of.get(user, stage) for user in node.users), default=stage)
         for later in range(stage + 1, last_stage + 1):
             entering[later].append(node)
+    return entering
+
+
+def _within_its_section(node: Node, stage: int) -> int:
+    """Return the nearest stage of a node's section. What a section receives enters at its first."""
+    section = section_of(node)
+    if section is None:
+        return stage
+    return (
+        section.stages[0] if changes_width(node) else min(max(stage, section.stages[0]), section.stages[-1])
+    )
+
+
+def split_stages(
+    trace: Trace, sections: Sequence[Section], recomputed_blocks: frozenset[int] = frozenset()
+) -> list[StageGraph]:
+    """Divide a sharded graph into stages. A weight that is needed after its stage is sent there."""
+    widths = [section.tp for section in sections for _ in section.stages]
+    places = [place for section in sections for place in section.places]
+    boundaries = find_boundaries(trace, widths[0])
+    nodes = boundaries.nodes
+    stage_at = list(map(_within_its_section, nodes, _stages_by_position(boundaries, places)))
+    block_at = by_position(boundaries, [place.block for place in places])
+    regions = _recomputed_regions(nodes, stage_at, block_at, recomputed_blocks)
+
+    stage_of = _computing_stages(boundaries, places, stage_at)
+    entering = _entering(stage_of, len(widths))
+    computed: list[list[Node]] = [[] for _ in widths]
+    arrivals: list[dict[Node, Node]] = [{} for _ in widths]  # each `cross_mesh`, by its operand
+    for node, stage in stage_of.items():
+        if changes_width(node):
+            arrivals[stage][operands(node)[0]] = node
+        else:
+            computed[stage].append(node)
 
     graph_results = results(trace.graph)
     position = {node: i for i, node in enumerate(nodes)}
     computed_anywhere = dependency_graph(node for node in nodes if node not in stage_of)
     blocks = dict(zip(nodes, block_at))
     stages = []
-    for stage in range(pp):
+    for stage, tp in enumerate(widths):
         returned = [i for i, x in enumerate(graph_results) if stage_of.get(x, stage_at[-1]) == stage]
         used = [x for node in computed[stage] for x in node.all_input_nodes]
         used += [graph_results[i] for i in returned]
         repeated = needed_for(computed_anywhere, {x for x in used if x not in stage_of})
         stages.append(
             StageGraph(
+                tp=tp,
                 start=stage_at.index(stage) if stage in stage_at else None,
                 nodes=tuple(sorted([*computed[stage], *repeated], key=position.__getitem__)),
-                received=tuple(entering[stage]),
+                received=tuple(arrivals[stage].get(x, x) for x in entering[stage]),
                 sent=tuple(entering[stage + 1]),
                 results=tuple(returned),
                 regions=regions,

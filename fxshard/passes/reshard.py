@@ -41,7 +41,12 @@ class Resharder:
 
     def __init__(self, tp: int, grad: bool) -> None:
         self.graph = Graph()
-        self.tp, self.grad = tp, grad
+        self.grad = grad
+        self.set_width(tp)
+
+    def set_width(self, tp: int) -> None:
+        """Have `tp` ranks run the nodes that follow. They can't use what other ranks have resharded."""
+        self.tp = tp
         self._tp_rank = PerRank(tuple(range(tp)))
         self._resharded: dict[tuple[Node, Sharding], Node] = {}
 

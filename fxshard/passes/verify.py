@@ -11,6 +11,7 @@ import sympy
 from torch.fx import Graph, GraphModule, Node
 
 from fxshard.core import collectives
+from fxshard.core.cross_mesh import crossing_sharding
 from fxshard.core.graph import (
     BATCH,
     Device,
@@ -46,6 +47,7 @@ from fxshard.passes.microbatch import Microbatched
 from fxshard.passes.pipeline import StageGraph, crosses_stages
 from fxshard.passes.printer import format_node
 from fxshard.passes.reshard import Group
+from fxshard.passes.sections import changes_width, section_of, width_at
 from fxshard.passes.to_local import RankGraph
 
 # The sharding that each collective takes, and the one that it gives.
@@ -127,7 +129,14 @@ def check_sharded(trace: Trace, tp: int) -> None:
         if not has_sharding(node) or sharding_of(node).axis is not MeshAxis.TP:
             _broken("Every node must have a sharding along the tensor group's axis.", node)
         if isinstance(shard := sharding_of(node), Shard):
-            _check_shard(node, shard, tp)
+            _check_shard(node, shard, width_at(node, tp))
+        if changes_width(node):
+            _check_width_change(node, node in requires_grad)
+            continue
+        if any(
+            section_of(x) is not section_of(node) and not _fits_any_width(x) for x in node.all_input_nodes
+        ):
+            _broken("A tensor must go through cross_mesh before ranks of another width use it.", node)
         if node.target in _COLLECTIVES:
             takes, gives = _COLLECTIVES[node.target]
             if not isinstance(sharding_of(node.all_input_nodes[0]), takes) or not isinstance(
@@ -148,6 +157,20 @@ def check_sharded(trace: Trace, tp: int) -> None:
 
 def _may_be_trained(source: Node) -> bool:
     return not info(source).parameter_free and is_differentiable(value(source).dtype)
+
+
+def _fits_any_width(node: Node) -> bool:
+    return not crosses_stages(node) and isinstance(sharding_of(node), Replicate)
+
+
+def _check_width_change(node: Node, requires_grad: bool) -> None:
+    shardings = [sharding_of(x) for x in (*node.all_input_nodes, node)]
+    for sharding in shardings:
+        is_replicated = isinstance(sharding, PartialGrad) and not requires_grad
+        if sharding != crossing_sharding(sharding) and not is_replicated:
+            _broken("What crosses between widths must be replicated, or in disjoint shards.", node)
+    if len({sharding.dim for sharding in shardings if isinstance(sharding, Shard)}) > 1:
+        _broken("Shards on both sides of a boundary between widths must be of one dim.", node)
 
 
 def _check_shard(node: Node, shard: Shard, tp: int) -> None:
@@ -196,12 +219,19 @@ def check_stages(trace: Trace, stages: Sequence[StageGraph]) -> None:
     graph_results = results(trace.graph)
     arriving: tuple[Node, ...] = ()
     for number, stage in enumerate(stages):
-        if stage.received != arriving:
+        received = stage.received
+        if number and stage.tp != stages[number - 1].tp:
+            if not all(map(changes_width, received)):
+                _broken(f"Stage {number} has another width, so it must receive only cross_mesh nodes.")
+            received = tuple(node.all_input_nodes[0] for node in received)
+        if received != arriving:
             _broken(f"Stage {number} must receive what the stage before it sends, in the same order.")
         available = set(stage.received)
         for node in stage.nodes:
             if not available.issuperset(node.all_input_nodes):
                 _broken(f"Stage {number} must receive or compute each operand before it uses it.", node)
+            if width_at(node, stage.tp) != stage.tp and not _fits_any_width(node):
+                _broken(f"Stage {number} must run only what was sharded for its width.", node)
             if node in stage.regions and node.target in collectives.FORWARD_COLLECTIVES:
                 _broken("A recomputed region must not communicate.", node)
             available.add(node)
@@ -215,7 +245,11 @@ def check_stages(trace: Trace, stages: Sequence[StageGraph]) -> None:
         _broken("Each result must be returned by exactly one stage.")
     times_computed = Counter(node for stage in stages for node in stage.nodes)
     for node in trace.graph.nodes:
-        if node.op != "output" and crosses_stages(node) and times_computed[node] != 1:
+        if (
+            node.op != "output"
+            and crosses_stages(node)
+            and times_computed[node] != int(not changes_width(node))
+        ):
             _broken("A node that depends on a weight must be on exactly one stage.", node)
 
 

@@ -94,7 +94,8 @@ class Interpreter:
         self._output_grads: dict[Task, ByRank] = {}
         self._mergers: dict[int, dict[int, Merger]] = {}  # by result and `dp_rank`
         self._cache_shards: dict[int, dict[int, Tensor]] = {}  # by result and rank
-        stages = sorted({job.plan.pipeline.coordinates[rank].stage for rank in devices})
+        working = job.plan.pipeline.coordinates
+        stages = sorted({working[rank].stage for rank in devices if rank in working})
         self._streams = list(itertools.product(transport.dp_ranks, stages))
         self._streams_running = len(self._streams)
         self._results: list[Any] = []
@@ -119,24 +120,27 @@ class Interpreter:
                 self._forward(Task(dp_rank, stage, microbatch))
             case Backward(stage, microbatch):
                 self._backward(Task(dp_rank, stage, microbatch))
-            case Send(stage, microbatch, _, Payload.ACTIVATIONS):
-                self.transport.send(dp_rank, instruction, self._activations(Task(dp_rank, stage, microbatch)))
-            case Send(stage, microbatch, _, Payload.GRADIENTS):
-                self.transport.send(dp_rank, instruction, self._input_grads(Task(dp_rank, stage, microbatch)))
-            case Receive(stage, microbatch, _, Payload.ACTIVATIONS):
-                tensors = self.transport.receive(dp_rank, instruction, self.program.stages[stage].received)
-                self._received[Task(dp_rank, stage, microbatch)] = tensors
-            case Receive(stage, microbatch, _, Payload.GRADIENTS):
-                nodes = [node for node in self.program.stages[stage].sent if node in self._with_gradient]
-                self._output_grads[Task(dp_rank, stage, microbatch)] = self.transport.receive(
-                    dp_rank, instruction, nodes
-                )
+            case Send(stage, microbatch, _, payload):
+                tensors_of = self._activations if payload is Payload.ACTIVATIONS else self._input_grads
+                tensors = tensors_of(Task(dp_rank, stage, microbatch))
+                self.transport.send(dp_rank, instruction, self._transferred(instruction), tensors)
+            case Receive(stage, microbatch, _, payload):
+                by_task = self._received if payload is Payload.ACTIVATIONS else self._output_grads
+                tensors = self.transport.receive(dp_rank, instruction, self._transferred(instruction))
+                by_task[Task(dp_rank, stage, microbatch)] = tensors
             case Wait(stage):
                 self.transport.wait(dp_rank, stage)
             case ReduceGradients(stage):
                 self.transport.reduce_gradients(dp_rank, stage)
             case GatherResults():
                 self._gather_results()
+
+    def _transferred(self, transfer: Send | Receive) -> Sequence[Node]:
+        """Return the nodes whose values or gradients a transfer carries, as the later stage has them."""
+        nodes = self.program.stages[max(transfer.stage, transfer.peer)].received
+        if transfer.payload is Payload.ACTIVATIONS:
+            return nodes
+        return [node for node in nodes if node in self._with_gradient]
 
     def _forward(self, at: Task) -> None:
         outputs = self._run_stage(at)
@@ -161,7 +165,8 @@ class Interpreter:
         outputs = self._outputs.pop(at)
         pairs: list[tuple[Tensor, Tensor]] = []
         for rank_outputs, grads in zip(outputs, self._output_grads.pop(at, [])):
-            pairs += zip(self._having_gradient(rank_outputs, graph.sent), grads, strict=True)
+            sent = self._having_gradient(rank_outputs, self.program.leaving(at.stage))
+            pairs += zip(sent, grads, strict=True)
         for rank_outputs in outputs:
             for result, x in zip(graph.results, rank_outputs[len(graph.sent) :]):
                 if roles[result] is ResultRole.LOSS and x is not None:
@@ -252,7 +257,7 @@ class Interpreter:
     def _ranks(self, dp_rank: int, stage: int) -> dict[int, int]:
         """Return this process's ranks in one tensor group, by `tp_rank`."""
         mesh = self.job.plan.pipeline.meshes[stage]
-        return {tp_rank: mesh.rank_at(dp_rank, tp_rank) for tp_rank in self.program.tp_ranks}
+        return {tp_rank: mesh.rank_at(dp_rank, tp_rank) for tp_rank in self.program.tp_ranks_of(stage)}
 
     def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
         if self.program.trace.roles[result] is ResultRole.CACHE:

@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxshard.core.batch_rows import divide, replica_rows, rows_by_replica
+from fxshard.core.cross_mesh import CrossMeshReshard
 from fxshard.core.graph import ALL_ROWS, BATCH, FIRST_ROW, shape
 from fxshard.core.plan import Plan
+from fxshard.core.schedule import Payload, Receive, Send
 from fxshard.core.sharding import local_shape, sharding_of
 from fxshard.core.sizes import concrete
+from fxshard.passes.sections import reshard_of
 from fxshard.runtime.program import Program
 
 
@@ -71,6 +74,16 @@ class Job:
 
     def sizes_for(self, rows: range) -> dict[str, int]:
         return {**self.sizes, BATCH: len(rows), FIRST_ROW: rows.start, ALL_ROWS: len(self.rows)}
+
+    def reshards(
+        self, dp_rank: int, transfer: Send | Receive, nodes: Sequence[Node]
+    ) -> list[CrossMeshReshard] | None:
+        """Return the way of each node's value or gradient, or None between stages of one width."""
+        if self.plan.widths[transfer.stage] == self.plan.widths[transfer.peer]:
+            return None
+        sizes = self.sizes_for(self.microbatches(dp_rank)[transfer.microbatch])
+        reshards = [reshard_of(node, sizes) for node in nodes]
+        return reshards if transfer.payload is Payload.ACTIVATIONS else [x.reversed() for x in reshards]
 
     def local_shape(self, node: Node, rows: range, tp_rank: int) -> tuple[int, ...]:
         """Return the shape of one rank's part of a node's result."""

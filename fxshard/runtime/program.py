@@ -44,11 +44,16 @@ class Program:
         self.results = results(self.trace.graph)
         self._functions: dict[int, StageFunction] = {}
 
+    def tp_ranks_of(self, stage: int) -> list[int]:
+        """Return the ranks of a stage's tensor group that this process runs."""
+        return [tp_rank for tp_rank in self.tp_ranks if tp_rank < self.stages[stage].tp]
+
     def function(self, stage: int) -> StageFunction:
         """Return what runs a stage's ranks in this process. It is made when it is first needed."""
         if stage not in self._functions:
-            graphs = {rank: self.lowered.rank_graph(stage, rank, outlined=False) for rank in self.tp_ranks}
-            wanted = [self._wanted_outputs(stage, tp_rank) for tp_rank in self.tp_ranks]
+            tp_ranks = self.tp_ranks_of(stage)
+            graphs = {rank: self.lowered.rank_graph(stage, rank, outlined=False) for rank in tp_ranks}
+            wanted = [self._wanted_outputs(stage, tp_rank) for tp_rank in tp_ranks]
             self._functions[stage] = lockstep(graphs, wanted, self.trace.grad)
             self.lowered.inspector.after_lockstep(self._functions[stage].graph, stage)
         return self._functions[stage]
@@ -62,6 +67,10 @@ class Program:
             may_have_gradient = self.trace.grad and not info(node).parameter_free
             wanted.append(is_first or role is ResultRole.CACHE or may_have_gradient)
         return wanted
+
+    def leaving(self, stage: int) -> tuple[Node, ...]:
+        """Return what a stage sends, as the next one receives it. Both go by these nodes' gradients."""
+        return self.stages[stage + 1].received if stage + 1 < len(self.stages) else ()
 
     @cached_property
     def result_stages(self) -> dict[int, int]:
@@ -99,8 +108,8 @@ class Program:
     @cached_property
     def sends_all_gradients_back(self) -> bool:
         """Whether a training step's backward pass goes through all floats that cross a stage boundary."""
-        sent = [node for stage in self.stages for node in stage.sent if value(node).dtype.is_floating_point]
-        return self.upstream_of_loss.issuperset(sent)
+        crossing = (node for stage in self.stages for node in stage.received)
+        return self.upstream_of_loss.issuperset(x for x in crossing if value(x).dtype.is_floating_point)
 
     @cached_property
     def weights_read(self) -> set[str]:

@@ -30,8 +30,8 @@ def traced(with_loss=False):
     return trace(meta_copy(Block()), describe_call(args, {}, grad=True, loss_only=with_loss)).trace
 
 
-def on_stages(*stages, recomputed=False):
+def on_stages(*stages, tp=2, recomputed=False):
     """Put the four weights on these stages, all in one block."""
     names = ["norm.weight", "up.weight", "down.weight", "down.bias"]
     weights = {name: Placement((), (stage,), (0,)) for name, stage in zip(names, stages, strict=True)}
-    return StageAssignment(max(stages) + 1, weights, {}, frozenset({0} if recomputed else ()))
+    return StageAssignment((tp,) * (max(stages) + 1), weights, {}, frozenset({0} if recomputed else ()))

@@ -74,7 +74,7 @@ def test_sharding_takes_one_all_reduce_each_way():
 
 
 def test_a_boundary_inside_the_block_carries_the_skip_connection():
-    lowered = lower(traced(), 1, {}, False, on_stages(0, 0, 2, 2))
+    lowered = lower(traced(), 1, {}, False, on_stages(0, 0, 2, 2, tp=1))
     assert format_stages(lowered.trace.graph, lowered.stages) == dedent("""\
         stage 0:
           %0 = input:input: float32[batch, 3] Replicate(tp)

@@ -5,40 +5,61 @@ So any sharding of the weights gives the right numbers, and a poor one only cost
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from torch.fx import Node
 
 from fxshard.core import ops
 from fxshard.core.graph import ResultRole, Stored, Trace, info, is_custom, is_opaque, operands, results, shape
-from fxshard.core.sharding import PARTIAL, PARTIAL_GRAD, REPLICATE, ROUTED, Shard, Sharding, sharding_of
+from fxshard.core.sharding import PARTIAL, PARTIAL_GRAD, REPLICATE, ROUTED, Shard, sharding_of
 from fxshard.passes.op_table import is_registered
 from fxshard.passes.propagate.builder import ShardedBuilder
 from fxshard.passes.propagate.by_rule import shard_by_rule
 from fxshard.passes.propagate.partial_sums import keep_partial
 from fxshard.passes.propagate.special_ops import shard_special_op
+from fxshard.passes.propagate.width_changes import arrive, depart, receive_only_shards
+from fxshard.passes.sections import Section, set_section
 
 
-def propagate_shardings(trace: Trace, stored: Mapping[str, Sharding], tp: int) -> Trace:
-    """Return the graph for `tp` ranks whose weights and cache entries are `stored` with these shardings."""
-    builder = ShardedBuilder(tp, trace.grad, stored)
-    for node in trace.graph.nodes:
-        if node.op == "call_function":
-            builder.copies[node] = _shard_op(builder, node, [builder.copies[x] for x in operands(node)])
-        elif node.op == "get_attr" and info(node).stored is not Stored.CONSTANT:
-            builder.copies[node] = builder.add(
-                node.target, (), info(node), stored.get(node.target, REPLICATE)
-            )
-        elif node.op != "output":
-            builder.copies[node] = builder.add(node.target, (), info(node), REPLICATE)
-    returned = []
-    for node, role in zip(results(trace.graph), trace.roles):
-        result = builder.copies[node]
-        stays = role is ResultRole.CACHE and _fits_the_next_call(result)
-        returned.append(result if stays else builder.reshard(result, REPLICATE))
-    builder.graph.output(tuple(returned))
+def propagate_shardings(trace: Trace, sections: Sequence[Section]) -> Trace:
+    """Return the graph in which the ranks of each section's tensor group run its nodes."""
+    builder = ShardedBuilder(sections[0], trace.grad)
+    traced_results = results(trace.graph)
+    returned: dict[int, Node] = {}
+    sent: dict[Node, Node] = {}  # by the traced node
+    for section, following in zip(sections, [*sections[1:], None]):
+        first_position = len(builder.graph.nodes)
+        builder.enter(section)
+        builder.copies |= arrive(builder, sent)
+        for node in section.nodes:
+            builder.copies[node] = _shard_node(builder, node)
+        for index, (node, role) in enumerate(zip(traced_results, trace.roles)):
+            if node in builder.own_nodes:
+                returned[index] = _as_result(builder, builder.copies[node], role)
+        sent = (
+            {node: depart(builder, builder.copies[node]) for node in following.received} if following else {}
+        )
+        if len(sections) > 1:
+            for node in islice(builder.graph.nodes, first_position, None):
+                set_section(node, section)
+    builder.graph.output(tuple(returned[index] for index in range(len(traced_results))))
+    receive_only_shards(builder.graph)
     return replace(trace, graph=builder.graph, measured={})
+
+
+def _shard_node(builder: ShardedBuilder, node: Node) -> Node:
+    if node.op == "call_function":
+        return _shard_op(builder, node, [builder.copies[x] for x in operands(node)])
+    is_placed = node.op == "get_attr" and info(node).stored is not Stored.CONSTANT
+    sharding = builder.stored.get(str(node.target), REPLICATE) if is_placed else REPLICATE
+    return builder.add(node.target, (), info(node), sharding)
+
+
+def _as_result(builder: ShardedBuilder, x: Node, role: ResultRole) -> Node:
+    stays = role is ResultRole.CACHE and _fits_the_next_call(x)
+    return x if stays else builder.reshard(x, REPLICATE)
 
 
 def _fits_the_next_call(cache_entry: Node) -> bool:

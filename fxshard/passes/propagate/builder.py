@@ -7,15 +7,22 @@ from torch.fx import Node
 from fxshard.core.graph import TAKE_A_SHAPE, info, substitute
 from fxshard.core.sharding import LOCAL_SHAPE, PerRank, Shard, Sharding
 from fxshard.passes.reshard import Resharder
+from fxshard.passes.sections import Section
 
 
 class ShardedBuilder(Resharder):
     """Builds the graph of a tensor group from a trace, one node after another."""
 
-    def __init__(self, tp: int, grad: bool, stored: Mapping[str, Sharding]) -> None:
-        super().__init__(tp, grad)
-        self.stored = stored  # the shardings of weights and cache entries
+    def __init__(self, section: Section, grad: bool) -> None:
+        super().__init__(section.tp, grad)
         self.copies: dict[Node, Node] = {}  # by the traced node
+        self.enter(section)
+
+    def enter(self, section: Section) -> None:
+        """Go on with the nodes of a section."""
+        self.set_width(section.tp)
+        self.stored = section.stored  # the shardings of weights and cache entries
+        self.own_nodes = frozenset(section.nodes)  # as they were traced
 
     def copy(
         self,

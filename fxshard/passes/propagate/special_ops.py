@@ -221,7 +221,7 @@ def _attention(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node 
 def _expert_ranges(builder: ShardedBuilder, layer: Node | None) -> RankRanges | None:
     """Return each rank's experts, if a traced layer's weight is sharded into one run of them for each."""
     weight = stored_weight(operands(layer)[2]) if layer else None
-    if weight is None:
+    if weight is None or not builder.own_nodes.issuperset((layer, weight.read)):  # Other widths have others.
         return None
     sharding = builder.stored.get(str(weight.read.target))
     if not isinstance(sharding, Shard) or sharding.dim != weight.dims[0]:

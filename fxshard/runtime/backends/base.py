@@ -56,7 +56,8 @@ class Transport(ABC):
         """Return one tensor for the caller, given the copies that a tensor group's ranks have of it."""
 
     @abstractmethod
-    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None: ...
+    def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
+        """Post the values of some nodes, or their gradients. The nodes are those of the later stage."""
 
     @abstractmethod
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:

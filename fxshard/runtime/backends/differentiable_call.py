@@ -199,7 +199,8 @@ class _Call:
         if own_rank in self.results[result]:
             return self.results[result][own_rank]
         node = job.program.results[result]
-        size = job.local_shape(node, job.rows, self.transport.tp_rank)
+        width = job.plan.widths[job.program.result_stages[result]]
+        size = job.local_shape(node, job.rows, self.transport.tp_rank % width)
         return torch.empty(size, dtype=value(node).dtype, device="meta")
 
     def backward(self, grads: Sequence[Tensor | None], retain_graph: bool) -> list[Tensor | None]:

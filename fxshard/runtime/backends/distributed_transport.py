@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxshard.core import collectives
+from fxshard.core.cross_mesh import CrossMeshReshard
 from fxshard.core.graph import ResultRole, value
 from fxshard.core.ops.fetching import Fetcher
 from fxshard.core.schedule import Instruction, Receive, Send
@@ -43,6 +44,8 @@ class DistributedTransport(Transport):
         self._reduced_weights: Mapping[str, Tensor] = {}
         self._reduced_inputs: Sequence[Tensor] = ()
         self._posted: list[dist.P2POp] = []
+        # From a stage of another width: the list that a tensor is for, its way, and each sender's message.
+        self._arriving: list[tuple[list[Tensor], CrossMeshReshard, list[Tensor]]] = []
 
     def expect_gradients(
         self, names: Collection[str], summed: Iterable[str], inputs: Sequence[Tensor]
@@ -86,24 +89,47 @@ class DistributedTransport(Transport):
     def replicated_result(self, copies: Sequence[Tensor]) -> Tensor:
         return copies[0]
 
-    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
-        for x in tensors[0]:
-            self._post(dist.isend, x.contiguous(), transfer.peer)
+    def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
+        reshards, peers = self.job.reshards(dp_rank, transfer, nodes), self._ranks_of(transfer.peer)
+        if reshards is None:
+            for x in tensors[0]:
+                self._post(dist.isend, x.contiguous(), peers[self.tp_rank])
+            return
+        for way, x in zip(reshards, tensors[0], strict=True):
+            for peer, message in zip(peers, way.messages_from(self.tp_rank, x), strict=True):
+                self._post(dist.isend, message.contiguous(), peer)
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
-        rows = self.job.microbatches(dp_rank)[transfer.microbatch]
-        return [[self._post(dist.irecv, self._empty(node, rows), transfer.peer) for node in nodes]]
+        reshards, peers = self.job.reshards(dp_rank, transfer, nodes), self._ranks_of(transfer.peer)
+        if reshards is None:
+            rows = self.job.microbatches(dp_rank)[transfer.microbatch]
+            return [[self._post(dist.irecv, self._empty(node, rows), peers[self.tp_rank]) for node in nodes]]
+        tensors: list[Tensor] = []
+        for way in reshards:
+            messages = way.empty_messages_to(self.tp_rank, self.device)
+            for peer, message in zip(peers, messages, strict=True):
+                self._post(dist.irecv, message, peer)
+            self._arriving.append((tensors, way, messages))
+        return [tensors]
 
     def wait(self, dp_rank: int, stage: int) -> None:
+        self._run_posted()
+        while self._arriving:
+            tensors, way, messages = self._arriving.pop(0)
+            tensors.append(way.completed(self.tp_rank, messages, self.tensor_group))
+
+    def _run_posted(self) -> None:
         posted, self._posted = self._posted, []
         if posted:
             self.watchdog.unmatched_transfers += sum(1 if each.op is dist.isend else -1 for each in posted)
             for work in dist.batch_isend_irecv(posted):
                 work.wait()
 
-    def _post(self, operation: Callable[..., dist.Work | None], x: Tensor, peer_stage: int) -> Tensor:
+    def _ranks_of(self, stage: int) -> list[int]:
+        return self.job.plan.pipeline.meshes[stage].tensor_group(self.dp_rank)
+
+    def _post(self, operation: Callable[..., dist.Work | None], x: Tensor, peer: int) -> Tensor:
         if x.numel():
-            peer = self.job.plan.pipeline.rank_at(self.dp_rank, peer_stage, self.tp_rank)
             self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
         return x
 
@@ -132,16 +158,22 @@ class DistributedTransport(Transport):
                 gathered.append(local_results.get(result, {}))
             elif result in local_results:
                 gathered.append(self._across_replicas(result, local_results.pop(result)))
-                if others := [stage for stage in range(self.job.plan.pp) if stage != self.stage]:
+                if receivers := self._receivers_of_results():
                     dense = gathered[-1].detach().contiguous()
-                    for stage in others:
-                        self._post(dist.isend, dense, stage)
+                    for receiver in receivers:
+                        self._post(dist.isend, dense, receiver)
             else:
-                gathered.append(
-                    self._post(dist.irecv, self._empty(node, self.job.rows), program.result_stages[result])
-                )
+                holders = self._ranks_of(program.result_stages[result])
+                sender = holders[self.tp_rank % len(holders)]
+                gathered.append(self._post(dist.irecv, self._empty(node, self.job.rows), sender))
             self.wait(self.dp_rank, self.stage)
         return gathered
+
+    def _receivers_of_results(self) -> list[int]:
+        """The ranks of a stage that has a result take turns to serve those of each other stage."""
+        plan = self.job.plan
+        others = (self._ranks_of(stage) for stage in range(plan.pp) if stage != self.stage)
+        return [rank for ranks in others for rank in ranks[self.tp_rank :: plan.widths[self.stage]]]
 
     def _across_replicas(self, result: int, x: Tensor) -> Tensor:
         job, group, merge = self.job, self.groups.replicas, self.job.program.merges[result]

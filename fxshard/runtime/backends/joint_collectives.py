@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxshard.core import collectives, ops
+from fxshard.core.cross_mesh import CrossMeshReshard
 from fxshard.core.ops.context import Context
 from fxshard.core.ranges import Ranges, owned
 from fxshard.runtime.backends import peer_copies
@@ -104,6 +105,29 @@ JOINT: dict[object, Callable[..., tuple[Tensor, ...]]] = {
     collectives.all_gather: all_gather,
     collectives.copy_to_tensor_group: copy_to_tensor_group,
 }
+
+
+class _CrossMesh(_Joint):
+    @staticmethod
+    def forward(
+        ctx: Context, way: CrossMeshReshard, devices: Sequence[torch.device], *xs: Tensor
+    ) -> Sequence[Tensor]:
+        ctx.way_back, ctx.senders = way.reversed(), [x.device for x in xs]
+        return _Joint.remember(ctx, _told_apart(peer_copies.cross_mesh(xs, way, devices)))
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        if complete := _Joint.complete(ctx, grads):
+            return None, None, *cross_mesh(complete, ctx.way_back, ctx.senders)
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def cross_mesh(
+    xs: Sequence[Tensor], way: CrossMeshReshard, devices: Sequence[torch.device]
+) -> Sequence[Tensor]:
+    """Hand a tensor to a group of another width, on these devices. Its gradient comes back the same way."""
+    is_followed = torch.is_grad_enabled() and any(x.requires_grad for x in xs)
+    return _CrossMesh.apply(way, devices, *xs) if is_followed else peer_copies.cross_mesh(xs, way, devices)
 
 
 class _Replicate(torch.autograd.Function):

@@ -97,7 +97,7 @@ class _LocalTransport(Transport):
         elif job.mode is Mode.TRAIN_STEP:
             self._weights = self._weights_for_step()
         self._sent: dict[tuple[int, Receive], ByRank] = {}
-        self._posted: dict[tuple[int, int], list[tuple[Receive, ByRank]]] = {}
+        self._posted: dict[tuple[int, int], list[tuple[Receive, Sequence[Node], ByRank]]] = {}
 
     def _weights_for_autograd(self) -> dict[int, dict[str, Any]]:
         """Autograd takes each mirror's gradient to its owner, once for each tensor group."""
@@ -109,7 +109,7 @@ class _LocalTransport(Transport):
         for mesh in self.pipeline.meshes:
             for first, *others in map(mesh.tensor_group, self.dp_ranks):
                 for name, weight in weights[first].items():
-                    if weight.requires_grad and self.job.plan.weights[name].dim is None:
+                    if others and weight.requires_grad and self.job.plan.weights[name].dim is None:
                         copies = joint_collectives.replicate(weight, [weights[rank][name] for rank in others])
                         for rank, copy in zip((first, *others), copies):
                             weights[rank][name] = copy
@@ -159,21 +159,27 @@ class _LocalTransport(Transport):
         has_gradient = len(computed) > 1 and computed[0].requires_grad
         return joint_collectives.take_first_copy(computed) if has_gradient else computed[0]
 
-    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
+    def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
         receive = Receive(transfer.peer, transfer.microbatch, transfer.stage, transfer.payload)
         self._sent[dp_rank, receive] = tensors
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
         tensors: ByRank = []
-        self._posted.setdefault((dp_rank, transfer.stage), []).append((transfer, tensors))
+        self._posted.setdefault((dp_rank, transfer.stage), []).append((transfer, nodes, tensors))
         return tensors
 
     def wait(self, dp_rank: int, stage: int) -> None:
         """Copy what was sent. Any earlier, and the receiver's own work would be queued behind the copy."""
         devices = [self.devices[rank] for rank in self.pipeline.meshes[stage].tensor_group(dp_rank)]
-        for transfer, received in self._posted.pop((dp_rank, stage), []):
-            for device, sent in zip(devices, self._sent.pop((dp_rank, transfer))):
-                received.append([x.to(device) for x in sent])
+        for transfer, nodes, received in self._posted.pop((dp_rank, stage), []):
+            sent, reshards = self._sent.pop((dp_rank, transfer)), self.job.reshards(dp_rank, transfer, nodes)
+            if reshards is None:
+                received += [[x.to(device) for x in tensors] for device, tensors in zip(devices, sent)]
+                continue
+            by_node = [
+                joint_collectives.cross_mesh(xs, way, devices) for xs, way in zip(zip(*sent), reshards)
+            ]
+            received += [[xs[tp_rank] for xs in by_node] for tp_rank in range(len(devices))]
 
     def reduce_gradients(self, dp_rank: int, stage: int) -> None:
         for rank in self.pipeline.meshes[stage].tensor_group(dp_rank):

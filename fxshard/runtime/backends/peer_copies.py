@@ -16,6 +16,7 @@ from torch.cuda import nccl
 
 from fxshard.core import torch_private
 from fxshard.core.collectives import join_owned_shards, owned_shard
+from fxshard.core.cross_mesh import CrossMeshReshard
 from fxshard.core.errors import FxshardWarning, first_line
 from fxshard.core.ranges import Ranges
 
@@ -115,3 +116,15 @@ def all_gather(
 ) -> Gathering:
     shards = [owned_shard(x, dim, dim_sizes, ranges_by_rank, rank) for rank, x in enumerate(xs)]
     return Gathering(shards, dim, ranges_by_rank)
+
+
+def cross_mesh(xs: Sequence[Tensor], way: CrossMeshReshard, devices: Sequence[torch.device]) -> list[Tensor]:
+    """Return a tensor as the ranks on these devices have it, given how a group of another width has it."""
+    by_receiver = zip(*(way.messages_from(sender, x) for sender, x in enumerate(xs)))
+    parts = [
+        way.part_of(receiver, [message.to(device) for message in messages])
+        for receiver, (device, messages) in enumerate(zip(devices, by_receiver, strict=True))
+    ]
+    if way.needs_gather:
+        parts = list(map(all_gather(parts, *way.gather_settings).whole_on, devices))
+    return [way.shaped_for(receiver, x) for receiver, x in enumerate(parts)]

@@ -75,7 +75,9 @@ class Recording(Interpreter):
     def _backward(self, at: Task) -> None:
         graph = self.program.stages[at.stage]
         edges = self._edges[at] if self._retains_graph else self._edges.pop(at)
-        sent = [edge for edge, node in zip(edges, graph.sent) if node in self._with_gradient]
+        sent = [
+            edge for edge, node in zip(edges, self.program.leaving(at.stage)) if node in self._with_gradient
+        ]
         pairs = list(zip(sent, self._output_grads.pop(at, [[]])[0], strict=True))
         for result, edge in zip(graph.results, edges[len(graph.sent) :]):
             if result in self._result_grads:
