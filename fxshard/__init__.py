@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from fxshard.core.errors import DoesNotFit, FxshardError, FxshardWarning
 from fxshard.core.plan import Plan
-from fxshard.visualize.display import ReportRenderer
+from fxshard.core.sweep import Sweep
+from fxshard.visualize.display import ReportRenderer, SweepReportRenderer
 
 if TYPE_CHECKING:
-    from fxshard.api import compile, plan
+    from fxshard.api import compile, plan, sweep
     from fxshard.passes.op_table import register_rule
     from fxshard.runtime.model import ShardedModel
     from fxshard.trainer import trainer_class
@@ -20,19 +21,23 @@ __all__ = [
     "FxshardWarning",
     "Plan",
     "ShardedModel",
+    "Sweep",
     "compile",
     "plan",
     "register_rule",
+    "sweep",
     "trainer_class",
 ]
 
 # A plan knows nothing of its report. Here, where every import of fxshard passes, the two are joined.
 Plan.renderer = ReportRenderer()
+Sweep.renderer = SweepReportRenderer()
 
 # These need torch, which `fxshard --help` must not wait for.
 _LAZY = {
     "plan": "fxshard.api",
     "compile": "fxshard.api",
+    "sweep": "fxshard.api",
     "register_rule": "fxshard.passes.op_table",
     "ShardedModel": "fxshard.runtime.model",
     "trainer_class": "fxshard.trainer",

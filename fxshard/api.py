@@ -1,8 +1,8 @@
-"""The two entry points: `plan` finds how to split a model, and `compile` splits it."""
+"""The entry points: `plan` finds how to split a model, `sweep` compares GPU counts, `compile` splits."""
 
 import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -13,7 +13,8 @@ import torch
 from fxshard.core.encoding import Encoding, encoded_bytes
 from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.plan import Plan
-from fxshard.core.request import ALL_LINEAR, FILE_OPTIONS, Request
+from fxshard.core.request import ALL_LINEAR, FILE_OPTIONS, Request, Workload
+from fxshard.core.sweep import Sweep, SweepRow
 from fxshard.core.units import format_bytes
 from fxshard.cost_model.hardware.devices import CPU, describe_device, describe_gpus
 from fxshard.cost_model.hardware.gpu_list import profiles_of
@@ -26,6 +27,9 @@ from fxshard.frontend.workload import TracedWorkload, resolve, trace_workload
 from fxshard.loading_options import check_adapters
 from fxshard.options import check_options, parse_options, request_for
 from fxshard.search.planner import make_plan
+from fxshard.search.space import SearchSpace
+from fxshard.search.sweep import plan_each
+from fxshard.sweep_options import possible, sweep_requests
 from fxshard.visualize.summary import shortfall
 
 if TYPE_CHECKING:
@@ -57,6 +61,43 @@ def plan(
     request = parse_options(**options) if devices is None else _request_on(devices, options)
     source = open_source(model, request, weights=False, options=options)
     return plan_for(model, source, request, example_inputs, options=options)
+
+
+def sweep(
+    model: ModelLike, gpus: str | Iterable[int], *, example_inputs: object = None, **options: object
+) -> Sweep:
+    """Plan a model for several counts of GPUs, such as `"2-16"` or `range(2, 17)`, from one trace.
+
+    Every count budgets the same calls. One that does not fit, or that the pins rule out, is a row that says
+    why.
+    """
+    asked = sweep_requests(gpus, **options)
+    requests = list(possible(asked).values())
+    source = open_source(model, requests[-1], weights=False, options=options)
+    with _collector_paused():
+        requests = [resolve(source, request, example_inputs) for request in requests]
+        # A default batch grows with the replicas that the pins leave, so the largest count's suits them all.
+        traced, largest = trace_workload(source, requests[-1], example_inputs)
+        alike = [_with_workload(request, largest.workload) for request in requests]
+        retrace = _retracer(model, example_inputs, options)
+        planned = plan_each(describe(source), traced, alike, retrace, _longest_context(source))
+    possible(planned)
+    refused = {count: error for count, error in asked.items() if isinstance(error, FxshardError)}
+    return Sweep(tuple(_sweep_row(source, *each) for each in sorted((refused | planned).items())))
+
+
+def _with_workload(request: Request, workload: Workload) -> Request:
+    """Return a request for another count's workload. A batch that is not its own default counts as given."""
+    is_own_batch = request.workload.batch == workload.batch
+    assumed = tuple(name for name in request.assumed if name != "batch" or is_own_batch)
+    return replace(request, workload=workload, assumed=assumed)
+
+
+def _sweep_row(source: Source, gpus: int, outcome: Plan | FxshardError) -> SweepRow:
+    if isinstance(outcome, FxshardError):
+        return SweepRow(gpus, None, str(outcome))
+    planned = replace(outcome, findings=source.findings + outcome.findings)
+    return SweepRow(gpus, planned, "" if planned.fits else shortfall(planned))
 
 
 def compile(
@@ -163,19 +204,32 @@ def plan_for(
     if saved is not None:
         _check_made_for(saved, source)
         return _with_encodings_of(source, saved)
+    retrace = _retracer(model, example_inputs, options)
+    with _collector_paused():
+        traced, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
+        best = make_plan(
+            describe(source), SearchSpace(traced, request), request, retrace, _longest_context(source)
+        )
+    best = replace(best, findings=source.findings + best.findings)
+    if best.fits:
+        return best
+    raise DoesNotFit(f"{source.name} does not fit: {shortfall(best)}", best)
+
+
+def _retracer(
+    model: ModelLike, example_inputs: object, options: Mapping[str, object] | None
+) -> Callable[[Request], TracedWorkload]:
+    """Return a function that opens and traces the model as a changed request says, for advice."""
 
     def retrace(changed: Request) -> TracedWorkload:
         reopened = open_source(model, changed, weights=False, options=options)
         return trace_workload(reopened, changed, example_inputs)[0]
 
-    with _collector_paused():
-        workload, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
-        longest_context = length_limit(source) if source.task == "causal-lm" else None
-        best = make_plan(describe(source), workload, request, retrace, longest_context)
-    best = replace(best, findings=source.findings + best.findings)
-    if best.fits:
-        return best
-    raise DoesNotFit(f"{source.name} does not fit: {shortfall(best)}", best)
+    return retrace
+
+
+def _longest_context(source: Source) -> int | None:
+    return length_limit(source) if source.task == "causal-lm" else None
 
 
 def request_of(saved: Plan, options: Mapping[str, object]) -> Request:

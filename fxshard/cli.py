@@ -18,11 +18,13 @@ from rich.text import Text
 from fxshard import __version__
 from fxshard.core import plan_format
 from fxshard.core.errors import DoesNotFit, FxshardError
+from fxshard.core.gpu_counts import is_several
 from fxshard.core.plan import Plan
 from fxshard.core.textfile import as_path, read_text, write_text
 from fxshard.cost_model.hardware.profiles import gpu_names
 from fxshard.doctor.results import DEFAULT_TIMEOUT_S, Settings, has_failed
 from fxshard.options import check_options
+from fxshard.sweep_options import check_sweep_options
 from fxshard.visualize import summary
 from fxshard.visualize.names import counted, printable
 from fxshard.visualize.progress import print_labelled, progress
@@ -33,7 +35,11 @@ FAILED, BAD_INPUT, CRASHED = 1, 2, 3  # the exit statuses
 # Help panel -> option -> (metavar, help). All are read as text, and check_options judges them.
 _OPTIONS = {
     "Hardware": {
-        "gpus": ("N", "How many GPUs. Default: the world size under torchrun, else those present."),
+        "gpus": (
+            "N",
+            "How many GPUs. `plan` also compares several, such as 2-16 or 4,8,10. Default: the world size "
+            "under torchrun, else those present.",
+        ),
         "gpu": ("NAME", f"{', '.join(gpu_names())}, or a TOML file. Default: those present, else a100-80gb."),
         "memory": ("SIZE", "The limit per GPU, such as 16GiB, or one for each: 24GiB,2x8GiB."),
         "host_memory": (
@@ -78,9 +84,10 @@ _OPTIONS = {
         "num_labels": ("N", "The classes of the task's head."),
     },
     "Layout (what is not pinned is searched)": {
-        "tp": ("N", "GPUs that share each weight."),
+        "tp": ("N", "GPUs that share each weight, or a number for each stage: 4,4,2."),
         "pp": ("N", "Pipeline stages."),
         "dp": ("N", "Replicas."),
+        "idle": ("N", "GPUs that stay unused. Default: 0 if tp, pp or dp is pinned."),
         "microbatches": ("N", "Microbatches of each replica."),
         "recompute": ("WHAT", "Activations made again in the backward pass: none or full."),
         "zero": (
@@ -162,17 +169,20 @@ def _plan(
     model: Model,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, and no report.")] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the plan.")
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save what --json prints.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the report as a page.")] = None,
     verbose: Verbose = False,
     **options: Flag,
 ) -> None:
     """Find how to split a model. Needs no GPU and reads no weights."""
-    given = check_options(**options)
     for flag, path in (("--output", output), ("--html", html)):
         if path and as_path(path, f"{flag} file").is_dir():
             raise FxshardError(f"{flag} needs a file name, and {path} is a folder.")
+    if is_several(options["gpus"]):
+        _sweep(model, str(options.pop("gpus")), options, as_json, output, html, verbose)
+        return
+    given = check_options(**options)
     try:
         with progress(verbose):
             from fxshard.api import plan as make_plan
@@ -196,6 +206,35 @@ def _plan(
     else:
         Console().print(Report(plan, saved_as))
     if not plan.fits:
+        raise typer.Exit(FAILED)
+
+
+def _sweep(
+    model: str,
+    gpus: str,
+    options: dict[str, Flag],
+    as_json: bool,
+    output: Path | None,
+    html: Path | None,
+    verbose: bool,
+) -> None:
+    """Do what `plan` does for several counts of GPUs."""
+    check_sweep_options(gpus, **options)
+    with progress(verbose):
+        from fxshard.api import sweep as make_sweep
+
+        sweep = make_sweep(model, gpus, **options)
+    if output:
+        write_text(output, plan_format.to_json(sweep.to_dict()), "sweep")
+    if html:
+        from fxshard.visualize.page import sweep_page
+
+        write_text(html, sweep_page(sweep), "report")
+    if as_json:
+        sys.stdout.write(plan_format.to_json(sweep.to_dict()))
+    else:
+        Console().print(sweep)
+    if not sweep.plans:
         raise typer.Exit(FAILED)
 
 

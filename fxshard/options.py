@@ -15,6 +15,7 @@ from fxshard import loading_options
 from fxshard.core import choices
 from fxshard.core.cluster import Cluster, Gpu, weakest
 from fxshard.core.errors import FxshardError
+from fxshard.core.gpu_counts import is_several
 from fxshard.core.request import Loading, Pins, Request, Workload
 from fxshard.core.units import format_bytes, parse_bytes
 from fxshard.cost_model.hardware import gpu_list, profiles
@@ -264,6 +265,15 @@ def _parse_count(name: str, value: object, most: int, least: int = 1) -> int:
     return int(number)
 
 
+def _parse_gpus(name: str, value: object) -> int:
+    if is_several(value):
+        raise FxshardError(
+            f"{name} must be one count here, not {value!r}. "
+            "`fxshard plan` and fxshard.sweep() compare several."
+        )
+    return _parse_count(name, value, choices.MAX_GPUS)
+
+
 def _parse_tp(name: str, value: object) -> int | tuple[int, ...]:
     """Return one width for all stages, or one for each, which may be typed as `4,4,2` or `4+4+2`."""
     if isinstance(value, str) and re.search(r"\d\s*[,+]", value):
@@ -362,6 +372,7 @@ def _parse_switch(name: str, value: object) -> bool:
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     **{name: partial(_parse_count, most=most) for name, most in choices.COUNTS.items()},
     **dict.fromkeys(choices.WORDS, _parse_word),
+    "gpus": _parse_gpus,
     "tp": _parse_tp,
     "idle": partial(_parse_count, most=choices.MAX_GPUS, least=0),
     "gpu": gpu_list.parse_gpu,

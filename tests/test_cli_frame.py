@@ -38,7 +38,13 @@ def raises(error):
 
 @pytest.mark.parametrize(
     ("line", "status", "text"),
-    [("--version", 0, __version__), ("plan --help", 0, "--gpus"), ("plan m --gpus 8 --tp 3", 2, "tp=3")],
+    [
+        ("--version", 0, __version__),
+        ("plan --help", 0, "--gpus"),
+        ("plan m --gpus 8 --tp 3", 2, "tp=3"),
+        ("plan m --gpus 2-100000", 2, "more than 128"),
+        ("plan m --gpus 4-5 --tp 3", 2, "every count in 4-5"),
+    ],
 )
 def test_answers_that_need_no_torch(line, status, text):
     command = [sys.executable, "-X", "importtime", "-m", "fxshard", *line.split()]

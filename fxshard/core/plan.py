@@ -220,6 +220,8 @@ class Alternative:
     peak_bytes: int  # of its fullest rank
     fits: bool
     reason: str  # why it lost, in a few words
+    widths: tuple[int, ...] = ()  # of the stages, if they differ; `tp` is then the widest
+    idle: int = 0
 
 
 @dataclass(frozen=True)

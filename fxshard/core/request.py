@@ -40,6 +40,14 @@ class Pins:
     idle: int | None = None
 
     @property
+    def chosen(self) -> dict[str, object]:
+        """The pins that are set, by the names of their options."""
+        pins = vars(self) | {"tp": self.widths or self.tp, "widths": None}
+        if self.widths:  # they say how many stages there are
+            del pins["pp"]
+        return {name: pin for name, pin in pins.items() if pin is not None}
+
+    @property
     def has_degrees(self) -> bool:
         """Whether `tp`, `pp` or `dp` is pinned. No GPU is then idle, nor do widths differ, unless given."""
         return bool(self.tp or self.pp or self.dp)

@@ -9,6 +9,7 @@ from itertools import groupby
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _MIB, _GIB = 2**20, 2**30
 _MAX_ROUNDED_TO_MIB = 8 * _GIB
+_MAX_UNFOLDED_WIDTHS = 6
 _SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\d{1,2})?\s*(?:([kmgtp])(i?b?)|b|bytes?)?")
 
 
@@ -42,6 +43,24 @@ def format_count(count: float) -> str:
         if count >= 0.9995 * scale:
             return f"{count / scale:.3g}{suffix}"
     return f"{count:.3g}"
+
+
+def format_widths(widths: Sequence[int]) -> str:
+    """Return the widths of stages as `4+4+2`. In a long list a run is folded, as in `7x8+4`."""
+    if len(widths) <= _MAX_UNFOLDED_WIDTHS:
+        return "+".join(map(str, widths))
+    runs = [(width, len(list(run))) for width, run in groupby(widths)]
+    return "+".join(f"{count}x{width}" if count > 1 else str(width) for width, count in runs)
+
+
+def format_layout(widths: Sequence[int], dp: int, idle: int = 0) -> str:
+    """Return the degrees above 1, such as `tp 4 x pp 2 x dp 3`, or `tp 4+4+2, 1 idle`."""
+    if len(set(widths)) > 1:
+        degrees = [f"tp {format_widths(widths)}"]
+    else:
+        degrees = [f"{name} {size}" for name, size in (("tp", widths[0]), ("pp", len(widths))) if size > 1]
+    degrees += [f"dp {dp}"] * (dp > 1)
+    return (" x ".join(degrees) or "unsplit") + f", {idle} idle" * bool(idle)
 
 
 def spell_bytes(nbytes: int) -> str:

@@ -12,7 +12,7 @@ from fxshard.core.choices import MAX_TOKENS
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import info, results, shape
 from fxshard.core.module_paths import largest_modules
-from fxshard.core.plan import Advice, Crossing, Generation, ModelInfo, Placement, Plan, Rank, Stage, fullest
+from fxshard.core.plan import Crossing, Generation, ModelInfo, Placement, Plan, Rank, Stage, fullest
 from fxshard.core.request import Request
 from fxshard.core.sizes import concrete
 from fxshard.cost_model.arrays import Array
@@ -20,6 +20,7 @@ from fxshard.cost_model.estimate import Estimate, idle_memory
 from fxshard.cost_model.module_memory import MemoryByModule
 from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.frontend.workload import TracedWorkload
+from fxshard.search.branch_and_bound import SearchResult
 from fxshard.search.budgets import search_safest
 from fxshard.search.explain.advice import advise
 from fxshard.search.explain.alternatives import alternatives
@@ -31,7 +32,7 @@ from fxshard.search.space import SearchSpace
 
 def make_plan(
     model: ModelInfo,
-    subject: TracedWorkload,
+    space: SearchSpace,
     request: Request,
     retrace: Callable[[Request], TracedWorkload],
     limit: int | None,
@@ -40,11 +41,27 @@ def make_plan(
 
     `retrace` gives the model in another dtype, for advice. `limit` is the longest context that it takes.
     """
-    if not results(subject.trace.graph):
+    plan, result = _searched(model, space, request, limit)
+    return replace(
+        plan,
+        stages=_with_memory_by_module(plan.stages, space, result.best, plan.ranks),
+        alternatives=alternatives(space, result, plan.request.cluster.limits_bytes),
+        advice=() if result.best.fits else advise(space, request, result.best, retrace),
+    )
+
+
+def brief_plan(model: ModelInfo, space: SearchSpace, request: Request, limit: int | None) -> Plan:
+    """Return the same plan sooner, without its memory by module, the layouts that lost, and advice."""
+    return _searched(model, space, request, limit)[0]
+
+
+def _searched(
+    model: ModelInfo, space: SearchSpace, request: Request, limit: int | None
+) -> tuple[Plan, SearchResult]:
+    if not results(space.traced.trace.graph):
         raise FxshardError(
             f"{model.name} computes no tensor from these inputs, so there is nothing to split."
         )
-    space = SearchSpace(subject, request)
     budget, result = search_safest(space, request)
     best, config = result.best, result.best.config
     cost_model = space.pipeline_model(config)
@@ -55,10 +72,7 @@ def make_plan(
     generation = None
     if request.workload.mode == "generate":
         generation = _generation(cost_model, _with_limits(cost_model, best, limits_bytes), limit)
-    advice: tuple[Advice, ...] = ()
-    if not best.fits:
-        advice = advise(space, request, best, retrace)
-    return Plan(
+    plan = Plan(
         model=model,
         request=budget.request,
         tp=config.tp,
@@ -69,17 +83,16 @@ def make_plan(
         recomputed=blocks.numbers(np.flatnonzero(best.recomputed).tolist()),
         step_seconds=best.step_s,
         ranks=ranks,
-        stages=_with_memory_by_module(_stages(cost_model, best), space, best, ranks),
+        stages=_stages(cost_model, best),
         weights=_placements(space, best, blocks),
         findings=(*risks(space.traced, request, budget, ranks), *findings(space, result, other_step_s)),
-        alternatives=alternatives(space, result, limits_bytes),
-        advice=advice,
         generation=generation,
         other_step_seconds=other_step_s,
         offloaded=blocks.numbers(best.offload.activations),
         offload_seconds=best.offload_s,
         idle_ranks=config.idle_ranks,
     )
+    return plan, result
 
 
 def _with_limits(model: PipelineModel, best: Estimate, limits: tuple[int, ...]) -> Estimate:

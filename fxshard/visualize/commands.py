@@ -59,7 +59,9 @@ def _verify(name: str, options: dict[str, object], saved_as: str | None) -> list
         if isinstance(value, bool):
             groups.append([f"--{flag}" if value else f"--no-{flag}"])
         else:
-            groups.append([f"--{flag}", str(value)])
+            groups.append(
+                [f"--{flag}", ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+            )
     return groups
 
 
@@ -76,7 +78,7 @@ def options_of(plan: Plan) -> dict[str, object]:
     for key, value in vars(request.workload).items():
         if key not in request.assumed and (value != getattr(Workload, key) or key in ("batch", "seq")):
             options[key] = value
-    options |= {key: value for key, value in vars(request.pins).items() if value is not None}
+    options |= request.pins.chosen
     for key, value in request.loading.chosen.items():  # as text, which both Python and a flag take
         value = ",".join(value) if isinstance(value, tuple) else value
         options[key] = json.dumps(value) if isinstance(value, dict) else value

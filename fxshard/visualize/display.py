@@ -1,8 +1,9 @@
-"""How a plan shows itself to `rich.print` and in a notebook."""
+"""How plans and sweeps show themselves to `rich.print` and in a notebook."""
 
 from typing import TYPE_CHECKING
 
 from fxshard.core.plan import Plan
+from fxshard.core.sweep import Sweep
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -20,3 +21,17 @@ class ReportRenderer:
         from fxshard.visualize.page import html_fragment
 
         return html_fragment(plan)
+
+
+class SweepReportRenderer:
+    """Renders a sweep as its report."""
+
+    def for_terminal(self, sweep: Sweep) -> "RenderableType":
+        from fxshard.visualize.sweep_terminal import SweepReport
+
+        return SweepReport(sweep)
+
+    def for_notebook(self, sweep: Sweep) -> str:
+        from fxshard.visualize.page import sweep_fragment
+
+        return sweep_fragment(sweep)

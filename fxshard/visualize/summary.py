@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from fxshard.core.module_paths import largest_modules
-from fxshard.core.plan import Advice, Alternative, Crossing, Plan, Rank, fullest
-from fxshard.core.units import format_bytes, format_count, format_seconds
+from fxshard.core.plan import Advice, Alternative, Crossing, Finding, Plan, Rank, fullest
+from fxshard.core.units import format_bytes, format_count, format_seconds, format_widths
 from fxshard.visualize import kept
 from fxshard.visualize.names import counted, fold_modules, fold_ranks, short_name, span
 
@@ -19,8 +19,10 @@ MEMORY_LABELS = {
     "kv_cache": "KV cache",
     "overhead": "overhead",
 }
-LAYOUT_COLUMNS = ("", "tp", "pp", "dp", "micro", "step", "sent", "peak", "why not")
+STEP_NAMES = {"train": "A training step", "generate": "Generating", "infer": "A forward pass"}
 NO_ADVICE = "None of the settings that were tried fits."
+# The findings that together explain a layout. They stand in a section of their own, near the top.
+_EXPLAINING = ("uneven-count", "uneven-stages", "idle-gpus", "mixed-gpus", "uneven-heads", "even-count")
 _EXECUTORS = {"torchrun": "under torchrun", "one-process": "in one process"}
 
 
@@ -48,6 +50,11 @@ class StageRow:
     sends: str  # what crosses the stage boundary after it; empty for the last
 
 
+def fullest_working(plan: Plan) -> Rank:
+    """Return the fullest of the ranks that are not idle."""
+    return fullest(rank for rank in plan.ranks if rank.stage is not None)
+
+
 def headline(plan: Plan) -> tuple[str, str]:
     """Return the verdict, and what it is about."""
     subject = f"{short_name(plan.model)} on {plan.gpus:,} x {plan.request.cluster.gpu.name}"
@@ -56,7 +63,7 @@ def headline(plan: Plan) -> tuple[str, str]:
 
 def forecast(plan: Plan) -> list[str]:
     """Return the sentences on memory, time and traffic that open the report."""
-    rank = fullest(plan.ranks)
+    rank = fullest_working(plan)
     peak, limit = format_bytes(rank.peak_bytes), format_bytes(rank.limit_bytes)
     if rank.peak_bytes > rank.limit_bytes:
         short = format_bytes(rank.peak_bytes - rank.limit_bytes)
@@ -64,12 +71,11 @@ def forecast(plan: Plan) -> list[str]:
         return [shortfall, *kept.host_memory(plan)]
     if not plan.fits:
         return [*kept.host_memory(plan), f"The fullest GPU then needs {peak} of {limit}."]
-    step = {"train": "A training step", "generate": "Generating", "infer": "A forward pass"}[plan.mode]
     sent = format_bytes(plan.comm_bytes) if plan.comm_bytes else "nothing"
     lines = [
         f"The fullest GPU needs {peak} of {limit}. Every figure is a forecast.",
         *kept.host_memory(plan),
-        f"{step} takes {format_seconds(plan.step_seconds)} and sends {sent} between GPUs.",
+        f"{STEP_NAMES[plan.mode]} takes {format_seconds(plan.step_seconds)} and sends {sent} between GPUs.",
     ]
     if plan.other_step_seconds is not None and plan.gpus > 1:
         priced, other = _EXECUTORS[plan.request.executor], _EXECUTORS[plan.request.other_executor]
@@ -106,6 +112,11 @@ def advice_note(tip: Advice) -> str:
 
 def facts(plan: Plan) -> dict[str, str]:
     """Return the parallel configuration and everything that the forecast rests on, by label."""
+    return {"Layout": _parallel_configuration(plan), **kept.facts(plan), **request_facts(plan)}
+
+
+def request_facts(plan: Plan) -> dict[str, str]:
+    """Return what was asked for, by label."""
     model, request = plan.model, plan.request
     size = f"{model.architecture}, {format_count(model.parameters)} parameters"
     if plan.mode == "train" and model.trainable != model.parameters:
@@ -115,15 +126,13 @@ def facts(plan: Plan) -> dict[str, str]:
         "time": "the fastest step",
         "memory": "the lowest peak",
     }[request.objective]
-    pinned = ", ".join(name for name, value in vars(request.pins).items() if value is not None)
+    pinned = ", ".join(request.pins.chosen)
     hardware = f"{plan.gpus:,} x {request.cluster.gpu.name}{_assumed(plan, 'gpu')}"
     if plan.gpus > request.cluster.gpus_per_node:
         hardware += f", {request.cluster.gpus_per_node} to a node"
     elif plan.gpus > 1:
         hardware += " in one node"
     return {
-        "Layout": _parallel_configuration(plan),
-        **kept.facts(plan),
         "Model": size,
         "Workload": _workload(plan),
         "Hardware": hardware,
@@ -137,9 +146,13 @@ def _assumed(plan: Plan, option: str) -> str:
 
 def _parallel_configuration(plan: Plan) -> str:
     parts = [
-        f"tensor {plan.tp} x pipeline {plan.pp} x data {plan.dp}",
+        f"tensor {plan.tp} x pipeline {plan.pp} x data {plan.dp}"
+        if plan.has_equal_widths
+        else f"{plan.pp} stages of tensor {format_widths(plan.widths)} x data {plan.dp}",
         counted(plan.microbatches, "microbatch"),
     ]
+    if plan.idle:
+        parts.insert(1, f"{counted(plan.idle, 'GPU')} idle")
     if plan.zero:
         parts.append(f"ZeRO-{plan.zero}")
     if plan.mode == "train":
@@ -173,6 +186,20 @@ def _workload(plan: Plan) -> str:
     return ", ".join(parts)
 
 
+def explanation_title(plan: Plan) -> str:
+    return f"How the {plan.gpus:,} GPUs are used"
+
+
+def explanation(plan: Plan) -> list[Finding]:
+    """Return what does not divide, what was done about it, and what that costs, in this order."""
+    explaining = [finding for finding in plan.findings if finding.kind in _EXPLAINING]
+    return sorted(explaining, key=lambda finding: _EXPLAINING.index(finding.kind))
+
+
+def other_findings(plan: Plan) -> list[Finding]:
+    return [finding for finding in plan.findings if finding.kind not in _EXPLAINING]
+
+
 def used_parts(plan: Plan) -> dict[str, str]:
     """Return the labels of the kinds of memory that any rank needs."""
     return {
@@ -190,7 +217,7 @@ def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
     keys: tuple[Callable[[Rank], Hashable], ...] = (
         lambda rank: (rank.stage, rank.limit_bytes, rank.memory),
         lambda rank: (rank.stage, rank.limit_bytes),
-        lambda rank: _row_of(rank.stage, plan.pp, most),
+        lambda rank: None if rank.stage is None else _row_of(rank.stage, plan.pp, most),
     )
     for key in keys:
         groups = defaultdict(list)
@@ -201,12 +228,17 @@ def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
     return [
         MemoryRow(
             gpus=fold_ranks([rank.rank for rank in group]),
-            stages=span(min(rank.stage for rank in group), max(rank.stage for rank in group)),
+            stages=_stages_of(group),
             fullest=fullest(group),
             alike=len({(rank.limit_bytes, rank.memory) for rank in group}) == 1,
         )
         for group in groups.values()
     ]
+
+
+def _stages_of(ranks: Sequence[Rank]) -> str:
+    stages = [rank.stage for rank in ranks if rank.stage is not None]
+    return span(min(stages), max(stages)) if stages else "idle"
 
 
 def stage_note(plan: Plan) -> str:
@@ -229,6 +261,9 @@ def stage_rows(plan: Plan, most: int, most_modules: int) -> list[StageRow]:
         stages = [plan.stages[index] for index in group]
         seconds = max(stage.forward_seconds + stage.backward_seconds for stage in stages)
         cost = ("up to " if len(stages) > 1 else "") + format_seconds(seconds)
+        if not plan.has_equal_widths:
+            widths = [stage.tp for stage in stages]
+            cost += f" on {span(min(widths), max(widths))} GPU{'s' * (max(widths) > 1)}"
         if recomputed := sum(stage.recomputed_blocks for stage in stages):
             cost += f", {recomputed}/{sum(stage.blocks for stage in stages)} recomputed"
         modules = fold_modules(paths, most_modules)
@@ -255,11 +290,22 @@ def _crossing(sends: Sequence[Crossing], most: int = 3) -> str:
     return f"{format_bytes(sum(send.nbytes for send in sends))}: {', '.join(named)}"
 
 
+def layout_columns(plan: Plan) -> tuple[str, ...]:
+    return ("", "tp", "pp", "dp", *("idle",) * _shows_idle(plan), "micro", "step", "sent", "peak", "why not")
+
+
+def _shows_idle(plan: Plan) -> bool:
+    return bool(plan.idle) or any(other.idle for other in plan.alternatives)
+
+
 def layout_rows(plan: Plan, most: int) -> list[tuple[str, ...]]:
-    """Return this plan, the best runners-up and the even split, under LAYOUT_COLUMNS."""
+    """Return this plan, the best runners-up and the even split, under `layout_columns`."""
 
     def row(label: str, layout: Plan | Alternative, peak_bytes: int, reason: str) -> tuple[str, ...]:
-        degrees = map(str, (layout.tp, layout.pp, layout.dp, layout.microbatches))
+        tp = format_widths(layout.widths) if len(set(layout.widths)) > 1 else layout.tp
+        degrees = map(
+            str, (tp, layout.pp, layout.dp, *(layout.idle,) * _shows_idle(plan), layout.microbatches)
+        )
         costs = format_seconds(layout.step_seconds), format_bytes(layout.comm_bytes), format_bytes(peak_bytes)
         return (label, *degrees, *costs, reason)
 
