@@ -13,14 +13,12 @@ A resident shard is a **working copy** on the device, which is refreshed when it
 is **fetched** before it is used, in the forward pass and again in the backward pass.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, pairwise
 
 from fxshard.core.encoding import Encoding
-from fxshard.core.ranges import Ranges, count, merged
+from fxshard.core.ranges import Ranges, by_holders, count, cut, merged
 
 # Weights are fetched a bucket at a time. One has at most this many bytes, or else a single weight.
 FETCH_BUCKET_BYTES = 256 * 2**20
@@ -59,43 +57,13 @@ def replica_ranges(shards: tuple[Ranges, ...], dp: int, first_replica: int = 0) 
     """
     by_replica: list[list[tuple[int, int]]] = [[] for _ in range(dp)]
     next_larger = first_replica
-    for ranges in _by_holders(shards):
+    for ranges in by_holders(shards).values():
         least, larger = divmod(count(ranges), dp)
         sizes = [least + ((replica - next_larger) % dp < larger) for replica in range(dp)]
-        for owned, piece in zip(by_replica, _cut(ranges, sizes)):
+        for owned, piece in zip(by_replica, cut(ranges, sizes)):
             owned += piece
         next_larger += larger
     return tuple(map(merged, by_replica))
-
-
-def _by_holders(shards: Sequence[Ranges]) -> Iterable[Ranges]:
-    """Return the sets of indices that are in the same shards."""
-    toggled: dict[int, set[int]] = defaultdict(set)  # at each edge, the shards that start or stop there
-    for rank, shard in enumerate(shards):
-        for edge in chain.from_iterable(merged(shard)):
-            toggled[edge].add(rank)
-    holders: frozenset[int] = frozenset()
-    runs: dict[frozenset[int], list[tuple[int, int]]] = defaultdict(list)
-    for start, stop in pairwise(sorted(toggled)):
-        holders ^= toggled[start]
-        if holders:
-            runs[holders].append((start, stop))
-    return map(merged, runs.values())
-
-
-def _cut(ranges: Ranges, sizes: Sequence[int]) -> Iterable[list[tuple[int, int]]]:
-    """Yield consecutive parts of some ranges, each with a given number of indices."""
-    remaining = list(reversed(ranges))
-    for size in sizes:
-        part = []
-        while size:
-            start, stop = remaining.pop()
-            end = min(start + size, stop)
-            part.append((start, end))
-            size -= end - start
-            if end < stop:
-                remaining.append((end, stop))
-        yield part
 
 
 def buckets(blocks: Sequence[int], nbytes: Sequence[float]) -> list[int]:

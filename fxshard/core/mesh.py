@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property, lru_cache
-from itertools import count, islice
+from itertools import chain, count, cycle, islice
 from typing import NamedTuple
 
 
@@ -103,19 +103,47 @@ class Pipeline:
         """Return every stage's groups along an axis."""
         return [group for mesh in self.meshes for group in mesh.groups(axis)]
 
+    def have_one_width(self, stages: Iterable[int]) -> bool:
+        return len({self.meshes[stage].tp for stage in stages}) == 1
+
+    def are_all_ranks(self, stages: Iterable[int]) -> bool:
+        """Return whether every rank is on one of these stages, and so holds some of a weight that they do."""
+        return not self.idle_ranks and len(set(stages)) == len(self.meshes)
+
+    @property
+    def is_one_mesh(self) -> bool:
+        """Whether every rank holds some of every weight."""
+        return self.are_all_ranks([0])
+
     def pipeline_groups(self) -> list[list[int]]:
-        """Return the groups of ranks that pass activations to each other, one rank from each stage."""
-        first = self.meshes[0]
+        """Return the groups of ranks that pass activations to each other.
+
+        That is one rank from each stage. Where the widths differ, it is all ranks of a replica.
+        """
+        stages = range(len(self.meshes))
+        if self.have_one_width(stages):
+            return self.counterpart_groups(stages)
+        replicas = zip(*(mesh.ranks for mesh in self.meshes))
+        return [list(chain.from_iterable(tensor_groups)) for tensor_groups in replicas]
+
+    def counterpart_groups(self, stages: Iterable[int]) -> list[list[int]]:
+        """Return the groups of ranks with one `dp_rank` and one `tp_rank`, on stages of one width."""
+        meshes = [self.meshes[stage] for stage in stages]
         return [
-            [mesh.rank_at(dp_rank, tp_rank) for mesh in self.meshes]
-            for dp_rank in range(first.dp)
-            for tp_rank in range(first.tp)
+            [mesh.rank_at(dp_rank, tp_rank) for mesh in meshes]
+            for dp_rank in range(meshes[0].dp)
+            for tp_rank in range(meshes[0].tp)
         ]
 
     def holder_groups(self, stages: Iterable[int]) -> list[list[int]]:
-        """Return the groups of ranks that hold the same part of a weight which is on these stages."""
+        """Return the groups of ranks that hold the same part of a weight, on stages of one width."""
         meshes = [self.meshes[stage] for stage in stages]
         return [
             sorted(rank for mesh in meshes for rank in mesh.replica_group(tp_rank))
             for tp_rank in range(meshes[0].tp)
         ]
+
+    @cached_property
+    def idle_senders(self) -> Mapping[int, int]:
+        """For each idle rank, the working rank that hands it a call's results. The last ones take turns."""
+        return dict(zip(self.idle_ranks, cycle(reversed(list(self.coordinates)))))

@@ -1,7 +1,9 @@
 """Sets of indices, written as sorted, disjoint, half-open ranges."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, pairwise
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -77,3 +79,33 @@ def overlap(shards: Sequence[Ranges]) -> Ranges:
     return merged(
         span for shard, first in zip(shards, owned(tuple(shards))) for span in without(shard, first)
     )
+
+
+def by_holders(shards: Sequence[Ranges]) -> dict[frozenset[int], Ranges]:
+    """Return the sets of indices that are in the same shards, each under the numbers of those shards."""
+    toggled: dict[int, set[int]] = defaultdict(set)  # at each edge, the shards that start or stop there
+    for number, shard in enumerate(shards):
+        for edge in chain.from_iterable(merged(shard)):
+            toggled[edge].add(number)
+    holders: frozenset[int] = frozenset()
+    runs: dict[frozenset[int], list[tuple[int, int]]] = defaultdict(list)
+    for start, stop in pairwise(sorted(toggled)):
+        holders ^= toggled[start]
+        if holders:
+            runs[holders].append((start, stop))
+    return {holders: merged(spans) for holders, spans in runs.items()}
+
+
+def cut(ranges: Ranges, sizes: Sequence[int]) -> Iterator[Ranges]:
+    """Yield consecutive parts of some ranges, each with a given number of indices."""
+    remaining = list(reversed(ranges))
+    for size in sizes:
+        part = []
+        while size:
+            start, stop = remaining.pop()
+            end = min(start + size, stop)
+            part.append((start, end))
+            size -= end - start
+            if end < stop:
+                remaining.append((end, stop))
+        yield tuple(part)

@@ -1,6 +1,7 @@
 """Refuses the calls whose results would be wrong, and warns of those that may disappoint."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -54,17 +55,18 @@ class CallChecks:
     def check_room_for(self, weights: Mapping[str, Tensor]) -> None:
         """Warn if weights that were added or thawed may not fit, with their gradients and optimizer state."""
         plan = self._plan
-        needs, host_needs = [0] * plan.pp, [0] * plan.pp  # of one rank of each stage
+        needs: Counter[int | None] = Counter()  # the bytes of one rank of each stage
+        host_needs: Counter[int | None] = Counter()
         for name, weight in weights.items():
             placement = plan.weights[name]
             copies = 1 + (_TRAINING_COPIES if weight.requires_grad else 0)
-            shares = 1 if placement.dim is None else plan.tp
-            shares *= plan.dp if placement.keeping.divided else 1
+            pieces = plan.dp if placement.keeping.divided else 1
             where = host_needs if placement.keeping.on_host else needs
             for stage in set(placement.stages):
+                shares = pieces * (1 if placement.dim is None else plan.widths[stage])
                 where[stage] += copies * math.prod(placement.shape) * weight.itemsize // shares
         grown = [replace(rank, host_bytes=rank.host_bytes + host_needs[rank.stage]) for rank in plan.ranks]
-        if any(host_needs) and not (grown_plan := replace(plan, ranks=tuple(grown))).fits_host:
+        if host_needs.total() and not (grown_plan := replace(plan, ranks=tuple(grown))).fits_host:
             self._warn(
                 f"With the weights that were added or thawed after compile(), a node may need "
                 f"{format_bytes(grown_plan.host_bytes)} of host memory, which is more than host_memory. "

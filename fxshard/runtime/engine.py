@@ -87,9 +87,12 @@ class Engine:
         self.aliases = aliases(self.meta_model)
         self._checks = CallChecks(self.backend, self.store, self.programs)
 
+    def has_weight(self, original: nn.Parameter) -> bool:
+        return id(original) in self._names
+
     def name_of(self, original: nn.Parameter) -> str:
         """Return the name under which the plan and the store have one of the meta model's weights."""
-        if id(original) not in self._names:
+        if not self.has_weight(original):
             raise FxshardError("This weight was taken out of the split model, and its values are gone.")
         return self._names[id(original)]
 
@@ -100,11 +103,12 @@ class Engine:
         self.note_weights()
         self._checks.check_room_for({name: self.originals[name] for name in unbudgeted})
 
-    def _take_up_thawed(self) -> None:
-        """Lower the graphs again if a weight requires grad that they give no gradient."""
-        self.backend.pool_requires_grad(self.store)
-        if thawed := self.store.requiring_grad() - self.store.trainable:
-            self.store.trainable |= thawed
+    def _take_up_thawed(self, requiring_grad: frozenset[str]) -> None:
+        """Lower the graphs again if a weight requires grad that they give no gradient.
+
+        One that is frozen later stays among those that they give one.
+        """
+        if thawed := requiring_grad - self.programs.trainable:
             for name in thawed:
                 self.originals[name].requires_grad_(True)
             self.start_anew(unbudgeted=thawed)
@@ -176,9 +180,11 @@ class Engine:
         with self.exclusive():
             if self.programs.is_tracing:
                 raise FxshardError("The model's code calls the split model. Use `self` there, not a closure.")
+            requiring_grad = self.store.requiring_grad()
             if mode is not Mode.NO_GRAD:
-                self._take_up_thawed()
-            call, caches = self._describe(args, kwargs, path, mode, with_hooks)
+                requiring_grad = self.backend.pool_requires_grad(self.store, requiring_grad)
+                self._take_up_thawed(requiring_grad)
+            call, caches = self._describe(args, kwargs, path, mode, with_hooks, requiring_grad)
             with self.backend.watched():
                 host = HostCopies()
                 if self.backend.is_distributed and not generating:
@@ -197,7 +203,13 @@ class Engine:
         return result
 
     def _describe(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], path: str, mode: Mode, with_hooks: bool
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        path: str,
+        mode: Mode,
+        with_hooks: bool,
+        requiring_grad: frozenset[str],
     ) -> tuple[Call, dict[int, Any]]:
         """Return a call's description, and the cache objects among its arguments by their numbers."""
         if any(type(argument) is Dropped for argument in (*args, *kwargs.values())):
@@ -229,7 +241,7 @@ class Engine:
             cache_shard_dims=sharded_dims,
             loss_only=mode is Mode.TRAIN_STEP,
             same_as=same_as,
-            trainable=self.store.requiring_grad(),
+            trainable=requiring_grad,
         )
         return call, dict(enumerate(caches))
 
@@ -266,6 +278,7 @@ class Engine:
                 cache_shards=shards_to_read(inputs, keep=returned if generating else inputs),
                 loss_scale=None if scaler is None else self._scale_of(scaler),
                 is_training=self.meta_model.training,
+                requiring_grad=compiled.call.trainable or frozenset(),
             )
             self._checks.check_budget(job)
             with changes.only_reading():

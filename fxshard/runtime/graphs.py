@@ -3,17 +3,19 @@
 from typing import Any
 
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fxshard.core import torch_private
 from fxshard.core.local_graph import ConstantFeed, feed_of
 from fxshard.runtime.engine import Engine
-from fxshard.runtime.params.store import ParameterStore
+from fxshard.runtime.params.store import IDLE_PARAMETER, ParameterStore
 from fxshard.runtime.program_cache import CompiledCall
 
 
 def graph_module(engine: Engine, compiled: CompiledCall, rank: int) -> GraphModule:
     """Return a module with all of the rank's weights, also those that this graph does not read."""
+    if rank in engine.plan.idle_ranks:
+        return _idle_module(engine.store.idle_parameters[rank])
     _, stage, tp_rank = engine.plan.pipeline.coordinates[rank]
     local, weights = compiled.program.lowered.rank_graph(stage, tp_rank), _weights_of(engine.store, rank)
     attributes: dict[str, Any] = {**local.callables, **weights}
@@ -26,6 +28,14 @@ def graph_module(engine: Engine, compiled: CompiledCall, rank: int) -> GraphModu
     module = GraphModule(attributes, local.graph, "Rank")
     for name, weight in weights.items():
         _attach(module, name, weight)
+    return module
+
+
+def _idle_module(parameter: nn.Parameter) -> GraphModule:
+    graph = Graph()
+    graph.output(())
+    module = GraphModule({}, graph, "Rank")
+    _attach(module, IDLE_PARAMETER, parameter)
     return module
 
 

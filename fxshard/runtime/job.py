@@ -42,6 +42,7 @@ class Job:
     cache_shards: dict[tuple[int, str], Tensor]  # by rank and name; each is taken out when it is used
     loss_scale: Tensor | None = None  # by which a training step multiplies its gradients
     is_training: bool = False  # whether the model is in training mode
+    requiring_grad: frozenset[str] = frozenset()  # the weights that do so now, on any rank
     replicas_in_step: bool = False  # whether they make collectives together in every microbatch
 
     @property

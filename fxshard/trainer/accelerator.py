@@ -99,16 +99,11 @@ class SplitAccelerator(Accelerator):
 
 
 def _norm_over_ranks(engine: Engine, parameters: list[Tensor], order: float) -> Tensor:
-    backend, given = engine.backend, set(map(id, parameters))
-    assert isinstance(backend, DistributedBackend)
-    weights = {
-        each.name: each.parameter for each in engine.store.slices.values() if id(each.parameter) in given
-    }
-    with backend.watched():
-        return backend.gradient_sync.norm(weights, order)
+    assert isinstance(engine.backend, DistributedBackend)
+    return engine.backend.gradient_norm(engine.store, parameters, order)
 
 
 def _outside(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Return the parameters that are no split model's. Another stage's weight may leave an empty one."""
-    inside = {id(each.parameter) for engine in live_engines() for each in engine.store.slices.values()}
+    inside = {id(parameter) for engine in live_engines() for parameter in engine.store.parameters()}
     return [parameter for parameter in parameters if id(parameter) not in inside and parameter.numel()]

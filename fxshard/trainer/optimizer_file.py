@@ -73,8 +73,8 @@ class OptimizerFile:
         for by_rank in zip(*self._names_by_rank):
             names = sorted(set().union(*by_rank), key=position.__getitem__)
             orders = [_modules_in_order(own) for own in by_rank]
-            if len(orders[0]) == len(in_model := _modules_in_order(names)):
-                names = _by_module(names, orders[0])
+            if len(fullest := max(orders, key=len)) == len(in_model := _modules_in_order(names)):
+                names = _by_module(names, fullest)
             elif must_be_sure and any(
                 list(order) != sorted(order, key=in_model.__getitem__) for order in orders
             ):

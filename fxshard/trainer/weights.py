@@ -62,7 +62,7 @@ def engines_in(model: object) -> list[Engine]:
 
 def weights_of(model: nn.Module) -> dict[str, Weight]:
     """Return the weights under the names and in the order of the unsplit model's `named_parameters`."""
-    seen = {id(each.parameter) for engine in engines_in(model) for each in engine.store.slices.values()}
+    seen = {id(parameter) for engine in engines_in(model) for parameter in engine.store.parameters()}
     weights = {}
     for path, module in model.named_modules():
         if isinstance(module, Proxy):

@@ -82,7 +82,10 @@ class Backend(ABC):
 
     def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device]) -> None:
         self.plan, self.world, self.devices = plan, world, devices
-        self.device = next(iter(devices.values()))  # where results are returned
+        self.working_devices = {
+            rank: device for rank, device in devices.items() if rank not in plan.idle_ranks
+        }
+        self.device = next(iter((self.working_devices or devices).values()))  # where results are returned
         kinds = [
             kind
             for process_kinds in world.from_all(list(map(_kind_of, devices.values())))
@@ -109,9 +112,9 @@ class Backend(ABC):
         """Return the first process's values of a tensor that each has made."""
         return x
 
-    def pool_requires_grad(self, store: ParameterStore) -> None:
-        """Tell a store which of the other processes' weights require grad now."""
-        return
+    def pool_requires_grad(self, store: ParameterStore, known: frozenset[str]) -> frozenset[str]:
+        """Return the weights that require grad in any process, given those that a store knows of. Tell it."""
+        return known
 
     def gather(self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
         """Return a weight's data, put together on the device where results are returned."""

@@ -11,74 +11,45 @@ Inside the node the rank's own graph starts from detached leaves, whose `.grad` 
 """
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import ResultRole, value
 from fxshard.core.ops.context import Context
 from fxshard.frontend.trace.autocast import Autocast
-from fxshard.runtime.backends.distributed_supply import DistributedSupply
 from fxshard.runtime.backends.distributed_transport import DistributedTransport
 from fxshard.runtime.backends.gradient_paths import GradientPaths, downstream_of, upstream_of
+from fxshard.runtime.backends.ranks import IdleRank, Rank, WorkingRank
 from fxshard.runtime.backends.recording import Recording
 from fxshard.runtime.copies import finish_uploads, to_device
-from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.generation.kv_cache import CacheHandle
-from fxshard.runtime.interpreter import Interpreter
 from fxshard.runtime.job import Job
 from fxshard.runtime.params import changes
-from fxshard.runtime.params.grad_sync import GradientSync
-from fxshard.runtime.torchrun.peers import THE_CALL, Peers
-from fxshard.runtime.world import World
+from fxshard.runtime.torchrun.peers import THE_CALL
 
 _SAME_LOSS = "Every rank makes the same loss from the model's results, and calls backward() on it."
 
 
-@dataclass(frozen=True, eq=False)
-class Rank:
-    """This process's rank as a call finds it. The backward pass uses the same, however much later it is."""
-
-    world: World
-    device: torch.device
-    gradient_sync: GradientSync
-    weights: Mapping[str, nn.Parameter]  # the owners
-    working: Mapping[str, Tensor]  # the working copies
-    constants: DeviceConstants
-
-    @property
-    def peers(self) -> Peers:
-        assert self.world.peers is not None
-        return self.world.peers
-
-    @property
-    def devices(self) -> dict[int, torch.device]:
-        return {self.peers.rank: self.device}
-
-    def transport(self, job: Job, weights: Mapping[str, Tensor]) -> DistributedTransport:
-        supply = DistributedSupply(self.weights, weights, self.working, self.gradient_sync)
-        return DistributedTransport(job, weights, supply, self.gradient_sync, self.peers.watchdog)
-
-    def interpreter(self, job: Job) -> Interpreter:
-        return Interpreter(job, self.transport(job, self.weights), self.devices, self.constants)
-
-
-def differentiable_call(rank: Rank, job: Job, trainable: frozenset[str]) -> list[Any]:
-    """Return a job's results, from which a backward pass reaches the inputs and the `trainable` weights."""
-    stored = trainable | {name for (_, name), shard in job.cache_shards.items() if shard.requires_grad}
+def differentiable_call(rank: Rank, job: Job) -> list[Any]:
+    """Return a job's results, from which a backward pass reaches the inputs and weights that require grad."""
+    stored = job.requiring_grad | {
+        name for (_, name), shard in job.cache_shards.items() if shard.requires_grad
+    }
     paths = downstream_of(job.program, stored)
     if not paths.results:
         with torch.no_grad():
-            return rank.interpreter(job).run()
+            return rank.run(job)
     inputs = {leaf: to_device(job.inputs[leaf], rank.device) for leaf in paths.inputs}
-    call = _Call(
-        rank, replace(job, inputs=[inputs.get(leaf, x) for leaf, x in enumerate(job.inputs)]), stored
-    )
+    on_device = replace(job, inputs=[inputs.get(leaf, x) for leaf, x in enumerate(job.inputs)])
+    call = (_IdleCall if isinstance(rank, IdleRank) else _WorkingCall)(rank, on_device, stored)
     outputs = _AsOneNode.apply(
         call,
         torch.empty(0, device="cpu", requires_grad=True),  # for a rank that has nothing else to train
@@ -120,7 +91,7 @@ class _AsOneNode(torch.autograd.Function):
         return None, None, *call.backward(grads, retain_graph)
 
 
-class _Call:
+class _Call(ABC):
     """What one call keeps for its backward pass. Nothing in it refers to the caller's graph."""
 
     def __init__(self, rank: Rank, job: Job, stored: frozenset[str]) -> None:
@@ -138,21 +109,20 @@ class _Call:
         read = set(self.paths.weights)
         for name in read.intersection(rank.weights):
             self.weights[name] = rank.weights[name].detach().requires_grad_()
+        is_spread = not job.plan.pipeline.is_one_mesh
         # `autograd.grad` skips a node that leads to none of the given weights, and other stages would wait
         # for it. So a pipeline's call is linked to unread weights too, unless a hook would then get None.
         self.linked_weights = {
             name: weight
             for name, weight in rank.weights.items()
             if weight.requires_grad
-            and (name in read or (job.plan.pp > 1 and not torch_private.has_gradient_hooks(weight)))
+            and (name in read or (is_spread and not torch_private.has_gradient_hooks(weight)))
         }
-        self.transport = rank.transport(self.job, self.weights)
         self._inputs = {leaf: self.job.inputs[leaf].requires_grad_() for leaf in self.paths.inputs}
         self._cache_shards = {
             name: self.job.cache_shards[rank.peers.rank, name].requires_grad_()
             for name in self.paths.cache_entries
         }
-        self._recording: Recording | None = None
         self._writes = self._count_writes()
 
     def _kept(self, x: object) -> object:
@@ -176,21 +146,16 @@ class _Call:
 
     def forward(self) -> tuple[Tensor, ...]:
         """Run the call, and return the results that require grad."""
-        if self.is_recomputed:
-            results = self.rank.interpreter(self._job_to_run()).run()
-        else:
-            self._recording = self._new_recording(self.job)
-            results = self._recording.run()
         # Unlike a view, a detached tensor may be written to in place.
-        self.results = torch_private.tree_map_only(Tensor, Tensor.detach, results)
+        self.results = torch_private.tree_map_only(Tensor, Tensor.detach, self._forward_pass())
         return tuple(self._output(result) for result in self.paths.results)
 
-    def _job_to_run(self) -> Job:
-        """Return the job with a dict of shards of its own, since a run empties it."""
-        return replace(self.job, cache_shards=dict(self.job.cache_shards))
+    @abstractmethod
+    def _forward_pass(self) -> list[Any]: ...
 
-    def _new_recording(self, job: Job) -> Recording:
-        return Recording(job, self.transport, self.rank.devices, self.rank.constants, self.paths.nodes)
+    @abstractmethod
+    def _backward_pass(self, grads: Mapping[int, Tensor], reached: GradientPaths, retain_graph: bool) -> None:
+        """Fill the leaves' `.grad`, given the gradients of some results."""
 
     def _output(self, result: int) -> Tensor:
         job, own_rank = self.job, self.rank.peers.rank
@@ -199,8 +164,7 @@ class _Call:
         if own_rank in self.results[result]:
             return self.results[result][own_rank]
         node = job.program.results[result]
-        width = job.plan.widths[job.program.result_stages[result]]
-        size = job.local_shape(node, job.rows, self.transport.tp_rank % width)
+        size = job.local_shape(node, job.rows, tp_rank=0)
         return torch.empty(size, dtype=value(node).dtype, device="meta")
 
     def backward(self, grads: Sequence[Tensor | None], retain_graph: bool) -> list[Tensor | None]:
@@ -212,12 +176,7 @@ class _Call:
             origin = f"call {self.position}, from its results {list(by_result)}"
             self.rank.peers.meet({THE_CALL: "backward()", "what it goes through": origin}, hint=_SAME_LOSS)
             self._check_unchanged()
-            recording = self._recording or self._recomputed()
-            in_place = self._expect_gradients(reached)
-            recording.run_backward(by_result, reached.nodes, retain_graph and not self.is_recomputed)
-            finish_uploads()
-        for name in in_place:
-            self.linked_weights[name].grad = _take_grad(self.weights[name])
+            self._backward_pass(by_result, reached, retain_graph)
         return [
             *map(_take_grad, self._inputs.values()),
             *(
@@ -236,6 +195,36 @@ class _Call:
                 "A weight or buffer was changed in place between a call and its backward pass, which reads "
                 "it again. Call backward() before optimizer.step()."
             )
+
+
+class _WorkingCall(_Call):
+    rank: WorkingRank
+    _recording: Recording | None = None
+
+    @cached_property
+    def transport(self) -> DistributedTransport:
+        return self.rank.transport(self.job, self.weights)
+
+    def _forward_pass(self) -> list[Any]:
+        if self.is_recomputed:
+            return self.rank.run(self._job_to_run())
+        self._recording = self._new_recording(self.job)
+        return self.rank.handed_over(self.job, self._recording.run())
+
+    def _backward_pass(self, grads: Mapping[int, Tensor], reached: GradientPaths, retain_graph: bool) -> None:
+        recording = self._recording or self._recomputed()
+        in_place = self._expect_gradients(reached)
+        recording.run_backward(grads, reached.nodes, retain_graph and not self.is_recomputed)
+        finish_uploads()
+        for name in in_place:
+            self.linked_weights[name].grad = _take_grad(self.weights[name])
+
+    def _job_to_run(self) -> Job:
+        """Return the job with a dict of shards of its own, since a run empties it."""
+        return replace(self.job, cache_shards=dict(self.job.cache_shards))
+
+    def _new_recording(self, job: Job) -> Recording:
+        return Recording(job, self.transport, self.rank.devices, self.rank.constants, self.paths.nodes)
 
     def _recomputed(self) -> Recording:
         recording = self._new_recording(self._job_to_run())
@@ -261,6 +250,21 @@ class _Call:
                 leaf.grad = weight.grad
                 in_place.append(name)
         return in_place
+
+
+class _IdleCall(_Call):
+    rank: IdleRank
+
+    def _forward_pass(self) -> list[Any]:
+        return self.rank.run(self.job)
+
+    def _backward_pass(self, grads: Mapping[int, Tensor], reached: GradientPaths, retain_graph: bool) -> None:
+        """`autograd.grad` is given a gradient for the rank's one parameter. Its `.grad` stays None."""
+        self.rank.receive_gradients([self._inputs[leaf] for leaf in reached.inputs])
+        if not torch_private.backward_pass_fills_every_grad():
+            for name, parameter in self.linked_weights.items():
+                self.weights[name] = leaf = torch.empty_like(parameter)
+                leaf.grad = torch.empty_like(parameter)
 
 
 def _is_recomputed(job: Job) -> bool:

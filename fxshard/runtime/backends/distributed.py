@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -16,19 +16,25 @@ from fxshard.core.errors import FxshardError
 from fxshard.core.graph import ResultRole
 from fxshard.core.ops import decode, select_ranges
 from fxshard.core.plan import Plan
-from fxshard.core.ranges import count, positions
+from fxshard.core.ranges import Ranges, count, positions
 from fxshard.core.torch_private import tree_map_only
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.backends.base import Backend
-from fxshard.runtime.backends.differentiable_call import Rank, differentiable_call
-from fxshard.runtime.backends.gradient_paths import input_leaves
+from fxshard.runtime.backends.differentiable_call import differentiable_call
+from fxshard.runtime.backends.ranks import IdleRank, Rank, WorkingRank
 from fxshard.runtime.copies import finish_uploads
 from fxshard.runtime.effects import DeviceConstants
-from fxshard.runtime.interpreter import Interpreter
 from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.params import gathered_copies
 from fxshard.runtime.params.grad_sync import GradientSync
-from fxshard.runtime.params.store import ParameterStore, owned_ranges, ranges_of, write_ranges
+from fxshard.runtime.params.store import (
+    IDLE_PARAMETER,
+    ParameterStore,
+    on_first_stage,
+    owned_ranges,
+    ranges_of,
+    write_ranges,
+)
 from fxshard.runtime.program_cache import CompiledCall
 from fxshard.runtime.torchrun import agreement
 from fxshard.runtime.torchrun.groups import make_groups
@@ -56,22 +62,25 @@ class DistributedBackend(Backend):
             world, "the kind of device", self.device.type, "Under torchrun use only GPUs or only CPUs."
         )
         (self.rank,) = devices
-        self.coordinates = plan.pipeline.coordinates[self.rank]
-        self.tp_ranks = [self.coordinates.tp_rank]
+        self.coordinates = plan.pipeline.coordinates.get(self.rank)  # None if this rank is idle
+        self.tp_ranks = [] if self.coordinates is None else [self.coordinates.tp_rank]
         trainable = {name for name, weight in meta_model.named_parameters() if weight.requires_grad}
         self.groups = make_groups(plan, self.rank, self.device, trainable if plan.mode == "train" else ())
-        self.gradient_sync = GradientSync(plan, self.rank, self.groups, self.device)
+        self.gradient_sync = self._gradient_sync()
         # generate() sets this once a step's tokens are the first rank's, so that the next needs no check.
         self.has_first_ranks_tokens = False
         self._has_run = False
         self._pooled_requiring_grad: frozenset[str] | None = None
+
+    def _gradient_sync(self) -> GradientSync | None:
+        return self.coordinates and GradientSync(self.plan, self.rank, self.groups, self.device)
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
         return self.watchdog.call()
 
     def with_plan(self, plan: Plan) -> Self:
         backend = super().with_plan(plan)
-        backend.gradient_sync = GradientSync(plan, self.rank, self.groups, self.device)
+        backend.gradient_sync = backend._gradient_sync()
         agreement.agree_on(
             self.world, "the model's weights", plan.model.fingerprint, "Change the model alike on every rank."
         )
@@ -87,38 +96,43 @@ class DistributedBackend(Backend):
             self.groups.copy_from_first_rank(x)
         return x
 
-    def pool_requires_grad(self, store: ParameterStore) -> None:
-        if self.plan.pp == 1:
-            return
-        now = store.requiring_grad()
-        if self.on_any_rank(
-            "train_step() or a forward pass with gradients", now != self._pooled_requiring_grad
-        ):
-            own = [name for name in now if store.slices_of[name]]
-            store.requiring_grad_elsewhere = set().union(*self.world.from_all(own))
-            self._pooled_requiring_grad = store.requiring_grad()
+    def pool_requires_grad(self, store: ParameterStore, known: frozenset[str]) -> frozenset[str]:
+        if self.plan.pipeline.is_one_mesh:
+            return known
+        has_changed = known != self._pooled_requiring_grad
+        if not self.on_any_rank("train_step() or a forward pass with gradients", has_changed):
+            return known
+        own = [name for name in known if store.slices_of[name]]
+        store.requiring_grad_elsewhere = set().union(*self.world.from_all(own))
+        self._pooled_requiring_grad = store.requiring_grad()
+        return self._pooled_requiring_grad
 
     def gather(self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
         """In each replica the ranks sum tensors that have their own elements, and zeros elsewhere."""
         self.peers.meet({THE_CALL: f"reading {name}"})
-        placement, (_, stage, tp_rank) = self.plan.weights[name], self.coordinates
+        placement, _ = on_first_stage(self.plan, name)
         whole = torch.zeros(placement.shape, dtype=store.dtypes[name], device=self.device)
-        owned = owned_ranges(placement, self.plan.tp)[tp_rank]
         with self.watched():
-            if stage == placement.stages[0] and owned:
+            if owned := self._first_to_hold(name):
                 shard = self._shard(store, name, data_of)
                 if placement.dim is not None:
-                    own = positions(owned, ranges_of(placement, tp_rank))
+                    own = positions(owned, ranges_of(placement, *self.tp_ranks))
                     shard = select_ranges(shard, placement.dim, own)
                 write_ranges(whole, placement.dim, owned, shard)
-            for group in (self.groups.tensor, self.groups.pipeline):
-                if group is not None:
-                    dist.all_reduce(whole, group=group)
+            self.groups.sum_over_replica(whole)
         return whole
+
+    def _first_to_hold(self, name: str) -> Ranges:
+        """Return the ranges of a weight that this rank has on its first stage, and no earlier one there."""
+        placement, mesh = on_first_stage(self.plan, name)
+        if self.coordinates is None or self.coordinates.stage != placement.stages[0]:
+            return ()
+        return owned_ranges(placement, mesh.tp)[self.coordinates.tp_rank]
 
     def _shard(self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
         """Return this rank's shard of a weight's data, in floats. If it is divided, all replicas must ask."""
-        placement, (own,) = self.plan.weights[name], store.slices_of[name]
+        assert self.coordinates is not None
+        placement, (own,) = self.plan.placement(name, self.coordinates.stage), store.slices_of[name]
         shard = data_of(own.parameter).detach().to(own.parameter.dtype)
         if placement.keeping.divided:
             division = division_of(placement, self.coordinates.tp_rank, self.plan.dp)
@@ -185,29 +199,43 @@ class DistributedBackend(Backend):
             finish_uploads()
 
     def _run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
-        working = store.working[self.rank]
-        rank = Rank(self.world, self.device, self.gradient_sync, owners_in(store), working, constants)
+        rank: Rank
+        if self.gradient_sync is None:
+            rank = IdleRank(
+                self.world, self.device, self.groups, {IDLE_PARAMETER: store.idle_parameters[self.rank]}
+            )
+        else:
+            owners, working = owners_in(store), store.working[self.rank]
+            rank = WorkingRank(
+                self.world, self.device, self.groups, owners, self.gradient_sync, working, constants
+            )
         if job.mode is Mode.NO_GRAD:
-            return rank.interpreter(job).run()
+            return rank.run(job)
         if job.mode is Mode.AUTOGRAD:
-            return differentiable_call(rank, job, store.requiring_grad())
+            return differentiable_call(rank, job)
         if any(shard.requires_grad for shard in job.cache_shards.values()):
-            return _train_step_through_autograd(rank, job, store.requiring_grad())
-        transport, program = rank.transport(job, rank.weights), job.program
-        reached = program.weights_upstream_of_loss
-        trained = [name for name, x in rank.weights.items() if x.requires_grad and name in reached]
-        inputs = [job.inputs[leaf] for leaf in input_leaves(program, program.upstream_of_loss)]
-        transport.expect_gradients(trained, trained, inputs)
-        return Interpreter(job, transport, self.devices, constants).run()
+            return _train_step_through_autograd(rank, job)
+        return rank.train_step(job)
+
+    def gradient_norm(self, store: ParameterStore, parameters: Iterable[Tensor], order: float) -> Tensor:
+        """Return the norm of all ranks' gradients of some parameters, in which each element counts once."""
+        given = set(map(id, parameters))
+        weights = {name: weight for name, weight in owners_in(store).items() if id(weight) in given}
+        # Each rank fills a place of its own, so the sum has the same bits everywhere.
+        by_rank = torch.zeros(self.plan.gpus, dtype=torch.float64, device=self.device)
+        with self.watched():
+            own = self.gradient_sync and self.gradient_sync.own_norm(weights, order)
+            if own is not None:
+                by_rank[self.rank] = own
+            self.groups.sum_over_ranks(by_rank)
+        return torch.linalg.vector_norm(by_rank, order).float()
 
     def clip_grad_norm_(
         self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float
     ) -> Tensor:
-        clipped = set(map(id, parameters))
-        weights = {name: weight for name, weight in owners_in(store).items() if id(weight) in clipped}
         with self.watched():
             self.peers.meet({THE_CALL: "clip_grad_norm_()", "its numbers": f"{max_norm}, {norm_type}"})
-            norm = self.gradient_sync.norm(weights, norm_type)
+            norm = self.gradient_norm(store, parameters, norm_type)
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
@@ -220,12 +248,11 @@ class DistributedBackend(Backend):
         """
         purpose = "full_state_dict() or full_gradients()" if everywhere else "save_pretrained()"
         self.peers.meet({THE_CALL: purpose, "the weight to put together": name})
-        placement, control = self.plan.weights[name], self.world.control
+        (placement, mesh), control = on_first_stage(self.plan, name), self.world.control
         whole = store.empty_whole(name) if everywhere or self.rank == 0 else None
-        holders = self.plan.pipeline.meshes[placement.stages[0]].tensor_group(0)
-        owned_by_holders, own_shard = owned_ranges(placement, len(holders)), None
-        helps = placement.keeping.divided and self.coordinates.stage == placement.stages[0]
-        if (helps or self.rank in holders) and owned_by_holders[self.coordinates.tp_rank]:
+        holders = mesh.tensor_group(0)
+        owned_by_holders, own_shard = owned_ranges(placement, mesh.tp), None
+        if (placement.keeping.divided or self.rank in holders) and self._first_to_hold(name):
             with self.watched():
                 own_shard = self._shard(store, name, data_of)
         for tp_rank, (holder, owned) in enumerate(zip(holders, owned_by_holders)):
@@ -254,9 +281,9 @@ def owners_in(store: ParameterStore) -> dict[str, nn.Parameter]:
     return {each.name: each.parameter for each in store.slices.values()}
 
 
-def _train_step_through_autograd(rank: Rank, job: Job, trainable: frozenset[str]) -> list[Any]:
+def _train_step_through_autograd(rank: Rank, job: Job) -> list[Any]:
     """Run a step whose cache an earlier call has made, so that its gradients go on into that call."""
-    results = differentiable_call(rank, replace(job, mode=Mode.AUTOGRAD), trainable)
+    results = differentiable_call(rank, replace(job, mode=Mode.AUTOGRAD))
     loss = results[job.program.trace.roles.index(ResultRole.LOSS)]
     if loss.requires_grad:
         with torch.autograd.set_multithreading_enabled(False):  # this thread has the turn
@@ -268,9 +295,12 @@ def _describe_layout(plan: Plan, meta_model: nn.Module) -> str:
     dtypes = [weight.dtype for weight in meta_model.parameters()]
     facts = plan.weights, plan.recomputed, plan.offloaded, plan.zero, plan.request.workload.autocast, dtypes
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
-    degrees = f"tp={plan.tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
+    tp = plan.tp if plan.has_equal_widths else plan.widths
+    degrees = f"tp={tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
     if plan.row_shares:
         degrees += f" row_shares={plan.row_shares}"
+    if plan.idle:
+        degrees += f" idle_ranks={list(plan.idle_ranks)}"
     return f"{degrees} with weights placed as {digest}"
 
 

@@ -32,7 +32,7 @@ class DistributedSupply:
     ) -> None:
         self._owners, self._leaves, self._working = owners, leaves, working
         self._plan, self._device = gradient_sync.plan, gradient_sync.device
-        self._replicas, self._tp_rank = gradient_sync.groups.replicas, gradient_sync.tp_rank
+        self._replicas, self._at = gradient_sync.groups.replicas, gradient_sync.coordinates
         self._sender = GradientSender()
         self.reached: Container[str] = ()  # the weights that the coming backward pass reaches on any rank
 
@@ -114,7 +114,7 @@ class DistributedSupply:
         return [for_owners.get(name) for name in names]
 
     def _division(self, name: str) -> Division:
-        return division_of(self._plan.weights[name], self._tp_rank, self._plan.dp)
+        return division_of(self._plan.placement(name, self._at.stage), self._at.tp_rank, self._plan.dp)
 
     def _is_on_host(self, name: str) -> bool:
         """On a CPU rank an owner on the host is as near as any other."""

@@ -58,8 +58,9 @@ class LocalBackend(Backend):
 
     def run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
         assert isinstance(store, MirroredStore)
+        devices = self.working_devices
         try:
-            return Interpreter(job, _LocalTransport(job, store, self.devices), self.devices, constants).run()
+            return Interpreter(job, _LocalTransport(job, store, devices), devices, constants).run()
         finally:
             finish_uploads()
 

@@ -24,7 +24,7 @@ class LocalSupply:
         # A backward pass may come after the store has renamed its weights, so these are the present ones.
         self._assemblies, self._working = store.assemblies[rank], store.working[rank]
         self._plan, self._device = store.plan, device
-        self._tp_rank = store.plan.pipeline.coordinates[rank].tp_rank
+        self._rank = rank
         self._sender = GradientSender()
         self._writes: dict[str, list[int]] = {}  # to each weight's owners, when it was first fetched
 
@@ -96,14 +96,15 @@ class LocalSupply:
 
         A derivative of that gradient would have to go back to all of them, which no one rank's node can do.
         """
-        if self._plan.weights[name].dim is not None or self._plan.tp == 1:
+        _, stage, tp_rank = self._plan.pipeline.coordinates[self._rank]
+        if self._plan.weights[name].dim is not None or self._plan.widths[stage] == 1:
             return True
         if torch.is_grad_enabled() and gradient.requires_grad:
             raise FxshardError(
                 f"The gradient of {name} can't be differentiated again, because a tensor group replicates it "
                 "and it is divided or offloaded. Use tp=1, or zero=1 without offload."
             )
-        return self._tp_rank == 0
+        return tp_rank == 0
 
     def _is_on_host(self, name: str) -> bool:
         return self._plan.weights[name].keeping.on_host

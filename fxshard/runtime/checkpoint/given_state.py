@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxshard.core.errors import FxshardError
-from fxshard.core.plan import Placement, Plan
+from fxshard.core.plan import Plan
 from fxshard.core.ranges import Ranges, count
 from fxshard.runtime.params.encoded import frozen_error
 from fxshard.runtime.params.state_dict import ModuleTensors, check_has_values, check_holder, holder_in
-from fxshard.runtime.params.store import owned_ranges, ranges_of, write_ranges
+from fxshard.runtime.params.store import on_first_stage, owned_ranges, ranges_of, write_ranges
 from fxshard.runtime.torchrun.agreement import SAME_CALLS, agree_on
 
 Shapes = dict[str, tuple[int, ...]]  # of the tensors that one rank was given, by name
@@ -49,9 +49,9 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True)
 
 
-def _owning_ranks(plan: Plan, placement: Placement) -> Iterator[tuple[int, Ranges]]:
+def _owning_ranks(plan: Plan, name: str) -> Iterator[tuple[int, Ranges]]:
     """Yield enough of the ranks under torchrun to make a weight whole, each with the ranges of its slice."""
-    mesh = plan.pipeline.meshes[placement.stages[0]]
+    placement, mesh = on_first_stage(plan, name)
     for tp_rank, owned in enumerate(owned_ranges(placement, mesh.tp)):
         if owned and placement.keeping.divided:
             yield from zip(mesh.replica_group(tp_rank), placement.pieces(tp_rank, mesh.dp))
@@ -90,7 +90,7 @@ class GivenState:
                 f"{name} in the state dict has the shape {shapes[0][name]}, not "
                 f"{tuple(placement.shape)}. {_HINT}"
             )
-        senders = dict(_owning_ranks(self._plan, placement))
+        senders = dict(_owning_ranks(self._plan, self._tensors.names_in_plan[name]))
         for rank, ranges in senders.items():
             shape = tuple(
                 count(ranges) if dim == placement.owned_dim else n for dim, n in enumerate(placement.shape)
@@ -102,16 +102,18 @@ class GivenState:
         return senders
 
     def _check_no_stage_is_silent(self, shapes: list[Shapes]) -> None:
-        """Refuse to take the first stage's weights alone for a part of the model that the user chose."""
+        """Refuse to take the first rank's weights alone for a part of the model that the user chose."""
         stages = {
             name: self._plan.weights[name_in_plan].stages
             for name, name_in_plan in self._tensors.names_in_plan.items()
         }
-        if self._world.rank is None or any(0 not in stages[name] for name in shapes[0] if name in stages):
+        own_stage = self._plan.ranks[0].stage
+        has_others = any(own_stage not in stages[name] for name in shapes[0] if name in stages)
+        if self._world.rank is None or has_others:
             return
         for name, (stage, *_) in stages.items():
             rank = self._plan.pipeline.rank_at(0, stage, 0)
-            if name not in self.names and stage and not shapes[rank]:
+            if name not in self.names and stage != own_stage and not shapes[rank]:
                 raise FxshardError(f"Rank {rank} was given no state dict, and rank 0's lacks {name}. {_HINT}")
 
     def wholes(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:

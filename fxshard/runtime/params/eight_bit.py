@@ -13,7 +13,7 @@ slice, which a rank may have of any divided weight, is given no gradient.
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import combinations
+from itertools import chain, combinations
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -65,4 +65,5 @@ def _overrides(asked: Iterable[tuple[nn.Module, str, Settings]]) -> Iterator[tup
 
 
 def _overlaps_in_part(placement: Placement) -> bool:
-    return any(common(first, second) for first, second in combinations(set(placement.ranges), 2))
+    shards = set(chain(placement.ranges, *placement.other_ranges))
+    return any(common(first, second) for first, second in combinations(shards, 2))

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fxshard.core.keeping import replica_ranges
 from fxshard.core.ops import select_ranges
 from fxshard.core.plan import Placement, Plan
-from fxshard.core.ranges import Ranges, common, count, overlap, positions, without
+from fxshard.core.ranges import Ranges, common, count, merged, overlap, positions, without
 from fxshard.runtime.copies import to_device
 from fxshard.runtime.params.store import owned_ranges, ranges_of
+from fxshard.runtime.params.tied_gradients import sum_over_holders
 from fxshard.runtime.torchrun.buckets import in_buckets
 from fxshard.runtime.torchrun.groups import Groups, stages_holding
 
@@ -30,22 +30,29 @@ class GradientSync:
     """
 
     def __init__(self, plan: Plan, rank: int, groups: Groups, device: torch.device) -> None:
-        self.plan, self.groups, self.device = plan, groups, device
+        self.plan, self.rank, self.groups, self.device = plan, rank, groups, device
         self.coordinates = plan.pipeline.coordinates[rank]
         self.dp_rank, self.stage, self.tp_rank = self.coordinates
-        self._placements = {name: self._of_owners(placement) for name, placement in plan.weights.items()}
-        overlaps = {name: overlap(placement.ranges) for name, placement in self._placements.items()}
-        self._overlaps = {name: ranges for name, ranges in overlaps.items() if ranges}
-        self._whole = {
-            name for name, placement in plan.weights.items() if placement.dim is None and plan.tp > 1
+        self._width = plan.widths[self.stage]
+        own = {name: placement for name, placement in plan.weights.items() if self.stage in placement.stages}
+        self._placements = {name: self._of_owners(name, self.stage) for name in own}
+        self._across_widths = {
+            name for name, placement in own.items() if not plan.pipeline.have_one_width(placement.stages)
         }
+        self._overlaps = {
+            name: ranges
+            for name, placement in self._placements.items()
+            if name not in self._across_widths and (ranges := overlap(placement.ranges))
+        }
+        self._whole = {name for name, placement in own.items() if placement.dim is None and self._width > 1}
 
-    def _of_owners(self, placement: Placement) -> Placement:
-        """Return a placement with only those ranges that this replica's owners have."""
+    def _of_owners(self, name: str, stage: int) -> Placement:
+        """Return a weight's placement on a stage, with only those ranges that this replica's owners have."""
+        placement = self.plan.placement(name, stage)
         if not (placement.keeping.divided and placement.ranges):
             return placement
-        own = replica_ranges(placement.ranges, self.plan.dp, placement.keeping.first_replica)[self.dp_rank]
-        return replace(placement, ranges=tuple(common(shard, own) for shard in placement.ranges))
+        pieces = (placement.pieces(tp_rank, self.plan.dp) for tp_rank in range(len(placement.ranges)))
+        return replace(placement, ranges=tuple(piece[self.dp_rank] for piece in pieces), other_ranges=())
 
     def prepare(self, weights: Mapping[str, Tensor]) -> None:
         """Before a step, leave each earlier gradient with one holder, so that the sum counts it once."""
@@ -55,16 +62,17 @@ class GradientSync:
                 weight.grad = torch.zeros_like(weight)
             elif not self._is_in_first_group(placement):
                 weight.grad.zero_()
-            elif name in self._overlaps and placement.dim is not None:
+            elif placement.dim is not None and (name in self._overlaps or name in self._across_widths):
                 ranges = placement.ranges[self.tp_rank]
-                not_owned = without(ranges, owned_ranges(placement, self.plan.tp)[self.tp_rank])
+                not_owned = without(ranges, owned_ranges(placement, self._width)[self.tp_rank])
                 for view in _views(weight.grad, placement.dim, not_owned, ranges):
                     view.zero_()
 
     def reduce(self, grads: Mapping[str, Tensor]) -> None:
         """Replace each gradient by its sum over all copies.
 
-        The tensor group comes last, since each of its ranks may add up the replicas in another order.
+        The replicas come first, since each rank of a tensor group, or of stages with different widths, may
+        add them up in another order.
         """
         by_holders: dict[tuple[bool, tuple[int, ...]], list[Tensor]] = defaultdict(list)
         for name, grad in grads.items():
@@ -73,26 +81,34 @@ class GradientSync:
         for is_divided, stages in sorted(by_holders):
             if (group := self.groups.holding(stages, is_divided)) is not None:
                 self._all_reduce(by_holders[is_divided, stages], group)
+        for name in sorted(self._across_widths.intersection(grads)):
+            self._reduce_across_widths(name, grads[name])
         self._reduce_in_tensor_group(grads)
 
     def has_copies(self, name: str) -> bool:
         """Return whether `reduce` does anything for a weight."""
         placement = self._placements[name]
         holders = self.groups.holding(stages_holding(placement), placement.keeping.divided)
-        return holders is not None or name in self._overlaps or name in self._whole
+        return holders is not None or any(
+            name in names for names in (self._overlaps, self._whole, self._across_widths)
+        )
 
     def reduce_inputs(self, grads: Sequence[Tensor]) -> None:
         """Replace the gradients of a call's inputs by their sums over the replicas and the stages."""
+        if self.tp_rank > 0 and not self.plan.has_equal_widths:  # the pipeline's group has each one's copy
+            for grad in grads:
+                grad.zero_()
         for group in (self.groups.replicas, self.groups.pipeline):
             if group is not None:
                 self._all_reduce(grads, group)
+        self.groups.hand_to_idle_ranks(grads)
 
-    def norm(self, weights: Mapping[str, Tensor], order: float) -> Tensor:
-        """Return the norm of the whole model's gradient, in which each element counts once."""
+    def own_norm(self, weights: Mapping[str, Tensor], order: float) -> Tensor | None:
+        """Return the norm of the gradient's elements that no earlier rank has, or None if there are none."""
         norms: dict[torch.device, list[Tensor]] = defaultdict(list)
         for name, weight in weights.items():
             placement, grad = self._placements[name], weight.grad
-            owned = owned_ranges(placement, self.plan.tp)[self.tp_rank]
+            owned = owned_ranges(placement, self._width)[self.tp_rank]
             if grad is None or not (owned and grad.numel() and self._is_in_first_group(placement)):
                 continue
             if placement.dim is not None:
@@ -101,18 +117,30 @@ class GradientSync:
                 )
             wide = torch.promote_types(grad.dtype, torch.float32)
             norms[grad.device].append(torch.linalg.vector_norm(grad, order, dtype=wide).double())
-        # Each rank fills a place of its own, so the sum has the same bits everywhere.
-        plan = self.plan
-        by_rank = torch.zeros(plan.dp, plan.pp, plan.tp, dtype=torch.float64, device=self.device)
-        if norms:
-            own = torch.cat([to_device(torch.stack(each), self.device) for each in norms.values()])
-            by_rank[tuple(self.coordinates)] = torch.linalg.vector_norm(own, order)
-        self.groups.sum_over_ranks(by_rank)
-        return torch.linalg.vector_norm(by_rank, order).float()
+        if not norms:
+            return None
+        own = torch.cat([to_device(torch.stack(each), self.device) for each in norms.values()])
+        return torch.linalg.vector_norm(own, order)
 
     def _is_in_first_group(self, placement: Placement) -> bool:
         """Return whether no tensor group before this one has the same owners."""
         return (placement.keeping.divided or self.dp_rank == 0) and self.stage == min(placement.stages)
+
+    def _reduce_across_widths(self, name: str, grad: Tensor) -> None:
+        """Of a whole weight only the stages' first ranks sum theirs, which their tensor groups then take."""
+        placement, pipeline = self._placements[name], self.plan.pipeline
+        stages = stages_holding(placement)
+        if placement.dim is None:
+            grad = torch.atleast_1d(grad)
+            shards = {pipeline.rank_at(self.dp_rank, stage, 0): merged([(0, len(grad))]) for stage in stages}
+        else:
+            shards = {
+                pipeline.rank_at(self.dp_rank, stage, tp_rank): ranges
+                for stage in stages
+                for tp_rank, ranges in enumerate(self._of_owners(name, stage).ranges)
+            }
+        if self.rank in shards:
+            sum_over_holders(grad, placement.dim or 0, shards, self.rank, self.groups, self.device)
 
     def _reduce_in_tensor_group(self, grads: Mapping[str, Tensor]) -> None:
         """Sum the elements that several shards have, such as copied key heads. Other ranks give zeros.

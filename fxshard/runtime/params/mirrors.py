@@ -26,7 +26,14 @@ from fxshard.core.ranges import Ranges, common
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.params import changes
 from fxshard.runtime.params.assembly import Assembly, position
-from fxshard.runtime.params.store import NewWeight, ParameterStore, owned_ranges, ranges_of, renamed
+from fxshard.runtime.params.store import (
+    NewWeight,
+    ParameterStore,
+    on_first_stage,
+    owned_ranges,
+    ranges_of,
+    renamed,
+)
 
 
 @dataclass(frozen=True)
@@ -95,13 +102,20 @@ class MirroredStore(ParameterStore):
         return self.plan.pipeline.rank_at(dp_rank, self.plan.weights[name].stages[0], 0)
 
     def _owning_ranks(self, name: str, holders: list[int]) -> list[int]:
-        """Each element has one owner. Encoded shards that overlap in part each keep all their bytes."""
-        placement = self.plan.weights[name]
-        keeping, mesh = placement.keeping, self.plan.pipeline.meshes[placement.stages[0]]
-        dp_ranks = range(mesh.dp) if keeping.divided else [self._owning_replicas[name]]
-        shards = placement.ranges or ((),)
-        tp_ranks = [tp_rank for tp_rank, shard in enumerate(shards) if shard not in shards[:tp_rank]]
-        ranks = [mesh.rank_at(dp_rank, tp_rank) for tp_rank in tp_ranks for dp_rank in dp_ranks]
+        """Each element has one owner. Encoded shards that overlap in part each keep all their bytes.
+
+        So an encoded weight that is on stages of several widths has owners at each width.
+        """
+        placement, pipeline = self.plan.weights[name], self.plan.pipeline
+        keeping = placement.keeping
+        dp_ranks = range(self.plan.dp) if keeping.divided else [self._owning_replicas[name]]
+        first_holders: dict[Ranges, tuple[int, int]] = {}  # the stage and the `tp_rank` for each shard
+        for stage in placement.stages if keeping.encoding else placement.stages[:1]:
+            for tp_rank, shard in enumerate(self.plan.placement(name, stage).ranges or ((),)):
+                first_holders.setdefault(shard, (stage, tp_rank))
+        ranks = [
+            pipeline.rank_at(dp_rank, *holder) for holder in first_holders.values() for dp_rank in dp_ranks
+        ]
         if keeping.encoding:
             return ranks
         return [rank for rank in ranks if self._owned_by(name, rank)] or ranks[:1]
@@ -110,8 +124,8 @@ class MirroredStore(ParameterStore):
         placement, ranges = self.plan.weights[name], super()._owned_by(name, rank)
         if placement.dim is None:
             return ranges
-        tp_rank = self.plan.pipeline.coordinates[rank].tp_rank
-        return common(ranges, owned_ranges(placement, self.plan.tp)[tp_rank])
+        _, stage, tp_rank = self.plan.pipeline.coordinates[rank]
+        return common(ranges, owned_ranges(placement, self.plan.widths[stage])[tp_rank])
 
     def _suffix(self, name: str, rank: int) -> str:
         placement, at = self.plan.weights[name], self.plan.pipeline.coordinates[rank]
@@ -159,7 +173,9 @@ class MirroredStore(ParameterStore):
         for rank in holders:
             if any(owner is self.local[rank][name] for _, _, owner in owners):
                 continue
-            mirror_ranges = ranges_of(placement, self.plan.pipeline.coordinates[rank].tp_rank)
+            mirror_ranges = ranges_of(
+                self._placement(name, rank), self.plan.pipeline.coordinates[rank].tp_rank
+            )
             self._mirrors[rank][name] = [
                 _Run(
                     placement.dim,
@@ -175,8 +191,7 @@ class MirroredStore(ParameterStore):
 
     def _make_owners(self, name: str) -> list[tuple[int, Ranges, nn.Parameter]]:
         """Make the parameters of a weight, in one tensor group. Return each with its rank and its ranges."""
-        placement = self.plan.weights[name]
-        mesh = self.plan.pipeline.meshes[placement.stages[0]]
+        placement, mesh = on_first_stage(self.plan, name)
         group = mesh.tensor_group(self._owning_replicas[name])
         named_after = group if self.plan.zero else mesh.tensor_group(0)
         owners: list[tuple[int, Ranges, nn.Parameter]] = []

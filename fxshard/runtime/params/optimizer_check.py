@@ -61,7 +61,7 @@ def _warnings(optimizer: Optimizer, group: Settings, engine: Engine) -> Iterator
     if sliced and (fault := _fault(cls, group, sliced=True)):
         cure = "tp=1 and zero=0 or 1" if plan.zero > 1 else "tp=1"
         yield f"{name}'s update of a sliced weight, such as {sliced}, {fault} that of the whole. Use {cure}."
-    is_spread = engine.backend.is_distributed and (plan.gpus > plan.dp or plan.zero)
+    is_spread = engine.backend.is_distributed and (sum(plan.widths) > 1 or plan.zero)
     if is_spread and (fault := _fault(cls, group, sliced=False)):
         yield f"{name}'s update of one rank's weights {fault} that of the whole model. Use one process."
     if isinstance(optimizer, MasterWeights):

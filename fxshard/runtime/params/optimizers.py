@@ -35,9 +35,10 @@ def make_optimizer(
         # A stage may have nothing to train, and torch takes an empty group where it refuses an empty list.
         groups = given if given and isinstance(given[0], dict) else [{"params": given}]
         groups = [{**group, "params": _listed(group["params"])} for group in groups]
-        has_weights = any(group["params"] for group in groups)
-        if isinstance(engine.backend, DistributedBackend) and engine.plan.zero == 1 and has_weights:
-            optimizer = _with_zero(engine.backend, cls, groups, settings)
+        backend = engine.backend
+        has_state = any(group["params"] for group in groups) and bool(backend.working_devices)
+        if isinstance(backend, DistributedBackend) and engine.plan.zero == 1 and has_state:
+            optimizer = _with_zero(backend, cls, groups, settings)
         else:
             optimizer = cls(groups, **settings)
     except (TypeError, ValueError, KeyError) as error:

@@ -23,9 +23,7 @@ def engine_of(optimizer: Optimizer) -> Engine | None:
         return _MADE_BY[optimizer]()
     trained = set(map(id, weights_of(optimizer)))
     for engine in live_engines():
-        if not trained or any(
-            id(weight_slice.parameter) in trained for weight_slice in engine.store.slices.values()
-        ):
+        if not trained or any(id(parameter) in trained for parameter in engine.store.parameters()):
             return engine
     return None
 

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fxshard.core.encoding import Encoding
 from fxshard.core.errors import FxshardError
 from fxshard.core.keeping import replica_ranges
+from fxshard.core.mesh import Mesh
 from fxshard.core.ops import decode, select_ranges
 from fxshard.core.plan import Placement, Plan
 from fxshard.core.ranges import Ranges, count, owned
@@ -59,6 +60,8 @@ class NewWeight(NamedTuple):
     counterpart: str | None  # the weight that it is placed like
 
 
+IDLE_PARAMETER = "fxshard_idle"  # the name under which a module lists an idle rank's parameter
+
 # The user's parameters that were sliced, and so are no longer the model's, each with its weight's name.
 SUPERSEDED = WeakTensorKeyDictionary()
 
@@ -70,7 +73,13 @@ def ranges_of(placement: Placement, tp_rank: int) -> Ranges:
 
 def owned_ranges(placement: Placement, tp: int) -> tuple[Ranges, ...]:
     """Return, for each rank of a tensor group, those of its ranges that no earlier rank has."""
-    return owned(tuple(ranges_of(placement, tp_rank) for tp_rank in range(tp)))
+    return owned(tuple(ranges_of(placement.at_width(tp), tp_rank) for tp_rank in range(tp)))
+
+
+def on_first_stage(plan: Plan, name: str) -> tuple[Placement, Mesh]:
+    """Return a weight's placement on the stage of its first use, and that stage's mesh."""
+    stage = plan.weights[name].stages[0]
+    return plan.placement(name, stage), plan.pipeline.meshes[stage]
 
 
 def byte_pieces(placement: Placement, shard_bytes: int, dp: int) -> tuple[Ranges, ...]:
@@ -95,9 +104,8 @@ class ParameterStore:
         assert source.read is not None
         self.plan, self._devices = plan, devices
         weights = dict(source.meta_model.named_parameters())
-        # The weights that graphs are lowered to give gradients. One that is frozen later stays among them.
-        self.trainable = {name for name, weight in weights.items() if weight.requires_grad}
-        self.requiring_grad_elsewhere = set(self.trainable)  # as last heard from the other processes
+        # As last heard from the other processes. A weight's new slices take their flag from this too.
+        self.requiring_grad_elsewhere = {name for name, weight in weights.items() if weight.requires_grad}
         self.dtypes = {name: weight.dtype for name, weight in weights.items()}
         self._widened: list[Tensor] = []  # the parameters whose gradients are in float32 for now
         # The shards of the plain weights, by rank.
@@ -107,6 +115,13 @@ class ParameterStore:
         self.working: dict[int, dict[str, Tensor]] = {rank: {} for rank in devices}
         self.slices: dict[str, WeightSlice] = {}  # by the name that the model lists the parameter under
         self.slices_of: dict[str, list[WeightSlice]] = {name: [] for name in weights}
+        # All that an idle rank has, since stock optimizers refuse an empty list.
+        dtype = getattr(torch, plan.model.dtypes[0]) if plan.model.dtypes else None
+        self.idle_parameters = {
+            rank: nn.Parameter(torch.empty(0, dtype=dtype, device=device))
+            for rank, device in devices.items()
+            if rank in plan.idle_ranks
+        }
         for name in weights:
             placement, holders = plan.weights[name], self._holders(name)
             if not placement.keeping.is_plain:
@@ -140,7 +155,7 @@ class ParameterStore:
 
     def _owned_by(self, name: str, rank: int) -> Ranges:
         """Return the ranges that a rank owns of a weight in floats that is divided or sharded."""
-        placement, at = self.plan.weights[name], self.plan.pipeline.coordinates[rank]
+        placement, at = self._placement(name, rank), self.plan.pipeline.coordinates[rank]
         if placement.keeping.divided:
             return placement.pieces(at.tp_rank, self.plan.dp)[at.dp_rank]
         return self._ranges(name, rank)
@@ -153,7 +168,8 @@ class ParameterStore:
         dim = placement.divided_dim if placement.keeping.divided else placement.dim
         for rank in ranks:
             ranges = self._owned_by(name, rank)
-            owner = nn.Parameter(self._placed(name, rank, read(dim, ranges)), name in self.trainable)
+            values = self._placed(name, rank, read(dim, ranges))
+            owner = nn.Parameter(values, name in self.requiring_grad_elsewhere)
             yield WeightSlice(name, placement.shape, dim, ranges, owner, self._suffix(name, rank), rank)
 
     def _load_encoded(self, name: str, ranks: list[int], read: WeightReader) -> Iterator[WeightSlice]:
@@ -217,7 +233,7 @@ class ParameterStore:
 
     def _holders(self, name: str) -> list[int]:
         coordinates, stages = self.plan.pipeline.coordinates, self.plan.weights[name].stages
-        return [rank for rank in self._devices if coordinates[rank].stage in stages]
+        return [rank for rank in self._devices if rank in coordinates and coordinates[rank].stage in stages]
 
     def restructure(self, plan: Plan, new_names: Mapping[str, str], added: Mapping[str, NewWeight]) -> None:
         """Rename the weights, drop those without a new name, and place new ones."""
@@ -230,7 +246,6 @@ class ParameterStore:
         self._note_slices()
 
     def _rename(self, new_names: Mapping[str, str]) -> None:
-        self.trainable = {new for old, new in new_names.items() if old in self.trainable}
         self.requiring_grad_elsewhere = {
             new for old, new in new_names.items() if old in self.requiring_grad_elsewhere
         }
@@ -248,8 +263,9 @@ class ParameterStore:
         parameter, dim, holders = weight.parameter, self.plan.weights[name].dim, self._holders(name)
         self.dtypes[name], self.slices_of[name] = parameter.dtype, []
         if parameter.requires_grad:
-            self.trainable.add(name)
             self.requiring_grad_elsewhere.add(name)
+            for idle_parameter in self.idle_parameters.values():  # PEFT freezes all that it has not added
+                idle_parameter.requires_grad_(True)
         owner = self._choose_owner(name, weight.counterpart, holders)
         if not self.plan.weights[name].keeping.is_plain:
             self._keep(name, holders, functools.partial(_copy_of_ranges, parameter.detach()))
@@ -283,6 +299,8 @@ class ParameterStore:
                 gradient, parameter.grad = parameter.grad, None
                 parameter.data, parameter.grad_dtype = parameter.data.to(dtype), dtype
                 parameter.grad = None if gradient is None else gradient.to(dtype)
+            for idle_parameter in self.idle_parameters.values():  # which stands for the model's dtype
+                idle_parameter.data = idle_parameter.data.to(dtype)
             self._pin(name)
             for working in self.working.values():
                 if name in working:
@@ -313,8 +331,12 @@ class ParameterStore:
         }
         self._note_slices()
 
+    def _placement(self, name: str, rank: int) -> Placement:
+        """Return a weight's placement at the width of a rank's stage."""
+        return self.plan.placement(name, self.plan.pipeline.coordinates[rank].stage)
+
     def _ranges(self, name: str, rank: int) -> Ranges:
-        placement = self.plan.weights[name]
+        placement = self._placement(name, rank)
         return () if placement.dim is None else placement.ranges[self.plan.pipeline.coordinates[rank].tp_rank]
 
     def _make_slices(self, name: str, holders: list[int]) -> None:
@@ -323,7 +345,7 @@ class ParameterStore:
 
     def _add_slice(self, label: str, name: str, ranges: Ranges, parameter: nn.Parameter) -> None:
         placement = self.plan.weights[name]
-        parameter.requires_grad_(name in self.trainable)
+        parameter.requires_grad_(name in self.requiring_grad_elsewhere)
         weight_slice = WeightSlice(
             name,
             placement.shape,
@@ -334,6 +356,11 @@ class ParameterStore:
         )
         self.slices[label] = weight_slice
         self.slices_of[name].append(weight_slice)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Yield all that an optimizer may have of the model in this process."""
+        yield from (weight_slice.parameter for weight_slice in self.slices.values())
+        yield from self.idle_parameters.values()
 
     def empty_whole(self, name: str) -> Tensor:
         return torch.empty(self.plan.weights[name].shape, dtype=self.dtypes[name], device="cpu")

@@ -33,6 +33,7 @@ from fxshard.runtime.params.state_dict import (
     holder_of,
     load,
 )
+from fxshard.runtime.params.store import IDLE_PARAMETER
 from fxshard.runtime.tree import weight_edits
 from fxshard.runtime.tree.callers import is_called_by_peft
 from fxshard.runtime.tree.stand_ins import KeptOutside, NotThere
@@ -329,6 +330,7 @@ class Proxy(torch_private.ModuleWithPublicHooks):
         wholes = state_for_peft(engine, self._path)
         if wholes is None and engine.backend.is_distributed:
             state = nn.Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
+            state.pop(prefix + IDLE_PARAMETER, None)
             if not has_whole_parameters(engine.plan):
                 torch_private.state_metadata(state).get(prefix[:-1], {})[SLICES_OF] = holder_of(engine)
             return state

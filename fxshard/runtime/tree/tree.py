@@ -28,6 +28,7 @@ from fxshard.frontend.load.hooks import Hook, UserHook, is_traced
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.params.restructuring import counterpart
+from fxshard.runtime.params.store import IDLE_PARAMETER
 from fxshard.runtime.tree.python_forward import PythonForward
 from fxshard.runtime.tree.stand_ins import Sealed
 from fxshard.runtime.tree.watched_dicts import WatchedDict
@@ -114,6 +115,9 @@ class Tree:
                 (slices if weight_slice.suffix else wholes)[name + weight_slice.suffix] = (
                     weight_slice.parameter
                 )
+        engine = self.engine
+        if original is engine.meta_model and not engine.backend.working_devices:
+            (wholes[IDLE_PARAMETER],) = engine.store.idle_parameters.values()
         return wholes | slices
 
     def weight(self, original: nn.Parameter) -> Tensor:
@@ -123,7 +127,9 @@ class Tree:
         engine = self.engine
         name = engine.name_of(original)
         placement = engine.plan.weights[name]
-        is_everywhere = not engine.backend.is_distributed or len(set(placement.stages)) == engine.plan.pp
+        is_everywhere = not engine.backend.is_distributed or engine.plan.pipeline.are_all_ranks(
+            placement.stages
+        )
         if placement.dim is None and placement.keeping.is_plain and is_everywhere:
             return engine.store.slices_of[name][0].parameter
         return whole_weight(engine, original)
@@ -293,12 +299,12 @@ class Tree:
         engine = self.engine
         weights = dict(engine.meta_model.named_parameters())
         planned = {id(weight): engine.plan.weights[name] for name, weight in engine.originals.items()}
-        has_one_stage = engine.backend.is_distributed and engine.plan.pp > 1
+        lacks_some = engine.backend.is_distributed and not engine.plan.pipeline.is_one_mesh
         sliced = {
             name
             for name, x in weights.items()
             if (placement := planned.get(id(x)))
-            if has_one_stage or placement.dim is not None or not placement.keeping.is_plain
+            if lacks_some or placement.dim is not None or not placement.keeping.is_plain
         }
         if any(
             counterpart(name, engine.meta_model, sliced)

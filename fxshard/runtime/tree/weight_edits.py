@@ -19,9 +19,8 @@ def take_up_structure(engine: Engine, unplaced: Mapping[int, nn.Parameter]) -> b
     `unplaced` has the values of the new ones, by the id of each one's meta parameter.
     """
     weights = dict(engine.meta_model.named_parameters())
-    old_names = {id(weight): name for name, weight in engine.originals.items()}
-    new_names = {old_names[id(x)]: name for name, x in weights.items() if id(x) in old_names}
-    added = {name: unplaced[id(x)] for name, x in weights.items() if id(x) not in old_names}
+    new_names = {engine.name_of(x): name for name, x in weights.items() if engine.has_weight(x)}
+    added = {name: unplaced[id(x)] for name, x in weights.items() if not engine.has_weight(x)}
     if not added and new_names == {name: name for name in engine.originals}:
         engine.note_weights()  # a weight may have gained or lost a second name
         return False
