@@ -144,8 +144,11 @@ def assert_same_grads(sharded, model):
 
 
 def check_all(layout):
+    check_uses(split(Tower(), mode="train", example_inputs=(rows(),), microbatches=2, **layout).train())
+
+
+def check_uses(sharded):
     model = Tower()
-    sharded = split(model, mode="train", example_inputs=(rows(),), microbatches=2, **layout).train()
     assert len(set(sharded.plan.weights["first.0.weight"].stages)) == 2
     for use in USES:
         inputs = [rows().requires_grad_() for _ in range(2)]
@@ -156,7 +159,7 @@ def check_all(layout):
             assert_same_grads(sharded, model)
             assert_close(inputs[0].grad, inputs[1].grad)
         except Exception as error:
-            error.add_note(f"in {use.__name__} with {layout}")
+            error.add_note(f"in {use.__name__} with {sharded.plan}")
             raise
     _a_dropped_result_frees_its_graph(sharded)
     loss = sharded.eval()(rows())["loss"]

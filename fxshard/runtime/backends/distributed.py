@@ -73,7 +73,9 @@ class DistributedBackend(Backend):
         self._pooled_requiring_grad: frozenset[str] | None = None
 
     def _gradient_sync(self) -> GradientSync | None:
-        return self.coordinates and GradientSync(self.plan, self.rank, self.groups, self.device)
+        if self.coordinates is None:
+            return None
+        return GradientSync(self.plan, self.rank, self.groups, self.device)
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
         return self.watchdog.call()
@@ -224,7 +226,7 @@ class DistributedBackend(Backend):
         # Each rank fills a place of its own, so the sum has the same bits everywhere.
         by_rank = torch.zeros(self.plan.gpus, dtype=torch.float64, device=self.device)
         with self.watched():
-            own = self.gradient_sync and self.gradient_sync.own_norm(weights, order)
+            own = None if self.gradient_sync is None else self.gradient_sync.own_norm(weights, order)
             if own is not None:
                 by_rank[self.rank] = own
             self.groups.sum_over_ranks(by_rank)

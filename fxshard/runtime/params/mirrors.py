@@ -138,7 +138,8 @@ class MirroredStore(ParameterStore):
         placement, slices, ranges = self.plan.weights[name], self.slices_of[name], self._ranges(name, rank)
         if placement.keeping.encoding:
             pieces = [(each.parameter, each.byte_ranges) for each in slices if each.ranges == ranges]
-            return Assembly.along(0, ((0, *self.stored_shape(name, rank)),), pieces)
+            (shard_bytes,) = self.stored_shape(name, rank)
+            return Assembly.along(0, ((0, shard_bytes),), pieces)
         if (dim := slices[0].dim) is None:
             return Assembly.of_one(slices[0].parameter)
         ranges = ((0, placement.shape[dim]),) if placement.dim is None else ranges
