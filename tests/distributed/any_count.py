@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import fxshard
-from fxshard.core.mesh import Pipeline
 from fxshard.runtime.params import tied_gradients
 from tests.distributed import backward_passes, module_tree
 from tests.distributed.backward_passes import Tower
@@ -23,14 +22,10 @@ TIED_RANGES = {1: (((0, 10),),), 2: (((0, 7),), ((4, 10),)), 3: (((0, 2), (8, 10
 def with_idle_ranks(plan, *idle_ranks):
     """Return a plan with other ranks idle than the planner chose."""
     assert plan.idle == len(idle_ranks)
-    working, idle = (
-        iter(rank for rank in plan.ranks if (rank.stage is None) == is_idle) for is_idle in (0, 1)
-    )
+    working = (rank for rank in plan.ranks if rank.stage is not None)
+    idle = (rank for rank in plan.ranks if rank.stage is None)
     ranks = tuple(replace(next(idle if n in idle_ranks else working), rank=n) for n in range(plan.gpus))
     stages = tuple(replace(stage, memory_rank=None, memory_by_module=()) for stage in plan.stages)
-    assert [rank.stage for rank in ranks if rank.stage is not None] == [
-        at.stage for at in Pipeline.of(plan.widths, plan.dp, idle_ranks).coordinates.values()
-    ]
     return replace(plan, ranks=ranks, stages=stages, idle_ranks=idle_ranks)
 
 

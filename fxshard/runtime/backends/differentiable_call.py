@@ -173,9 +173,7 @@ class _Call(ABC):
         reached = upstream_of(self.job.program, self.stored, tuple(by_result))
         self.rank.peers.watchdog.follow_backward_pass()
         with self.rank.world.watched(), _without_autocast(self.rank.device), changes.only_reading():
-            origin = f"call {self.position}, from its results {list(by_result)}"
-            self.rank.peers.meet({THE_CALL: "backward()", "what it goes through": origin}, hint=_SAME_LOSS)
-            self._check_unchanged()
+            self._agree_on_pass(list(by_result))
             self._backward_pass(by_result, reached, retain_graph)
         return [
             *map(_take_grad, self._inputs.values()),
@@ -189,8 +187,11 @@ class _Call(ABC):
             ),
         ]
 
-    def _check_unchanged(self) -> None:
-        if self._count_writes() != self._writes:
+    def _agree_on_pass(self, results: list[int]) -> None:
+        """Raise on all ranks unless they go back the same way, and none has changed what it reads again."""
+        origin = f"call {self.position}, from its results {results}"
+        facts = {THE_CALL: "backward()", "what it goes through": origin}
+        if self.rank.peers.meet(facts, int(self._count_writes() != self._writes), _SAME_LOSS):
             raise FxshardError(
                 "A weight or buffer was changed in place between a call and its backward pass, which reads "
                 "it again. Call backward() before optimizer.step()."
