@@ -21,7 +21,6 @@ from fxshard.runtime.copies import to_device
 from fxshard.runtime.job import Job
 from fxshard.runtime.merging import batch_dim_sizes
 from fxshard.runtime.params.grad_sync import GradientSync
-from fxshard.runtime.torchrun.watchdog import Watchdog
 
 
 class DistributedTransport(Transport):
@@ -33,10 +32,9 @@ class DistributedTransport(Transport):
         weights: Mapping[str, Tensor],
         supply: DistributedSupply,
         gradient_sync: GradientSync,
-        watchdog: Watchdog,
     ) -> None:
         self.job, self.weights, self.device, self._supply = job, weights, gradient_sync.device, supply
-        self.gradient_sync, self.groups, self.watchdog = gradient_sync, gradient_sync.groups, watchdog
+        self.gradient_sync, self.groups = gradient_sync, gradient_sync.groups
         self.dp_rank, self.stage, self.tp_rank = gradient_sync.coordinates
         self.dp_ranks, self.tensor_group = [self.dp_rank], self.groups.tensor
         if not job.program.divides_batch:  # every replica has the whole batch, and their gradients are summed
@@ -113,24 +111,17 @@ class DistributedTransport(Transport):
         return [tensors]
 
     def wait(self, dp_rank: int, stage: int) -> None:
-        self._run_posted()
+        posted, self._posted = self._posted, []
+        self.groups.exchange(posted)
         while self._arriving:
             tensors, way, messages = self._arriving.pop(0)
             tensors.append(way.completed(self.tp_rank, messages, self.tensor_group))
-
-    def _run_posted(self) -> None:
-        posted, self._posted = self._posted, []
-        if posted:
-            self.watchdog.unmatched_transfers += sum(1 if each.op is dist.isend else -1 for each in posted)
-            for work in dist.batch_isend_irecv(posted):
-                work.wait()
 
     def _ranks_of(self, stage: int) -> list[int]:
         return self.job.plan.pipeline.meshes[stage].tensor_group(self.dp_rank)
 
     def _post(self, operation: Callable[..., dist.Work | None], x: Tensor, peer: int) -> Tensor:
-        if x.numel():
-            self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
+        self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
         return x
 
     def _empty(self, node: Node, rows: range) -> Tensor:

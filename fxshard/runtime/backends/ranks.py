@@ -68,7 +68,7 @@ class WorkingRank(Rank):
 
     def transport(self, job: Job, weights: Mapping[str, Tensor]) -> DistributedTransport:
         supply = DistributedSupply(self.weights, weights, self.working, self.gradient_sync)
-        return DistributedTransport(job, weights, supply, self.gradient_sync, self.peers.watchdog)
+        return DistributedTransport(job, weights, supply, self.gradient_sync)
 
     def run(self, job: Job) -> list[Any]:
         return self._interpret(job, self.transport(job, self.weights))
