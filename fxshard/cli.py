@@ -21,12 +21,13 @@ from fxshard.core.errors import DoesNotFit, FxshardError
 from fxshard.core.gpu_counts import is_several
 from fxshard.core.plan import Plan
 from fxshard.core.textfile import as_path, read_text, write_text
+from fxshard.core.words import counted
 from fxshard.cost_model.hardware.profiles import gpu_names
 from fxshard.doctor.results import DEFAULT_TIMEOUT_S, Settings, has_failed
 from fxshard.options import check_options
 from fxshard.sweep_options import check_sweep_options
 from fxshard.visualize import summary
-from fxshard.visualize.names import counted, printable
+from fxshard.visualize.names import printable
 from fxshard.visualize.progress import print_labelled, progress
 from fxshard.visualize.terminal import Report
 

@@ -11,7 +11,7 @@ from fxshard.options import Options, check_options, request_for
 _Outcome = TypeVar("_Outcome")
 ByCount = dict[int, _Outcome | FxshardError]  # an error says why the options rule that count out
 
-_FOR_EACH_GPU = ("memory",)  # the options that may have an entry for each GPU
+_FOR_EACH_GPU = ("gpu", "memory")  # the options that may have an entry for each GPU
 
 
 def check_sweep_options(gpus: object, **options: object) -> ByCount[Options]:

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from rich.text import Text
 
+from fxshard.core.words import counted
 from fxshard.doctor.results import Result, Status, has_failed
-from fxshard.visualize.names import counted, printable
+from fxshard.visualize.names import printable
 
 FORMAT = 1
 _STYLES = {Status.PASS: "green", Status.WARN: "yellow", Status.FAIL: "bold red"}

@@ -68,8 +68,8 @@ def _verify(name: str, options: dict[str, object], saved_as: str | None) -> list
 def options_of(plan: Plan) -> dict[str, object]:
     """Return the options that give this plan again. Pinning its degrees could move stage boundaries."""
     request, cluster = plan.request, plan.request.cluster
-    options: dict[str, object] = {"gpus": plan.gpus, "gpu": cluster.gpu.name}
-    if set(cluster.limits_bytes) != {cluster.gpu.memory_bytes}:
+    options: dict[str, object] = {"gpus": plan.gpus, "gpu": cluster.spelled}
+    if any(limit != cluster.gpu_of(rank).memory_bytes for rank, limit in enumerate(cluster.limits_bytes)):
         options["memory"] = spell_limits(cluster.limits_bytes)
     if cluster.host_memory_bytes is not None:
         options["host_memory"] = spell_bytes(cluster.host_memory_bytes)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fxshard.core.encoding import Encoding
 from fxshard.core.plan import Placement, Plan
 from fxshard.core.units import format_bytes, format_count, format_seconds
-from fxshard.visualize.names import counted
+from fxshard.core.words import counted
 
 
 def host_memory(plan: Plan) -> list[str]:

@@ -1,30 +1,16 @@
 """Short, harmless spellings of names and lists."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import groupby
 from pathlib import PurePath
 
 from fxshard.core.plan import ModelInfo
 
-_MAX_RANKS_WIDTH = 11  # in columns
-
 
 def printable(text: str) -> str:
     """Return text with its control characters as escapes, so that a name cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def counted(count: int, noun: str) -> str:
-    """Return a count with its noun, such as `1 block` or `4 microbatches`."""
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {noun}es" if noun.endswith("ch") else f"{count:,} {noun}s"
-
-
-def span(first: int, last: int) -> str:
-    """Return `3-7`, or `3` for a single number."""
-    return str(first) if first == last else f"{first}-{last}"
 
 
 def short_name(model: ModelInfo) -> str:
@@ -33,20 +19,6 @@ def short_name(model: ModelInfo) -> str:
     if path.name == "config.json":
         path = path.parent
     return (path.name if len(path.parts) > 2 else "/".join(path.parts)) or model.name
-
-
-def fold_ranks(ranks: Sequence[int]) -> str:
-    """Return ranks as `0-7`, or as `0-7,... (128)` if there are many runs with 128 in all."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    spans = [span(run[0], run[-1]) for run in runs]
-    if len(runs) == 1 or len(",".join(spans)) <= _MAX_RANKS_WIDTH:
-        return ",".join(spans)
-    return f"{spans[0]},... ({len(ranks)})"
 
 
 def fold_modules(paths: Iterable[str], most: int) -> list[str]:

@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import PurePath
 
 from fxshard.core.module_paths import largest_modules
 from fxshard.core.plan import Advice, Alternative, Crossing, Finding, Plan, Rank, fullest
 from fxshard.core.units import format_bytes, format_count, format_seconds, format_widths
+from fxshard.core.words import counted, fold_ranks, span
 from fxshard.visualize import kept
-from fxshard.visualize.names import counted, fold_modules, fold_ranks, short_name, span
+from fxshard.visualize.names import fold_modules, short_name
 
 MEMORY_LABELS = {
     "weights": "weights",
@@ -22,7 +24,7 @@ MEMORY_LABELS = {
 STEP_NAMES = {"train": "A training step", "generate": "Generating", "infer": "A forward pass"}
 NO_ADVICE = "None of the settings that were tried fits."
 # The findings that together explain a layout. They stand in a section of their own, near the top.
-_EXPLAINING = ("uneven-count", "uneven-stages", "idle-gpus", "mixed-gpus", "uneven-heads", "even-count")
+_EXPLAINING = ("uneven-count", "uneven-layout", "idle-gpus", "mixed-gpus", "uneven-heads", "even-count")
 _EXECUTORS = {"torchrun": "under torchrun", "one-process": "in one process"}
 
 
@@ -30,7 +32,7 @@ _EXECUTORS = {"torchrun": "under torchrun", "one-process": "in one process"}
 class MemoryRow:
     """One bar of the memory chart, which stands for one GPU or several."""
 
-    gpus: str
+    gpus: str  # their ranks, and their profile if the cluster has several
     stages: str
     fullest: Rank
     alike: bool  # all of the row's GPUs have the fullest one's figures
@@ -57,8 +59,14 @@ def fullest_working(plan: Plan) -> Rank:
 
 def headline(plan: Plan) -> tuple[str, str]:
     """Return the verdict, and what it is about."""
-    subject = f"{short_name(plan.model)} on {plan.gpus:,} x {plan.request.cluster.gpu.name}"
+    subject = f"{short_name(plan.model)} on {_gpus(plan)}"
     return "FITS" if plan.fits else "DOES NOT FIT", subject
+
+
+def _gpus(plan: Plan) -> str:
+    """Return `8 x t4`, or `2 x rtx-4090 + 1 x rtx-3090`."""
+    names = Counter(plan.request.cluster.gpu_of(rank).name for rank in range(plan.gpus))
+    return " + ".join(f"{count:,} x {name}" for name, count in names.items())
 
 
 def forecast(plan: Plan) -> list[str]:
@@ -127,7 +135,7 @@ def request_facts(plan: Plan) -> dict[str, str]:
         "memory": "the lowest peak",
     }[request.objective]
     pinned = ", ".join(request.pins.chosen)
-    hardware = f"{plan.gpus:,} x {request.cluster.gpu.name}{_assumed(plan, 'gpu')}"
+    hardware = f"{_gpus(plan)}{_assumed(plan, 'gpu')}"
     if plan.gpus > request.cluster.gpus_per_node:
         hardware += f", {request.cluster.gpus_per_node} to a node"
     elif plan.gpus > 1:
@@ -214,9 +222,10 @@ def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
 
     Identical GPUs share a row. Then, while there are more than `most` rows, ever less similar ones do.
     """
+    gpu_of = plan.request.cluster.gpu_of
     keys: tuple[Callable[[Rank], Hashable], ...] = (
-        lambda rank: (rank.stage, rank.limit_bytes, rank.memory),
-        lambda rank: (rank.stage, rank.limit_bytes),
+        lambda rank: (rank.stage, rank.limit_bytes, gpu_of(rank.rank).name, rank.memory),
+        lambda rank: (rank.stage, rank.limit_bytes, gpu_of(rank.rank).name),
         lambda rank: None if rank.stage is None else _row_of(rank.stage, plan.pp, most),
     )
     for key in keys:
@@ -227,13 +236,19 @@ def memory_rows(plan: Plan, most: int) -> list[MemoryRow]:
             break
     return [
         MemoryRow(
-            gpus=fold_ranks([rank.rank for rank in group]),
+            gpus=_ranks_and_profile(plan, group),
             stages=_stages_of(group),
             fullest=fullest(group),
             alike=len({(rank.limit_bytes, rank.memory) for rank in group}) == 1,
         )
         for group in groups.values()
     ]
+
+
+def _ranks_and_profile(plan: Plan, ranks: Sequence[Rank]) -> str:
+    cluster, numbers = plan.request.cluster, [rank.rank for rank in ranks]
+    name, *others = {cluster.gpu_of(number).name for number in numbers}
+    return fold_ranks(numbers) + (f" {PurePath(name).name}" if cluster.is_mixed and not others else "")
 
 
 def _stages_of(ranks: Sequence[Rank]) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fxshard.core.plan import Plan, fullest
 from fxshard.core.sweep import Sweep, SweepRow
 from fxshard.core.units import format_bytes, format_seconds, unit_for
+from fxshard.core.words import counted
 from fxshard.visualize import sweep_summary
-from fxshard.visualize.names import counted
 
 WIDTH, HEIGHT = 720, 270
 LEFT, RIGHT, TOP, BOTTOM = 52, 712, 62, 228  # the edges of the area that the bars stand in

@@ -8,8 +8,9 @@ from fxshard.core.gpu_counts import spell_gpu_counts
 from fxshard.core.plan import Finding, Plan, fullest
 from fxshard.core.sweep import PAYING_SHARE, Sweep, SweepRow
 from fxshard.core.units import format_bytes, format_layout, format_seconds
+from fxshard.core.words import counted
 from fxshard.visualize import summary
-from fxshard.visualize.names import counted, short_name
+from fxshard.visualize.names import short_name
 
 COLUMNS = ("GPUs", "layout", "micro", "peak", "step", "speed")
 FEWEST_MARK, STOP_MARK = "fewest that fit", "more stop paying"

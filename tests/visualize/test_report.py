@@ -11,9 +11,10 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from fxshard.core.plan import Advice, Finding
+from fxshard.core.words import fold_ranks
 from fxshard.options import parse_options
 from fxshard.visualize.commands import options_of, run_lines
-from fxshard.visualize.names import fold_modules, fold_ranks
+from fxshard.visualize.names import fold_modules
 from fxshard.visualize.page import html_page
 from fxshard.visualize.summary import layout_rows, shortfall, stage_rows
 from fxshard.visualize.timeline import timeline
