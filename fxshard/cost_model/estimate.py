@@ -1,11 +1,12 @@
 """A layout with its forecast, from the costs of its stages."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from fxshard.core.cluster import Cluster, Gpu
 from fxshard.core.plan import Memory
 from fxshard.cost_model import step_time
 from fxshard.cost_model.arrays import Array, padded
@@ -27,6 +28,10 @@ class Estimate:
     one_thread_s: float  # see `host_time.one_thread_seconds`
     offload: Offload = NO_OFFLOAD
     output_bytes: int = 0  # that a call returns to every rank
+
+    def among(self, config: ParallelConfig) -> "Estimate":
+        """Return the layout under a configuration that differs only in idle GPUs, or in what is pinned."""
+        return self if config is self.config else replace(self, config=config)
 
     @cached_property
     def stage_seconds(self) -> list[step_time.StageSeconds]:
@@ -84,7 +89,10 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return max(self.utilisation, idle_utilisation(self.config, self.output_bytes)) <= 1 and self.fits_host
+        has_room = idle_ranks_have_room(
+            self.config.request.cluster, self.config.idle_ranks, self.output_bytes
+        )
+        return self.utilisation <= 1 and self.fits_host and has_room
 
     @cached_property
     def sent_bytes(self) -> Array:
@@ -110,14 +118,12 @@ class Estimate:
         return most_bytes / self.config.request.cluster.gpu.host_link_bytes_per_s
 
 
-def idle_memory(config: ParallelConfig, output_bytes: int) -> Memory:
+def idle_memory(gpu: Gpu, output_bytes: int) -> Memory:
     """Return what an idle rank holds under torchrun: its process, and the outputs that it is handed."""
-    gpu = config.request.cluster.gpu
     overhead = gpu.overhead_bytes + gpu.communicator_bytes + int(gpu.allocator_slack * output_bytes)
     return Memory(0, 0, 0, activations=output_bytes, kv_cache=0, overhead=overhead)
 
 
-def idle_utilisation(config: ParallelConfig, output_bytes: int) -> float:
-    limits_bytes = config.request.cluster.limits_bytes
-    least_bytes = min((limits_bytes[rank] for rank in config.idle_ranks), default=math.inf)
-    return sum(astuple(idle_memory(config, output_bytes))) / least_bytes
+def idle_ranks_have_room(cluster: Cluster, idle_ranks: tuple[int, ...], output_bytes: int) -> bool:
+    kinds = {(cluster.gpu_of(rank), cluster.limits_bytes[rank]) for rank in idle_ranks}
+    return all(sum(astuple(idle_memory(gpu, output_bytes))) <= limit for gpu, limit in kinds)

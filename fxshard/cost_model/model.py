@@ -30,7 +30,7 @@ from fxshard.cost_model.keeping.tables import kept_segment_costs
 from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.network import Link
 from fxshard.cost_model.node_costs import NodeCosts, generation_costs, node_costs
-from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.parameter_bytes import WeightShard, parameter_bytes
 from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs, with_replicas
 from fxshard.cost_model.segments import Segments
@@ -143,6 +143,10 @@ class CostModel:
 
     def batch_output_bytes(self, config: ParallelConfig) -> int:
         return call_sizes.output_bytes(self._trace, call_sizes.whole_batch_sizes(self.sizes(config)))
+
+    def returned_bytes(self, config: ParallelConfig) -> int:
+        """Return the outputs that a call hands to every rank. `train_step` returns only the loss."""
+        return 0 if is_one_f_one_b(config.workload) else self.batch_output_bytes(config)
 
     def _add_decoding(self, config: ParallelConfig, prefill: NodeCosts) -> NodeCosts:
         """Price decoding as the prompt's graph at length 1, and the cache as it is at the last length."""

@@ -113,8 +113,9 @@ class PipelineModel:
                 )
         stages = tuple(costs[stage] for stage in range(config.pp))
         one_thread_s = self._one_thread_seconds(config, first_reads, recomputed, offload)
-        returned_bytes = 0 if is_one_f_one_b(config.workload) else output_bytes
-        return Estimate(config, first_reads, recomputed, stages, one_thread_s, offload, returned_bytes)
+        return Estimate(
+            config, first_reads, recomputed, stages, one_thread_s, offload, self.widest.returned_bytes(config)
+        )
 
     def estimate_as(self, layout: Estimate, config: ParallelConfig) -> Estimate:
         """Price the same boundaries, recomputation and offload under another request."""

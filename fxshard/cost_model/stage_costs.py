@@ -114,6 +114,12 @@ def least_once_seconds(config: ParallelConfig, gradient_bytes: Array) -> Array:
     return sum_s + update_seconds(config, gradient_bytes)
 
 
+def boundary_latency_seconds(config: ParallelConfig) -> float:
+    """Return what the boundaries add to a microbatch's way through the pipeline, even if nothing crosses."""
+    messages = _pipeline_passes(config) * (2 if config.workload.mode == "train" else 1)
+    return messages * sum(link.latency_s for link in config.links.boundaries)
+
+
 def update_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool = False) -> Array:
     """Return the time of the optimizer's step, which replicas in one process always divide."""
     as_updated = replace(config, zero=1) if config.is_one_process and not config.zero else config

@@ -1,18 +1,24 @@
 """What no layout of a parallel configuration can beat. The graph is spread perfectly over its stages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from fxshard.cost_model.arrays import Array, masked
-from fxshard.cost_model.estimate import idle_utilisation
 from fxshard.cost_model.keeping.offload import Offload
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
-from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.parameter_bytes import ParameterBytes
 from fxshard.cost_model.pipeline_model import PipelineModel, StageKind
-from fxshard.cost_model.stage_costs import least_once_seconds, replica_traffic_bytes, update_seconds
+from fxshard.cost_model.stage_costs import (
+    boundary_latency_seconds,
+    least_once_seconds,
+    replica_traffic_bytes,
+    update_seconds,
+)
 from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds, least_unlike_seconds
 from fxshard.search import recomputation
 from fxshard.search.space import SearchSpace
@@ -35,15 +41,17 @@ class LowerBound:
 
 
 def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
-    model = space.pipeline_model(config)
-    offload = model.most_offload(config)
-    comm_bytes = min(_least_traffic_bytes(kind, config, offload) for kind in model.kinds)
-    utilisation = _least_utilisation(model, config, offload)
-    if config.idle_ranks:
-        output_bytes = 0 if is_one_f_one_b(config.workload) else model.widest.batch_output_bytes(config)
-        if (of_idle := idle_utilisation(config, output_bytes)) > 1:
-            utilisation = max(utilisation, of_idle)
-    return LowerBound(config, _least_step_seconds(model, config), comm_bytes, utilisation)
+    known = space.known(config)
+    if known.least is None:
+        model = space.pipeline_model(config)
+        offload = model.most_offload(config)
+        comm_bytes = min(_least_traffic_bytes(kind, config, offload) for kind in model.kinds)
+        known.least = (
+            _least_step_seconds(model, config),
+            comm_bytes,
+            _least_utilisation(model, config, offload),
+        )
+    return LowerBound(config, *known.least)
 
 
 def _least_traffic_bytes(kind: StageKind, config: ParallelConfig, offload: Offload) -> float:
@@ -115,13 +123,37 @@ def _least_step_seconds(model: PipelineModel, config: ParallelConfig) -> float:
     """Bound the time by that of the least recomputation and the least offload."""
     recomputed, offload = recomputation.extremes(model, config)[0], model.least_offload(config)
     work = {kind: _least_work(kind, config, recomputed, offload) for kind in model.kinds}
-    fastest_s = np.min([each.by_read_s for each in work.values()], 0)
-    least_s = least_config_seconds(config, fastest_s, min(each.once_s for each in work.values()))
-    if len(work) > 1:
-        # In units of its own time for the whole graph, the stages together do at least `share` of it.
-        whole_s = {kind: max(float(each.by_read_s.sum()), _TINY) for kind, each in work.items()}
-        share = np.min([each.by_read_s / whole_s[kind] for kind, each in work.items()], 0).sum()
-        least_s = max(
-            least_s, share * least_unlike_seconds(config, [whole_s[kind] for kind in model.kind_of_stage])
-        )
+    by_stage = [work[kind].by_read_s for kind in model.kind_of_stage]
+    least_s = spread_seconds(config, by_stage, min(each.once_s for each in work.values()))
+    least_s = max(least_s, least_sum(by_stage) + boundary_latency_seconds(config))
     return max(least_s, model.least_one_thread_seconds(config, recomputed, offload))
+
+
+def spread_seconds(config: ParallelConfig, by_stage: Sequence[Array], once_s: float = 0.0) -> float:
+    """Return the least step of stages that would take these times from each read to the next.
+
+    Stages of one kind have the same array.
+    """
+    kinds = {id(by_read_s): by_read_s for by_read_s in by_stage}
+    least_s = least_config_seconds(config, np.min(list(kinds.values()), 0), once_s)
+    if len(kinds) == 1:
+        return least_s
+    # Counted in parts of its own time for the whole graph, the stages' work adds up to about 1.
+    whole_s = {kind: max(float(by_read_s.sum()), _TINY) for kind, by_read_s in kinds.items()}
+    parts = {kind: by_read_s / whole_s[kind] for kind, by_read_s in kinds.items()}
+    least_parts = least_sum([parts[id(each)] for each in by_stage])
+    return max(least_s, least_parts * least_unlike_seconds(config, [whole_s[id(each)] for each in by_stage]))
+
+
+def least_sum(by_stage: Sequence[Array]) -> float:
+    """Return the least total of any partition, even one with empty stages, given each stage's cost by read.
+
+    With `P` for a stage's prefix sums, the least for the first `j` reads is `P[j] + min(least[i] - P[i])`
+    over `i <= j`, where `least` is that of the stages before it.
+    """
+    least = None
+    for _, (by_read, *_) in groupby(by_stage, id):
+        prefix = np.append(0, np.cumsum(by_read))
+        least = prefix if least is None else prefix + np.minimum.accumulate(least - prefix)
+    assert least is not None
+    return float(least[-1])

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
@@ -11,7 +11,9 @@ from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.search import stage_partition
 from fxshard.search.bounds import LowerBound, lower_bound
-from fxshard.search.configs import Tier, allowed_degrees, parallel_configs, tiers
+from fxshard.search.configs import Tier, allowed_degrees, idle_choices, optional_idle_counts, tiers
+from fxshard.search.floors import Floors
+from fxshard.search.frontier import Frontier, Scope, has_room_for_idle_ranks
 from fxshard.search.space import SearchSpace
 
 log = logging.getLogger("fxshard")
@@ -25,55 +27,144 @@ class SearchResult:
 
     best: Estimate
     others: tuple[Estimate, ...]
-    bounds: tuple[LowerBound, ...]
+    bounds: Iterable[
+        LowerBound
+    ]  # of those that may fit, by rising time; each is worked out when it is reached
 
 
 def search(space: SearchSpace, request: Request) -> SearchResult:
     """Return the best layout of the first tier in which one fits, or else the closest of all."""
-    results = []
-    for tier in tiers(request):
-        if result := _search_tier(space, request, tier):
-            if result.best.fits:
-                return result
-            results.append(result)
-    if not results:
-        raise _why_impossible(space, request)
-    return min(results, key=lambda result: result.best.utilisation)
-
-
-def _search_tier(space: SearchSpace, request: Request, tier: Tier) -> SearchResult | None:
-    """Return the best layout, or the closest if none fits. Tensor groups span nodes only to make it fit."""
-    preferred = list(configs_of(space, request, tier))
-    result = _search_among(space, request, preferred)
-    if result and result.best.fits:
+    log.info("Searching layouts")
+    scopes = [_scope(request, tier) for tier in tiers(request)]
+    for tried, scope in enumerate(scopes, 1):
+        if result := _best_that_fits(space, scope) or _best_that_fits(space, _across_nodes(space, scope)):
+            return _with_idle_gpus(space, scopes[:tried], result) or result
+    if result := _with_idle_gpus(space, scopes):
         return result
-    searched = {config.degrees for config in preferred}
-    wide = [config for config in configs_of(space, request, tier, True) if config.degrees not in searched]
-    narrowest = min((config.tp for config in wide), default=0)
-    max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * request.cluster.gpus_per_node, narrowest)
-    across_nodes = _search_among(space, request, [config for config in wide if config.tp <= max_tp])
-    return across_nodes if across_nodes and (result is None or across_nodes.best.fits) else result
+    closest = [result for scope in scopes if (result := _closest(space, scope))]
+    if not closest:
+        raise _why_impossible(space, request)
+    return min(closest, key=lambda result: (not result.best.fits, result.best.utilisation))
+
+
+def fastest(
+    space: SearchSpace,
+    request: Request,
+    *,
+    equal_widths: bool = False,
+    lowered_only: bool = False,
+    max_seconds: float = math.inf,
+) -> Estimate | None:
+    """Return the fastest layout of the first tier that has one within `max_seconds`, whatever the objective.
+
+    With `lowered_only`, the tensor groups are those of one GPU and those that have been lowered already.
+    """
+
+    def accepts(config: ParallelConfig) -> bool:
+        if equal_widths and not config.has_equal_widths:
+            return False
+        stages = (config.at_stage(stage) for stage in range(config.pp) if lowered_only)
+        return all(stage.tp == 1 or space.is_lowered(stage) for stage in stages)
+
+    for tier in tiers(request):
+        scope = Scope(request, tier, _every_idle_count(request), accepts=accepts)
+        if solved := _least_time(space, Frontier(space, scope), max_seconds):
+            return solved[0]
+    return None
 
 
 def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
     """Return some layout that fits. It tries only the leanest configurations, plain ones first."""
-    for tier in tiers(request):
-        leanest = _leanest(configs_of(space, request, tier))
-        for divides in (False, True):
-            bounds = [lower_bound(space, config) for config in leanest if config.divides_weights == divides]
-            for bound in sorted(bounds, key=lambda bound: bound.utilisation):
-                if bound.may_fit and (
-                    estimate := stage_partition.least_time(space.pipeline_model(bound.config), bound.config)
-                ):
+    floors = Floors(space, request)
+    for idle in _every_idle_count(request):
+        for tier in tiers(request):
+            by_rarity: dict[tuple[bool, bool], list[ParallelConfig]] = {}
+            for config in _leanest(Scope(request, tier, (idle,)).configs(space)):
+                if request.pins.tp or floors.utilisation(config) <= 1:
+                    by_rarity.setdefault((not config.has_equal_widths, config.divides_weights), []).append(
+                        config
+                    )
+            for _, configs in sorted(by_rarity.items()):
+                if estimate := _first_that_fits(space, configs):
                     return estimate
     return None
 
 
-def configs_of(
-    space: SearchSpace, request: Request, tier: Tier | None = None, across_nodes: bool = False
-) -> Iterator[ParallelConfig]:
+def _first_that_fits(space: SearchSpace, configs: Iterable[ParallelConfig]) -> Estimate | None:
+    for bound in sorted(
+        (lower_bound(space, config) for config in configs), key=lambda bound: bound.utilisation
+    ):
+        if (
+            bound.may_fit
+            and has_room_for_idle_ranks(space, bound.config)
+            and (estimate := space.least_time(bound.config))
+        ):
+            return estimate
+    return None
+
+
+def configs_of(space: SearchSpace, request: Request, tier: Tier | None = None) -> Iterator[ParallelConfig]:
     """Yield the configurations of a tier, by default of the first."""
-    return parallel_configs(request, space.batch_coupling is None, tier or tiers(request)[0], across_nodes)
+    return Scope(request, tier or tiers(request)[0], _every_idle_count(request)).configs(space)
+
+
+def _every_idle_count(request: Request) -> tuple[int, ...]:
+    return request.pins.idle or 0, *optional_idle_counts(request)
+
+
+def _scope(request: Request, tier: Tier) -> Scope:
+    """Return what competes on equal terms. Under `comm`, idle GPUs have to be much better."""
+    idle_counts = _every_idle_count(request)
+    return Scope(request, tier, idle_counts if request.objective == "time" else idle_counts[:1])
+
+
+def _across_nodes(space: SearchSpace, scope: Scope) -> Scope:
+    """Return the configurations whose tensor groups span nodes, which are used only to make a model fit."""
+    scope = replace(scope, idle_counts=scope.idle_counts[:1])
+    searched = {config.degrees for config in scope.configs(space)}
+    scope = replace(scope, across_nodes=True)
+    narrowest = min(
+        (config.tp for config in scope.configs(space) if config.degrees not in searched), default=0
+    )
+    max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * scope.request.cluster.gpus_per_node, narrowest)
+    return replace(scope, accepts=lambda config: config.degrees not in searched and config.tp <= max_tp)
+
+
+def _best_that_fits(space: SearchSpace, scope: Scope, max_seconds: float = math.inf) -> SearchResult | None:
+    objective, frontier = scope.request.objective, Frontier(space, scope)
+    # Layouts that offload as little as fits are all about equally full, so time decides among them.
+    if objective == "memory" and not scope.tier.offloads_to_fit:
+        solved = _least_memory(space, scope, max_utilisation=1)
+    else:
+        solved = _least_time(space, frontier, max_seconds)
+    if solved and objective == "comm":
+        solved = _least_traffic(space, frontier, solved[0], max_seconds) + solved
+    return SearchResult(solved[0], tuple(solved[1:]), frontier) if solved else None
+
+
+def _with_idle_gpus(
+    space: SearchSpace, scopes: Sequence[Scope], without: SearchResult | None = None
+) -> SearchResult | None:
+    """Return under `comm` the best layout with idle GPUs, if it is faster by more than the slack."""
+    request = scopes[0].request
+    if request.objective != "comm":
+        return None
+    max_seconds = without.best.step_s / (1 + request.slack) / TIE**2 if without else math.inf
+    for scope in scopes:
+        with_idle = replace(scope, idle_counts=tuple(optional_idle_counts(request)))
+        if result := _best_that_fits(space, with_idle, max_seconds):
+            return replace(result, others=(without.best, *result.others)) if without else result
+    return None
+
+
+def _closest(space: SearchSpace, scope: Scope) -> SearchResult | None:
+    """Return the least full layout of equal widths on all GPUs, where the search found none that fits."""
+    is_pinned = bool(scope.request.pins.widths)
+    plain = replace(
+        scope, idle_counts=scope.idle_counts[:1], accepts=lambda config: is_pinned or config.has_equal_widths
+    )
+    solved = _least_memory(space, plain) or _least_memory(space, _across_nodes(space, scope))
+    return SearchResult(solved[0], tuple(solved[1:]), ()) if solved else None
 
 
 def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
@@ -84,49 +175,64 @@ def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
     return list({(config.degrees, max(config.zero, 1)): config for config in configs}.values())
 
 
-def least_time(
-    space: SearchSpace, bounds: Sequence[LowerBound], max_seconds: float = math.inf
-) -> list[Estimate]:
+def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> list[Estimate]:
     """Return the layouts that were solved and fit, the fastest first."""
-    return _branch_and_bound(
-        [bound for bound in bounds if bound.may_fit],
-        cost=lambda layout: layout.step_s,
-        solve=lambda config, best_s: stage_partition.least_time(space.pipeline_model(config), config, best_s),
-        best_cost=max_seconds,
+    solved: list[Estimate] = []
+
+    def to_beat_s() -> float:
+        return solved[-1].step_s if solved else max_seconds
+
+    for bound in frontier.within(to_beat_s):
+        if estimate := space.least_time(bound.config, to_beat_s()):
+            solved.append(estimate)
+    tied_s = to_beat_s() * TIE
+    return sorted(
+        solved, key=lambda estimate: (max(estimate.step_s, tied_s), _oddness(estimate), estimate.step_s)
     )
 
 
-def _least_traffic(space: SearchSpace, bounds: Sequence[LowerBound], fastest: Estimate) -> list[Estimate]:
+def _oddness(estimate: Estimate) -> tuple[int, bool]:
+    """Of layouts that are equally good, one that uses all GPUs in equal stages is the easiest to follow."""
+    return len(estimate.config.idle_ranks), not estimate.config.has_equal_widths
+
+
+def _least_traffic(
+    space: SearchSpace, frontier: Frontier, fastest: Estimate, max_seconds: float
+) -> list[Estimate]:
     """Return layouts within the request's slack of the fastest, those that send the fewest bytes first."""
     allowed = 1 + fastest.config.request.slack
     deadline = stage_partition.Deadline(
-        allowed * fastest.step_s, allowed * max(fastest.step_s, fastest.nominal_s)
+        min(allowed * fastest.step_s, max_seconds), allowed * max(fastest.step_s, fastest.nominal_s)
     )
 
     def solve(config: ParallelConfig, best_bytes: float) -> Estimate | None:
         return stage_partition.least_traffic(space.pipeline_model(config), config, deadline, best_bytes)
 
-    hopeful = [bound for bound in bounds if bound.may_fit and bound.step_s <= deadline.simulated_s * TIE]
+    hopeful = frontier.within(lambda: deadline.simulated_s)
     return _branch_and_bound(hopeful, cost=lambda layout: layout.comm_bytes, solve=solve)
 
 
-def _least_memory(space: SearchSpace, request: Request, bounds: Sequence[LowerBound]) -> list[Estimate]:
-    candidates = _leanest(bound.config for bound in bounds)
-    if not is_one_f_one_b(request.workload):  # joining the microbatches' outputs takes memory
-        candidates += _leanest(bound.config for bound in bounds if bound.config.microbatches == 1)
+def _least_memory(space: SearchSpace, scope: Scope, max_utilisation: float = math.inf) -> list[Estimate]:
+    configs = list(scope.configs(space))
+    candidates = _leanest(configs)
+    if not is_one_f_one_b(scope.request.workload):  # joining the microbatches' outputs takes memory
+        candidates += _leanest(config for config in configs if config.microbatches == 1)
+    is_candidate = set(map(id, candidates))
 
     def fullness(layout: LowerBound | Estimate) -> float:
         return max(layout.utilisation, layout.host_utilisation if isinstance(layout, Estimate) else 0)
 
-    return _branch_and_bound(
-        [bound for bound in bounds if any(bound.config is config for config in candidates)],
+    solved = _branch_and_bound(
+        [lower_bound(space, config) for config in configs if id(config) in is_candidate],
         cost=fullness,
         solve=lambda config, _: stage_partition.least_memory(space.pipeline_model(config), config),
+        best_cost=max_utilisation,
     )
+    return solved if max_utilisation == math.inf or (solved and solved[0].fits) else []
 
 
 def _branch_and_bound(
-    bounds: Sequence[LowerBound],
+    bounds: Iterable[LowerBound],
     cost: Callable[[LowerBound | Estimate], float],
     solve: Callable[[ParallelConfig, float], Estimate | None],
     best_cost: float = math.inf,
@@ -142,32 +248,18 @@ def _branch_and_bound(
     return sorted(solved, key=lambda estimate: (max(cost(estimate), best_cost * TIE), estimate.step_s))
 
 
-def _search_among(
-    space: SearchSpace, request: Request, configs: Sequence[ParallelConfig]
-) -> SearchResult | None:
-    if not configs:
-        return None
-    bounds = tuple(lower_bound(space, config) for config in configs)
-    log.info("Searching layouts (%d)", len(bounds))
-    # Layouts that offload as little as fits are all about equally full, so time decides among them.
-    is_timed = request.objective != "memory" or configs[0].offloads_to_fit
-    solved = least_time(space, bounds) if is_timed else []
-    if solved and request.objective == "comm":
-        solved = _least_traffic(space, bounds, solved[0]) + solved
-    if not solved:
-        solved = _least_memory(space, request, bounds)
-    return SearchResult(solved[0], tuple(solved[1:]), bounds) if solved else None
-
-
 def _why_impossible(space: SearchSpace, request: Request) -> FxshardError:
     """Return the error for a request that has no layout at all, not even one that overflows."""
-    if configs := list(configs_of(space, request, across_nodes=True)):
+    scope = Scope(request, tiers(request)[0], (request.pins.idle or 0,), across_nodes=True)
+    if configs := list(scope.configs(space)):
         shortest = min(configs, key=lambda config: config.pp)
         max_pp = len(stage_partition.candidate_boundaries(space.pipeline_model(shortest), shortest.pp))
         return FxshardError(
             f"pp={shortest.pp} is too many: this model has room for at most {max_pp} stages. Lower pp."
         )
-    if space.batch_coupling and allowed_degrees(request, rows_independent=True, across_nodes=True):
+    if_divisible = space.traits(request)._replace(rows_independent=True)
+    idle_ranks = idle_choices(request.cluster, request.pins.idle or 0)[0]
+    if space.batch_coupling and allowed_degrees(request, if_divisible, idle_ranks, across_nodes=True):
         return FxshardError(
             f"Replicas can't divide this model's batch, because {space.batch_coupling}. Use dp=1."
         )

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
-from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
 from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
+from fxshard.search.widths import unequal_widths
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
@@ -34,31 +36,61 @@ def tiers(request: Request) -> list[Tier]:
     return without_offload + ([Tier(levels, offloads_to_fit=True)] if request.offload == "auto" else [])
 
 
-def parallel_configs(
-    request: Request, rows_independent: bool, tier: Tier, across_nodes: bool = False
-) -> Iterator[ParallelConfig]:
-    """Yield the configurations, with the microbatches and then the ZeRO stage rising for the same degrees.
+class ModelTraits(NamedTuple):
+    """What the choice of configurations takes from the model."""
 
-    `rows_independent` says that the model allows its batch to be divided. With `across_nodes`, tensor groups
-    that span nodes are included even where there are others.
+    rows_independent: bool  # it allows its batch to be divided
+    heads: int  # the greatest common divisor of its attentions' heads, or 1
+
+
+def optional_idle_counts(request: Request) -> range:
+    """Return how many GPUs the search may leave unused, besides those that the request pins."""
+    pins, gpus = request.pins, request.cluster.gpus
+    if pins.idle is not None or pins.has_degrees or request.objective == "memory":
+        return range(0)
+    return range(1, gpus if request.objective == "time" else math.ceil(gpus / 2))
+
+
+def idle_choices(cluster: Cluster, idle: int) -> list[tuple[int, ...]]:
+    """Return the sets of so many ranks that may stay unused: some last ones, and the smallest of the others.
+
+    So every choice for the cluster without its last GPU is among them, with that one idle too.
     """
-    for widths, dp, idle_ranks in allowed_degrees(request, rows_independent, across_nodes):
-        for microbatches in _microbatch_counts(request, dp, rows_independent):
-            for zero in _zero_levels(request, dp, tier):
-                yield ParallelConfig(
-                    request, widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks
-                )
+    limits, working = cluster.limits_bytes, cluster.gpus - idle
+    if not idle or len(set(limits)) == 1:
+        return [tuple(range(working, cluster.gpus))]
+    choices = []
+    for considered in range(cluster.gpus, working - 1, -1):
+        largest = sorted(range(considered), key=lambda rank: -limits[rank])[:working]
+        choices.append(tuple(sorted(set(range(cluster.gpus)).difference(largest))))
+    return list(dict.fromkeys(choices))
 
 
-def allowed_degrees(request: Request, rows_independent: bool, across_nodes: bool) -> list[Degrees]:
-    """Return the degrees that the pins and the batch allow. A preference gives way if it would leave none."""
+def configs_with(
+    request: Request, traits: ModelTraits, tier: Tier, degrees: Degrees
+) -> Iterator[ParallelConfig]:
+    """Yield the configurations of some degrees, with the microbatches and then the ZeRO stage rising."""
+    widths, dp, idle_ranks = degrees
+    for microbatches in _microbatch_counts(request, dp, traits.rows_independent):
+        for zero in _zero_levels(request, dp, tier):
+            yield ParallelConfig(request, widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks)
+
+
+def allowed_degrees(
+    request: Request, traits: ModelTraits, idle_ranks: tuple[int, ...], across_nodes: bool = False
+) -> list[Degrees]:
+    """Return the degrees that the pins and the batch allow. A preference gives way if it would leave none.
+
+    Those of equal widths come first. With `across_nodes`, their tensor groups may span nodes even where there
+    are others.
+    """
     pins, workload, cluster = request.pins, request.workload, request.cluster
-    max_dp = max(workload.batch // (pins.microbatches or 1), 1) if rows_independent else 1
-    working = cluster.gpus - (pins.idle or 0)
-    idle_ranks = tuple(
-        sorted(sorted(range(cluster.gpus), key=lambda rank: -cluster.limits_bytes[rank])[working:])
-    )
+    max_dp = max(workload.batch // (pins.microbatches or 1), 1) if traits.rows_independent else 1
+    working = cluster.gpus - len(idle_ranks)
     vectors = [(tp,) * pp for tp in divisors(working) for pp in divisors(working // tp)]
+    if not (pins.has_degrees or across_nodes):
+        for gpus in divisors(working):
+            vectors += unequal_widths(gpus, working, cluster.gpus_per_node, traits.heads)
     allowed = []
     for widths in [pins.widths] if pins.widths else vectors:
         dp, left = divmod(working, sum(widths))
@@ -76,9 +108,9 @@ def allowed_degrees(request: Request, rows_independent: bool, across_nodes: bool
 
 def spans_nodes(cluster: Cluster, degrees: Degrees) -> bool:
     """Return whether some tensor group has ranks on two nodes."""
-    node_size = cluster.gpus_per_node
-    groups = (group for mesh in Pipeline.of(*degrees).meshes for group in mesh.ranks)
-    return any(group[0] // node_size != group[-1] // node_size for group in groups)
+    ranks = np.delete(np.arange(cluster.gpus), degrees.idle_ranks)
+    nodes, stops = ranks // cluster.gpus_per_node, np.cumsum(degrees.widths * degrees.dp)
+    return bool((nodes[stops - 1] != nodes[np.append(0, stops[:-1])]).any())
 
 
 def divisors(number: int) -> list[int]:

@@ -108,8 +108,11 @@ def _ranks(model: PipelineModel, best: Estimate, limits: tuple[int, ...]) -> tup
         costs, sent_bytes = by_replica[dp_rank].stages[stage], int(best.sent_bytes[dp_rank, stage, tp_rank])
         offloaded = int(costs.host_bytes[tp_rank]), int(costs.copied_bytes[tp_rank])
         ranks.append(Rank(rank, stage, limits[rank], sent_bytes, costs.memory.of_rank(tp_rank), *offloaded))
-    memory = idle_memory(best.config, best.output_bytes)
-    ranks += [Rank(rank, None, limits[rank], 0, memory) for rank in best.config.idle_ranks]
+    gpu_of = best.config.request.cluster.gpu_of
+    ranks += [
+        Rank(rank, None, limits[rank], 0, idle_memory(gpu_of(rank), best.output_bytes))
+        for rank in best.config.idle_ranks
+    ]
     return tuple(sorted(ranks, key=lambda rank: rank.rank))
 
 

@@ -1,18 +1,26 @@
 """What is searched: a traced workload, which is sharded and lowered once for each kind of tensor group."""
 
 import logging
-from functools import cached_property
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from fxshard.core.cluster import Cluster
 from fxshard.core.graph import Trace
 from fxshard.core.request import Request
+from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.passes.factor_analysis import FactorAnalysis, analyse_factors
 from fxshard.passes.microbatch import batch_coupling, divide_batch
+from fxshard.search import stage_partition
+from fxshard.search.configs import ModelTraits
 from fxshard.search.tensor_shards import TensorShards, choose_shards
 
 log = logging.getLogger("fxshard")
@@ -21,6 +29,18 @@ Capacities = tuple[float, ...]  # of each rank of a tensor group, relative to th
 
 _ONE_GPU: Capacities = (1.0,)
 _MIN_USABLE_FRACTION = 0.5  # of a GPU's memory, so that one too small for its overhead still gets a capacity
+
+
+@dataclass
+class Known:
+    """What the searches so far have found out about one configuration."""
+
+    least: tuple[float, float, float] | None = None  # the figures of its `LowerBound`
+    fastest: Estimate | None = None
+    slower_than_s: float = -math.inf  # if there is no `fastest`, no layout that fits takes at most this
+
+
+_first_gpus = lru_cache(maxsize=4096)(Cluster.with_gpus)
 
 
 class SearchSpace:
@@ -37,6 +57,7 @@ class SearchSpace:
         self._shards: dict[Capacities, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
         self._cost_models: dict[tuple[Capacities, frozenset[str]], CostModel] = {}
         self._pipeline_models: dict[tuple[Capacities, ...], PipelineModel] = {}
+        self._known: dict[Hashable, Known] = defaultdict(Known)
 
     @property
     def microbatch_trace(self) -> Trace:
@@ -46,6 +67,56 @@ class SearchSpace:
     @cached_property
     def _factors(self) -> FactorAnalysis:
         return analyse_factors(self.traced.trace)
+
+    def traits(self, request: Request) -> ModelTraits:
+        """The heads are found by an analysis that is left out where there is no width to choose."""
+        chooses_widths = request.cluster.gpus > 1 and not request.pins.has_degrees
+        return ModelTraits(self.batch_coupling is None, self._heads if chooses_widths else 1)
+
+    @cached_property
+    def _heads(self) -> int:
+        return math.gcd(*(factor.size for factor in self._factors.factors if factor.kind == "heads")) or 1
+
+    def known(self, config: ParallelConfig) -> Known:
+        """Return what was learned of a configuration, which holds however many idle GPUs follow its last."""
+        request, idle_ranks = config.request, config.idle_ranks
+        gpus = request.cluster.gpus
+        while idle_ranks and idle_ranks[-1] == gpus - 1:
+            gpus, idle_ranks = gpus - 1, idle_ranks[:-1]
+        priced_by = (
+            _first_gpus(request.cluster, gpus),
+            request.workload,
+            request.executor,
+            request.offload,
+            request.pins.recompute,
+        )
+        chosen = (
+            config.widths,
+            config.dp,
+            idle_ranks,
+            config.microbatches,
+            config.zero,
+            config.offloads_to_fit,
+        )
+        return self._known[priced_by, chosen]
+
+    def least_time(self, config: ParallelConfig, max_seconds: float = math.inf) -> Estimate | None:
+        """Return a configuration's fastest layout, if it fits and takes at most `max_seconds`."""
+        known = self.known(config)
+        if known.fastest is None and known.slower_than_s < max_seconds:
+            known.fastest = stage_partition.least_time(self.pipeline_model(config), config, max_seconds)
+            known.slower_than_s = max_seconds
+        if known.fastest is None or not known.fastest.takes_at_most(max_seconds):
+            return None
+        return known.fastest.among(config)
+
+    def is_lowered(self, config: ParallelConfig) -> bool:
+        """Return whether the model of the stage that a configuration is at has been made."""
+        return (capacities(config), frozenset()) in self._cost_models
+
+    def lowered(self, config: ParallelConfig) -> CostModel:
+        """Return the model of the stage that a configuration is at, whatever the other stages are."""
+        return self._cost_model(capacities(config), frozenset())
 
     def shards(self, config: ParallelConfig) -> TensorShards:
         """Return the shards of the stage that a configuration is at, by default of its widest."""

@@ -80,17 +80,26 @@ def candidate_boundaries(model: PipelineModel, pp: int) -> Array:
 def least_time(
     model: PipelineModel, config: ParallelConfig, max_seconds: float = math.inf
 ) -> Estimate | None:
-    """Return the fastest layout, if it fits and takes at most `max_seconds`."""
+    """Return the fastest layout, if it fits and takes at most `max_seconds`. It is the same for any."""
 
-    def may_be_in_time(seconds: Array, total_s: float, later_s: Array) -> Array:
-        least_s = step_time.least_step_seconds(config, total_s, seconds, later_s, stage=0)
-        return least_s <= max_seconds * _TABLE_ERROR
+    def fastest_of_runs_within(limit_s: float) -> Estimate | None:
+        def may_be_in_time(seconds: Array, total_s: float, later_s: Array) -> Array:
+            least_s = step_time.least_step_seconds(config, total_s, seconds, later_s, stage=0)
+            return least_s <= limit_s * _TABLE_ERROR
+
+        runs = _price_runs(model, config, may_be_in_time)
+        return None if runs is None else runs.solve(partition_dp.least_time, max_seconds)
 
     if config.pp == 1:
         estimate = _fitted(model, config, (0,), max_seconds=max_seconds)
     else:
-        runs = _price_runs(model, config, may_be_in_time)
-        estimate = None if runs is None else runs.solve(partition_dp.least_time, max_seconds)
+        estimate = fastest_of_runs_within(max_seconds)
+        if (
+            estimate
+            and estimate.nominal_s > max_seconds * _TABLE_ERROR
+            and estimate.takes_at_most(max_seconds)
+        ):
+            estimate = fastest_of_runs_within(estimate.nominal_s)  # a run left out may be nominally faster
     return estimate if estimate and estimate.fits and estimate.takes_at_most(max_seconds) else None
 
 

@@ -11,7 +11,6 @@ from fxshard.core.request import Request
 from fxshard.core.units import format_bytes
 from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
-from fxshard.search import stage_partition
 from fxshard.search.branch_and_bound import SearchResult
 from fxshard.search.configs import divisors
 from fxshard.search.recomputation import recompute_to_fit
@@ -42,10 +41,11 @@ def _runners_up(space: SearchSpace, result: SearchResult) -> list[Estimate]:
     for estimate in (best, *result.others):
         by_degrees.setdefault(estimate.config.degrees, estimate)
     if best.fits:
-        for bound in sorted(result.bounds, key=lambda bound: bound.step_s):
-            config = bound.config
-            if len(by_degrees) <= _RUNNERS_UP and bound.may_fit and config.degrees not in by_degrees:
-                by_degrees[config.degrees] = stage_partition.least_time(space.pipeline_model(config), config)
+        for bound in result.bounds:
+            if len(by_degrees) > _RUNNERS_UP:
+                break
+            if bound.config.degrees not in by_degrees:
+                by_degrees[bound.config.degrees] = space.least_time(bound.config)
     return [estimate for estimate in by_degrees.values() if estimate and estimate is not best][:_RUNNERS_UP]
 
 

@@ -19,12 +19,11 @@ from fxshard.cost_model.graph_arrays import unsharded_matmul_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.passes.microbatch import BALANCING
 from fxshard.passes.op_table import rule_of
-from fxshard.search.bounds import lower_bound
-from fxshard.search.branch_and_bound import SearchResult, configs_of, least_time
+from fxshard.search.branch_and_bound import SearchResult, fastest
 from fxshard.search.configs import divisors, spans_nodes
 from fxshard.search.explain.advice import with_gpus
 from fxshard.search.explain.risks import loss_scale_advice
-from fxshard.search.space import SearchSpace, capacities
+from fxshard.search.space import SearchSpace
 
 _SHARDED_WITHOUT_A_RULE = (aten.reshape.default, aten.cross_entropy_loss.default)
 _NOTABLE_REPLICATED_FRACTION = 0.25  # of all weights
@@ -207,18 +206,15 @@ def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
     best, request = result.best, result.best.config.request
     if request.cluster.gpus == 1:
         return
-    unpinned = replace(request, pins=Pins(recompute=request.pins.recompute))
+    unpinned = replace(request, pins=Pins(recompute=request.pins.recompute, idle=0))
     trace = space.microbatch_trace
     sizes = whole_batch_sizes(microbatch_sizes(space.traced, trace, best.config))
     matmul_s = unsharded_matmul_seconds(trace, space.traced.trainable, sizes, space.gpu)
-    tensor_groups = {(1.0,), *(capacities(bound.config) for bound in result.bounds)}
     for gpus in divisors(request.cluster.gpus)[:-1]:
         if matmul_s / gpus > best.step_s:
             continue
-        configs = configs_of(space, with_gpus(unpinned, gpus))
-        bounds = [lower_bound(space, config) for config in configs if capacities(config) in tensor_groups]
-        if solved := least_time(space, bounds, best.step_s):
-            times = f"{format_seconds(solved[0].step_s)} a step against {format_seconds(best.step_s)}"
+        if solved := fastest(space, with_gpus(unpinned, gpus), lowered_only=True, max_seconds=best.step_s):
+            times = f"{format_seconds(solved.step_s)} a step against {format_seconds(best.step_s)}"
             yield Finding(
                 "fewer-gpus", f"Fewer GPUs would be as fast: with --gpus {gpus} it fits, at {times}."
             )
