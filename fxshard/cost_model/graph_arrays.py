@@ -22,7 +22,7 @@ from fxshard.core.graph import (
     value,
 )
 from fxshard.core.ranges import count, owned
-from fxshard.core.sharding import Shard, Sharding, sharding_of, work_sharding
+from fxshard.core.sharding import REPLICATE, Shard, Sharding, sharding_of, work_sharding
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, Uses
 from fxshard.cost_model.symbolic_amounts import SymbolicAmounts
@@ -68,6 +68,7 @@ class NodeFlags:
 
     is_stored: Array  # it reads a weight, a cache entry or a constant
     crosses_stages: Array  # a later stage that needs it receives it, and does not make its own
+    is_replicated: Array  # every rank has all of its value, and of its gradient
     requires_grad: Array
     launches_kernel: Array
     is_view: Array  # a call that launches nothing
@@ -221,6 +222,7 @@ class _GraphWalk:
         self.flags.is_stored[position] = info(node).stored is not None
         self.flags.is_input[position] = node.op == "placeholder"
         self.flags.crosses_stages[position] = crosses_stages(node)
+        self.flags.is_replicated[position] = sharding_of(node) == REPLICATE
         self.flags.requires_grad[position] = node in self.requires_grad
         for operand in node.all_input_nodes:
             self.last_use[self.position[operand]] = position

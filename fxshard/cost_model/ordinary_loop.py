@@ -22,7 +22,6 @@ from fxshard.frontend.workload import TracedWorkload
 
 def ordinary_loop_peak_bytes(
     plan: Plan,
-    tp: int,
     trace: Trace,
     stage_starts: Sequence[int | None],
     trainable: Collection[str],
@@ -30,39 +29,37 @@ def ordinary_loop_peak_bytes(
     rows: int,
     microbatches: int,
 ) -> dict[int, int]:
-    """Return by rank the peak memory on the stages of width `tp`, if `loss.backward()` follows a call.
+    """Return by rank the peak memory of those that work, if `loss.backward()` follows a call.
 
-    `trace` is the call's trace, lowered for that width. `stage_starts` has each stage's first position in it,
-    or None for a stage that runs nothing. `sizes` are those of the largest microbatch, `rows` counts the
-    whole batch's, and `microbatches` one replica's. The weights, gradients and state are the plan's.
+    `trace` is the call's lowered trace, and `stage_starts` has each stage's first position in it, or None for
+    a stage that runs nothing. `sizes` are those of the largest microbatch, `rows` counts the whole batch's,
+    and `microbatches` one replica's. The weights, gradients and optimizer state are taken from the plan.
+    Every stage is priced as wide as the widest, with no shards on the ranks that it lacks.
     """
     workload = replace(plan.request.workload, mode="train", loop="backward")
     request, gpu = replace(plan.request, workload=workload), plan.request.cluster.gpu
     config = ParallelConfig(
         request, plan.widths, plan.dp, microbatches, plan.zero, idle_ranks=plan.idle_ranks
     )
-    config = config.at_stage(plan.widths.index(tp))
-    graph = graph_arrays(trace, tp, trainable, gpu)
+    graph = graph_arrays(trace, plan.tp, trainable, gpu)
     costs = node_costs(graph, sizes, config)
     stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}
     recomputed = np.isin(np.arange(graph.block_count), plan.recomputed)
     offloaded = np.isin(np.arange(graph.block_count), plan.offloaded)
     if not plan.keeps_plainly and (fetching := _planned_fetching(plan, config, trace, graph, trainable)):
         costs = fetching.added_to(costs)
-    no_parameters, starts = ParameterBytes.empty(tp), np.array(list(stage_at))
+    no_parameters, starts = ParameterBytes.empty(plan.tp), np.array(list(stage_at))
     tables = segment_costs(graph, costs, no_parameters, starts, recomputed, plan.dp, offloaded=offloaded)
     output_bytes = costs.result_bytes[graph.flags.is_output, 0].sum() * rows / sizes[BATCH]
 
-    call_bytes = np.full((plan.pp, tp), float(gpu.overhead_bytes))
+    call_bytes = np.full((plan.pp, plan.tp), float(gpu.overhead_bytes))
     for segment, stage in enumerate(stage_at.values()):
         call_bytes[stage] = stage_memory(config, tables.of_segment(segment), stage, output_bytes).peak_bytes
     peak_bytes = {}
     for rank, (_, stage, tp_rank) in plan.pipeline.coordinates.items():
-        if plan.widths[stage] == tp:
-            planned = plan.ranks[rank].memory
-            peak_bytes[rank] = (
-                int(call_bytes[stage, tp_rank]) + planned.weights + planned.gradients + planned.optimizer
-            )
+        planned = plan.ranks[rank].memory
+        lasting_bytes = planned.weights + planned.gradients + planned.optimizer
+        peak_bytes[rank] = int(call_bytes[stage, tp_rank]) + lasting_bytes
     return peak_bytes
 
 
@@ -73,11 +70,11 @@ def _planned_fetching(
     weights = {
         str(read.target): value(read) for read in graph.boundaries.reads if read.target in plan.weights
     }
-    placed = {name: plan.weights[name].at_width(config.tp) for name in weights}
+    placed = {name: plan.placement(name, plan.weights[name].stages[0]) for name in weights}
     shards = {
-        name: WeightShard(each.dim, each.ranges)
+        name: WeightShard(each.dim, each.ranges + ((),) * (plan.tp - len(each.ranges)))
         for name, each in placed.items()
-        if each.dim is not None and len(each.ranges) == config.tp
+        if each.dim is not None
     }
     encodings = {name: each.keeping.encoding for name, each in placed.items() if each.keeping.encoding}
     traced = TracedWorkload(trace, weights, frozenset(trainable), 0, frozenset(), "", encodings)

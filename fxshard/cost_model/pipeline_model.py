@@ -4,6 +4,7 @@ Every lowering reads the weights in the same order, so a boundary is the index o
 positions differ, and so may their blocks. The pipeline's blocks are those of one model after another.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +17,9 @@ from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.host_time import one_thread_seconds, turn_taking_seconds
 from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload
 from fxshard.cost_model.model import CostModel
+from fxshard.cost_model.network import all_reduce_factor
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.reshards import Crossings, Reshards
+from fxshard.cost_model.reshards import Crossings, Reshards, plain_boundaries, tied_shares
 from fxshard.cost_model.segment_costs import SegmentCosts
 from fxshard.cost_model.segments import Segments
 from fxshard.cost_model.stage_costs import costs_as_stages, least_once_seconds
@@ -90,6 +92,11 @@ class PipelineModel:
         model = self.unsharded()
         return Crossings.of(model.graph, model.node_costs(config.on_one_gpu()))
 
+    @cached_property
+    def is_plain_boundary(self) -> Array:
+        """A mask of the reads before which a boundary between widths is priced exactly."""
+        return plain_boundaries(self.unsharded().graph, (kind.model.graph for kind in self.kinds))
+
     def estimate(
         self,
         config: ParallelConfig,
@@ -101,6 +108,7 @@ class PipelineModel:
         offload = self.least_offload(config) if offload is None else offload
         output_bytes, crossings = self.widest.batch_output_bytes(config), self.crossings(config)
         edges, costs = np.array([*first_reads, -1]), {}
+        tied_bytes = self._tied_across_widths(config, first_reads, offload)
         for kind in self.kinds:
             tables, at_stage = (
                 kind.segment_costs(config, edges[:-1], recomputed, offload),
@@ -108,14 +116,50 @@ class PipelineModel:
             )
             for stage in kind.stages:
                 reshards = Reshards.around(crossings, edges[stage], edges[stage + 1])
-                (costs[stage],) = costs_as_stages(
-                    at_stage, tables.of_segment(stage), [stage], output_bytes, reshards
-                )
+                run = tables.of_segment(stage)
+                if stage in tied_bytes:
+                    run = replace(run, tied_traffic_bytes=run.tied_traffic_bytes + tied_bytes[stage])
+                (costs[stage],) = costs_as_stages(at_stage, run, [stage], output_bytes, reshards)
         stages = tuple(costs[stage] for stage in range(config.pp))
         one_thread_s = self._one_thread_seconds(config, first_reads, recomputed, offload)
         return Estimate(
             config, first_reads, recomputed, stages, one_thread_s, offload, self.widest.returned_bytes(config)
         )
+
+    def _tied_across_widths(
+        self, config: ParallelConfig, first_reads: tuple[int, ...], offload: Offload
+    ) -> dict[int, Array]:
+        """Return by stage what tied gradients send beyond the tables, which have an all-reduce for them."""
+        added_bytes: dict[int, Array] = {}
+        if config.has_equal_widths:
+            return added_bytes
+        replicas = 1 if config.divides_weights else config.dp
+        for row, name, reads in self._tied_weights:
+            kinds = {
+                stage: self.kind_of_stage[stage]
+                for stage in (bisect_right(first_reads, read) - 1 for read in reads)
+            }
+            widths = {stage: config.widths[stage] for stage in kinds}
+            if len(set(widths.values())) == 1:
+                continue
+            shards = {stage: kind.model.shards.get(name) for stage, kind in kinds.items()}
+            in_tables = all_reduce_factor(replicas * len(kinds)) - all_reduce_factor(replicas)
+            for stage, shares in tied_shares(shards, widths).items():
+                kept = kinds[stage].model.kept_weights(config, kinds[stage].offload(offload))
+                added_bytes[stage] = (
+                    added_bytes.get(stage, 0) + (shares - in_tables) * kept.owners.gradient_bytes[row]
+                )
+        return added_bytes
+
+    @cached_property
+    def _tied_weights(self) -> list[tuple[int, str, list[int]]]:
+        """The row, the name and the reads of each trained weight that is read more than once."""
+        parameters = self.widest.parameters
+        return [
+            (row, name, reads)
+            for row, (name, reads) in enumerate(parameters.reads.items())
+            if len(reads) > 1 and parameters.is_trained[row]
+        ]
 
     def estimate_as(self, layout: Estimate, config: ParallelConfig) -> Estimate:
         """Price the same boundaries, recomputation and offload under another request."""

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fxshard.core.cross_mesh import boundary_traffic
+from fxshard.core.sharding import REPLICATE
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.optimizer_costs import optimizer_seconds
@@ -156,9 +158,10 @@ def _crossing(config: ParallelConfig, stage: int, neighbour: int, nbytes: Array,
     if tp == other_tp:
         return _Transfer(link.seconds(nbytes, messages) / 2, nbytes * sends)
     seconds = link.seconds(nbytes / min(tp, other_tp), messages) / 2
+    traffic = boundary_traffic(REPLICATE, tp)
     if sends:
-        return _Transfer(seconds, nbytes / tp)
-    passed_on = nbytes * (tp - 1) / tp
+        return _Transfer(seconds, nbytes * traffic.parts[0])
+    passed_on = nbytes * traffic.gathered
     return _Transfer(seconds + config.links.tensor_group.seconds(passed_on, messages * (tp - 1)), passed_on)
 
 

@@ -36,7 +36,9 @@ class SymbolicAmounts:
         key = sharding.n, sharding.ranges
         shard_id = self._shard_ids.setdefault(key, len(self._fractions))
         if shard_id == len(self._fractions):
-            self._fractions.append([count(ranges) / sharding.n for ranges in sharding.ranges])
+            fractions = [count(ranges) / sharding.n for ranges in sharding.ranges]
+            lacking = len(self._fractions[0]) - len(fractions)  # on a narrower stage of the same graph
+            self._fractions.append(fractions + [0.0] * lacking)
         return shard_id
 
     def at(self, sizes: Sizes) -> Array:

@@ -13,7 +13,7 @@ def overrun(job: Job) -> str | None:
         return None
     sizes = job.sizes_for(microbatches[0])
     peaks = ordinary_loop_peak_bytes(
-        plan, plan.tp, program.trace, stage_starts, program.trainable, sizes, len(job.rows), len(microbatches)
+        plan, program.trace, stage_starts, program.trainable, sizes, len(job.rows), len(microbatches)
     )
     for index, peak_bytes in peaks.items():
         rank = plan.ranks[index]

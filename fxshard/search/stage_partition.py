@@ -22,6 +22,7 @@ every rank and in whole blocks, and its step is simulated.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +76,17 @@ def candidate_boundaries(model: PipelineModel, pp: int) -> Array:
             narrowest[stretch] = read
     block_starts = np.flatnonzero(np.diff(graph.block_of_read)) + 1
     return np.union1d([0, *narrowest.values()], np.intersect1d(block_starts, usable))
+
+
+def allowed_beginnings(model: PipelineModel, config: ParallelConfig, candidates: Array) -> list[Array]:
+    """Return for each stage a mask of the candidates that it may begin with.
+
+    The width changes only at plain boundaries, if there are enough of them for all stages.
+    """
+    anywhere = np.ones(len(candidates), bool)
+    if config.has_equal_widths or (is_plain := model.is_plain_boundary[candidates]).sum() < config.pp:
+        return [anywhere] * config.pp
+    return [anywhere, *(anywhere if before == tp else is_plain for before, tp in pairwise(config.widths))]
 
 
 def least_time(
@@ -264,7 +276,10 @@ def _price_runs(
         reshards = Reshards.around(crossings, candidates[first], next_reads[last])
         in_table = np.ravel_multi_index((first, last - first), table_shape)
         stages.update(zip(kind.stages, _as_stages(kind, config, selected, reshards, table_shape, in_table)))
-    return _PricedRuns(model, config, candidates, [stages[stage] for stage in range(config.pp)])
+    in_order = [stages[stage] for stage in range(config.pp)]
+    for stage, may_begin in enumerate(allowed_beginnings(model, config, candidates)):
+        in_order[stage].utilisation[~may_begin] = in_order[stage].lean_utilisation[~may_begin] = np.inf
+    return _PricedRuns(model, config, candidates, in_order)
 
 
 def _fullest_rank(kind: StageKind) -> int:

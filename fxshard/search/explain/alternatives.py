@@ -78,12 +78,13 @@ def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, 
     peak_bytes = [
         estimate.peak_bytes[stage, tp_rank] for _, stage, tp_rank in config.pipeline.coordinates.values()
     ]
-    excess = np.subtract(peak_bytes, limits)
+    working = list(config.pipeline.coordinates)
+    excess = np.subtract(peak_bytes, np.take(limits, working))
     fits = bool(excess.max() <= 0)
     if fits:
         reason = _why_it_lost(estimate, best)
     else:
-        reason = f"GPU {excess.argmax()} is {format_bytes(int(excess.max()))} over"
+        reason = f"GPU {working[excess.argmax()]} is {format_bytes(int(excess.max()))} over"
     return Alternative(
         kind=kind,
         tp=config.tp,
