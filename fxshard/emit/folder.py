@@ -17,6 +17,7 @@ from fxshard.core.textfile import as_path
 from fxshard.emit.checks import guard_graph
 from fxshard.emit.kept_weights import decode_before_use, with_plain_weights
 from fxshard.emit.printer import HEADER, function_source, inputs_source
+from fxshard.emit.reshards import reshard_sources
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.pytree import leaf_names
@@ -78,12 +79,16 @@ def _write_ranks(
 ) -> None:
     """Write each rank's graph. With `weights`, write the first replica's, which all replicas read."""
     dtypes = {name: weight.dtype for name, weight in source.meta_model.named_parameters()}
+    for rank in plan.idle_ranks:
+        (draft / f"rank_{rank}.py").write_text(
+            '"""This rank is idle. Written by fxshard."""\n', encoding="utf-8"
+        )
     for stage, mesh in enumerate(plan.pipeline.meshes):
         for tp_rank in range(mesh.tp):
             replicas = mesh.replica_group(tp_rank)
             log.info("Writing rank %d", replicas[0])
             local = program.lowered.rank_graph(stage, tp_rank)
-            decode_before_use(local.graph, plan, tp_rank, dtypes)
+            decode_before_use(local.graph, plan, stage, tp_rank, dtypes)
             text = _rank_source(local, program, traced, stage, tp_rank)
             for rank in replicas:
                 (draft / f"rank_{rank}.py").write_text(text, encoding="utf-8")
@@ -124,8 +129,8 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 def _shard(source: Source, plan: Plan, stage: int, tp_rank: int) -> dict[str, Tensor]:
     """Return the weights of one rank, with the encoded ones as their bytes."""
     shards = {}
-    for name, placement in plan.weights.items():
-        if stage in placement.stages:
+    for name in plan.weights:
+        if stage in (placement := plan.placement(name, stage)).stages:
             read = source.read_encoded if placement.keeping.encoding else source.read
             assert read is not None
             shards[name] = read(name, placement.dim, placement.ranges[tp_rank] if placement.ranges else ())
@@ -155,4 +160,5 @@ def _rank_source(local: RankGraph, program: Program, traced: TracedCall, stage: 
         "# It returns this many tensors for the next stage, and then its results.\n"
         f"SENT = {len(stage_graph.sent)}\nRESULTS = {results!r}\n"
     )
-    return "\n\n".join([preamble, *regions, function_source("forward", local.graph)])
+    reshards = reshard_sources(program.stages, stage)
+    return "\n\n".join([preamble, *reshards, *regions, function_source("forward", local.graph)])

@@ -30,13 +30,15 @@ def with_plain_weights(plan: Plan) -> Plan:
     return replace(plan, weights=weights, offloaded=())
 
 
-def decode_before_use(graph: Graph, plan: Plan, tp_rank: int, dtypes: Mapping[str, torch.dtype]) -> None:
+def decode_before_use(
+    graph: Graph, plan: Plan, stage: int, tp_rank: int, dtypes: Mapping[str, torch.dtype]
+) -> None:
     """Change a rank's graph for plain weights into one that is given the bytes of the encoded ones."""
     for read in graph.find_nodes(op="get_attr"):
         feed = feed_of(read)
         if not isinstance(feed, WeightFeed):
             continue
-        placement = plan.weights[feed.name]
+        placement = plan.placement(feed.name, stage)
         if (encoding := placement.keeping.encoding) is None:
             continue
         ranges = placement.ranges[tp_rank] if placement.ranges else ()

@@ -18,12 +18,14 @@ import operator
 import torch
 
 from fxshard.core import collectives
+from fxshard.core import cross_mesh
 from fxshard.core import ops
 from fxshard.core.encoding import Encoding
 
 aten = torch.ops.aten
 """
-_RESERVED = ("math", "operator", "torch", "collectives", "ops", "aten", "tensors")  # in emitted code
+# These names are taken in emitted code.
+_RESERVED = ("math", "operator", "torch", "collectives", "cross_mesh", "ops", "aten", "tensors")
 _INFIX = {operator.add: "+", operator.mul: "*", operator.floordiv: "//", operator.mod: "%", operator.eq: "=="}
 
 

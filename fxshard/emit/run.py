@@ -7,6 +7,8 @@ example.safetensors shows what the inputs must be like. Every replica takes the 
 
 import runpy
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,7 +17,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fxshard import FxshardError, Plan
-from fxshard.core.schedule import Forward, GatherResults, Receive, Send, Wait, forward_only
+from fxshard.core.cross_mesh import CrossMeshReshard
+from fxshard.core.schedule import Forward, GatherResults, Receive, Send, forward_only
 from fxshard.runtime.world import World, join_world, make_groups
 
 HERE = Path(__file__).parent
@@ -34,54 +37,101 @@ def main(inputs_file: str, outputs_file: str) -> None:
 def run(plan: Plan, world: World, inputs_file: str, outputs_file: str) -> None:
     """Follow this rank's instruction stream, with the whole batch as its one microbatch."""
     ((rank, device),) = world.devices_for(plan.gpus).items()
-    dp_rank, stage, tp_rank = plan.pipeline.coordinates[rank]
-    groups = make_groups(plan, rank, device)
-    graph = runpy.run_path(str(HERE / f"rank_{rank}.py"))
+    groups, seed = make_groups(plan, rank, device), world.shared_seed()
     constants = load_file(HERE / "constants.safetensors")
-    feed = read_inputs(inputs_file, constants, device)
-    feed |= {"group": groups.tensor, "device": device, "seed": world.shared_seed()}
+    inputs, sizes = read_inputs(inputs_file, constants)
+    if rank in plan.idle_ranks:
+        write_outputs(outputs_file, world, {})
+        return
+    dp_rank, stage, tp_rank = plan.pipeline.coordinates[rank]
+    graph = runpy.run_path(str(HERE / f"rank_{rank}.py"))
+    feed: dict[str, object] = {"group": groups.tensor, "device": device, "seed": seed}
+    feed |= {f"input:{index}": x.to(device) for index, x in enumerate(inputs)}
+    feed |= {f"size:{name}": size for name, size in sizes.items()}
     weights = read_weights(plan.pipeline.rank_at(0, stage, tp_rank))  # replicas share the first one's files
     tensors = {name: x.to(device) for name, x in (constants | weights).items()}
 
-    posted: list[dist.P2POp] = []
+    def boundary_with(other_stage: int) -> Boundary:
+        peers = plan.pipeline.meshes[other_stage].tensor_group(dp_rank)
+        return Boundary(world, device, tp_rank, peers, groups.pipeline, groups.tensor)
+
     for instruction in forward_only(stage, plan.pp, microbatches=1):
-        match instruction:
+        match instruction:  # Each transfer here is the only one before its `Wait`, so it waits itself.
             case Forward():
                 with torch.no_grad():
                     outputs = graph["forward"](tensors, *(feed[key] for key in graph["INPUTS"]))
                 sent, results = outputs[: graph["SENT"]], outputs[graph["SENT"] :]
+            case Send(peer=peer) if "reshards_out" in graph:
+                boundary_with(peer).send_parts(sent, graph["reshards_out"](sizes))
             case Send(peer=peer):
-                receiver = plan.pipeline.rank_at(dp_rank, peer, tp_rank)
-                dist.send_object_list([(x.shape, x.dtype) for x in sent], receiver, world.control)
-                posted += [dist.P2POp(dist.isend, x.contiguous(), receiver, groups.pipeline) for x in sent]
+                boundary_with(peer).send(sent)
             case Receive(peer=peer):
-                sender = plan.pipeline.rank_at(dp_rank, peer, tp_rank)
-                outlines = [((), torch.float32)] * graph["RECEIVED"]  # each is replaced by the sender's
-                dist.recv_object_list(outlines, sender, world.control)
-                for index, (shape, dtype) in enumerate(outlines):
-                    feed[f"received:{index}"] = x = torch.empty(shape, dtype=dtype, device=device)
-                    posted.append(dist.P2POp(dist.irecv, x, sender, groups.pipeline))
-            case Wait():
-                if transfers := [transfer for transfer in posted if transfer.tensor.numel()]:
-                    for work in dist.batch_isend_irecv(transfers):
-                        work.wait()
-                posted = []
+                if "reshards_in" in graph:
+                    received = boundary_with(peer).receive_parts(graph["reshards_in"](sizes))
+                else:
+                    received = boundary_with(peer).receive(graph["RECEIVED"])
+                feed |= {f"received:{index}": x for index, x in enumerate(received)}
             case GatherResults():
                 is_first_copy = dp_rank == 0 and tp_rank == 0  # a stage's other ranks have the same results
                 named = {name: x for name, x in zip(graph["RESULTS"], results) if name and is_first_copy}
                 write_outputs(outputs_file, world, named)
 
 
-def read_inputs(path: str, constants: dict[str, Tensor], device: torch.device) -> dict[str, object]:
-    """Check the inputs, and return them and their sizes under the keys that a graph's INPUTS lists."""
+@dataclass(frozen=True)
+class Boundary:
+    """This rank's way to the `peers`, the tensor group of a neighbouring stage."""
+
+    world: World
+    device: torch.device
+    tp_rank: int
+    peers: list[int]
+    pipeline_group: dist.ProcessGroup | None
+    tensor_group: dist.ProcessGroup | None
+
+    def send(self, tensors: Sequence[Tensor]) -> None:
+        """Send to the like rank of a stage of the same width."""
+        peer = self.peers[self.tp_rank]
+        dist.send_object_list([(x.shape, x.dtype) for x in tensors], peer, self.world.control)
+        self._transfer(dist.isend, [(x, peer) for x in tensors])
+
+    def receive(self, count: int) -> list[Tensor]:
+        peer = self.peers[self.tp_rank]
+        outlines = [((), torch.float32)] * count  # each is replaced by the sender's
+        dist.recv_object_list(outlines, peer, self.world.control)
+        tensors = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in outlines]
+        self._transfer(dist.irecv, [(x, peer) for x in tensors])
+        return tensors
+
+    def send_parts(self, tensors: Sequence[Tensor], reshards: Sequence[CrossMeshReshard]) -> None:
+        """Send to a stage of another width."""
+        by_tensor = [way.messages_from(self.tp_rank, x) for x, way in zip(tensors, reshards, strict=True)]
+        self._transfer(dist.isend, [pair for messages in by_tensor for pair in zip(messages, self.peers)])
+
+    def receive_parts(self, reshards: Sequence[CrossMeshReshard]) -> list[Tensor]:
+        by_tensor = [way.empty_messages_to(self.tp_rank, self.device) for way in reshards]
+        self._transfer(dist.irecv, [pair for messages in by_tensor for pair in zip(messages, self.peers)])
+        return [
+            way.completed(self.tp_rank, messages, self.tensor_group)
+            for way, messages in zip(reshards, by_tensor)
+        ]
+
+    def _transfer(self, operation: Callable[..., object], messages: Sequence[tuple[Tensor, int]]) -> None:
+        group = self.pipeline_group
+        if posted := [
+            dist.P2POp(operation, x.contiguous(), peer, group) for x, peer in messages if x.numel()
+        ]:
+            for work in dist.batch_isend_irecv(posted):
+                work.wait()
+
+
+def read_inputs(path: str, constants: dict[str, Tensor]) -> tuple[list[Tensor], dict[str, int]]:
+    """Check the inputs, and return them with the value of each symbol."""
     checks, by_name = runpy.run_path(str(HERE / "checks.py")), load_file(path)
     if by_name.keys() != set(checks["NAMES"]):
         raise FxshardError(f"{path} must hold exactly {', '.join(checks['NAMES'])}.")
     inputs = [by_name[name] for name in checks["NAMES"]]
     sizes = dict(checks["sizes_of"](constants, *inputs))
-    sizes |= {"first_row": 0, "all_rows": sizes.get("batch", 1)}
-    feed = {f"size:{name}": size for name, size in sizes.items()}
-    return feed | {f"input:{index}": x.to(device) for index, x in enumerate(inputs)}
+    return inputs, sizes | {"first_row": 0, "all_rows": sizes.get("batch", 1)}
 
 
 def read_weights(rank: int) -> dict[str, Tensor]:
