@@ -98,9 +98,9 @@ def test_a_stored_plan_of_the_first_format_still_runs():
 
 def test_an_emitted_folder_runs_under_torchrun(run, folder, tmp_path):
     code, inputs = tmp_path / "code", batch("gpt2", 3, 11)
-    assert run("emit", folder, "--gpus", 4, "--tp", 2, "--pp", 2, "--weights", "-o", code)[0] == 0
+    assert run("emit", folder, "--gpus", 4, "--tp", "2,1,1", "--weights", "-o", code)[0] == 0
     text = (code / "rank_0.py").read_text()
-    assert "# transformer.h.0.attn.c_attn\n" in text and "collectives.all_reduce(" in text
+    assert "# transformer.wte\n" in text and "collectives.all_reduce(" in text and "reshards_out" in text
     save_file({name: x.contiguous() for name, x in inputs.items()}, tmp_path / "in")
     torchrun(4, code / "run.py", tmp_path / "in", tmp_path / "out")
     assert_near(load_file(tmp_path / "out")["logits"], build("gpt2")(**inputs).logits)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fxshard
-from fxshard.core.ranges import merged
+from tests.fuzz.trials import cut_anyhow
 from tests.models import (
     SPECS,
     assert_near,
@@ -160,20 +160,30 @@ def test_any_head_count_width_and_layout(key_heads, group, width, tp, pp):
 
 
 @settings(max_examples=8)
-@given(st.sampled_from(["gpt2", "llama", "t5"]), st.randoms())
-def test_any_placement_gives_the_right_numbers(kind, rng):
-    """Cuts that no search would choose: any dimension, overlaps, and stages out of order."""
+@given(
+    st.sampled_from(["gpt2", "llama", "t5"]),
+    st.just((2, 2, 2)) | st.tuples(*[st.integers(1, 3)] * 3),
+    st.randoms(),
+)
+def test_any_placement_gives_the_right_numbers(kind, widths, rng):
+    """Cuts that no search would choose: any dimension, overlaps, stages out of order and of any widths."""
     model = build(kind)
-    plan, weights = fxshard.plan(model, gpus=6, tp=2, pp=3, mode="train", seq=16), {}
+    plan, weights = fxshard.plan(model, gpus=sum(widths), tp=widths, mode="train", seq=16), {}
     for name, placement in plan.weights.items():
-        dim = rng.randrange(len(placement.shape))
-        size = placement.shape[dim]
-        low, high = sorted(rng.randint(0, size) for _ in range(2))
         stages = tuple(rng.randrange(3) if rng.random() < 0.1 else s for s in placement.stages)
-        weights[name] = replace(
-            placement, stages=stages, dim=dim, ranges=(merged([(0, high)]), merged([(low, size)]))
-        )
+        weights[name] = cut_anyhow(rng, replace(placement, stages=stages), widths)
     assert_same_gradients(split(model, replace(plan, weights=weights)), model, batch(kind, labels=True))
+
+
+def test_experts_between_widths_are_not_left_routed():
+    """Both projections have the same experts at one width, but a stage of another lies between them."""
+    model = build("mixtral", num_hidden_layers=1)
+    plan = fxshard.plan(model, gpus=7, tp=(3, 1, 3), mode="train", seq=16)
+    even = fxshard.plan(model, gpus=3, tp=3, mode="train", seq=16).weights
+    later = ("experts.down_proj", "model.norm.weight", "lm_head.weight")
+    weights = {name: replace(each, stages=(2 * name.endswith(later),)) for name, each in even.items()}
+    assert weights["model.layers.0.mlp.experts.down_proj"].dim == 0
+    assert_same_gradients(split(model, replace(plan, weights=weights)), model, batch("mixtral", labels=True))
 
 
 def test_a_graph_without_collectives_runs_under_torch_compile():

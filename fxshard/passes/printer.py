@@ -25,7 +25,9 @@ def format_stages(graph: Graph, stages: Sequence[StageGraph]) -> str:
     lines = []
     for number, stage in enumerate(stages):
         lines.append(f"stage {number}:")
-        if stage.received:
+        if number and stage.tp != stages[number - 1].tp:
+            lines += [f"  receive {_format_node(node, names)}" for node in stage.received]
+        elif stage.received:
             lines.append(f"  receive {_format_args(stage.received, names)}")
         for node in stage.nodes:
             region = f"  (recomputed in region {stage.regions[node]})" if node in stage.regions else ""

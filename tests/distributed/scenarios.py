@@ -527,11 +527,12 @@ def loading(folder):
 def costs(folder):
     model = build("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=4, vocab_size=4001)
     for options in [
-        {"mode": "infer"},
-        {"mode": "train", "recompute": "none"},
-        {"mode": "train", "recompute": "full"},
+        {"mode": "infer", "tp": 2},
+        {"mode": "train", "recompute": "none", "tp": 2},
+        {"mode": "train", "recompute": "full", "tp": 2},
+        {"mode": "train", "recompute": "none", "tp": (3, 1)},
     ]:
-        found = measure(model, tp=2, pp=2, batch=8, seq=128, microbatches=2, **options)
+        found = measure(model, pp=2, batch=8, seq=128, microbatches=2, **options)
         noise = 3 * 2**20
         assert 0.95 * found.used_bytes - noise <= found.planned_bytes <= 1.1 * found.used_bytes + noise, (
             options,

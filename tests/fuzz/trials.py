@@ -1,8 +1,9 @@
-"""Compares random modules with their split models: python -m tests.fuzz.trials FIRST_SEED COUNT [--keepings]
+"""Compares random modules with their split models: python -m tests.fuzz.trials FIRST_SEED COUNT [FLAGS]
 
 Each is split under a random layout, at times with its weights cut where no search would cut them, and is
 called with other shapes than the example's. It also runs under torchrun. For every fourth seed, or with
-`--keepings` for all, each weight is divided, offloaded or neither at random.
+`--keepings` for all, each weight is divided, offloaded or neither at random. For every third,
+or with `--widths` for all, the stages differ in width.
 """
 
 import copy
@@ -11,10 +12,11 @@ import random
 import sys
 import traceback
 import warnings
+from bisect import bisect
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 
@@ -39,36 +41,63 @@ def in_float64():
         torch.set_default_dtype(torch.float32)
 
 
-def random_plan(rng, model, example):
+def random_plan(rng, model, example, has_widths):
     """Replicas and stages give way to tensor parallelism where the module can't have them."""
-    layouts = [(tp, pp, dp) for tp in (1, 2, 3, 4) for pp in (1, 2, 3) for dp in (1, 2, 3)]
-    tp, pp, dp = rng.choice([each for each in layouts if PROCESSES in (1, each[0] * each[1] * each[2])])
+    layouts = [
+        (widths, dp)
+        for pp in (1, 2, 3)
+        for widths in product((1, 2, 3, 4), repeat=pp)
+        for dp in (1, 2, 3)
+        if (len(set(widths)) > 1) == has_widths and PROCESSES in (1, sum(widths) * dp)
+    ]
+    widths, dp = rng.choice(layouts)
     options = {"mode": "train", "batch": 9, "microbatches": rng.randint(1, 3), "example_inputs": example}
     options["recompute"] = rng.choice(["none", "full"])
-    for layout in ({"tp": tp, "pp": pp, "dp": dp}, {"tp": tp * dp, "pp": pp, "dp": 1}):
+    for layout in ({"tp": widths, "dp": dp}, {"tp": tuple(tp * dp for tp in widths), "dp": 1}):
         try:
-            plan = fxshard.plan(model, **layout, **options)
+            plan = fxshard.plan(model, gpus=sum(widths) * dp, **layout, **options)
             break
         except fxshard.FxshardError:
             pass
     else:
         plan = fxshard.plan(
-            model, tp=tp * pp * dp, pp=1, dp=1, **options | {"batch": None, "microbatches": 1}
+            model, tp=sum(widths) * dp, pp=1, dp=1, **options | {"batch": None, "microbatches": 1}
         )
     if plan.tp == 1 or rng.random() < 0.5:
         return plan
-    return replace(
-        plan, weights={name: cut_anyhow(rng, each, plan.tp) for name, each in plan.weights.items()}
-    )
+    weights = plan.weights
+    if has_widths:  # The search puts a boundary between widths where little crosses.
+        weights = staged_anyhow(rng, weights, plan.pp)
+    return replace(plan, weights={name: cut_anyhow(rng, each, plan.widths) for name, each in weights.items()})
 
 
-def cut_anyhow(rng, placement, ranks):
-    """The ranges may be uneven, empty or overlapping."""
+def staged_anyhow(rng, weights, stages):
+    """Put the boundaries before any weights, and a tenth of the weights' uses on any stage."""
+    starts = sorted(rng.randrange(len(weights) + 1) for _ in range(stages - 1))
+
+    def stages_of(index, uses):
+        return tuple(rng.randrange(stages) if rng.random() < 0.1 else bisect(starts, index) for _ in uses)
+
+    return {
+        name: replace(each, stages=stages_of(index, each.stages))
+        for index, (name, each) in enumerate(weights.items())
+    }
+
+
+def cut_anyhow(rng, placement, widths):
+    """The ranges may be uneven, empty or overlapping. A tied weight has others for each width."""
     dim = rng.randrange(len(placement.shape))
     size = placement.shape[dim]
-    edges = [0, *sorted(rng.randint(0, size) for _ in range(ranks - 1)), size]
-    ranges = [merged([(start, min(stop + rng.choice([0, 0, 1]), size))]) for start, stop in pairwise(edges)]
-    return replace(placement, dim=dim, ranges=tuple(ranges))
+
+    def ranges_for(ranks):
+        edges = [0, *sorted(rng.randint(0, size) for _ in range(ranks - 1)), size]
+        spans = (
+            (start, min(stop + rng.choice([0, 0, 1, size // 3]), size)) for start, stop in pairwise(edges)
+        )
+        return tuple(merged([span]) for span in spans)
+
+    ranges, *other_ranges = map(ranges_for, sorted({widths[stage] for stage in placement.stages}))
+    return replace(placement, dim=dim, ranges=ranges, other_ranges=tuple(other_ranges))
 
 
 def kept_anyhow(rng, plan):
@@ -142,7 +171,7 @@ def take_a_step(plain, split):
         torch.optim.SGD(model.parameters(), lr=1e-2 / max(float(norm), 1)).step()
 
 
-def trial(seed, keepings=False):
+def trial(seed, keepings=False, widths=False):
     """Return how many calls matched, were refused, or were invalid for the plain module too."""
     rng, counts = random.Random(seed), Counter()
     source = random_program(seed)
@@ -150,11 +179,10 @@ def trial(seed, keepings=False):
     example = make_batch(rng, *rng.choice([(3, 7), (5, 4)]))
     where, keepings = "compiling", keepings or seed % 4 == 3
     try:
-        plan = random_plan(rng, plain, example)
+        plan = random_plan(rng, plain, example, has_widths=PROCESSES != 2 and (widths or seed % 3 == 2))
         split = fxshard.compile(plain, kept_anyhow(rng, plan) if keepings else plan, example_inputs=example)
         hows = (
-            ["eval", "step"]
-            + ["backward"] * (PROCESSES == 1 or split.plan.pp == 1)
+            ["eval", "step", "backward"]
             # A tensor group's replicated weights have second derivatives only if they are plain.
             + ["twice"] * (PROCESSES == 1 and (plan.tp == 1 or not keepings))
         )
@@ -188,11 +216,11 @@ def trial(seed, keepings=False):
     return counts
 
 
-def main(first, count, keepings=False):
+def main(first, count, keepings=False, widths=False):
     totals = Counter()
     for seed in range(first, first + count):
         try:
-            counts = trial(seed, keepings)
+            counts = trial(seed, keepings, widths)
         except Exception:
             totals["FAILED programs"] += 1
             print(traceback.format_exc(limit=-4), flush=True)
@@ -207,4 +235,4 @@ def main(first, count, keepings=False):
 
 if __name__ == "__main__":
     with in_float64():
-        sys.exit(main(*map(int, sys.argv[1:3]), keepings="--keepings" in sys.argv))
+        sys.exit(main(*map(int, sys.argv[1:3]), "--keepings" in sys.argv, "--widths" in sys.argv))

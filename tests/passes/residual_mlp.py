@@ -1,5 +1,7 @@
 """A residual MLP, sharded unevenly over two ranks as in Megatron, for the tests that read its graphs."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -35,3 +37,13 @@ def on_stages(*stages, tp=2, recomputed=False):
     names = ["norm.weight", "up.weight", "down.weight", "down.bias"]
     weights = {name: Placement((), (stage,), (0,)) for name, stage in zip(names, stages, strict=True)}
     return StageAssignment((tp,) * (max(stages) + 1), weights, {}, frozenset({0} if recomputed else ()))
+
+
+def on_widths():
+    """The boundary is inside the MLP, between stages of two and of three ranks."""
+    assignment = on_stages(0, 0, 1, 1)
+    weights = assignment.weights | {
+        "up.weight": Placement((7, 3), (0,), (0,), 0, RANGES),
+        "down.weight": Placement((3, 7), (1,), (0,), 1, (((0, 3),), ((3, 5),), ((5, 7),))),
+    }
+    return replace(assignment, widths=(2, 3), weights=weights)

@@ -6,7 +6,7 @@ from fxshard.passes.factor_analysis import analyse_factors
 from fxshard.passes.lower import lower
 from fxshard.passes.microbatch import divide_batch
 from fxshard.passes.printer import format_graph, format_rank_graph, format_stages
-from tests.passes.residual_mlp import SHARDINGS, on_stages, traced
+from tests.passes.residual_mlp import SHARDINGS, on_stages, on_widths, traced
 
 
 def test_the_width_is_one_factor():
@@ -129,3 +129,29 @@ def test_recomputation_stops_at_the_collective():
         %11 = linear(%9, %5, %10)
         return %6, %11
     """)
+
+
+def test_stages_of_different_widths():
+    """The residual arrives whole. The hidden units go from shard to shard, with no collective."""
+    lowered = lower(traced(), 3, {}, False, on_widths())
+    assert format_stages(lowered.trace.graph, lowered.stages) == dedent("""\
+        stage 0:
+          %0 = input:input: float32[batch, 3] Replicate(tp)
+          %1 = weight:norm.weight: float32[3] Replicate(tp)
+          %2 = rms_norm(%0, [3], %1): float32[batch, 3] Replicate(tp)
+          %3 = weight:up.weight: float32[7, 3] Shard(tp, dim 0, [0:4 | 4:7] of 7)
+          %4 = copy_to_tensor_group(%2, group): float32[batch, 3] PartialGrad(tp)
+          %5 = linear(%4, %3): float32[batch, 7] Shard(tp, dim 1, [0:4 | 4:7] of 7)
+          %6 = relu(%5): float32[batch, 7] Shard(tp, dim 1, [0:4 | 4:7] of 7)
+          send %2, %6
+        stage 1:
+          receive %7 = cross_mesh(%2): float32[batch, 3] Replicate(tp)
+          receive %8 = cross_mesh(%6): float32[batch, 7] Shard(tp, dim 1, [0:3 | 3:5 | 5:7] of 7)
+          %9 = weight:down.weight: float32[3, 7] Shard(tp, dim 1, [0:3 | 3:5 | 5:7] of 7)
+          %10 = weight:down.bias: float32[3] Replicate(tp)
+          %11 = replicate_to_partial(%10, <0 | 1 | 2>, group): float32[3] Partial(tp)
+          %12 = linear(%8, %9, %11): float32[batch, 3] Partial(tp)
+          %13 = all_reduce(%12, group): float32[batch, 3] Replicate(tp)
+          %14 = add(%7, %13): float32[batch, 3] Replicate(tp)
+          return %14
+        """)

@@ -7,6 +7,7 @@ import pytest
 
 from fxshard import FxshardError
 from fxshard.core import collectives
+from fxshard.core.cross_mesh import cross_mesh
 from fxshard.core.graph import aten, info, results, set_info
 from fxshard.core.local_graph import LocalInfo, set_local_info
 from fxshard.core.sharding import PARTIAL, REPLICATE, PerRank, set_sharding, sharding_of
@@ -16,7 +17,7 @@ from fxshard.passes.microbatch import Merge
 from fxshard.passes.printer import format_graph
 from fxshard.passes.reshard import Resharder
 from fxshard.passes.verify import BrokenInvariant
-from tests.passes.residual_mlp import SHARDINGS, on_stages, traced
+from tests.passes.residual_mlp import SHARDINGS, on_stages, on_widths, traced
 
 
 def run_all_passes():
@@ -115,6 +116,19 @@ def test_a_fault_is_blamed_on_its_pass(name, spoil, message, monkeypatch):
     spoil_pass(monkeypatch, name, spoil)
     with pytest.raises(BrokenInvariant, match=f"The pass {name}.* broke an invariant.*{message}"):
         run_all_passes()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (bypass(cross_mesh), "go through cross_mesh"),
+        (reshard(cross_mesh, lambda _: PARTIAL), "disjoint shards"),
+    ],
+)
+def test_a_fault_between_widths_is_caught(spoil, message, monkeypatch):
+    spoil_pass(monkeypatch, "propagate_shardings", spoil)
+    with pytest.raises(BrokenInvariant, match=message):
+        lower(traced(), 3, {}, False, on_widths())
 
 
 def test_a_resharder_that_forgets_gradients_is_caught_and_the_op_is_shown(monkeypatch):
