@@ -30,6 +30,8 @@ Arg = Any
 BATCH = "batch"  # the number of rows that a graph works on
 ALL_ROWS = "all_rows"  # in a microbatch's graph, the number of rows in the whole batch
 FIRST_ROW = "first_row"  # in a microbatch's graph, where its rows start in the whole batch
+CHUNK_LENGTH = "chunk_length"  # in a chunk's graph, the number of the prompt's positions that it works on
+FIRST_POSITION = "first_position"  # in a chunk's graph, where those start
 
 TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)  # Their second argument is their result's shape.
 _HAVE_EFFECTS = (ops.expect, ops.restore, ops.enter_block)
@@ -49,6 +51,16 @@ class Device:
 
 
 DEVICE = Device()
+
+
+class Filling:
+    """As an argument, this stands for the cache entries that a rank fills from one chunk to the next."""
+
+    def __repr__(self) -> str:
+        return "filling"
+
+
+FILLING = Filling()
 
 
 @dataclass(frozen=True, eq=False)

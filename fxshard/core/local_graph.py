@@ -42,6 +42,14 @@ class CacheFeed:
 
 
 @dataclass(frozen=True)
+class FillingFeed:
+    """The cache entries that the rank fills from one chunk of a prompt to the next."""
+
+    def __str__(self) -> str:
+        return "filling"
+
+
+@dataclass(frozen=True)
 class SizeFeed:
     """The value of a symbol."""
 
@@ -136,7 +144,15 @@ class CallableFeed:
 
 KeepingFeed = FetcherFeed | EncodingFeed | OffloaderFeed
 PlaceholderFeed = (
-    InputFeed | ReceivedFeed | CacheFeed | SizeFeed | SeedFeed | GroupFeed | DeviceFeed | KeepingFeed
+    InputFeed
+    | ReceivedFeed
+    | CacheFeed
+    | FillingFeed
+    | SizeFeed
+    | SeedFeed
+    | GroupFeed
+    | DeviceFeed
+    | KeepingFeed
 )
 AttributeFeed = WeightFeed | ConstantFeed | CallableFeed
 Feed = PlaceholderFeed | AttributeFeed

@@ -52,7 +52,7 @@ def emit(
         example = example_for(source, workload, example_inputs)
         call = call_for(example, workload, plan.request.cluster.gpu.kind)
         programs = ProgramCache(source.meta_model, with_plain_weights(plan), range(plan.tp))
-        compiled = programs.compile(call, least_rows=1)
+        compiled = programs.compile(call, least_rows=1, divides_cache=False)
     with staging(folder) as draft:
         plan.save(draft / "plan.json")
         (draft / "run.py").write_bytes(Path(__file__).with_name("run.py").read_bytes())

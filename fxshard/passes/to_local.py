@@ -20,6 +20,7 @@ from fxshard.core import collectives, ops
 from fxshard.core.graph import (
     BATCH,
     DEVICE,
+    FILLING,
     FIRST_ROW,
     TAKE_A_SHAPE,
     Arg,
@@ -46,6 +47,7 @@ from fxshard.core.local_graph import (
     EncodingFeed,
     Feed,
     FetcherFeed,
+    FillingFeed,
     GroupFeed,
     InputFeed,
     LocalInfo,
@@ -307,6 +309,8 @@ class _LocalBuilder:
             return fold(arg, lambda name: self.feed(SizeFeed(name), name), self._compute_size)
         if arg is GROUP:
             return self.feed(GroupFeed())
+        if arg is FILLING:
+            return self.feed(FillingFeed())
         if arg is DEVICE:
             return self.feed(DeviceFeed())
         return arg

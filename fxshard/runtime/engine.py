@@ -38,6 +38,8 @@ from fxshard.runtime.backends.base import Backend
 from fxshard.runtime.call_checks import CallChecks
 from fxshard.runtime.effects import DeviceConstants, Effects
 from fxshard.runtime.generation.kv_cache import CacheHandle, shards_to_read
+from fxshard.runtime.generation.replicas import Replicas
+from fxshard.runtime.generation.steps import Generating
 from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.model_state import NumberHistory
 from fxshard.runtime.params import changes
@@ -73,6 +75,7 @@ class Engine:
         self._numbers = NumberHistory()
         self._lock = threading.RLock()
         self._thread = _ThreadState()
+        self._replicas = Replicas(backend.plan, backend.devices, backend.replica_group, backend.watched)
         self.note_weights()
         _LIVE[next(_NUMBERS)] = self
 
@@ -114,13 +117,18 @@ class Engine:
             self.start_anew(unbudgeted=thawed)
 
     @contextlib.contextmanager
-    def generating(self) -> Iterator[None]:
-        """Count this thread's calls as the steps of one `generate`, between which no weight changes."""
-        was_generating, self._thread.is_generating = self._thread.is_generating, True
+    def generating(self, beams: int) -> Iterator[None]:
+        """Count this thread's calls as the steps of one `generate`, between which no weight changes.
+
+        It reorders rows only within groups of `beams`. With 1 it may reorder them in any way.
+        """
+        thread, search = self._thread, self._replicas.search
+        before = thread.is_generating, search.beams
+        thread.is_generating, search.beams = True, beams
         try:
             yield
         finally:
-            self._thread.is_generating = was_generating
+            thread.is_generating, search.beams = before
 
     @property
     def is_generating(self) -> bool:
@@ -190,7 +198,8 @@ class Engine:
                 if self.backend.is_distributed and not generating:
                     # The ranks compare their inputs. Read now, they serve the guards too, for one wait.
                     host.of(x for x, _, is_cached in call.leaves if isinstance(x, Tensor) and not is_cached)
-                compiled = self.programs.compile(call, may_divide_batch=not generating, host=host)
+                within = Generating(self._replicas.search.beams, self.backend.device) if generating else None
+                compiled = self.programs.compile(call, within, host=host)
                 self._checks.check_call(compiled, mode, has_scaler=scaler is not None)
                 if not generating:
                     self.refresh()
@@ -270,12 +279,18 @@ class Engine:
             job = Job(
                 plan=self.plan,
                 program=compiled.program,
+                division=compiled.division,
                 mode=mode,
                 inputs=feeds,
                 sizes=compiled.sizes,
                 seed=seed,
                 constants=effects.constants_to_read,
-                cache_shards=shards_to_read(inputs, keep=returned if generating else inputs),
+                cache_shards=shards_to_read(
+                    inputs,
+                    compiled.program.cache_entries_read,
+                    compiled.division.rows,
+                    keep=returned if generating else inputs,
+                ),
                 loss_scale=None if scaler is None else self._scale_of(scaler),
                 is_training=self.meta_model.training,
                 requiring_grad=compiled.call.trainable or frozenset(),
@@ -309,7 +324,14 @@ class Engine:
             if role is ResultRole.CACHE:
                 size, stage = concrete(value(node).shape, compiled.sizes), program.result_stages[index]
                 results[index] = CacheHandle(
-                    size, value(node).dtype, self.backend.device, stage, sharding_of(node), results[index]
+                    size,
+                    value(node).dtype,
+                    self.backend.device,
+                    stage,
+                    sharding_of(node),
+                    results[index],
+                    self._replicas,
+                    compiled.division.rows,
                 )
         for kind, source in compiled.traced.sources:
             if kind is SourceKind.RESULT:

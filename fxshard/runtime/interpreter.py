@@ -17,6 +17,7 @@ from fxshard.core.local_graph import (
     EncodingFeed,
     Feed,
     FetcherFeed,
+    FillingFeed,
     GroupFeed,
     InputFeed,
     OffloaderFeed,
@@ -43,7 +44,7 @@ from fxshard.core.schedule import (
 from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job, Mode
-from fxshard.runtime.merging import Merger
+from fxshard.runtime.merging import Merger, joined_cache_shards
 from fxshard.runtime.offloaded_activations import Offloader
 
 # These feeds differ from one microbatch to the next, or are handed over once.
@@ -93,7 +94,7 @@ class Interpreter:
         self._outputs: dict[Task, ByRank] = {}
         self._output_grads: dict[Task, ByRank] = {}
         self._mergers: dict[int, dict[int, Merger]] = {}  # by result and `dp_rank`
-        self._cache_shards: dict[int, dict[int, Tensor]] = {}  # by result and rank
+        self._cache_shards: dict[int, dict[int, list[Tensor]]] = {}  # by result, rank and microbatch
         working = job.plan.pipeline.coordinates
         stages = sorted({working[rank].stage for rank in devices if rank in working})
         self._streams = list(itertools.product(transport.dp_ranks, stages))
@@ -203,7 +204,7 @@ class Interpreter:
     def _feeds(self, at: Task) -> list[Any]:
         """Return what a stage's function takes. Unless the graph is cut, nothing else keeps its inputs."""
         ranks = self._ranks(at.dp_rank, at.stage)
-        sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch])
+        sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch], at.microbatch)
         received = self._received.get(at, []) if self._is_cut else self._received.pop(at, [])
         for rank_inputs in received:
             for x in self._having_gradient(rank_inputs, self.program.stages[at.stage].received):
@@ -247,6 +248,8 @@ class Interpreter:
                 return self.constants.on(self.job.constants[name], self.devices[rank])
             case DeviceFeed():
                 return self.devices[rank]
+            case FillingFeed():
+                return {}
             case GroupFeed():
                 return self.transport.tensor_group
             case SeedFeed():
@@ -261,7 +264,8 @@ class Interpreter:
 
     def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
         if self.program.trace.roles[result] is ResultRole.CACHE:
-            self._cache_shards[result] = dict(zip(self._ranks(at.dp_rank, at.stage).values(), copies))
+            for rank, shard in zip(self._ranks(at.dp_rank, at.stage).values(), copies):
+                self._cache_shards.setdefault(result, {}).setdefault(rank, []).append(shard)
             return
         mergers = self._mergers.setdefault(result, {})
         if at.dp_rank not in mergers:  # it stays where it was made, or its copy would hold up both devices
@@ -274,7 +278,7 @@ class Interpreter:
         self._streams_running -= 1
         if self._streams_running == 0:
             merged = {result: self._merged(result) for result in list(self._mergers)}
-            local_results: dict[int, Any] = merged | self._cache_shards
+            local_results: dict[int, Any] = merged | joined_cache_shards(self._cache_shards)
             del merged
             self._results = self.transport.gather_results(local_results)
 

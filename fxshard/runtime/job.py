@@ -3,20 +3,19 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from fxshard.core.batch_rows import divide, replica_rows, rows_by_replica
 from fxshard.core.cross_mesh import CrossMeshReshard
-from fxshard.core.graph import ALL_ROWS, BATCH, FIRST_ROW, shape
+from fxshard.core.graph import ALL_ROWS, BATCH, CHUNK_LENGTH, FIRST_POSITION, FIRST_ROW, shape
 from fxshard.core.plan import Plan
 from fxshard.core.schedule import Payload, Receive, Send
 from fxshard.core.sharding import local_shape, sharding_of
 from fxshard.core.sizes import concrete
 from fxshard.passes.sections import reshard_of
+from fxshard.runtime.division import Division
 from fxshard.runtime.program import Program
 
 
@@ -34,6 +33,7 @@ class Job:
 
     plan: Plan
     program: Program
+    division: Division
     mode: Mode
     inputs: Sequence[Any]  # the call's leaves
     sizes: Mapping[str, int]  # the value of each symbol for the whole batch
@@ -50,31 +50,30 @@ class Job:
         return range(self.sizes.get(BATCH, 1))
 
     def rows_of(self, dp_rank: int) -> range:
-        if not self.program.divides_batch:
-            return self.rows
-        return replica_rows(self.rows, self.plan.dp, self.plan.row_shares)[dp_rank]
+        return self.division.rows[dp_rank]
 
     def microbatches(self, dp_rank: int) -> list[range]:
         """Replicas in step all run as many. One that has too few rows fills up with its last again."""
-        own = self._own_microbatches(dp_rank)
+        own = self.division.microbatches_of(dp_rank)
         if not self.replicas_in_step:
             return own
-        return own + own[-1:] * (len(self._own_microbatches(self._longest_replica)) - len(own))
-
-    @cached_property
-    def _longest_replica(self) -> int:
-        counts = rows_by_replica(len(self.rows), self.plan.dp, self.plan.row_shares)
-        return counts.index(max(counts))
+        return own + own[-1:] * (self.division.most_microbatches - len(own))
 
     def is_filler(self, dp_rank: int, microbatch: int) -> bool:
-        """Return whether a microbatch runs only for its collectives. It gives no result and no gradient."""
-        return self.replicas_in_step and microbatch >= len(self._own_microbatches(dp_rank))
+        """Return whether a microbatch gives no result and no gradient.
 
-    def _own_microbatches(self, dp_rank: int) -> list[range]:
-        return divide(self.rows_of(dp_rank), self.plan.microbatches if self.program.divides_batch else 1)
+        It runs only for its collectives, or is a chunk before the last and runs only to fill the cache.
+        """
+        if self.division.chunks:
+            return microbatch < len(self.division.chunks) - 1
+        return self.replicas_in_step and microbatch >= len(self.division.microbatches_of(dp_rank))
 
-    def sizes_for(self, rows: range) -> dict[str, int]:
-        return {**self.sizes, BATCH: len(rows), FIRST_ROW: rows.start, ALL_ROWS: len(self.rows)}
+    def sizes_for(self, rows: range, microbatch: int = 0) -> dict[str, int]:
+        """Return the symbols' values for some rows. Of a prompt in chunks, `microbatch` picks one."""
+        sizes = {**self.sizes, BATCH: len(rows), FIRST_ROW: rows.start, ALL_ROWS: len(self.rows)}
+        if chunks := self.division.chunks:
+            sizes |= {CHUNK_LENGTH: len(chunks[microbatch]), FIRST_POSITION: chunks[microbatch].start}
+        return sizes
 
     def reshards(
         self, dp_rank: int, transfer: Send | Receive, nodes: Sequence[Node]
@@ -82,10 +81,12 @@ class Job:
         """Return the way of each node's value or gradient, or None between stages of one width."""
         if self.plan.widths[transfer.stage] == self.plan.widths[transfer.peer]:
             return None
-        sizes = self.sizes_for(self.microbatches(dp_rank)[transfer.microbatch])
+        sizes = self.sizes_for(self.microbatches(dp_rank)[transfer.microbatch], transfer.microbatch)
         reshards = [reshard_of(node, sizes) for node in nodes]
         return reshards if transfer.payload is Payload.ACTIVATIONS else [x.reversed() for x in reshards]
 
-    def local_shape(self, node: Node, rows: range, tp_rank: int) -> tuple[int, ...]:
+    def local_shape(self, node: Node, rows: range, tp_rank: int, microbatch: int = 0) -> tuple[int, ...]:
         """Return the shape of one rank's part of a node's result."""
-        return concrete(local_shape(shape(node), sharding_of(node), tp_rank), self.sizes_for(rows))
+        return concrete(
+            local_shape(shape(node), sharding_of(node), tp_rank), self.sizes_for(rows, microbatch)
+        )

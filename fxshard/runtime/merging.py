@@ -30,6 +30,17 @@ def microbatch_gradient(job: Job, result: int, grad: Tensor, dp_rank: int, rows:
     return grad if merge is Merge.SUM or is_first else grad.new_zeros(()).expand_as(grad)
 
 
+def joined_cache_shards(parts: dict[int, dict[int, list[Tensor]]]) -> dict[int, dict[int, Tensor]]:
+    """Return the shards of cache entries by result and rank, given those of each rank's microbatches.
+
+    `parts` is emptied on the way, so that only one entry at a time is held twice.
+    """
+    return {
+        result: {rank: torch.cat(rows) if rows[1:] else rows[0] for rank, rows in parts.pop(result).items()}
+        for result in list(parts)
+    }
+
+
 class Merger:
     """Collects one result for `rows` on one device, as the microbatches produce it."""
 

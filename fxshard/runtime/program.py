@@ -120,6 +120,11 @@ class Program:
         return _weight_names(self.upstream_of_loss)
 
     @cached_property
+    def cache_entries_read(self) -> set[str]:
+        nodes = self.trace.graph.find_nodes(op="get_attr")
+        return {str(node.target) for node in nodes if info(node).stored is Stored.CACHE}
+
+    @cached_property
     def constants_read(self) -> list[str]:
         nodes = self.trace.graph.find_nodes(op="get_attr")
         return [str(node.target) for node in nodes if info(node).stored is Stored.CONSTANT]

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxshard.core.batch_rows import replica_rows
 from fxshard.core.errors import FxshardWarning
-from fxshard.core.graph import BATCH, ResultRole, Stored, info
+from fxshard.core.graph import BATCH, ResultRole, Stored, Trace, info
 from fxshard.core.plan import Plan
 from fxshard.core.sharding import Sharding, weight_sharding
 from fxshard.frontend.host import HostCopies
@@ -23,7 +24,9 @@ from fxshard.frontend.trace.pytree import Leaf
 from fxshard.frontend.trace.tracer import TracedCall, trace
 from fxshard.passes.lower import StageAssignment, lower
 from fxshard.passes.microbatch import batch_coupling
+from fxshard.runtime.division import Division, warning_of_coupling
 from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
+from fxshard.runtime.generation.steps import Generating, Step, divide_step
 from fxshard.runtime.model_state import ModelState
 from fxshard.runtime.program import Program
 
@@ -43,10 +46,10 @@ class CachePlacement(NamedTuple):
 
 @dataclass(eq=False)
 class Entry:
-    """A trace, and its programs by whether they divide the batch and by where the cache entries are."""
+    """A trace, and its programs by what they lower, whether they divide the batch and where the cache is."""
 
     traced: TracedCall
-    programs: dict[tuple[bool, tuple[CachePlacement, ...]], Program] = field(default_factory=dict)
+    programs: dict[tuple[Trace, bool, tuple[CachePlacement, ...]], Program] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class CompiledCall:
     call: Call  # with the model's varying attributes as further leaves
     traced: TracedCall
     program: Program
+    division: Division
     sizes: dict[str, int]  # the value of each symbol in this call
     buffers: Mapping[str, Tensor]  # that the model has now
     host: HostCopies  # of the tensors whose values were read for the call
@@ -93,13 +97,15 @@ class ProgramCache:
     def compile(
         self,
         call: Call,
-        may_divide_batch: bool = True,
+        generating: Generating | None = None,
         least_rows: int | None = None,
         host: HostCopies | None = None,
+        divides_cache: bool = True,
     ) -> CompiledCall:
         """Return the program for a call in the model's present state.
 
         The batch is divided if the plan does that and it has `least_rows`, by default one for each replica.
+        A call with a cache is divided only if it has no gradients, and `divides_cache`.
         """
         call, host = self._with_attributes(call), host or HostCopies()
         entry, sizes = self._matching(call, host) or self._traced(call)
@@ -112,14 +118,30 @@ class ProgramCache:
             entry, sizes = self._matching(call, host) or self._traced(call)
         handles = {leaf: call.leaves[leaf].value for leaf in call.cache_shard_dims}
         placements = tuple(CachePlacement(leaf, x.stage, x.sharding) for leaf, x in handles.items())
-        has_cache = bool(placements) or ResultRole.CACHE in entry.traced.trace.roles
-        has_rows = sizes.get(BATCH, 0) >= (least_rows or self.plan.dp)
-        divides_batch = may_divide_batch and has_rows and not has_cache and self._can_divide_batch(entry)
-        if (divides_batch, placements) not in entry.programs:
-            entry.programs[divides_batch, placements] = self._lowered(entry, divides_batch, placements)
+        whole, rows = entry.traced.trace, range(sizes.get(BATCH, 1))
+        has_cache = bool(placements) or ResultRole.CACHE in whole.roles
+        if not call.grad and divides_cache and (has_cache or generating):
+            inputs, constants = (
+                [leaf.value for leaf in call.leaves],
+                _constants(entry.traced, self.state.buffers),
+            )
+            step = Step(whole, sizes, inputs, constants, has_cache, reads_cache=bool(placements))
+            divided, division = divide_step(self.plan, step, generating, self.warn_once)
+            divides_batch = division.microbatches > 1 or division.working_replicas > 1
+        else:
+            has_rows = sizes.get(BATCH, 0) >= (least_rows or self.plan.dp)
+            divided, divides_batch = whole, has_rows and not has_cache and self._can_divide_batch(entry)
+            division = self._by_plan(rows) if divides_batch else Division((rows,) * self.plan.dp)
+        key = divided, divides_batch, placements
+        if key not in entry.programs:
+            entry.programs[key] = self._lowered(*key)
         return CompiledCall(
-            call, entry.traced, entry.programs[divides_batch, placements], sizes, self.state.buffers, host
+            call, entry.traced, entry.programs[key], division, sizes, self.state.buffers, host
         )
+
+    def _by_plan(self, rows: range) -> Division:
+        plan = self.plan
+        return Division(tuple(replica_rows(rows, plan.dp, plan.row_shares)), plan.microbatches)
 
     def _with_attributes(self, call: Call) -> Call:
         self.state.refresh()
@@ -189,13 +211,11 @@ class ProgramCache:
         if self.plan.dp * self.plan.microbatches == 1:
             return False
         if coupling := batch_coupling(entry.traced.trace):
-            self.warn_once(
-                f"This call's batch is not divided, and may need more memory than planned: {coupling}."
-            )
+            self.warn_once(warning_of_coupling(coupling))
         return coupling is None
 
-    def _lowered(self, entry: Entry, divides_batch: bool, placements: Sequence[CachePlacement]) -> Program:
-        plan, whole = self.plan, entry.traced.trace
+    def _lowered(self, whole: Trace, divides_batch: bool, placements: Sequence[CachePlacement]) -> Program:
+        plan = self.plan
         by_name = {cache_entry_name(placement.leaf): placement for placement in placements}
         stored = self._weight_shardings | {name: placement.sharding for name, placement in by_name.items()}
         cache_stages = {name: placement.stage for name, placement in by_name.items()}

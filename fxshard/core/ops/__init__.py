@@ -6,6 +6,7 @@ Emitted folders call them as `ops.NAME`, so the released ones keep their names a
 from fxshard.core.ops.attention import aligned_mask, grouped_attention
 from fxshard.core.ops.blocks import enter_block
 from fxshard.core.ops.checks import expect, outline_of, require_same
+from fxshard.core.ops.chunks import fill
 from fxshard.core.ops.decoded_weights import decoded
 from fxshard.core.ops.decoding import decode
 from fxshard.core.ops.experts import expert_linear, route, routed_linear
@@ -30,6 +31,7 @@ __all__ = [
     "expect",
     "expert_linear",
     "fetch",
+    "fill",
     "grouped_attention",
     "label_weight",
     "nearest_row",

@@ -15,6 +15,7 @@ from fxshard.core.graph import (
     BATCH,
     FIRST_ROW,
     ResultRole,
+    Stored,
     Trace,
     drop_dead,
     info,
@@ -22,16 +23,20 @@ from fxshard.core.graph import (
     op_name_for_users,
     operands,
     results,
+    shape,
     value,
 )
 from fxshard.core.sharding import BatchShard
+from fxshard.core.sizes import symbols
 from fxshard.passes.microbatch.balancing import balancing_nodes, estimate
 from fxshard.passes.microbatch.builder import (
+    ROWS,
     BatchCoupled,
     Merge,
     MicrobatchBuilder,
     PickedRows,
     Rewritten,
+    State,
     batch_dim,
     has_rows,
     of_whole_batch,
@@ -50,6 +55,7 @@ BALANCING = (
     "The experts' balancing loss is taken in each microbatch and averaged, so it differs a little from the "
     "whole batch's. With microbatches=1 and dp=1 it is exact.",
 )
+_CACHE_ROWS = BatchShard(dim=0, inner=1)
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,9 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
         if node.op == "output" or info(node).parameter_free:
             continue  # The builder copies parameter-free nodes when they are needed.
         if node.op != "call_function":
+            if info(node).stored is Stored.CACHE:
+                _check_cache_entry(node, _CACHE_ROWS)
+                builder.record(node, Rewritten(builder.copy(node, [], _CACHE_ROWS.dim), _CACHE_ROWS))
             builder.copy_of(node)
             continue
         rewritten = _rewrite(builder, node)
@@ -150,11 +159,20 @@ def _rewrite(builder: MicrobatchBuilder, node: Node) -> Rewritten | None:
     return index_into_rows(builder, node, rule, rows) if is_only_first_operand else None
 
 
+def _check_cache_entry(node: Node, state: State) -> None:
+    """A replica keeps its own rows of the cache, which must be an entry's first dim."""
+    dims_with_rows = [(dim, size) for dim, size in enumerate(shape(node)) if BATCH in symbols(size)]
+    if state != _CACHE_ROWS or dims_with_rows != [(_CACHE_ROWS.dim, ROWS)]:
+        raise BatchCoupled("an entry of its cache does not have the batch's rows as its first dim")
+
+
 def _result(builder: MicrobatchBuilder, node: Node, role: ResultRole) -> tuple[Node, BatchShard | Merge]:
     """Return what the microbatch's graph returns for one result, and how those values are merged."""
     state = builder.state_of(node)
-    if isinstance(state, PickedRows) or role is ResultRole.CACHE:
-        raise BatchCoupled("the model returns a cache, or rows chosen from the whole batch")
+    if isinstance(state, PickedRows):
+        raise BatchCoupled("the model returns rows chosen from the whole batch")
+    if role is ResultRole.CACHE:
+        _check_cache_entry(node, state)
     if isinstance(state, BatchShard):
         return builder.copy_of(node), replace(state, inner=of_whole_batch(state.inner))
     if state is Merge.ESTIMATE and (has_rows(node) or role is ResultRole.EFFECT):

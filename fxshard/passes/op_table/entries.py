@@ -5,6 +5,7 @@ and is taken to save its operands. That costs traffic and nothing else.
 """
 
 import operator
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -70,6 +71,13 @@ _QUERY = floats(2, 4, 3, 8)
 _LOGITS, _LABELS = floats(5, 4), integers(5, below=4)
 _RUNNING_STATISTIC = positive(4, requires_grad=False)
 _IGNORED, _MEAN = -100, 1  # the defaults of a cross-entropy
+
+
+class _Unfilled(UserDict[int, torch.Tensor]):
+    """Cache entries of which every call finds none yet."""
+
+    def __contains__(self, key: object) -> bool:
+        return False
 
 
 def _pointwise(
@@ -459,6 +467,7 @@ _ENTRIES = [
         launches=Launches(2, 2),
     ),
     Op(aten.ctc_loss.Tensor, memory=costs.ctc_memory),
+    Op(ops.fill, rules.fill, [Example(_X, 1, 2, 7, _Unfilled(), 0)], memory=saves_nothing),
     # What the passes add to a graph. These already work on shards.
     Op(ops.take, memory=saves_nothing),
     Op(

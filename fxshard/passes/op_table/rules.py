@@ -6,6 +6,7 @@ whole. Each function here returns the rule of one node, or None if that call has
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from torch.fx import Node
 
@@ -79,6 +80,10 @@ def along_dims(node: Node) -> Rule | None:
     if dims is None or dims == []:
         return None
     return _same_labels(node, _all_dims_but(node, dims))
+
+
+def fill(node: Node) -> Rule:
+    return _same_labels(node, _all_dims_but(node, cast(int, node.args[1])))
 
 
 def along_last_dim(node: Node) -> Rule:

@@ -98,6 +98,11 @@ class Backend(ABC):
         """Return the context for anything in which a rank may wait for the others."""
         return contextlib.nullcontext()
 
+    @property
+    def replica_group(self) -> torch.distributed.ProcessGroup | None:
+        """The ranks in the other processes that have this one's place in their replicas, if there are any."""
+        return None
+
     def with_plan(self, plan: Plan) -> Self:
         """Return a backend on the same ranks, for a plan that differs only in its weights."""
         backend = copy.copy(self)

@@ -80,6 +80,10 @@ class DistributedBackend(Backend):
     def watched(self) -> contextlib.AbstractContextManager[None]:
         return self.watchdog.call()
 
+    @property
+    def replica_group(self) -> dist.ProcessGroup | None:
+        return self.groups.replicas
+
     def with_plan(self, plan: Plan) -> Self:
         backend = super().with_plan(plan)
         backend.gradient_sync = backend._gradient_sync()

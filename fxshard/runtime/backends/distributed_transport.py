@@ -101,7 +101,8 @@ class DistributedTransport(Transport):
         reshards, peers = self.job.reshards(dp_rank, transfer, nodes), self._ranks_of(transfer.peer)
         if reshards is None:
             rows = self.job.microbatches(dp_rank)[transfer.microbatch]
-            return [[self._post(dist.irecv, self._empty(node, rows), peers[self.tp_rank]) for node in nodes]]
+            empty = (self._empty(node, rows, transfer.microbatch) for node in nodes)
+            return [[self._post(dist.irecv, x, peers[self.tp_rank]) for x in empty]]
         tensors: list[Tensor] = []
         for way in reshards:
             messages = way.empty_messages_to(self.tp_rank, self.device)
@@ -124,9 +125,11 @@ class DistributedTransport(Transport):
         self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
         return x
 
-    def _empty(self, node: Node, rows: range) -> Tensor:
+    def _empty(self, node: Node, rows: range, microbatch: int = 0) -> Tensor:
         return torch.empty(
-            self.job.local_shape(node, rows, self.tp_rank), dtype=value(node).dtype, device=self.device
+            self.job.local_shape(node, rows, self.tp_rank, microbatch),
+            dtype=value(node).dtype,
+            device=self.device,
         )
 
     def reduce_gradients(self, dp_rank: int, stage: int) -> None:

@@ -89,7 +89,7 @@ def _in_turn(make_stream: StreamMaker, stages: int, microbatches: int) -> list[I
 class _LocalTransport(Transport):
     def __init__(self, job: Job, store: MirroredStore, devices: dict[int, torch.device]) -> None:
         self.job, self.store, self.devices, self.pipeline = job, store, devices, job.plan.pipeline
-        self.dp_ranks = range(job.plan.dp if job.program.divides_batch else 1)
+        self.dp_ranks = range(job.division.working_replicas)
         self._weights: dict[int, dict[str, Any]] = store.local
         # These lead the gradients of a rank's mirrors to their owners.
         self._links: dict[int, dict[str, Tensor]] = {}

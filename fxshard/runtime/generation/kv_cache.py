@@ -1,6 +1,6 @@
 """Cache entries that stay on their ranks. transformers' cache has handles to them in their place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -10,6 +10,10 @@ from torch import Tensor
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.sharding import Shard, Sharding
+from fxshard.runtime.generation.replicas import Replicas, Shards
+from fxshard.runtime.generation.steps import prompt_rows
+
+ReplicaRows = tuple[range, ...] | None  # each replica's rows of the first dim; None if they are not divided
 
 _ABOUT_IT = {"size", "dim", "numel", "nelement", "is_floating_point", "element_size", "__len__", "__hash__"}
 _PROPERTIES = {"shape", "dtype", "device", "ndim", "requires_grad", "is_meta", "is_cuda", "is_cpu", "grad_fn"}
@@ -18,6 +22,8 @@ _ON_EACH_RANK = {
     "index_select", "__getitem__", "repeat_interleave", "clone", "detach", "contiguous", "unsqueeze",
     "squeeze", "cat", "stack", "narrow", "select",
 }  # fmt: skip
+# These choose rows if their dim is 0. The number is that argument's position, after the tensor.
+_CHOOSING = {"index_select": 0, "narrow": 0, "select": 0, "repeat_interleave": 1}
 
 
 class CacheHandle(Tensor):
@@ -25,7 +31,8 @@ class CacheHandle(Tensor):
 
     stage: int
     sharding: Sharding
-    shards: dict[int, Tensor]  # by rank
+    shards: Shards
+    rows: ReplicaRows
 
     @staticmethod
     def __new__(
@@ -40,12 +47,34 @@ class CacheHandle(Tensor):
         device: torch.device,
         stage: int,
         sharding: Sharding,
-        shards: dict[int, Tensor],
+        shards: Shards,
+        replicas: Replicas,
+        rows: ReplicaRows = None,
     ) -> None:
         self.stage, self.sharding, self.shards = stage, sharding, shards
+        self.replicas, self.rows = replicas, _if_divided(rows)
         # These are read for every token, which is quicker without a dispatch.
         self.whole_shape, self.element_type = tuple(size), dtype
         self.sharded_dim = sharding.dim if isinstance(sharding, Shard) else None
+
+    def with_rows(self, chosen: Sequence[int] | None, rows: ReplicaRows) -> "CacheHandle":
+        """Return the `chosen` rows of this entry, or all of them, divided among the replicas as in `rows`."""
+        if chosen is None and _if_divided(rows) == self.rows:
+            return self
+        replicas, (count, *row_shape) = self.replicas, self.whole_shape
+        chosen = range(count) if chosen is None else chosen
+        held = replicas.holding(self.rows or (range(count),) * replicas.plan.dp)
+        places = replicas.holding(rows or (range(len(chosen)),) * replicas.plan.dp)
+        shards = replicas.moved(self.shards, held, [chosen[each.start : each.stop] for each in places])
+        return self.like((len(chosen), *row_shape), self.sharding, shards, rows)
+
+    def like(
+        self, size: Sequence[int], sharding: Sharding, shards: Shards, rows: ReplicaRows
+    ) -> "CacheHandle":
+        """Return another entry on the same stage."""
+        return CacheHandle(
+            size, self.element_type, self.device, self.stage, sharding, shards, self.replicas, rows
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CacheHandle({self.whole_shape}, {self.element_type}, stage={self.stage})"
@@ -76,7 +105,8 @@ class CacheHandle(Tensor):
             return args[0]
         if name not in _ON_EACH_RANK:
             raise _unsupported(name)
-        return _on_each_rank(function, args, kwargs)
+        chosen = _choosing_rows(function, args, kwargs)
+        return _on_each_rank(function, args, kwargs) if chosen is None else chosen
 
 
 def cache_entry_name(leaf: int) -> str:
@@ -84,26 +114,85 @@ def cache_entry_name(leaf: int) -> str:
     return f"state_{leaf}"
 
 
-def shards_to_read(inputs: Sequence[object], keep: Sequence[object]) -> dict[tuple[int, str], Tensor]:
-    """Return the shards of a call's cache entries by rank and name. Handles not in `keep` give theirs up.
+def shards_to_read(
+    inputs: Sequence[object], read: Container[str], rows: ReplicaRows, keep: Sequence[object]
+) -> dict[tuple[int, str], Tensor]:
+    """Return the shards of the cache entries that a call reads, with its `rows`, by rank and name.
 
-    Otherwise the old cache would live beside the new one for a whole step.
+    Handles not in `keep` give theirs up. Otherwise the old cache would live beside the new for a whole step.
     """
-    handles = {leaf: x for leaf, x in enumerate(inputs) if isinstance(x, CacheHandle)}
-    shards = {
-        (rank, cache_entry_name(leaf)): shard
-        for leaf, x in handles.items()
-        for rank, shard in x.shards.items()
-    }
+    handles: dict[int, tuple[CacheHandle, list[str]]] = {}  # by id, since one may be in the cache twice
+    for leaf, x in enumerate(inputs):
+        if isinstance(x, CacheHandle):
+            handles.setdefault(id(x), (x, []))[1].append(cache_entry_name(leaf))
     kept = set(map(id, keep))
-    for handle in handles.values():  # only now, since one entry may be in the cache twice
+    shards: dict[tuple[int, str], Tensor] = {}
+    for handle, all_names in handles.values():
+        if names_read := [name for name in all_names if name in read]:
+            by_rank = handle.with_rows(None, rows).shards
+            shards |= {(rank, name): shard for name in names_read for rank, shard in by_rank.items()}
         if id(handle) not in kept:
             handle.shards = {}
     return shards
 
 
+def _if_divided(rows: ReplicaRows) -> ReplicaRows:
+    return rows if rows and rows[0] != rows[-1] else None
+
+
 def _unsupported(name: str) -> FxshardError:
     return FxshardError(f"A split cache stays on its ranks, so `{name}` can't be applied to its tensors.")
+
+
+def _choosing_rows(
+    function: Callable[..., Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> CacheHandle | None:
+    """Return the result of an op if it does nothing but choose rows of an entry that replicas divide."""
+    entry, *settings = args or (None,)
+    if not isinstance(entry, CacheHandle) or entry.rows is None:
+        return None
+    name, count, together = function.__name__, entry.whole_shape[0], 1
+    if name == "__getitem__":
+        index, *others = settings[0] if isinstance(settings[0], tuple) and settings[0] else settings
+        is_flat = isinstance(index, int | slice | list) or (isinstance(index, Tensor) and index.dim() <= 1)
+        if not is_flat or _takes_all(index) or not all(map(_takes_all, others)):
+            return None
+        settings = [index]
+    elif name in _CHOOSING:
+        dim_position = _CHOOSING[name]
+        dim = settings[dim_position] if len(settings) > dim_position else kwargs.get("dim")
+        if dim != 0:
+            return None
+    else:
+        return None
+    if name == "index_select" and (reordered := _beams_reordered(entry, *settings[1:], **kwargs)) is not None:
+        return reordered
+    host_settings, host_kwargs = torch_private.tree_map_only(Tensor, Tensor.cpu, (settings, dict(kwargs)))
+    chosen = function(torch.arange(count, device="cpu"), *host_settings, **host_kwargs)
+    if chosen.dim() == 0:
+        return _on_each_rank(Tensor.select, (entry.with_rows([int(chosen)], None), 0, 0), {})
+    if chosen.dim() > 1 or not len(chosen):
+        return None
+    if name == "repeat_interleave":
+        together = max(len(chosen) // count, 1)
+    rows = entry.rows if len(chosen) == count else prompt_rows(entry.replicas.plan, len(chosen), together)
+    return entry.with_rows(chosen.tolist(), rows)
+
+
+def _takes_all(index: object) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+
+
+def _beams_reordered(entry: CacheHandle, index: Tensor, dim: int = 0) -> CacheHandle | None:
+    """Reorder rows without reading the index, if this is beam search and each replica has whole prompts."""
+    rows, beams = entry.rows or (), entry.replicas.search.beams
+    if beams == 1 or index.shape != entry.whole_shape[:1] or any(each.stop % beams for each in rows):
+        return None
+    shards = {}
+    for rank, shard in entry.shards.items():
+        own = rows[entry.replicas.dp_rank(rank)]
+        shards[rank] = shard.index_select(0, (index[own.start : own.stop] - own.start).to(shard.device))
+    return entry.like(entry.whole_shape, entry.sharding, shards, rows)
 
 
 def _on_each_rank(
@@ -121,25 +210,37 @@ def _on_each_rank(
         real_args, real_kwargs = torch_private.tree_map_only(Tensor, real, (args, kwargs))
         return function(*real_args, **real_kwargs)
 
-    def without_data(extra_width: int) -> Tensor:
+    def without_data(wider_dim: int | None) -> Tensor:
         def stand_in(x: CacheHandle) -> Tensor:
-            size = [n + extra_width if dim == x.sharded_dim else n for dim, n in enumerate(x.whole_shape)]
+            size = [n + (dim == wider_dim) for dim, n in enumerate(x.whole_shape)]
             return torch.empty(size, dtype=x.element_type, device="meta")
 
         return applied(stand_in, "meta")
 
+    def landing(dim: int) -> int | None:
+        """Return where a dim lands if it passes through untouched, which making it one wider shows."""
+        try:
+            wider = without_data(dim)
+        except RuntimeError:  # it is joined with a plain tensor's
+            return None
+        changes = {i: sizes for i, sizes in enumerate(zip(whole.shape, wider.shape)) if len(set(sizes)) > 1}
+        width = first.whole_shape[dim]
+        return min(changes) if list(changes.values()) == [(width, width + 1)] else None
+
     def on_rank(rank: int) -> Tensor:
         return applied(lambda x: x.shards[rank], first.shards[rank].device)
 
-    whole = without_data(0)
+    whole = without_data(None)
     if isinstance(sharding, Shard):
-        # The sharded dimension must pass through untouched. Making it one wider shows where it lands.
-        width, wider = first.whole_shape[sharding.dim], without_data(1)
-        changes = {
-            dim: sizes for dim, sizes in enumerate(zip(whole.shape, wider.shape)) if len(set(sizes)) > 1
-        }
-        if list(changes.values()) != [(width, width + 1)]:
+        if (sharded_dim := landing(sharding.dim)) is None:
             raise _unsupported(function.__name__)
-        sharding = replace(sharding, dim=min(changes))
+        sharding = replace(sharding, dim=sharded_dim)
+    if any(other.rows != first.rows for other in others) or (first.rows and landing(0) != 0):
+        args, kwargs = torch_private.tree_map_only(
+            CacheHandle, lambda x: x.with_rows(None, None), (args, kwargs)
+        )
+        return _on_each_rank(function, args, kwargs)
     shards = {rank: on_rank(rank) for rank in first.shards}
-    return CacheHandle(whole.shape, whole.dtype, first.device, first.stage, sharding, shards)
+    return CacheHandle(
+        whole.shape, whole.dtype, first.device, first.stage, sharding, shards, first.replicas, first.rows
+    )

@@ -3,9 +3,10 @@
 import functools
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from fxshard.core.errors import FxshardError
+from fxshard.frontend.hf_private import has_own_decoding_loop
 from fxshard.frontend.load.tasks import transformers_model
 from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
@@ -39,6 +40,15 @@ def _check(model: PreTrainedModel, kwargs: dict[str, object]) -> None:
         )
 
 
+def _beams(model: PreTrainedModel, args: tuple[object, ...], kwargs: Settings) -> int:
+    """Return the beams of each prompt, if the loop is transformers' own, which keeps prompts apart."""
+    if has_own_decoding_loop(model):
+        return 1
+    configs = [x for x in (*args, kwargs.get("generation_config")) if isinstance(x, GenerationConfig)]
+    choices = [kwargs.get("num_beams"), *(config.num_beams for config in (*configs, model.generation_config))]
+    return next((beams for beams in choices if isinstance(beams, int) and beams > 0), 1)
+
+
 def generate(
     engine: Engine, proxy: nn.Module, cls: type, args: tuple[object, ...], kwargs: Settings
 ) -> Output:
@@ -53,7 +63,7 @@ def generate(
     _check(model, kwargs)
     with engine.exclusive():
         engine.refresh()
-    with engine.generating():
+    with engine.generating(_beams(model, args, kwargs)):
         if not isinstance(engine.backend, DistributedBackend):
             return run(*args, **kwargs)
         with engine.exclusive():
