@@ -10,6 +10,7 @@ from fxshard.core.cluster import Cluster, Gpu
 from fxshard.core.plan import Memory
 from fxshard.cost_model import step_time
 from fxshard.cost_model.arrays import Array, padded
+from fxshard.cost_model.group_gpus import per_rank
 from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.stage_costs import StageCosts
@@ -28,6 +29,8 @@ class Estimate:
     one_thread_s: float  # see `host_time.one_thread_seconds`
     offload: Offload = NO_OFFLOAD
     output_bytes: int = 0  # that a call returns to every rank
+    # The layout on the configuration's `unlike_replicas`. The step's time and the utilisation cover them.
+    others: tuple["Estimate", ...] = ()
 
     def among(self, config: ParallelConfig) -> "Estimate":
         """Return the layout under a configuration that differs only in idle GPUs, or in what is pinned."""
@@ -42,11 +45,14 @@ class Estimate:
         schedule_s = step_time.step_seconds(
             self.config.workload, self.stage_seconds, self.config.microbatches
         )
-        return max(schedule_s, self.one_thread_s)
+        return max(schedule_s, self.one_thread_s, *(other.step_s for other in self.others))
 
     @property
     def nominal_s(self) -> float:
-        return step_time.nominal_seconds(self.stage_seconds, self.config.microbatches)
+        replicas = self, *self.others
+        return max(
+            step_time.nominal_seconds(each.stage_seconds, each.config.microbatches) for each in replicas
+        )
 
     def takes_at_most(self, seconds: float) -> bool:
         """Return whether the step is this fast. It is simulated only if its lower bound allows that."""
@@ -66,7 +72,8 @@ class Estimate:
     @property
     def stage_utilisation(self) -> Array:
         """For each stage, the largest share of its memory limit that any of its ranks uses."""
-        return (self.peak_bytes / self.config.limits_bytes).max(1)
+        own = (self.peak_bytes / self.config.limits_bytes).max(1)
+        return np.max([own, *(other.stage_utilisation for other in self.others)], 0) if self.others else own
 
     @property
     def utilisation(self) -> float:
@@ -114,8 +121,11 @@ class Estimate:
     @property
     def offload_s(self) -> float:
         """The time of a step's copies to and from the host, hidden or not, on the rank with the most."""
-        most_bytes = max(float(stage.copied_bytes.max()) for stage in self.stages)
-        return most_bytes / self.config.request.cluster.gpu.host_link_bytes_per_s
+        return max(
+            float(np.max(stage.copied_bytes / per_rank(gpus, lambda gpu: gpu.host_link_bytes_per_s)))
+            for replica in (self, *self.others)
+            for stage, gpus in zip(replica.stages, replica.config.gpus_by_stage)
+        )
 
 
 def idle_memory(gpu: Gpu, output_bytes: int) -> Memory:

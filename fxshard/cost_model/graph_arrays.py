@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxshard.core import collectives, ops
-from fxshard.core.cluster import Gpu
+from fxshard.core.cluster import Gpu, weakest
 from fxshard.core.graph import (
     ResultRole,
     Trace,
@@ -25,6 +25,7 @@ from fxshard.core.ranges import count, owned
 from fxshard.core.sharding import REPLICATE, Shard, Sharding, sharding_of, work_sharding
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, Uses
+from fxshard.cost_model.group_gpus import GroupGpus
 from fxshard.cost_model.symbolic_amounts import SymbolicAmounts
 from fxshard.passes.op_table import LOOKUPS, Amount, Context, Products, launches, needs, products
 from fxshard.passes.pipeline import (
@@ -45,7 +46,7 @@ class NodeAmounts:
     """What grows with the sizes of a call."""
 
     result_bytes: SymbolicAmounts
-    matmul_s: SymbolicAmounts  # at the peak rate
+    matmul_s: SymbolicAmounts  # at the peak rate of the group's weakest GPU
     internal_saved_bytes: SymbolicAmounts  # saved for the backward pass, and no node's result
     forward_scratch_bytes: SymbolicAmounts
     backward_scratch_bytes: SymbolicAmounts
@@ -87,6 +88,7 @@ class GraphArrays:
     """All that the cost model knows of a graph. Arrays are by position, unless they say otherwise."""
 
     tp: int
+    gpus: GroupGpus
     has_backward: bool
     boundaries: Boundaries
     block_of_read: Array  # by index in `boundaries.reads`
@@ -96,6 +98,7 @@ class GraphArrays:
     last_use: Array
     itemsize: Array
     backward_matmuls: Array  # how many matrix products the backward pass makes for each of the forward's
+    matmul_speedup: Array  # of each of `gpus` over the weakest, by [position, tp_rank]
     flags: NodeFlags
     amounts: NodeAmounts
     launches: NodeLaunches
@@ -127,9 +130,9 @@ class GraphArrays:
         return recomputed_blocks[self.block] & (self.region != NO_REGION)
 
 
-def graph_arrays(trace: Trace, tp: int, trainable: Collection[str], gpu: Gpu) -> GraphArrays:
+def graph_arrays(trace: Trace, tp: int, trainable: Collection[str], gpus: GroupGpus) -> GraphArrays:
     """Return the arrays of a lowered trace, which has its collectives and a sharding on every node."""
-    return _GraphWalk(trace, tp, trainable, gpu).run()
+    return _GraphWalk(trace, tp, trainable, gpus).run()
 
 
 def unsharded_matmul_seconds(trace: Trace, trainable: Collection[str], sizes: Sizes, gpu: Gpu) -> float:
@@ -146,15 +149,15 @@ def unsharded_matmul_seconds(trace: Trace, trainable: Collection[str], sizes: Si
 class _GraphWalk:
     """Fills the arrays in one pass over the nodes."""
 
-    def __init__(self, trace: Trace, tp: int, trainable: Collection[str], gpu: Gpu) -> None:
-        self.trace, self.tp, self.gpu = trace, tp, gpu
+    def __init__(self, trace: Trace, tp: int, trainable: Collection[str], gpus: GroupGpus) -> None:
+        self.trace, self.tp, self.gpus, self.gpu = trace, tp, gpus, weakest(gpus)
         self.boundaries = find_boundaries(trace, tp)
         nodes = self.boundaries.nodes
         self.block_of_read = find_blocks(self.boundaries)
         self.block = by_position(self.boundaries, self.block_of_read)
         self.regions = find_regions(nodes, self.block) if trace.grad else {}
         self.requires_grad = _nodes_requiring_grad(trace, trainable)
-        self.context = Context(self.requires_grad, gpu)
+        self.context = Context(self.requires_grad, self.gpu)
         self.position = {node: position for position, node in enumerate(nodes)}
         self.flags = NodeFlags(*(np.zeros(len(nodes), bool) for _ in fields(NodeFlags)))
         self.amounts = NodeAmounts(*(SymbolicAmounts(len(nodes), tp) for _ in fields(NodeAmounts)))
@@ -163,6 +166,7 @@ class _GraphWalk:
         self.itemsize = np.ones(len(nodes))
         self.launches = NodeLaunches(*(SymbolicAmounts(len(nodes), tp=1) for _ in NodeLaunches._fields))
         self.backward_matmuls = np.zeros(len(nodes))
+        self.matmul_speedup = np.ones((len(nodes), len(gpus)))
         self.differentiated_matrices: list[tuple[int, int]] = []
         self.gathered: list[tuple[int, int]] = []
         self.operands_read: list[tuple[int, int]] = []
@@ -183,6 +187,7 @@ class _GraphWalk:
             self._find_what_only_first_rank_needs()
         return GraphArrays(
             tp=self.tp,
+            gpus=self.gpus,
             has_backward=self.trace.grad,
             boundaries=self.boundaries,
             block_of_read=np.array(self.block_of_read, int),
@@ -192,6 +197,7 @@ class _GraphWalk:
             last_use=np.array(self.last_use),
             itemsize=self.itemsize,
             backward_matmuls=self.backward_matmuls,
+            matmul_speedup=self.matmul_speedup,
             flags=self.flags,
             amounts=self.amounts,
             launches=self.launches,
@@ -271,6 +277,9 @@ class _GraphWalk:
         if matmul := products(node, self.context):
             self.amounts.matmul_s.add(position, _matmul_seconds(matmul, self.gpu), _sharding_of_work(node))
             self.backward_matmuls[position] = matmul.backward
+            if len(self.gpus) > 1:
+                rates = np.array([_peak_flops_per_s(gpu, matmul.dtype) for gpu in self.gpus])
+                self.matmul_speedup[position] = rates / _peak_flops_per_s(self.gpu, matmul.dtype)
             matrices = _differentiated_matrices(node, self.requires_grad)
             self.differentiated_matrices += [(self.position[matrix], position) for matrix in matrices]
 

@@ -81,7 +81,7 @@ def node_times(
     graph: GraphArrays, sizes: Sizes, config: ParallelConfig, forward: Work, backward: Work
 ) -> NodeTimes:
     """Add the host's calls to the devices' work."""
-    flags, gpu = graph.flags, config.request.cluster.gpu
+    flags, gpu = graph.flags, config.gpu
     launches, backward_launches, host_reads = (counts.at(sizes)[:, 0] for counts in graph.launches)
     backward_launches = (backward_launches + flags.is_stored) * flags.requires_grad  # a weight accumulates
     views_s = flags.is_view * (min(_VIEW_S, gpu.launch_s) if gpu.kind == "cuda" else gpu.launch_s)
@@ -106,7 +106,7 @@ def node_times(
 def device_work(config: ParallelConfig, work_s: Array) -> Seconds:
     """Return the times of some work by [position, tp_rank]. All ranks wait for the slowest one."""
     slowest_s = work_s.max(1)
-    if config.request.cluster.gpu.kind == "cuda":
+    if config.gpu.kind == "cuda":
         return Seconds(slowest_s, np.zeros_like(slowest_s))
     return Seconds(slowest_s, work_s.sum(1) if config.is_one_process else slowest_s)
 
@@ -122,7 +122,7 @@ def one_thread_seconds(
     `train_step` waits until each backward pass has been launched. In an ordinary loop a single `backward()`
     has all stages and replicas launch theirs at once, each on the threads of its devices.
     """
-    gpu = config.request.cluster.gpu
+    gpu = config.gpu
     backward_s = times.backward.host.sum()
     if gpu.kind == "cuda":
         launches = trained_weights * config.tp * (1 + _LAUNCHES_PER_MIRROR * (config.dp - 1))
@@ -162,7 +162,7 @@ def launched(
     holds_gil: bool = True,
 ) -> Seconds:
     """Return the times of some work, for which each rank makes these launches and views."""
-    gpu = config.request.cluster.gpu
+    gpu = config.gpu
     calls_s = launches * gpu.launch_s + views_s
     takes_turns = config.is_one_process and (holds_gil or gpu.kind != "cuda")
     calls = Seconds(
@@ -196,4 +196,4 @@ def _collective_launches(config: ParallelConfig) -> tuple[int, int, int]:
     """
     if not config.is_one_process:
         return _COLLECTIVE_LAUNCHES, _COLLECTIVE_LAUNCHES, _COLLECTIVE_LAUNCHES
-    return 1, config.tp, 3 * config.tp - 2 if config.request.cluster.gpu.kind == "cuda" else 1
+    return 1, config.tp, 3 * config.tp - 2 if config.gpu.kind == "cuda" else 1

@@ -29,12 +29,25 @@ _ACCUMULATION_PASSES = 3  # adding a weight's new gradient to its old one reads 
 
 
 def kernel_seconds(
-    graph: GraphArrays, sizes: Sizes, gpu: Gpu, result_bytes: Array, scratch_bytes: Array
+    graph: GraphArrays, sizes: Sizes, result_bytes: Array, scratch_bytes: Array
 ) -> tuple[Array, Array]:
     """Return the seconds of the forward and of the backward pass, by [position, tp_rank]."""
-    flags = graph.flags
-    matmul_s = graph.amounts.matmul_s.at(sizes)
+    matmul_s = graph.amounts.matmul_s.at(sizes) / graph.matmul_speedup
     moved_bytes = result_bytes + _bytes_read(graph, sizes, result_bytes) + 2 * scratch_bytes
+    if len(graph.gpus) == 1:
+        return _seconds_on(graph.gpus[0], graph, matmul_s, moved_bytes, result_bytes)
+    forward_s, backward_s = np.zeros((2, *result_bytes.shape))
+    for gpu in dict.fromkeys(graph.gpus):
+        tp_ranks = [tp_rank for tp_rank, of_rank in enumerate(graph.gpus) if of_rank == gpu]
+        work = (amounts[:, tp_ranks] for amounts in (matmul_s, moved_bytes, result_bytes))
+        forward_s[:, tp_ranks], backward_s[:, tp_ranks] = _seconds_on(gpu, graph, *work)
+    return forward_s, backward_s
+
+
+def _seconds_on(
+    gpu: Gpu, graph: GraphArrays, matmul_s: Array, moved_bytes: Array, result_bytes: Array
+) -> tuple[Array, Array]:
+    flags = graph.flags
     slowdown = 1 / wave_occupancy(result_bytes / graph.itemsize[:, None], gpu)
     forward_s = _roofline_seconds(gpu, matmul_s * slowdown, moved_bytes)
 

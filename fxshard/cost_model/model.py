@@ -10,18 +10,19 @@ pipeline_model                  a layout, with a model for each stage   and the 
 estimate, step_time             its totals, and the critical path of its schedule
 """
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
 import numpy as np
 from torch.fx import Node
 
-from fxshard.core.cluster import Gpu
 from fxshard.core.request import Workload
 from fxshard.core.sharding import make_shard
 from fxshard.cost_model import call_sizes
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.graph_arrays import graph_arrays
+from fxshard.cost_model.group_gpus import GroupGpus
 from fxshard.cost_model.host_time import NodeTimes
 from fxshard.cost_model.keeping.fetching import Fetching
 from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload, as_mask
@@ -40,13 +41,13 @@ from fxshard.passes.lower import lower
 _MAX_CACHED_ENTRIES = 2**20  # of node costs, as positions times ranks; each is about 100 bytes
 _MAX_CACHED_RUNS = 2**19  # of the search's tables; each run is about 60 bytes
 
-_MicrobatchKey = tuple[Workload, int, Link, str]  # all that node costs depend on
+_MicrobatchKey = tuple[Workload, int, Link, str, float]  # all that node costs depend on
 
 
 class CostModel:
     """Prices one traced workload whose weights are sharded in one way over `tp` ranks.
 
-    The configurations that it is given must be at a stage of that width.
+    The configurations that it is given must be at a stage of that width, and on its GPUs.
     """
 
     def __init__(
@@ -55,18 +56,25 @@ class CostModel:
         tp: int,
         shards: Mapping[str, WeightShard],
         divides_batch: bool,
-        gpu: Gpu,
+        gpus: GroupGpus,
     ) -> None:
         shardings = {
             name: make_shard(dim, traced.weights[name].shape[dim], 1, ranges)
             for name, (dim, ranges) in shards.items()
         }
-        self._traced, self.shards, self._gpu = traced, shards, gpu
+        self._traced, self.shards = traced, shards
         self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
         self._node_costs: dict[_MicrobatchKey, NodeCosts] = {}
         self._tables: dict[tuple[_MicrobatchKey, bytes, bytes, int], SegmentCosts] = {}
-        self.graph = graph_arrays(self._trace, tp, traced.trainable, gpu)
+        self.graph = graph_arrays(self._trace, tp, traced.trainable, gpus)
         self.parameters = parameter_bytes(traced, shards, self.graph)
+
+    def on_gpus(self, gpus: GroupGpus) -> "CostModel":
+        """Return the model of the same shards on other GPUs, without lowering the graph again."""
+        model = copy.copy(self)
+        model._node_costs, model._tables = {}, {}
+        model.graph = graph_arrays(self._trace, self.graph.tp, self._traced.trainable, gpus)
+        return model
 
     def kept_weights(self, config: ParallelConfig, offload: Offload) -> KeptWeights:
         if config.divides_weights:
@@ -86,7 +94,7 @@ class CostModel:
 
     @cached_property
     def _weight_reads(self) -> WeightReads:
-        return weight_reads(self._traced, self.shards, self.graph, self._gpu.kind == "cpu")
+        return weight_reads(self._traced, self.shards, self.graph, self.graph.gpus[0].kind == "cpu")
 
     def node_times(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> NodeTimes:
         """Return the nodes' times, with those of fetching and decoding their weights."""
@@ -177,4 +185,5 @@ _kept_weights = lru_cache(maxsize=16)(KeptWeights.chosen)
 
 
 def _microbatch_key(config: ParallelConfig) -> _MicrobatchKey:
-    return config.workload, config.microbatch_rows, config.links.tensor_group, config.request.executor
+    link, executor = config.links.tensor_group, config.request.executor
+    return config.workload, config.microbatch_rows, link, executor, config.gpu.launch_s

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TypeVar
 
 from fxshard.core.cluster import Cluster, Gpu
 from fxshard.core.mesh import Mesh, Pipeline
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.group_gpus import GroupGpus, group_gpus
 
 BUCKET_BYTES = 25 * 2**20  # smaller gradients are joined up to this size before they are summed
 
@@ -50,10 +51,17 @@ def all_reduce_hops(ranks: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def find_links(cluster: Cluster, pipeline: Pipeline, tp: int | None = None) -> Links:
-    """Return the links, with that of the tensor groups of one width. Idle ranks change none of them."""
+def find_links(
+    cluster: Cluster, pipeline: Pipeline, tp: int | None = None, gpus: GroupGpus | None = None
+) -> Links:
+    """Return the links, with that of the tensor groups of one width that have these GPUs.
+
+    Idle ranks change none of them. A group of unlike GPUs has the slowest of their links.
+    """
     meshes = pipeline.meshes
     tensor_groups = [group for mesh in meshes if tp in (None, mesh.tp) for group in mesh.ranks]
+    if gpus:
+        tensor_groups = [group for group in tensor_groups if group_gpus(cluster, group) == gpus]
     # If any ring through the stages leaves a node, then so does that of their first or of their last ranks.
     ends, replicas = (0, -1), range(meshes[0].dp)
     through_stages = [[mesh.ranks[dp_rank][end] for mesh in meshes] for end in ends for dp_rank in replicas]
@@ -75,7 +83,7 @@ def links_in_memory(cpu: Gpu, pp: int) -> Links:
 
 def ring_link(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Link:
     """Return the slowest link of some rings that are alike, each of rising and about evenly spaced ranks."""
-    gpu, node_size, group = cluster.gpu, cluster.gpus_per_node, groups[0]
+    gpu, node_size, group = cluster.weakest_of(chain(*groups)), cluster.gpus_per_node, groups[0]
     if all(ring[0] // node_size == ring[-1] // node_size for ring in groups):
         return Link(gpu.link_bytes_per_s, gpu.link_latency_s)
     # A ring leaves each node once, so its ranks there pool their shares of the network.
@@ -87,7 +95,7 @@ def ring_link(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Link:
 
 def _boundary_link(cluster: Cluster, sender: Mesh, receiver: Mesh) -> Link:
     """Return the network if the two stages span nodes in any replica, and otherwise the link in a node."""
-    gpu = cluster.gpu
+    gpu = cluster.weakest_of(chain(*sender.ranks, *receiver.ranks))
     for senders, receivers in zip(sender.ranks, receiver.ranks):
         if senders[0] // cluster.gpus_per_node != receivers[-1] // cluster.gpus_per_node:
             return Link(gpu.network_bytes_per_s, gpu.network_latency_s)

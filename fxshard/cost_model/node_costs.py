@@ -13,6 +13,7 @@ import numpy as np
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, live_bytes, masked, sum_by_index
 from fxshard.cost_model.graph_arrays import GraphArrays
+from fxshard.cost_model.group_gpus import memory_rates
 from fxshard.cost_model.host_time import NodeTimes, Work, device_work, node_times
 from fxshard.cost_model.kernel_time import kernel_seconds
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
@@ -53,9 +54,7 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
     flags, amounts, tp = graph.flags, graph.amounts, graph.tp
     result_bytes = amounts.result_bytes.at(sizes)
     forward_scratch = amounts.forward_scratch_bytes.at(sizes)
-    forward_s, backward_s = kernel_seconds(
-        graph, sizes, config.request.cluster.gpu, result_bytes, forward_scratch
-    )
+    forward_s, backward_s = kernel_seconds(graph, sizes, result_bytes, forward_scratch)
 
     reduced_bytes = masked(flags.is_all_reduce, result_bytes)
     reduced_gradient_bytes = amounts.gradient_all_reduce_bytes.at(sizes)
@@ -97,8 +96,8 @@ def generation_costs(
 
     The prefill gives the first token. For each of the others, the nodes in `runs_per_token` run again.
     """
-    steps, gpu = config.workload.new_tokens - 1, config.request.cluster.gpu
-    cache_s = _CACHE_PASSES * (prefill.cache_bytes + final_cache_bytes) / 2 / gpu.memory_bytes_per_s
+    steps = config.workload.new_tokens - 1
+    cache_s = _CACHE_PASSES * (prefill.cache_bytes + final_cache_bytes) / 2 / memory_rates(graph.gpus)
     cache = device_work(config, cache_s)
     decoding = decode.times.forward.scaled(steps * runs_per_token).plus(cache.scaled(steps))
     decode_boundary_bytes = _boundary_bytes(graph, masked(runs_per_token, decode.result_bytes))
@@ -117,7 +116,7 @@ def _all_reduce_seconds(config: ParallelConfig, is_reduced: Array, nbytes: Array
     ring_s = config.links.tensor_group.seconds(nbytes * all_reduce_factor(config.tp), hops)
     if config.is_one_process:
         return ring_s
-    return ring_s + _COPY_PASSES * nbytes / config.request.cluster.gpu.memory_bytes_per_s
+    return ring_s + _COPY_PASSES * nbytes / memory_rates(config.gpus)
 
 
 def _directly_gathered_bytes(graph: GraphArrays, result_bytes: Array) -> Array:

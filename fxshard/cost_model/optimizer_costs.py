@@ -6,6 +6,7 @@ import numpy as np
 
 from fxshard.core.choices import MASTER_BUCKET_BYTES
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.group_gpus import memory_rates
 from fxshard.cost_model.parallel_config import ParallelConfig
 
 
@@ -51,7 +52,7 @@ def optimizer_bytes(
     The temporaries are also at least what it takes to merge the largest weight into its master.
     """
     traits = OPTIMIZERS[config.workload.optimizer]
-    all_at_once = traits.uses_foreach and config.request.cluster.gpu.kind == "cuda" and not on_host
+    all_at_once = traits.uses_foreach and config.gpu.kind == "cuda" and not on_host
 
     def update_bytes(updated: Array, largest_updated: Array) -> Array:
         return updated if all_at_once else traits.temporaries * np.minimum(largest_updated, updated)
@@ -87,6 +88,5 @@ def optimizer_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bo
     if config.workload.master_weights:
         passes = _WIDENING * passes + _MASTER_COPY_PASSES
     owners = config.dp if config.zero == 1 else 1
-    gpu = config.request.cluster.gpu
-    bytes_per_s = gpu.host_memory_bytes_per_s if on_host else gpu.memory_bytes_per_s
+    bytes_per_s = config.gpu.host_memory_bytes_per_s if on_host else memory_rates(config.gpus)
     return gradient_bytes * passes / owners / bytes_per_s

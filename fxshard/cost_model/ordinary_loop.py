@@ -41,7 +41,7 @@ def ordinary_loop_peak_bytes(
     config = ParallelConfig(
         request, plan.widths, plan.dp, microbatches, plan.zero, idle_ranks=plan.idle_ranks
     )
-    graph = graph_arrays(trace, plan.tp, trainable, gpu)
+    graph = graph_arrays(trace, plan.tp, trainable, (gpu,))
     costs = node_costs(graph, sizes, config)
     stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}
     recomputed = np.isin(np.arange(graph.block_count), plan.recomputed)

@@ -7,10 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fxshard.core.batch_rows import rows_by_replica
+from fxshard.core.cluster import Cluster, Gpu, weakest
 from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request, Workload
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.group_gpus import GroupGpus, group_gpus
 from fxshard.cost_model.network import Links, find_links, links_in_memory
+
+Capacities = tuple[float, ...]  # of each rank of a tensor group, relative to the largest
 
 _NO_RANK = -1  # at a place beyond a stage's width
 
@@ -27,7 +32,8 @@ class Degrees(NamedTuple):
 class ParallelConfig:
     """The stages' widths, the replicas, the microbatches of each, and the ZeRO stage, for a request.
 
-    Stages need not be alike. What concerns one tensor group is priced under `at_stage`.
+    Stages need not be alike. What concerns one tensor group is priced under `at_stage`. Nor need replicas be,
+    if their GPUs differ. The one with the most rows is priced, and the others under `unlike_replicas`.
     """
 
     request: Request
@@ -38,6 +44,10 @@ class ParallelConfig:
     offloads_to_fit: bool = False  # its layouts keep as much in host memory as they need to
     idle_ranks: tuple[int, ...] = ()
     stage: int | None = None  # the one that `tp` and `links.tensor_group` speak of; None for the widest
+    row_shares: tuple[int, ...] = ()  # as in a plan
+    capacities: tuple[Capacities, ...] = ()  # of each stage, if they are chosen for unlike GPUs
+    dp_rank: int | None = None  # the replica that is priced; None for the first with the most rows
+    tp_rank: int | None = None  # the rank that `gpus` speaks of, where tables have only one; None for all
 
     @staticmethod
     def uniform(
@@ -48,6 +58,68 @@ class ParallelConfig:
 
     def at_stage(self, stage: int) -> "ParallelConfig":
         return replace(self, stage=stage)
+
+    def at_tp_rank(self, tp_rank: int) -> "ParallelConfig":
+        return self if len(self.gpus) == 1 else replace(self, tp_rank=tp_rank)
+
+    def at_replica(self, dp_rank: int) -> "ParallelConfig":
+        """A replica has no more microbatches than rows, unless it must keep in step with the others."""
+        most = self.microbatches if self.divides_weights else self.rows_by_replica[dp_rank]
+        return replace(self, dp_rank=dp_rank, microbatches=min(self.microbatches, most))
+
+    @cached_property
+    def rows_by_replica(self) -> tuple[int, ...]:
+        return rows_by_replica(self.workload.batch, self.dp, self.row_shares)
+
+    @cached_property
+    def priced_replica(self) -> int:
+        if self.dp_rank is not None or not self.row_shares:
+            return self.dp_rank or 0
+        return self.rows_by_replica.index(max(self.rows_by_replica))
+
+    @property
+    def replica_sets(self) -> tuple[tuple[int, ...], ...]:
+        """The replicas, in sets that have the same GPUs."""
+        cluster = self.request.cluster
+        return _replica_sets(cluster, self.pipeline) if cluster.is_mixed else (tuple(range(self.dp)),)
+
+    @cached_property
+    def like_replicas(self) -> tuple[int, ...]:
+        """The replicas for which the priced one stands."""
+        return next(dp_ranks for dp_ranks in self.replica_sets if self.priced_replica in dp_ranks)
+
+    @cached_property
+    def unlike_replicas(self) -> tuple["ParallelConfig", ...]:
+        """The configuration at the replica with the most rows, in each of the other sets."""
+        if self.dp_rank is not None or not self.request.cluster.is_mixed:
+            return ()
+        others = (dp_ranks for dp_ranks in self.replica_sets if dp_ranks != self.like_replicas)
+        return tuple(self.at_replica(max(each, key=self.rows_by_replica.__getitem__)) for each in others)
+
+    @property
+    def tensor_group(self) -> tuple[int, ...]:
+        """The ranks that are priced."""
+        stage = self.widths.index(self.tp) if self.stage is None else self.stage
+        return self.pipeline.meshes[stage].ranks[self.priced_replica]
+
+    @cached_property
+    def gpus(self) -> GroupGpus:
+        """The profiles of the ranks that are priced."""
+        cluster = self.request.cluster
+        if not cluster.is_mixed:
+            return (cluster.gpu,)
+        ranks = self.tensor_group
+        return group_gpus(cluster, ranks if self.tp_rank is None else [ranks[self.tp_rank]])
+
+    @cached_property
+    def gpu(self) -> Gpu:
+        """What all of `gpus` can be counted on for."""
+        return self.gpus[0] if len(self.gpus) == 1 else weakest(self.gpus)
+
+    @cached_property
+    def gpus_by_stage(self) -> tuple[GroupGpus, ...]:
+        cluster, meshes = self.request.cluster, self.pipeline.meshes
+        return tuple(group_gpus(cluster, mesh.ranks[self.priced_replica]) for mesh in meshes)
 
     @cached_property
     def tp(self) -> int:
@@ -84,17 +156,19 @@ class ParallelConfig:
 
     @cached_property
     def links(self) -> Links:
-        if self.is_one_process and self.request.cluster.gpu.kind == "cpu":
-            return links_in_memory(self.request.cluster.gpu, self.pp)
-        return find_links(self.request.cluster, self.pipeline, self.tp)
+        cluster = self.request.cluster
+        if self.is_one_process and cluster.gpu.kind == "cpu":
+            return links_in_memory(cluster.gpu, self.pp)
+        gpus = group_gpus(cluster, self.tensor_group) if cluster.is_mixed else None
+        return find_links(cluster, self.pipeline, self.tp, gpus)
 
     @cached_property
     def limits_bytes(self) -> Array:
-        """The memory limits by [stage, tp_rank]. Replicas are alike, so the smallest GPU of them counts.
+        """The memory limits by [stage, tp_rank]. Of the `like_replicas`, the smallest GPU counts.
 
         Beyond a stage's width they are infinite.
         """
-        return _limits_bytes(self.request.cluster.limits_bytes, self.pipeline)
+        return _limits_bytes(self.request.cluster.limits_bytes, self.pipeline, self.like_replicas)
 
     @property
     def replicas_dividing_batch(self) -> int:
@@ -106,7 +180,7 @@ class ParallelConfig:
         """The rows of the largest microbatch, which is the one that is priced."""
         if self.workload.mode == "generate":
             return self.workload.batch * self.workload.beams
-        return math.ceil(math.ceil(self.workload.batch / self.dp) / self.microbatches)
+        return math.ceil(self.rows_by_replica[self.priced_replica] / self.microbatches)
 
     @property
     def full_microbatches(self) -> Array:
@@ -114,11 +188,21 @@ class ParallelConfig:
         if self.workload.mode == "generate":
             generating_replicas = 1 if self.is_one_process else self.dp
             return (np.arange(self.dp) < generating_replicas).astype(float)
-        rows, remainder = divmod(self.workload.batch, self.dp)
-        by_replica = np.where(np.arange(self.dp) < remainder, rows + 1, rows)
+        by_replica = np.array(self.rows_by_replica)
         if self.divides_weights:  # all replicas take part in each gather, so one that is short repeats a row
             by_replica = np.maximum(by_replica, self.microbatches)
         return by_replica / self.microbatch_rows
+
+    @property
+    def gathered_microbatches(self) -> float:
+        """What each replica gives to an all-gather of the outputs, which is padded to the most rows."""
+        return max(self.microbatches, self.full_microbatches.max()) if self.row_shares else self.microbatches
+
+    def returned_microbatches(self, first_replica: int = 0) -> float:
+        """Return the outputs of the replicas from one on, in units of the priced microbatch."""
+        if self.row_shares:
+            return float(self.full_microbatches[first_replica:].sum())
+        return self.microbatches * (self.replicas_dividing_batch - first_replica)
 
     def on_fullest_node(self, nbytes: Array) -> float:
         """Return the most that the ranks of one node have together, of bytes by [stage, tp_rank]."""
@@ -128,7 +212,7 @@ class ParallelConfig:
 
     def on_one_gpu(self) -> "ParallelConfig":
         """Return the same microbatches, for replicas of a single GPU."""
-        return replace(self, widths=(1,), stage=None)
+        return replace(self, widths=(1,), stage=None, capacities=())
 
     def with_new_tokens(self, new_tokens: int) -> "ParallelConfig":
         workload = replace(self.workload, new_tokens=new_tokens)
@@ -154,5 +238,14 @@ def _ranks(pipeline: Pipeline) -> Array:
 
 
 @lru_cache(maxsize=256)
-def _limits_bytes(by_rank: tuple[int, ...], pipeline: Pipeline) -> Array:
-    return np.array([*by_rank, np.inf])[_ranks(pipeline)].min(-1)
+def _limits_bytes(by_rank: tuple[int, ...], pipeline: Pipeline, dp_ranks: tuple[int, ...]) -> Array:
+    return np.array([*by_rank, np.inf])[_ranks(pipeline)[..., dp_ranks]].min(-1)
+
+
+@lru_cache(maxsize=256)
+def _replica_sets(cluster: Cluster, pipeline: Pipeline) -> tuple[tuple[int, ...], ...]:
+    by_profiles: dict[tuple[int, ...], list[int]] = {}
+    for dp_rank, groups in enumerate(zip(*(mesh.ranks for mesh in pipeline.meshes))):
+        profiles = tuple(cluster.profile_of_rank[rank] for group in groups for rank in group)
+        by_profiles.setdefault(profiles, []).append(dp_rank)
+    return tuple(map(tuple, by_profiles.values()))

@@ -64,18 +64,31 @@ class _ThreadSeconds(NamedTuple):
 
 
 class PipelineModel:
-    """`unsharded` gives the model of a single GPU, on whose graph boundaries between widths are named."""
+    """`unsharded` gives the model of a single GPU, on whose graph boundaries between widths are named.
 
-    def __init__(self, by_stage: Sequence[CostModel], unsharded: Callable[[], CostModel]) -> None:
+    `by_replica` has each stage's model, for the priced replica and then for its `unlike_replicas`. Stages are
+    of one kind only if they are so in all of these, so that their blocks have the same numbers in all.
+    """
+
+    def __init__(
+        self, by_replica: Sequence[Sequence[CostModel]], unsharded: Callable[[], CostModel], replica: int = 0
+    ) -> None:
         self.unsharded, self.block_count = unsharded, 0
-        kinds: dict[CostModel, StageKind] = {}
-        for model in dict.fromkeys(by_stage):
-            stages = tuple(stage for stage, of_stage in enumerate(by_stage) if of_stage is model)
-            blocks = slice(self.block_count, self.block_count + model.graph.block_count)
-            kinds[model], self.block_count = StageKind(model, stages, blocks), blocks.stop
+        by_stage = list(zip(*by_replica))
+        kinds: dict[tuple[CostModel, ...], StageKind] = {}
+        for models in dict.fromkeys(by_stage):
+            stages = tuple(stage for stage, of_stage in enumerate(by_stage) if of_stage == models)
+            blocks = slice(self.block_count, self.block_count + models[replica].graph.block_count)
+            kinds[models], self.block_count = StageKind(models[replica], stages, blocks), blocks.stop
         self.kinds = tuple(kinds.values())
-        self.kind_of_stage = tuple(kinds[model] for model in by_stage)
-        self.widest = max(kinds, key=lambda model: model.graph.tp)  # for what all of them agree on
+        self.kind_of_stage = tuple(kinds[models] for models in by_stage)
+        self.widest = max(by_replica[replica], key=lambda model: model.graph.tp)  # for what all agree on
+        others = range(1, len(by_replica)) if replica == 0 else ()
+        self._others = [PipelineModel(by_replica, unsharded, other) for other in others]
+
+    def replicas(self, config: ParallelConfig) -> list[tuple["PipelineModel", ParallelConfig]]:
+        """Return the model and the configuration of the priced replica, and of each that is unlike it."""
+        return [(self, config), *zip(self._others, config.unlike_replicas, strict=True)]
 
     def blocks_by_stage(self, first_reads: Sequence[int]) -> list[Array]:
         """Return the block of each read of each stage."""
@@ -106,6 +119,19 @@ class PipelineModel:
     ) -> Estimate:
         """Price a layout, for every rank. Without `offload` it has the least that the request allows."""
         offload = self.least_offload(config) if offload is None else offload
+        layouts = [
+            model._estimate_replica(at_replica, first_reads, recomputed, offload)
+            for model, at_replica in self.replicas(config)
+        ]
+        if len(layouts) == 1:
+            return layouts[0]
+        one_thread_s = sum(_part_of_replicas(each.config) * each.one_thread_s for each in layouts)
+        first, *others = (replace(each, one_thread_s=one_thread_s) for each in layouts)
+        return replace(first, others=tuple(others))
+
+    def _estimate_replica(
+        self, config: ParallelConfig, first_reads: tuple[int, ...], recomputed: Array, offload: Offload
+    ) -> Estimate:
         output_bytes, crossings = self.widest.batch_output_bytes(config), self.crossings(config)
         edges, costs = np.array([*first_reads, -1]), {}
         tied_bytes = self._tied_across_widths(config, first_reads, offload)
@@ -166,12 +192,16 @@ class PipelineModel:
         return self.estimate(config, layout.first_reads, layout.recomputed, layout.offload)
 
     def estimate_by_replica(self, layout: Estimate) -> list[Estimate]:
-        """Return the layout as each replica runs it, for its memory. The search prices only the first.
+        """Return the layout as each replica runs it, for its memory. The search prices one of those alike.
 
         Where replicas divide the weights, activations are so much of what they hold that it shows if the
         later ones have a row less. Outside `train_step` all of them hold the whole batch's outputs.
         """
         config, workload = layout.config, layout.config.workload
+        if layout.others:
+            sets = layout, *layout.others
+            by_replica = {dp_rank: each for each in sets for dp_rank in each.config.like_replicas}
+            return [by_replica[dp_rank] for dp_rank in range(config.dp)]
         rows, longer = divmod(workload.batch, config.dp)
         if not (longer and config.divides_weights and is_one_f_one_b(workload)):
             return [layout] * config.dp
@@ -197,6 +227,12 @@ class PipelineModel:
 
     def least_one_thread_seconds(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> float:
         """Return the least that a step takes in one process, whatever its boundaries, or 0 under torchrun."""
+        return sum(
+            _part_of_replicas(at_replica) * model._least_thread_seconds(at_replica, recomputed, offload)
+            for model, at_replica in self.replicas(config)
+        )
+
+    def _least_thread_seconds(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> float:
         if not config.is_one_process:
             return 0.0
         by_kind = [_thread_seconds(kind, config, recomputed, offload) for kind in self.kinds]
@@ -206,7 +242,7 @@ class PipelineModel:
         self, config: ParallelConfig, first_reads: tuple[int, ...], recomputed: Array, offload: Offload
     ) -> float:
         if not config.is_one_process or len(self.kinds) == 1:
-            return self.least_one_thread_seconds(config, recomputed, offload)
+            return self._least_thread_seconds(config, recomputed, offload)
         by_kind = [
             _thread_seconds(kind, config, recomputed, offload, is_run)
             for kind, is_run in self._positions_run(first_reads)
@@ -219,6 +255,11 @@ class PipelineModel:
             graph = kind.model.graph
             stages = Segments(graph.start_of_read[np.array(first_reads)], len(graph.nodes))
             yield kind, np.isin(stages.of_position, kind.stages)
+
+
+def _part_of_replicas(config: ParallelConfig) -> float:
+    """One process's time is priced as if all replicas were like one. This is the part of them that are."""
+    return len(config.like_replicas) / config.dp
 
 
 def _thread_seconds(

@@ -198,7 +198,7 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
         sent_bytes = sent_bytes + replica_traffic_bytes(config, run.host_gradient_bytes)
     seconds = (
         config.links.replica_group.seconds(sent_bytes)
-        + run.copied_bytes_per_step / config.request.cluster.gpu.host_link_bytes_per_s
+        + run.copied_bytes_per_step / config.gpu.host_link_bytes_per_s
         + update_seconds(config, run.host_gradient_bytes, on_host=True)
     )
     return _Transfer(seconds, sent_bytes)
@@ -207,18 +207,19 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
 def _gather_results(config: ParallelConfig, microbatch_bytes: Array) -> _Transfer:
     """Price gathering the outputs over the replicas, and then handing them to the other stages."""
     links, replicas = config.links, config.replicas_dividing_batch
-    output_bytes = microbatch_bytes * config.microbatches
+    output_bytes = microbatch_bytes * config.gathered_microbatches
     receivers = sum(config.widths) / config.tp - 1  # on other stages, for each rank of this one
-    to_replicas, to_stages = output_bytes * (replicas - 1), output_bytes * replicas * receivers
+    batch_bytes = microbatch_bytes * config.returned_microbatches()
+    to_replicas, to_stages = output_bytes * (replicas - 1), batch_bytes * receivers
     seconds = links.replica_group.seconds(to_replicas) + links.pipeline_group.seconds(to_stages)
     return _Transfer(seconds, to_replicas + to_stages)
 
 
 def _return_seconds(config: ParallelConfig, microbatch_bytes: Array, stage: int) -> Array:
     """Return the time to copy the replicas' outputs to rank 0, whose link takes one after the other."""
-    senders = config.replicas_dividing_batch - (1 if stage == 0 else 0)
+    sent = config.returned_microbatches(first_replica=1 if stage == 0 else 0)
     link = config.links.pipeline_group if stage else config.links.replica_group
-    return link.seconds(microbatch_bytes * config.microbatches * senders)
+    return link.seconds(microbatch_bytes * sent)
 
 
 def _pipeline_passes(config: ParallelConfig) -> int:

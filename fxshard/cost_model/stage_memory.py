@@ -21,6 +21,7 @@ from fxshard.core.keeping import FETCH_BUCKET_BYTES
 from fxshard.core.plan import Memory
 from fxshard.core.schedule import microbatches_in_flight
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.group_gpus import per_rank
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.segment_costs import KeptCosts, SegmentCosts
@@ -49,7 +50,6 @@ class StageMemory(NamedTuple):
 def stage_memory(
     config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float
 ) -> StageMemory:
-    gpu = config.request.cluster.gpu
     if config.workload.mode == "train":
         activations = _training_activations(config, run, stage, batch_output_bytes)
         gradients = run.gradient_bytes * _gradient_copies(config)
@@ -67,9 +67,9 @@ def stage_memory(
         activations = np.maximum(run.peak_activation_bytes + collected, gathering)
         gradients = optimizer = np.zeros_like(run.weight_bytes)
     overhead = (
-        gpu.overhead_bytes
-        + gpu.communicator_bytes * _communicators(config, run, stage)
-        + gpu.allocator_slack * (activations + gradients + run.cache_bytes)
+        per_rank(config.gpus, lambda gpu: gpu.overhead_bytes)
+        + per_rank(config.gpus, lambda gpu: gpu.communicator_bytes) * _communicators(config, run, stage)
+        + per_rank(config.gpus, lambda gpu: gpu.allocator_slack) * (activations + gradients + run.cache_bytes)
     )
     return StageMemory(run.weight_bytes, gradients, optimizer, activations, run.cache_bytes, overhead)
 
@@ -133,4 +133,4 @@ def _gathering_bytes(config: ParallelConfig, run: SegmentCosts, batch_output_byt
     if replicas == 1:
         return np.full_like(run.output_bytes, batch_output_bytes)
     # The stage that makes them also holds its own rows, and every replica's before they are joined.
-    return batch_output_bytes + run.output_bytes * config.microbatches * (replicas + 1)
+    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (replicas + 1)

@@ -66,7 +66,7 @@ def _least_traffic_bytes(kind: StageKind, config: ParallelConfig, offload: Offlo
 
 def _least_utilisation(model: PipelineModel, config: ParallelConfig, offload: Offload) -> float:
     """Among like stages each tp_rank has its own bytes. Otherwise it is enough that the sum has room."""
-    overhead_bytes, by_kind = config.request.cluster.gpu.overhead_bytes, []
+    overhead_bytes, by_kind = _least_overhead_bytes(config), []
     for kind in model.kinds:
         at_stage = kind.config(config)
         on_device = kind.model.kept_weights(at_stage, kind.offload(offload)).on_device
@@ -75,6 +75,11 @@ def _least_utilisation(model: PipelineModel, config: ParallelConfig, offload: Of
         return float(((by_kind[0] + config.pp * overhead_bytes) / config.limits_bytes.sum(0)).max())
     limits_bytes = config.limits_bytes[np.isfinite(config.limits_bytes)]
     return float((min(map(np.sum, by_kind)) + len(limits_bytes) * overhead_bytes) / limits_bytes.sum())
+
+
+def _least_overhead_bytes(config: ParallelConfig) -> int:
+    cluster = config.request.cluster
+    return min(gpu.overhead_bytes for gpu in cluster.profiles or (cluster.gpu,))
 
 
 def _lasting_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
@@ -87,7 +92,7 @@ def _lasting_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
 def _least_host_gradient_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
     """Return by tp_rank the gradients that must go to the host, even if all frozen weights have gone."""
     trained = replace(on_device, weight_bytes=masked(on_device.is_trained, on_device.weight_bytes))
-    lasting_bytes = _lasting_bytes(config, trained) + config.pp * config.request.cluster.gpu.overhead_bytes
+    lasting_bytes = _lasting_bytes(config, trained) + config.pp * _least_overhead_bytes(config)
     excess_share = np.maximum(1 - config.limits_bytes.sum(0) / np.maximum(lasting_bytes, 1), 0)
     return excess_share * on_device.gradient_bytes.sum(0)
 

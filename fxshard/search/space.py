@@ -13,8 +13,9 @@ from fxshard.core.cluster import Cluster
 from fxshard.core.graph import Trace
 from fxshard.core.request import Request
 from fxshard.cost_model.estimate import Estimate
+from fxshard.cost_model.group_gpus import GroupGpus, per_rank, without_overheads
 from fxshard.cost_model.model import CostModel
-from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parallel_config import Capacities, ParallelConfig
 from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.passes.factor_analysis import FactorAnalysis, analyse_factors
@@ -24,8 +25,6 @@ from fxshard.search.configs import ModelTraits
 from fxshard.search.tensor_shards import TensorShards, choose_shards
 
 log = logging.getLogger("fxshard")
-
-Capacities = tuple[float, ...]  # of each rank of a tensor group, relative to the largest
 
 _ONE_GPU: Capacities = (1.0,)
 _MIN_USABLE_FRACTION = 0.5  # of a GPU's memory, so that one too small for its overhead still gets a capacity
@@ -46,7 +45,7 @@ _first_gpus = lru_cache(maxsize=4096)(Cluster.with_gpus)
 class SearchSpace:
     """The shards and the cost model of each parallel configuration, made when they are first asked for.
 
-    It serves every request with the same trace and the same kind of GPU as the one that it is given.
+    It serves every request with the same trace as the one that it is given.
     """
 
     def __init__(self, traced: TracedWorkload, request: Request) -> None:
@@ -56,7 +55,8 @@ class SearchSpace:
         self.divides_batch = not generates and self.batch_coupling is None
         self._shards: dict[Capacities, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
         self._cost_models: dict[tuple[Capacities, frozenset[str]], CostModel] = {}
-        self._pipeline_models: dict[tuple[Capacities, ...], PipelineModel] = {}
+        self._on_other_gpus: dict[tuple[CostModel, GroupGpus], CostModel] = {}
+        self._pipeline_models: dict[Hashable, PipelineModel] = {}
         self._known: dict[Hashable, Known] = defaultdict(Known)
 
     @property
@@ -132,12 +132,27 @@ class SearchSpace:
         return self.pipeline_model(config).kind_of_stage[config.widths.index(config.tp)].model
 
     def pipeline_model(self, config: ParallelConfig) -> PipelineModel:
-        groups = tensor_groups(config)
-        if groups not in self._pipeline_models:
+        groups, cluster = tensor_groups(config), config.request.cluster
+        replicas = config, *config.unlike_replicas
+        key = groups, tuple(each.gpus_by_stage for each in replicas) if cluster.is_mixed else cluster.gpu
+        if key not in self._pipeline_models:
             disputed = self._sharded_in_different_dims(set(groups))
             models = {group: self._cost_model(group, disputed) for group in dict.fromkeys(groups)}
-            self._pipeline_models[groups] = PipelineModel([models[group] for group in groups], self.unsharded)
-        return self._pipeline_models[groups]
+            by_replica = [
+                [self.on_gpus(models[group], gpus) for group, gpus in zip(groups, each.gpus_by_stage)]
+                for each in replicas
+            ]
+            self._pipeline_models[key] = PipelineModel(by_replica, self.unsharded)
+        return self._pipeline_models[key]
+
+    def on_gpus(self, model: CostModel, gpus: GroupGpus) -> CostModel:
+        """Return a model as it is on other GPUs than `self.gpu`, for which all are first made."""
+        key = model, without_overheads(gpus)
+        if key[1] == without_overheads((self.gpu,)):
+            return model
+        if key not in self._on_other_gpus:
+            self._on_other_gpus[key] = model.on_gpus(gpus)
+        return self._on_other_gpus[key]
 
     def unsharded(self) -> CostModel:
         """Return the model of a single GPU."""
@@ -149,7 +164,9 @@ class SearchSpace:
         if key not in self._cost_models:
             log.info("Splitting the graph for tp=%d", len(group))
             shards = {name: shard for name, shard in shards.items() if name not in replicated}
-            self._cost_models[key] = CostModel(self.traced, len(group), shards, self.divides_batch, self.gpu)
+            self._cost_models[key] = CostModel(
+                self.traced, len(group), shards, self.divides_batch, (self.gpu,)
+            )
         return self._cost_models[key]
 
     def _sharded_in_different_dims(self, groups: set[Capacities]) -> frozenset[str]:
@@ -168,17 +185,24 @@ class SearchSpace:
 
 def tensor_groups(config: ParallelConfig) -> tuple[Capacities, ...]:
     """Return the capacities of each stage's tensor group."""
+    if config.capacities:
+        return config.capacities
     return (capacities(config),) if config.pp == 1 else tuple((1.0,) * tp for tp in config.widths)
 
 
 def capacities(config: ParallelConfig) -> Capacities:
     """Return the proportions in which a tensor group's ranks hold the weights.
 
-    In a pipeline they are equal, and the stage boundaries make up for GPUs of different sizes. In a single
-    stage they follow the memory that the GPUs have beyond their overhead.
+    Unless the configuration has its own, they are equal in a pipeline, whose boundaries make up for GPUs of
+    different sizes. In a single stage they follow the memory that the GPUs have beyond their overhead.
     """
+    if config.capacities:
+        return config.capacities[config.widths.index(config.tp)]
     if config.pp > 1:
         return (1.0,) * config.tp
-    limits, gpu = config.limits_bytes[0], config.request.cluster.gpu
-    usable = np.maximum(limits - gpu.overhead_bytes - gpu.communicator_bytes, _MIN_USABLE_FRACTION * limits)
+    usable = np.full(config.tp, np.inf)
+    for replica in (config, *config.unlike_replicas):
+        limits = replica.limits_bytes[0]
+        overhead = per_rank(replica.gpus, lambda gpu: gpu.overhead_bytes + gpu.communicator_bytes)
+        usable = np.minimum(usable, np.maximum(limits - overhead, _MIN_USABLE_FRACTION * limits))
     return tuple(usable / usable.max())

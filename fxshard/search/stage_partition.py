@@ -21,7 +21,7 @@ every rank and in whole blocks, and its step is simulated.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -202,6 +202,26 @@ class _RunsAsStage:
     def least_utilisation(self) -> Array:
         return np.minimum(self.utilisation, self.lean_utilisation)
 
+    def or_worse(self, other: "_RunsAsStage", rounds: float) -> "_RunsAsStage":
+        """Return the larger of each cost here and in a replica whose step has `rounds` times as many."""
+        longest_run = min(self.seconds.shape[1], other.seconds.shape[1])
+
+        def worse(own: Array, others: Array) -> Array:
+            return np.maximum(own[:, :longest_run], others[:, :longest_run])
+
+        lean_once_s = None
+        if self.lean_once_s is not None and other.lean_once_s is not None:
+            lean_once_s = worse(self.lean_once_s, other.lean_once_s)
+        return _RunsAsStage(
+            utilisation=worse(self.utilisation, other.utilisation),
+            lean_utilisation=worse(self.lean_utilisation, other.lean_utilisation),
+            seconds=worse(self.seconds, rounds * other.seconds),
+            lean_seconds=worse(self.lean_seconds, rounds * other.lean_seconds),
+            once_s=worse(self.once_s, other.once_s),
+            lean_once_s=lean_once_s,
+            sent_bytes=self.sent_bytes[:, :longest_run],
+        )
+
     def tables(self, max_utilisation: float, microbatches: int) -> StageTables:
         with np.errstate(invalid="ignore"):  # a run that is ruled out is infinite in both
             freed = np.maximum(self.utilisation - self.lean_utilisation, _TINY)
@@ -243,7 +263,10 @@ class _PricedRuns:
             if partition is None:
                 return None
             microbatch_s = partition_dp.costs_along([stage.seconds for stage in tables], partition)
-            if step_time.least_partition_seconds(self.config, microbatch_s) > max_seconds * _TABLE_ERROR:
+            is_late = (
+                step_time.least_partition_seconds(self.config, microbatch_s) > max_seconds * _TABLE_ERROR
+            )
+            if is_late and not self.config.unlike_replicas:  # no one replica need be the worst in every stage
                 return None
             estimate = self.estimate(partition, max_seconds=max_seconds)
             if estimate is None or estimate.utilisation <= 1:
@@ -255,13 +278,31 @@ class _PricedRuns:
 def _price_runs(
     model: PipelineModel, config: ParallelConfig, may_be_in_time: _RunFilter | None = None
 ) -> _PricedRuns | None:
-    """Price the plausible runs as every stage. Return None if they make no partition."""
+    """Price the plausible runs as every stage. Return None if they make no partition.
+
+    All replicas have the same boundaries, so each run counts as it is in the one where it is worst.
+    """
+    runs = _price_in_replica(model, config, may_be_in_time)
+    for other_model, other in model.replicas(config)[1:]:
+        if runs is None or (in_other := _price_in_replica(other_model, other, None)) is None:
+            return None
+        rounds = (other.microbatches + config.pp - 1) / (config.microbatches + config.pp - 1)
+        runs = replace(runs, stages=[a.or_worse(b, rounds) for a, b in zip(runs.stages, in_other.stages)])
+    return runs
+
+
+def _price_in_replica(
+    model: PipelineModel, config: ParallelConfig, may_be_in_time: _RunFilter | None
+) -> _PricedRuns | None:
     candidates = candidate_boundaries(model, config.pp)
     if len(candidates) < config.pp:
         return None
     extremes = _extremes(model, config)
     all_runs = {
-        kind: [kind.segment_costs(config, candidates, *extreme, _fullest_rank(kind)) for extreme in extremes]
+        kind: [
+            kind.segment_costs(config, candidates, *extreme, _fullest_rank(kind, config))
+            for extreme in extremes
+        ]
         for kind in model.kinds
     }
     plausible = _plausible_runs({kind: runs[0] for kind, runs in all_runs.items()}, config, may_be_in_time)
@@ -282,8 +323,16 @@ def _price_runs(
     return _PricedRuns(model, config, candidates, in_order)
 
 
-def _fullest_rank(kind: StageKind) -> int:
-    return int(kind.model.parameters.weight_bytes.sum(0).argmax())
+def _has_even_shards(kind: StageKind, config: ParallelConfig) -> bool:
+    return not config.capacities or len(set(config.capacities[kind.stages[0]])) == 1
+
+
+def _fullest_rank(kind: StageKind, config: ParallelConfig) -> int:
+    """Return the rank that the tables are for: that with the most weights, for its memory if they differ."""
+    weight_bytes = kind.model.parameters.weight_bytes.sum(0)
+    if not _has_even_shards(kind, config):
+        weight_bytes = weight_bytes / config.limits_bytes[list(kind.stages), : len(weight_bytes)].min(0)
+    return int(weight_bytes.argmax())
 
 
 def _as_stages(
@@ -295,7 +344,9 @@ def _as_stages(
     entries: Array,
 ) -> Iterator[_RunsAsStage]:
     """Yield the tables of each of a kind's stages, in which the runs have these flat `entries`."""
-    config = kind.config(config)
+    tp_rank = _fullest_rank(kind, config)
+    limits = config.limits_bytes.min(1) if _has_even_shards(kind, config) else config.limits_bytes[:, tp_rank]
+    config = kind.config(config).at_tp_rank(tp_rank)
     output_bytes, microbatches = kind.model.batch_output_bytes(config), config.full_microbatches.mean()
     weight = config.tp / max(config.widths)  # a stage's traffic is that of all of its ranks
 
@@ -305,7 +356,7 @@ def _as_stages(
         return table
 
     by_stage = [costs_as_stages(config, runs, kind.stages, output_bytes, reshards) for runs in extremes]
-    for limit_bytes, *costs in zip(config.limits_bytes.min(1)[list(kind.stages)], *by_stage):
+    for limit_bytes, *costs in zip(limits[list(kind.stages)], *by_stage):
         plain, lean = costs[0], costs[-1]
         sent_bytes = plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
         yield _RunsAsStage(

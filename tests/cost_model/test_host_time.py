@@ -55,10 +55,10 @@ def layout(executor, tp=1, pp=1, dp=1, microbatches=1, module=None, rows=8, laun
     ranges = tuple(((rank * width // tp, (rank + 1) * width // tp),) for rank in range(tp))
     names = space.traced.weights if tp > 1 else ()
     shards = {name: WeightShard(0 if name.endswith("0.weight") else 1, ranges) for name in names}
-    model = CostModel(space.traced, tp, shards, True, gpu)
+    model = CostModel(space.traced, tp, shards, True, (gpu,))
     first_reads = tuple(range(0, 2 * LAYERS, 2 * LAYERS // pp))
     recomputed = np.full(model.graph.block_count, request.pins.recompute == "full")
-    return PipelineModel([model] * pp, lambda: model).estimate(
+    return PipelineModel([[model] * pp], lambda: model).estimate(
         ParallelConfig.uniform(request, tp, pp, dp, microbatches, 0), first_reads, recomputed
     ), model
 
@@ -171,7 +171,7 @@ def test_an_op_of_several_kernels_takes_as_many_launches():
     """A rank with a part of a table masks the ids and the vectors, where a whole table needs one lookup."""
     space, request = space_of(nn.Embedding(64, 8), (ones(4, 2, dtype=long),), gpus=2, gpu="a100-80gb")
     halves = {"weight": WeightShard(0, (((0, 32),), ((32, 64),)))}
-    model = CostModel(space.traced, 2, halves, True, space.gpu)
+    model = CostModel(space.traced, 2, halves, True, (space.gpu,))
     host_s = model.node_costs(ParallelConfig.uniform(request, 2, 1, 1, 1, 0)).times.forward.host
     with profiler.profile() as profile:
         ops.embedding_range(ones(32, 8), ones(4, 2, dtype=long), -1, 0, 64)
@@ -196,7 +196,7 @@ def test_replicas_in_one_process_take_turns_where_experts_stop_the_host(gpu, slo
 def test_under_torchrun_a_tensor_group_sums_the_gradients_of_unsharded_weights():
     space, request = space_of(Mlps(), (ones(8, WIDTH),), gpus=4, mode="train")
     model, config = (
-        CostModel(space.traced, 4, {}, True, space.gpu),
+        CostModel(space.traced, 4, {}, True, (space.gpu,)),
         ParallelConfig.uniform(request, 4, 1, 1, 1, 0),
     )
     sent_bytes = [
@@ -210,7 +210,7 @@ def test_kept_tables_are_those_of_the_configuration_that_asks():
     module = Mlps()
     module.layers[-1][2].weight = module.layers[0][0].weight
     space, request = space_of(module, (ones(8, WIDTH),), gpus=8, mode="train")
-    model, nothing = CostModel(space.traced, 1, {}, True, space.gpu), np.zeros(2 * LAYERS, bool)
+    model, nothing = CostModel(space.traced, 1, {}, True, (space.gpu,)), np.zeros(2 * LAYERS, bool)
     for dp, microbatches, recomputed in [(1, 2, nothing), (2, 1, nothing), (2, 2, nothing), (2, 2, ~nothing)]:
         config = ParallelConfig.uniform(request, 1, 8 // dp, dp, microbatches, 0)
         kept, fresh = (model.segment_costs(config, np.arange(4), recomputed, rank) for rank in (0, None))
@@ -222,6 +222,6 @@ def test_one_process_gathers_an_output_without_gradients_on_the_first_rank_alone
     linear = nn.Linear(WIDTH, WIDTH, bias=False)
     space, request = space_of(linear, (ones(8, WIDTH),), gpus=4, mode=mode, executor="one-process")
     quarters = tuple(((start, start + WIDTH // 4),) for start in range(0, WIDTH, WIDTH // 4))
-    model = CostModel(space.traced, 4, {"weight": WeightShard(0, quarters)}, True, space.gpu)
+    model = CostModel(space.traced, 4, {"weight": WeightShard(0, quarters)}, True, (space.gpu,))
     sent_bytes = model.node_costs(ParallelConfig.uniform(request, 4, 1, 1, 1, 0)).collective_bytes.sum(0)
     assert (sent_bytes / (4 * 8 * WIDTH / 4)).tolist() == sent_shards

@@ -38,13 +38,13 @@ def priced(mode, tp=1, pp=1, dp=1, microbatches=1, zero=0):
     space, request = space_of(Mlp(), example, gpus=tp * pp * dp, mode=mode)
     uneven = (((0, 48),), ((48, 64),))
     shards = {"up.weight": WeightShard(0, uneven), "down.weight": WeightShard(1, uneven)} if tp == 2 else {}
-    return CostModel(space.traced, tp, shards, True, space.gpu), ParallelConfig.uniform(
+    return CostModel(space.traced, tp, shards, True, (space.gpu,)), ParallelConfig.uniform(
         request, tp, pp, dp, microbatches, zero
     )
 
 
 def estimate(model, config, recompute=False):
-    return PipelineModel([model] * config.pp, lambda: model).estimate(
+    return PipelineModel([[model] * config.pp], lambda: model).estimate(
         config, tuple(range(config.pp)), np.full(model.graph.block_count, recompute)
     )
 

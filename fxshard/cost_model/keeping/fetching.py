@@ -20,6 +20,7 @@ import numpy as np
 from fxshard.core.keeping import buckets
 from fxshard.cost_model.arrays import Array, masked, sum_by_index
 from fxshard.cost_model.graph_arrays import GraphArrays
+from fxshard.cost_model.group_gpus import memory_rates
 from fxshard.cost_model.host_time import NodeTimes, Seconds, launched
 from fxshard.cost_model.keeping.reads import WeightReads
 from fxshard.cost_model.keeping.weights import KeptWeights
@@ -254,7 +255,7 @@ class Fetching:
     @property
     def _overlaps(self) -> bool:
         """Whether transfers run beside the kernels. On the CPU they take the same cores."""
-        return self.config.request.cluster.gpu.kind == "cuda"
+        return self.config.gpu.kind == "cuda"
 
     def _pass_seconds(self, passes: Array, computing: Seconds) -> Seconds:
         """Return what a forward pass gains, whose nodes take `computing`."""
@@ -271,12 +272,12 @@ class Fetching:
         reads, passes = self.reads, passes * self._is_encoded
         # Where it goes by chunks, each of them is written and read once more.
         moved_bytes = self._stored_bytes + reads.result_bytes * np.where(reads.decoding_bytes > 0, 3, 1)
-        work_s = passes[:, None] * moved_bytes / self.config.request.cluster.gpu.memory_bytes_per_s
+        work_s = passes[:, None] * moved_bytes / memory_rates(self.graph.gpus)
         return self._work(reads.last_use, work_s, passes)
 
     def _packing_seconds(self, passes: Array) -> Seconds:
         moved_bytes = _PACKING_PASSES * passes[:, None] * masked(self._is_divided, self._fetched_bytes)
-        work_s = moved_bytes / self.config.request.cluster.gpu.memory_bytes_per_s
+        work_s = moved_bytes / memory_rates(self.graph.gpus)
         return self._work(self.reads.position, work_s, passes * self._is_fetched * self._copy_launches)
 
     @cached_property
@@ -287,10 +288,10 @@ class Fetching:
 
     def _gradient_seconds(self) -> Seconds:
         """The copy to the host runs beside the next bucket, but the host then adds it before it goes on."""
-        gpu = self.config.request.cluster.gpu
+        gpu = self.config.gpu
         packed_bytes = _PACKING_PASSES * masked(self._is_divided, self._gradient_bytes)
         work_s = (
-            packed_bytes / gpu.memory_bytes_per_s
+            packed_bytes / memory_rates(self.graph.gpus)
             + self._among_replicas_seconds(self._scattered_bytes)
             + _ACCUMULATION_PASSES * self._downloaded_bytes / gpu.host_memory_bytes_per_s
         )
@@ -309,7 +310,7 @@ class Fetching:
 
         The first bucket of a pass has nothing to hide behind.
         """
-        gpu = self.config.request.cluster.gpu
+        gpu = self.config.gpu
         fetch_s = self._among_replicas_seconds(self._gathered_bytes, passes)
         fetch_s = fetch_s + passes[:, None] * self._uploaded_bytes / gpu.host_link_bytes_per_s
         bucket_s = np.add.reduceat(fetch_s, self._first_read).max(1)

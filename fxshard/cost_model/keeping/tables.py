@@ -35,7 +35,7 @@ def kept_segment_costs(
     tp_rank: int | None,
 ) -> SegmentCosts:
     """Return the tables of one rank, or of all. `recomputed` and `offloaded` are masks over the blocks."""
-    gpu, segments, ranks = config.request.cluster.gpu, Segments(starts, len(graph.nodes)), columns(tp_rank)
+    gpu, segments, ranks = config.gpu, Segments(starts, len(graph.nodes)), columns(tp_rank)
     if fetching:
         costs, transfers = fetching.added_to(costs), fetching.transfers()
     else:
