@@ -366,11 +366,12 @@ class Plan:
     def format(self) -> int:
         """The oldest format that says this plan.
 
-        Format 1 loads and keeps all weights plainly, has `tp * pp * dp` GPUs, and divides a batch evenly.
+        Format 1 loads and keeps all weights plainly, has `tp * pp * dp` like GPUs, and divides a batch evenly.
         """
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
         is_box = self.has_equal_widths and not self.idle and not self.row_shares
-        return 1 if is_plain and is_box and not self.request.loading.chosen else 2
+        is_usual = not self.request.loading.chosen and not self.request.cluster.is_mixed
+        return 1 if is_plain and is_box and is_usual else 2
 
     def to_dict(self) -> plan_format.Document:
         """Return the whole plan in JSON's types, with the totals that readers would otherwise add up."""
