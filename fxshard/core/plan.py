@@ -366,7 +366,7 @@ class Plan:
     def format(self) -> int:
         """The oldest format that says this plan.
 
-        Format 1 loads and keeps all weights plainly, has `tp * pp * dp` like GPUs, and divides a batch evenly.
+        Format 1 loads and keeps weights plainly, has `tp * pp * dp` like GPUs, and divides a batch evenly.
         """
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
         is_box = self.has_equal_widths and not self.idle and not self.row_shares

@@ -34,7 +34,14 @@ class Estimate:
 
     def among(self, config: ParallelConfig) -> "Estimate":
         """Return the layout under a configuration that differs only in idle GPUs, or in what is pinned."""
-        return self if config is self.config else replace(self, config=config)
+        if config is self.config:
+            return self
+        others = tuple(map(Estimate.among, self.others, config.unlike_replicas))
+        return replace(self, config=config, others=others)
+
+    def of_replica(self, dp_rank: int) -> "Estimate":
+        """Return the layout as it is priced for the replicas that have this one's GPUs."""
+        return next((other for other in self.others if dp_rank in other.config.like_replicas), self)
 
     @cached_property
     def stage_seconds(self) -> list[step_time.StageSeconds]:

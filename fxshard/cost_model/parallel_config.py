@@ -97,10 +97,13 @@ class ParallelConfig:
         return tuple(self.at_replica(max(each, key=self.rows_by_replica.__getitem__)) for each in others)
 
     @property
+    def priced_stage(self) -> int:
+        return self.widths.index(self.tp) if self.stage is None else self.stage
+
+    @property
     def tensor_group(self) -> tuple[int, ...]:
         """The ranks that are priced."""
-        stage = self.widths.index(self.tp) if self.stage is None else self.stage
-        return self.pipeline.meshes[stage].ranks[self.priced_replica]
+        return self.pipeline.meshes[self.priced_stage].ranks[self.priced_replica]
 
     @cached_property
     def gpus(self) -> GroupGpus:

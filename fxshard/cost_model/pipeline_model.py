@@ -199,9 +199,7 @@ class PipelineModel:
         """
         config, workload = layout.config, layout.config.workload
         if layout.others:
-            sets = layout, *layout.others
-            by_replica = {dp_rank: each for each in sets for dp_rank in each.config.like_replicas}
-            return [by_replica[dp_rank] for dp_rank in range(config.dp)]
+            return [layout.of_replica(dp_rank) for dp_rank in range(config.dp)]
         rows, longer = divmod(workload.batch, config.dp)
         if not (longer and config.divides_weights and is_one_f_one_b(workload)):
             return [layout] * config.dp

@@ -49,7 +49,7 @@ def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
         known.least = (
             _least_step_seconds(model, config),
             comm_bytes,
-            _least_utilisation(model, config, offload),
+            max(_least_utilisation(*replica, offload) for replica in model.replicas(config)),
         )
     return LowerBound(config, *known.least)
 
@@ -127,11 +127,17 @@ def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offl
 def _least_step_seconds(model: PipelineModel, config: ParallelConfig) -> float:
     """Bound the time by that of the least recomputation and the least offload."""
     recomputed, offload = recomputation.extremes(model, config)[0], model.least_offload(config)
+    least_s = max(_least_replica_seconds(*each, recomputed, offload) for each in model.replicas(config))
+    return max(least_s, model.least_one_thread_seconds(config, recomputed, offload))
+
+
+def _least_replica_seconds(
+    model: PipelineModel, config: ParallelConfig, recomputed: Array, offload: Offload
+) -> float:
     work = {kind: _least_work(kind, config, recomputed, offload) for kind in model.kinds}
     by_stage = [work[kind].by_read_s for kind in model.kind_of_stage]
     least_s = spread_seconds(config, by_stage, min(each.once_s for each in work.values()))
-    least_s = max(least_s, least_sum(by_stage) + boundary_latency_seconds(config))
-    return max(least_s, model.least_one_thread_seconds(config, recomputed, offload))
+    return max(least_s, least_sum(by_stage) + boundary_latency_seconds(config))
 
 
 def spread_seconds(config: ParallelConfig, by_stage: Sequence[Array], once_s: float = 0.0) -> float:

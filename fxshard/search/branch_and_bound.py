@@ -172,7 +172,8 @@ def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
 
     The higher levels may, for their buffers.
     """
-    return list({(config.degrees, max(config.zero, 1)): config for config in configs}.values())
+    by_kind = {(each.degrees, each.capacities, each.row_shares, max(each.zero, 1)): each for each in configs}
+    return list(by_kind.values())
 
 
 def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> list[Estimate]:
@@ -191,9 +192,15 @@ def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> l
     )
 
 
-def _oddness(estimate: Estimate) -> tuple[int, bool]:
+def _oddness(estimate: Estimate) -> tuple[int, bool, bool, bool]:
     """Of layouts that are equally good, one that uses all GPUs in equal stages is the easiest to follow."""
-    return len(estimate.config.idle_ranks), not estimate.config.has_equal_widths
+    config = estimate.config
+    return (
+        len(config.idle_ranks),
+        not config.has_equal_widths,
+        bool(config.capacities),
+        bool(config.row_shares),
+    )
 
 
 def _least_traffic(

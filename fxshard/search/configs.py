@@ -1,16 +1,19 @@
 """Lists the parallel configurations that a request allows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fxshard.core.batch_rows import rows_by_replica
 from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
+from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
 from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
 from fxshard.search.widths import unequal_widths
+from fxshard.search.work_shares import WorkShares, work_shares
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
@@ -41,6 +44,7 @@ class ModelTraits(NamedTuple):
 
     rows_independent: bool  # it allows its batch to be divided
     heads: int  # the greatest common divisor of its attentions' heads, or 1
+    speeds: tuple[float, ...] = ()  # at which each rank runs it, if their profiles differ
 
 
 def optional_idle_counts(request: Request) -> range:
@@ -51,18 +55,19 @@ def optional_idle_counts(request: Request) -> range:
     return range(1, gpus if request.objective == "time" else math.ceil(gpus / 2))
 
 
-def idle_choices(cluster: Cluster, idle: int) -> list[tuple[int, ...]]:
-    """Return the sets of so many ranks that may stay unused: some last ones, and the smallest of the others.
+def idle_choices(cluster: Cluster, idle: int, speeds: Sequence[float] = ()) -> list[tuple[int, ...]]:
+    """Return the sets of so many ranks that may stay unused: some last ones, then the smallest or slowest.
 
     So every choice for the cluster without its last GPU is among them, with that one idle too.
     """
     limits, working = cluster.limits_bytes, cluster.gpus - idle
-    if not idle or len(set(limits)) == 1:
+    if not idle or (len(set(limits)) == 1 and not speeds):
         return [tuple(range(working, cluster.gpus))]
     choices = []
-    for considered in range(cluster.gpus, working - 1, -1):
-        largest = sorted(range(considered), key=lambda rank: -limits[rank])[:working]
-        choices.append(tuple(sorted(set(range(cluster.gpus)).difference(largest))))
+    for worth in [limits, list(zip(speeds, limits))] if speeds else [limits]:
+        for considered in range(cluster.gpus, working - 1, -1):
+            best = sorted(range(considered), key=worth.__getitem__, reverse=True)[:working]
+            choices.append(tuple(sorted(set(range(cluster.gpus)).difference(best))))
     return list(dict.fromkeys(choices))
 
 
@@ -71,9 +76,19 @@ def configs_with(
 ) -> Iterator[ParallelConfig]:
     """Yield the configurations of some degrees, with the microbatches and then the ZeRO stage rising."""
     widths, dp, idle_ranks = degrees
-    for microbatches in _microbatch_counts(request, dp, traits.rows_independent):
-        for zero in _zero_levels(request, dp, tier):
-            yield ParallelConfig(request, widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks)
+    for capacities, row_shares in _work_shares(request, traits, degrees):
+        rows = max(rows_by_replica(request.workload.batch, dp, row_shares))
+        for microbatches in _microbatch_counts(request, rows, traits.rows_independent):
+            for zero in _zero_levels(request, dp, tier):
+                chosen = widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks
+                yield ParallelConfig(request, *chosen, row_shares=row_shares, capacities=capacities)
+
+
+def _work_shares(request: Request, traits: ModelTraits, degrees: Degrees) -> Iterable[WorkShares]:
+    if not traits.speeds:
+        return [WorkShares()]
+    rows = degrees.dp if request.workload.mode == "generate" else request.workload.batch
+    return work_shares(Pipeline.of(*degrees), traits.speeds, request.cluster.limits_bytes, rows)
 
 
 def allowed_degrees(
@@ -122,8 +137,8 @@ def _preferring(options: list[Degrees], is_preferred: Callable[[Degrees], bool])
     return list(filter(is_preferred, options)) or options
 
 
-def _microbatch_counts(request: Request, dp: int, rows_independent: bool) -> list[int]:
-    rows = math.ceil(request.workload.batch / dp)
+def _microbatch_counts(request: Request, rows: int, rows_independent: bool) -> list[int]:
+    """Return the counts that are tried for the replica with the most rows."""
     if not rows_independent or request.workload.mode == "generate":
         return [1]
     if request.pins.microbatches:

@@ -20,7 +20,7 @@ from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.search.bounds import LowerBound, lower_bound
 from fxshard.search.configs import Tier, allowed_degrees, configs_with, idle_choices
 from fxshard.search.floors import Floors
-from fxshard.search.space import SearchSpace
+from fxshard.search.space import SearchSpace, tensor_groups
 
 ConfigFilter = Callable[[ParallelConfig], bool]
 
@@ -40,7 +40,7 @@ class Scope:
     ) -> Iterator[ParallelConfig]:
         request, traits = self.request, space.traits(self.request)
         for idle in self.idle_counts if idle_counts is None else idle_counts:
-            for idle_ranks in idle_choices(request.cluster, idle):
+            for idle_ranks in idle_choices(request.cluster, idle, traits.speeds):
                 for degrees in allowed_degrees(request, traits, idle_ranks, self.across_nodes):
                     yield from filter(self.accepts, configs_with(request, traits, self.tier, degrees))
 
@@ -93,7 +93,9 @@ class Frontier:
         if self._space.known(config).least is not None:
             self._add_bound(order, config)
             return
-        stages = (config.at_stage(config.widths.index(tp)) for tp in sorted(set(config.widths), reverse=True))
+        groups = tensor_groups(config)
+        widest_first = sorted(dict.fromkeys(groups), key=lambda group: -len(group.capacities))
+        stages = (config.at_stage(groups.index(group)) for group in widest_first)
         unlowered = next((stage for stage in stages if not self._space.is_lowered(stage)), None)
 
         def expand() -> None:

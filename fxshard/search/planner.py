@@ -91,6 +91,7 @@ def _searched(
         offloaded=blocks.numbers(best.offload.activations),
         offload_seconds=best.offload_s,
         idle_ranks=config.idle_ranks,
+        row_shares=config.row_shares,
     )
     return plan, result
 
@@ -178,13 +179,18 @@ def _with_memory_by_module(
     """Add to each stage what the memory of its fullest rank is used for."""
     shapes = {name: weight.shape for name, weight in space.traced.weights.items()}
     coordinates, completed = best.config.pipeline.coordinates, list(stages)
-    for kind in space.pipeline_model(best.config).kinds:
-        memory = MemoryByModule(kind, best)
-        table = MemoryTable(shapes, memory.node_paths)
-        for index in kind.stages:
-            rank = fullest(rank for rank in ranks if rank.stage == index)
-            entries = table.entries(memory.of_rank(index, coordinates[rank.rank].tp_rank, rank.memory))
-            completed[index] = replace(stages[index], memory_rank=rank.rank, memory_by_module=entries)
+    fullest_of = [fullest(rank for rank in ranks if rank.stage == index) for index in range(len(stages))]
+    for model, config in space.pipeline_model(best.config).replicas(best.config):
+        for kind in model.kinds:
+            own = [i for i in kind.stages if coordinates[fullest_of[i].rank].dp_rank in config.like_replicas]
+            if not own:
+                continue
+            memory = MemoryByModule(kind, best.of_replica(config.priced_replica))
+            table = MemoryTable(shapes, memory.node_paths)
+            for index in own:
+                rank = fullest_of[index]
+                entries = table.entries(memory.of_rank(index, coordinates[rank.rank].tp_rank, rank.memory))
+                completed[index] = replace(stages[index], memory_rank=rank.rank, memory_by_module=entries)
     return tuple(completed)
 
 

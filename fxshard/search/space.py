@@ -4,8 +4,9 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,17 @@ from fxshard.search.tensor_shards import TensorShards, choose_shards
 
 log = logging.getLogger("fxshard")
 
-_ONE_GPU: Capacities = (1.0,)
+
+class TensorGroup(NamedTuple):
+    """All that a stage's shards depend on."""
+
+    capacities: Capacities
+    # A plan has one set of ranges for a weight at each width. So on stages, tied ones ignore the capacities.
+    ties_evenly: bool = False
+
+
+_ONE_GPU = TensorGroup((1.0,))
+_TINY_S = 1e-12  # for a graph that launches nothing
 _MIN_USABLE_FRACTION = 0.5  # of a GPU's memory, so that one too small for its overhead still gets a capacity
 
 
@@ -53,8 +64,8 @@ class SearchSpace:
         self.traced, self.gpu = traced, request.cluster.gpu
         self.batch_coupling = None if generates else batch_coupling(traced.trace)  # why it can't be divided
         self.divides_batch = not generates and self.batch_coupling is None
-        self._shards: dict[Capacities, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
-        self._cost_models: dict[tuple[Capacities, frozenset[str]], CostModel] = {}
+        self._shards: dict[TensorGroup, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
+        self._cost_models: dict[tuple[TensorGroup, frozenset[str]], CostModel] = {}
         self._on_other_gpus: dict[tuple[CostModel, GroupGpus], CostModel] = {}
         self._pipeline_models: dict[Hashable, PipelineModel] = {}
         self._known: dict[Hashable, Known] = defaultdict(Known)
@@ -71,7 +82,19 @@ class SearchSpace:
     def traits(self, request: Request) -> ModelTraits:
         """The heads are found by an analysis that is left out where there is no width to choose."""
         chooses_widths = request.cluster.gpus > 1 and not request.pins.has_degrees
-        return ModelTraits(self.batch_coupling is None, self._heads if chooses_widths else 1)
+        return ModelTraits(
+            self.batch_coupling is None, self._heads if chooses_widths else 1, self._speeds(request)
+        )
+
+    def _speeds(self, request: Request) -> tuple[float, ...]:
+        """Return how often a second each rank would run the workload alone, if their profiles differ."""
+        cluster, by_profile = request.cluster, []
+        for gpu in cluster.profiles:
+            alone = replace(request, cluster=Cluster(gpu, (gpu.memory_bytes,), 1), executor="torchrun")
+            model = self.on_gpus(self.unsharded(), (gpu,))
+            times = model.node_costs(ParallelConfig.uniform(alone, 1, 1, 1, 1, 0)).times
+            by_profile.append(1 / max(float((times.forward.device + times.backward.device).sum()), _TINY_S))
+        return tuple(by_profile[index] for index in cluster.profile_of_rank)
 
     @cached_property
     def _heads(self) -> int:
@@ -97,6 +120,8 @@ class SearchSpace:
             config.microbatches,
             config.zero,
             config.offloads_to_fit,
+            config.capacities,
+            config.row_shares,
         )
         return self._known[priced_by, chosen]
 
@@ -112,24 +137,25 @@ class SearchSpace:
 
     def is_lowered(self, config: ParallelConfig) -> bool:
         """Return whether the model of the stage that a configuration is at has been made."""
-        return (capacities(config), frozenset()) in self._cost_models
+        return (tensor_group(config), frozenset()) in self._cost_models
 
     def lowered(self, config: ParallelConfig) -> CostModel:
         """Return the model of the stage that a configuration is at, whatever the other stages are."""
-        return self._cost_model(capacities(config), frozenset())
+        return self.on_gpus(self._cost_model(tensor_group(config), frozenset()), config.gpus)
 
     def shards(self, config: ParallelConfig) -> TensorShards:
         """Return the shards of the stage that a configuration is at, by default of its widest."""
-        return self._shards_for(capacities(config))
+        return self._shards_for(tensor_group(config))
 
-    def _shards_for(self, group: Capacities) -> TensorShards:
+    def _shards_for(self, group: TensorGroup) -> TensorShards:
         if group not in self._shards:
-            self._shards[group] = choose_shards(self._factors, self.traced.weights, group)
+            evenly = self._tied_weights if group.ties_evenly else ()
+            self._shards[group] = choose_shards(self._factors, self.traced.weights, group.capacities, evenly)
         return self._shards[group]
 
     def cost_model(self, config: ParallelConfig) -> CostModel:
         """Return the model of the stage that a configuration is at, by default of its widest."""
-        return self.pipeline_model(config).kind_of_stage[config.widths.index(config.tp)].model
+        return self.pipeline_model(config).kind_of_stage[config.priced_stage].model
 
     def pipeline_model(self, config: ParallelConfig) -> PipelineModel:
         groups, cluster = tensor_groups(config), config.request.cluster
@@ -147,6 +173,8 @@ class SearchSpace:
 
     def on_gpus(self, model: CostModel, gpus: GroupGpus) -> CostModel:
         """Return a model as it is on other GPUs than `self.gpu`, for which all are first made."""
+        if gpus == (self.gpu,):
+            return model
         key = model, without_overheads(gpus)
         if key[1] == without_overheads((self.gpu,)):
             return model
@@ -158,48 +186,57 @@ class SearchSpace:
         """Return the model of a single GPU."""
         return self._cost_model(_ONE_GPU, frozenset())
 
-    def _cost_model(self, group: Capacities, replicated: frozenset[str]) -> CostModel:
+    def _cost_model(self, group: TensorGroup, replicated: frozenset[str]) -> CostModel:
         shards = self._shards_for(group).weights
         key = group, replicated.intersection(shards)
         if key not in self._cost_models:
-            log.info("Splitting the graph for tp=%d", len(group))
+            log.info("Splitting the graph for tp=%d", len(group.capacities))
             shards = {name: shard for name, shard in shards.items() if name not in replicated}
             self._cost_models[key] = CostModel(
-                self.traced, len(group), shards, self.divides_batch, (self.gpu,)
+                self.traced, len(group.capacities), shards, self.divides_batch, (self.gpu,)
             )
         return self._cost_models[key]
 
-    def _sharded_in_different_dims(self, groups: set[Capacities]) -> frozenset[str]:
+    @cached_property
+    def _tied_weights(self) -> frozenset[str]:
+        return frozenset(name for name, reads in self.unsharded().parameters.reads.items() if len(reads) > 1)
+
+    def _sharded_in_different_dims(self, groups: set[TensorGroup]) -> frozenset[str]:
         """Return the tied weights that these groups don't shard alike. A plan has one dim for a weight."""
         groups = groups - {_ONE_GPU}
         if len(groups) < 2:
             return frozenset()
         by_group = [self._shards_for(group).weights for group in groups]
-        tied = (name for name, reads in self.unsharded().parameters.reads.items() if len(reads) > 1)
         return frozenset(
             name
-            for name in tied
+            for name in self._tied_weights
             if len({shards[name].dim if name in shards else None for shards in by_group}) > 1
         )
 
 
-def tensor_groups(config: ParallelConfig) -> tuple[Capacities, ...]:
-    """Return the capacities of each stage's tensor group."""
-    if config.capacities:
-        return config.capacities
-    return (capacities(config),) if config.pp == 1 else tuple((1.0,) * tp for tp in config.widths)
+def tensor_group(config: ParallelConfig) -> TensorGroup:
+    """Return the group of the stage that a configuration is at."""
+    return tensor_groups(config)[config.priced_stage]
 
 
-def capacities(config: ParallelConfig) -> Capacities:
-    """Return the proportions in which a tensor group's ranks hold the weights.
+def tensor_groups(config: ParallelConfig) -> tuple[TensorGroup, ...]:
+    """Return each stage's group.
 
-    Unless the configuration has its own, they are equal in a pipeline, whose boundaries make up for GPUs of
-    different sizes. In a single stage they follow the memory that the GPUs have beyond their overhead.
+    Unless the configuration has its own, the capacities are equal in a pipeline, whose boundaries make up for
+    GPUs of different sizes. In a single stage they follow the memory.
     """
     if config.capacities:
-        return config.capacities[config.widths.index(config.tp)]
-    if config.pp > 1:
-        return (1.0,) * config.tp
+        return tuple(TensorGroup(each, config.pp > 1 and min(each) < 1) for each in config.capacities)
+    return (TensorGroup(_by_memory(config)),) if config.pp == 1 else _even_groups(config.widths)
+
+
+@lru_cache(maxsize=4096)
+def _even_groups(widths: tuple[int, ...]) -> tuple[TensorGroup, ...]:
+    return tuple(TensorGroup((1.0,) * tp) for tp in widths)
+
+
+def _by_memory(config: ParallelConfig) -> Capacities:
+    """Return a single stage's capacities, by the memory that its GPUs have beyond their overhead."""
     usable = np.full(config.tp, np.inf)
     for replica in (config, *config.unlike_replicas):
         limits = replica.limits_bytes[0]

@@ -20,7 +20,7 @@ every rank and in whole blocks, and its step is simulated.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -81,12 +81,13 @@ def candidate_boundaries(model: PipelineModel, pp: int) -> Array:
 def allowed_beginnings(model: PipelineModel, config: ParallelConfig, candidates: Array) -> list[Array]:
     """Return for each stage a mask of the candidates that it may begin with.
 
-    The width changes only at plain boundaries, if there are enough of them for all stages.
+    The width, or the ranks' capacities, change only at plain boundaries, if there are enough for all stages.
     """
+    groups: Sequence[object] = config.capacities or config.widths
     anywhere = np.ones(len(candidates), bool)
-    if config.has_equal_widths or (is_plain := model.is_plain_boundary[candidates]).sum() < config.pp:
+    if len(set(groups)) == 1 or (is_plain := model.is_plain_boundary[candidates]).sum() < config.pp:
         return [anywhere] * config.pp
-    return [anywhere, *(anywhere if before == tp else is_plain for before, tp in pairwise(config.widths))]
+    return [anywhere, *(anywhere if before == after else is_plain for before, after in pairwise(groups))]
 
 
 def least_time(

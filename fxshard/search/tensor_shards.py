@@ -10,7 +10,7 @@ and the units that are left go to the largest remainders. Ties go to the rank th
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -47,10 +47,16 @@ class TensorShards:
 
 
 def choose_shards(
-    analysis: FactorAnalysis, weights: Mapping[str, Value], capacities: Sequence[float]
+    analysis: FactorAnalysis,
+    weights: Mapping[str, Value],
+    capacities: Sequence[float],
+    evenly: Collection[str] = (),
 ) -> TensorShards:
-    """Shard the weights over one rank for each of `capacities`, in proportion to them."""
-    factors = _divide_factors(analysis, capacities)
+    """Shard the weights over one rank for each of `capacities`, in proportion to them.
+
+    The factors of the weights in `evenly` are divided in the same way whatever the capacities.
+    """
+    factors = _divide_factors(analysis, capacities, evenly)
     shards: dict[str, WeightShard] = {}
     for sharded in factors:
         edges = list(pairwise((0, *accumulate(sharded.sizes))))
@@ -75,12 +81,15 @@ def apportion(units: int, capacities: Sequence[float], loads: Sequence[float]) -
     return counts
 
 
-def _divide_factors(analysis: FactorAnalysis, capacities: Sequence[float]) -> tuple[ShardedFactor, ...]:
+def _divide_factors(
+    analysis: FactorAnalysis, capacities: Sequence[float], evenly: Collection[str]
+) -> tuple[ShardedFactor, ...]:
     """Divide the factors in running order, so that the remainders are spread within every stage."""
     tp = len(capacities)
     running_order = {name: index for index, name in enumerate(analysis.dims)}
     loads = [0.0] * tp
-    divided = []
+    even = _divide_factors(analysis, [1.0] * tp, ()) if evenly else ()
+    divided: list[ShardedFactor] = []
     for factor in sorted(
         choose_factors(analysis, tp), key=lambda factor: running_order[factor.uses[0].weight]
     ):
@@ -88,6 +97,8 @@ def _divide_factors(analysis: FactorAnalysis, capacities: Sequence[float]) -> tu
         counts = apportion(math.ceil(factor.size / unit), capacities, loads)
         edges = [min(edge * unit, factor.size) for edge in (0, *accumulate(counts))]
         sizes = tuple(stop - start for start, stop in pairwise(edges))
+        if evenly and any(use.weight in evenly for use in factor.uses):
+            sizes = even[len(divided)].sizes
         loads = [load + size / factor.size * weight_elements(factor) for load, size in zip(loads, sizes)]
         divided.append(ShardedFactor(factor, sizes))
     return tuple(divided)

@@ -76,7 +76,8 @@ def _even_split(space: SearchSpace, request: Request) -> Estimate | None:
 def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, ...]) -> Alternative:
     config = estimate.config
     peak_bytes = [
-        estimate.peak_bytes[stage, tp_rank] for _, stage, tp_rank in config.pipeline.coordinates.values()
+        estimate.of_replica(dp_rank).peak_bytes[stage, tp_rank]
+        for dp_rank, stage, tp_rank in config.pipeline.coordinates.values()
     ]
     working = list(config.pipeline.coordinates)
     excess = np.subtract(peak_bytes, np.take(limits, working))
@@ -93,7 +94,7 @@ def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, 
         microbatches=config.microbatches,
         step_seconds=estimate.step_s,
         comm_bytes=int(estimate.comm_bytes),
-        peak_bytes=int(estimate.peak_bytes.max()),
+        peak_bytes=int(max(peak_bytes)),
         fits=fits,
         reason=reason,
     )
