@@ -58,9 +58,9 @@ def layout(executor, tp=1, pp=1, dp=1, microbatches=1, module=None, rows=8, laun
     model = CostModel(space.traced, tp, shards, True, (gpu,))
     first_reads = tuple(range(0, 2 * LAYERS, 2 * LAYERS // pp))
     recomputed = np.full(model.graph.block_count, request.pins.recompute == "full")
-    return PipelineModel([[model] * pp], lambda: model).estimate(
-        ParallelConfig.uniform(request, tp, pp, dp, microbatches, 0), first_reads, recomputed
-    ), model
+    pipeline = PipelineModel([[model] * pp], lambda: model)
+    config = ParallelConfig.uniform(request, tp, pp, dp, microbatches, 0)
+    return pipeline.estimate(config, first_reads, recomputed), pipeline
 
 
 def step_s(*args, **options):
