@@ -25,6 +25,7 @@ from fxshard.search.budgets import search_safest
 from fxshard.search.explain.advice import advise
 from fxshard.search.explain.alternatives import alternatives
 from fxshard.search.explain.findings import findings
+from fxshard.search.explain.gpu_use import gpu_use
 from fxshard.search.explain.memory_table import MemoryTable
 from fxshard.search.explain.risks import risks
 from fxshard.search.space import SearchSpace
@@ -93,6 +94,8 @@ def _searched(
         idle_ranks=config.idle_ranks,
         row_shares=config.row_shares,
     )
+    if best.fits:
+        plan = replace(plan, findings=(*plan.findings, *gpu_use(space, request, best, plan)))
     return plan, result
 
 

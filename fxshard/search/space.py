@@ -82,9 +82,8 @@ class SearchSpace:
     def traits(self, request: Request) -> ModelTraits:
         """The heads are found by an analysis that is left out where there is no width to choose."""
         chooses_widths = request.cluster.gpus > 1 and not request.pins.has_degrees
-        return ModelTraits(
-            self.batch_coupling is None, self._heads if chooses_widths else 1, self._speeds(request)
-        )
+        heads = math.gcd(*self.head_counts) if chooses_widths else 1
+        return ModelTraits(self.batch_coupling is None, heads or 1, self._speeds(request))
 
     def _speeds(self, request: Request) -> tuple[float, ...]:
         """Return how often a second each rank would run the workload alone, if their profiles differ."""
@@ -97,8 +96,9 @@ class SearchSpace:
         return tuple(by_profile[index] for index in cluster.profile_of_rank)
 
     @cached_property
-    def _heads(self) -> int:
-        return math.gcd(*(factor.size for factor in self._factors.factors if factor.kind == "heads")) or 1
+    def head_counts(self) -> list[int]:
+        """The different numbers of heads that the model's attentions have."""
+        return sorted({factor.size for factor in self._factors.factors if factor.kind == "heads"})
 
     def known(self, config: ParallelConfig) -> Known:
         """Return what was learned of a configuration, which holds however many idle GPUs follow its last."""

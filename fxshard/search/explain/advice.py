@@ -17,6 +17,7 @@ from fxshard.cost_model.optimizer_costs import OPTIMIZERS
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.branch_and_bound import any_that_fits
 from fxshard.search.budgets import needs_master_weights
+from fxshard.search.explain.comparison import with_gpus
 from fxshard.search.explain.keeping_advice import frozen_weights, higher_zero, least_bytes, offloading
 from fxshard.search.space import SearchSpace
 
@@ -55,11 +56,6 @@ def advise(
     for tip in (*keeping_numbers, *marked):
         by_flags.setdefault(tip.flags, tip)
     return tuple(by_flags.values())
-
-
-def with_gpus(request: Request, gpus: int) -> Request:
-    """Return the request on its first GPUs, or with more that are like its smallest."""
-    return replace(request, cluster=request.cluster.with_gpus(gpus))
 
 
 def _fits(space: SearchSpace, request: Request, workload: Workload) -> bool:

@@ -13,11 +13,11 @@ from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
 from fxshard.search.branch_and_bound import SearchResult
 from fxshard.search.configs import divisors
+from fxshard.search.explain.comparison import NOTICEABLE, spell_ratio
 from fxshard.search.recomputation import recompute_to_fit
 from fxshard.search.space import SearchSpace
 
 _RUNNERS_UP = 3
-_NOTICEABLE = 0.005  # a smaller difference would be printed as 0%
 # A layer is an entry of a numbered list of modules: the path up to its first number, as in `model.layers.3`.
 _LAYER_OF_WEIGHT = re.compile(r"(.*?\.)??\d+(?=\.)")
 _LAYER_OF_MODULE = re.compile(r"(.*?\.)??\d+(?=\.|$)")
@@ -97,6 +97,8 @@ def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, 
         peak_bytes=int(max(peak_bytes)),
         fits=fits,
         reason=reason,
+        widths=() if config.has_equal_widths else config.widths,
+        idle=len(config.idle_ranks),
     )
 
 
@@ -107,18 +109,14 @@ def _why_it_lost(estimate: Estimate, best: Estimate) -> str:
     time_ratio = estimate.step_s / best.step_s
     memory_ratio = estimate.utilisation / best.utilisation
     traffic_ratio = estimate.comm_bytes / max(best.comm_bytes, 1)
-    if request.objective == "memory" and memory_ratio >= 1 + _NOTICEABLE:
-        return _spell_ratio(memory_ratio, "more memory", "the memory")
-    if request.objective == "comm" and traffic_ratio >= 1 + _NOTICEABLE and time_ratio <= 1 + request.slack:
+    if request.objective == "memory" and memory_ratio >= 1 + NOTICEABLE:
+        return spell_ratio(memory_ratio, "more memory", "the memory")
+    if request.objective == "comm" and traffic_ratio >= 1 + NOTICEABLE and time_ratio <= 1 + request.slack:
         return (
-            _spell_ratio(traffic_ratio, "more traffic", "the traffic") if best.comm_bytes else "more traffic"
+            spell_ratio(traffic_ratio, "more traffic", "the traffic") if best.comm_bytes else "more traffic"
         )
-    if time_ratio >= 1 + _NOTICEABLE:
-        return _spell_ratio(time_ratio, "slower", "the time")
-    if request.objective == "comm" and traffic_ratio < 1 - _NOTICEABLE:
+    if time_ratio >= 1 + NOTICEABLE:
+        return spell_ratio(time_ratio, "slower", "the time")
+    if request.objective == "comm" and traffic_ratio < 1 - NOTICEABLE:
         return "less even stages"
     return "no better"
-
-
-def _spell_ratio(ratio: float, after_percent: str, after_multiple: str) -> str:
-    return f"{ratio - 1:.0%} {after_percent}" if ratio < 2 else f"{ratio:.1f}x {after_multiple}"

@@ -21,7 +21,7 @@ from fxshard.passes.microbatch import BALANCING
 from fxshard.passes.op_table import rule_of
 from fxshard.search.branch_and_bound import SearchResult, fastest
 from fxshard.search.configs import divisors, spans_nodes
-from fxshard.search.explain.advice import with_gpus
+from fxshard.search.explain.comparison import with_gpus
 from fxshard.search.explain.risks import loss_scale_advice
 from fxshard.search.space import SearchSpace
 
