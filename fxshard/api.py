@@ -24,7 +24,7 @@ from fxshard.frontend.load.open_model import open_model
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.workload import TracedWorkload, resolve, trace_workload
 from fxshard.loading_options import check_adapters
-from fxshard.options import check_options, parse_options, request_for
+from fxshard.options import TURNED_OFF, check_options, parse_options, request_for
 from fxshard.search.planner import make_plan
 from fxshard.visualize.summary import shortfall
 
@@ -185,6 +185,9 @@ def request_of(saved: Plan, options: Mapping[str, object]) -> Request:
     the model that was planned is checked when it is open.
     """
     given = check_options(**options)
+    for name, off in TURNED_OFF.items():  # these are the defaults, but a plan may have another value
+        if options.get(name) is not None:
+            given.setdefault(name, off)
     trust = given.pop("trust_remote_code", False)
     for name in ("executor", "token", "cache_dir"):  # a plan runs with any
         given.pop(name, None)
@@ -202,7 +205,7 @@ def request_of(saved: Plan, options: Mapping[str, object]) -> Request:
         given["memory"] *= saved.gpus // len(given["memory"])
     descriptions = _asked_for(saved.request), _settled_by(saved)
     for name, wanted in given.items():
-        if all(description.get(name) != wanted for description in descriptions):
+        if wanted not in [description[name] for description in descriptions if name in description]:
             raise FxshardError(
                 f"The plan already settles {name}. Drop that option, or make a new plan with it."
             )
@@ -216,6 +219,7 @@ def _asked_for(request: Request) -> dict[str, object]:
         "gpus": cluster.gpus,
         "gpu": cluster.gpu.name,
         "memory": cluster.limits_bytes,
+        "host_memory": cluster.host_memory_bytes,
         "gpus_per_node": cluster.gpus_per_node,
     }
     return vars(request) | vars(request.workload) | vars(request.pins) | vars(request.loading) | hardware

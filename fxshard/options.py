@@ -41,9 +41,17 @@ _ALIASES = {
     "adam": "adamw",  # the same state, and so the same budget
     "one_process": "one-process",
 }
+# What transformers and TRL call some options.
+_NAMES_ELSEWHERE = {
+    "load_in_4bit": 'quantize="nf4"',
+    "load_in_8bit": 'quantize="int8"',
+    "quantization_config": "quantize",
+    "peft_config": "lora",
+}
+TURNED_OFF = {"autocast": None, "offload": "none", "quantize": None}  # what a request then has
 _ASK_FOR_DEFAULT = {
     ("dtype", "auto"),
-    *((name, word) for name in ("autocast", "offload", "quantize") for word in ("none", "false")),
+    *((name, word) for name in TURNED_OFF for word in ("none", "false")),
 }
 
 
@@ -83,7 +91,8 @@ def check_options(**options: object) -> Options:
     for name in options:
         if name not in _PARSERS:
             close = difflib.get_close_matches(name, _PARSERS, n=1)
-            hint = f"Did you mean {close[0]}? " if close else ""
+            meant = _NAMES_ELSEWHERE.get(name, close[0] if close else None)
+            hint = f"Did you mean {meant}? " if meant else ""
             raise FxshardError(f"There is no option {name!r}. {hint}The options are {', '.join(_PARSERS)}.")
     parsed = {name: _PARSERS[name](name, value) for name, value in options.items() if value is not None}
     given: Options = {name: value for name, value in parsed.items() if value is not None}

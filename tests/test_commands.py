@@ -82,6 +82,17 @@ def test_options_beside_a_plan_need_only_agree_with_it(folder, tmp_path):
             fxshard.compile(folder, tmp_path / "plan.json", **{name: other})
 
 
+def test_what_a_plan_has_turned_on_cannot_be_turned_off_beside_it(folder):
+    on = {"quantize": "int8", "offload": "full", "autocast": "bfloat16", "host_memory": "1GiB"}
+    plan, plain = fxshard.plan(folder, gpus=1, **on), fxshard.plan(folder, gpus=1)
+    assert fxshard.api.request_of(plan, on) == plan.request
+    for name in ("quantize", "offload", "autocast"):
+        assert fxshard.api.request_of(plain, {name: "none"}) == plain.request
+        assert fxshard.api.request_of(plan, {name: None}) == plan.request
+        with pytest.raises(fxshard.FxshardError, match=f"already settles {name}"):
+            fxshard.api.request_of(plan, {name: "none"})
+
+
 def test_a_plan_cannot_allow_remote_code(folder):
     plan = fxshard.plan(folder, gpus=1, trust_remote_code=True)
     assert not fxshard.api.request_of(plan, {}).trust_remote_code

@@ -76,6 +76,7 @@ def test_dtypes(typed):
         ({"batch": 2.5}, "batch must"),
         ({"seq": 10**400}, "seq must"),
         ({"batch_size": 2}, "Did you mean batch"),
+        ({"load_in_4bit": True}, 'Did you mean quantize="nf4"'),
         ({"gpu": 8}, "The count is gpus"),
         ({"gpu": "8"}, "The count is gpus"),
         ({"mode": "fly"}, "infer, train, generate"),
