@@ -128,7 +128,12 @@ def test_encoded_weights_are_frozen_and_can_be_copied(layout):
         torch.load(io.BytesIO(file.getvalue()), weights_only=False),
     ):
         encoded = next(weight for weight in each.parameters() if weight.dtype is torch.uint8)
-        for change in (each.requires_grad_, encoded.zero_, lambda x=encoded: nn.init.normal_(x)):
+        for change in (
+            each.requires_grad_,
+            encoded.zero_,
+            lambda x=encoded: nn.init.normal_(x),
+            lambda x=encoded: x.data.copy_(0.9 * x.data),
+        ):
             with pytest.raises(FxshardError, match="quantised and frozen"):
                 change()
         assert_close(each(rows()), model(rows()))

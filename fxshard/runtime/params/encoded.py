@@ -1,7 +1,7 @@
 """The parameter that holds the bytes of a quantised weight."""
 
 from collections.abc import Callable
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,20 @@ class EncodedParameter(nn.Parameter):
         if name == "requires_grad" and value:
             raise frozen_error("require grad")
         super().__setattr__(name, value)
+
+    @property
+    def data(self) -> Tensor:
+        """Loops over all parameters usually write through this, so it refuses what the parameter does."""
+        return EncodedParameter(super().data, requires_grad=False)
+
+    @data.setter
+    def data(self, replacement: Tensor) -> None:
+        inherited: Any = super(EncodedParameter, type(self))
+        inherited.data.__set__(self, replacement)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A parameter is pickled as its `data`, which here would never end."""
+        return nn.Parameter(self.detach(), requires_grad=False).__reduce_ex__(protocol)
 
     def requires_grad_(self, mode: bool = True) -> Self:
         self.requires_grad = mode
