@@ -94,6 +94,15 @@ def test_an_optimizer_that_missed_the_slicing_says_so():
         optimizer.step()
 
 
+def test_an_adapter_added_after_compile_names_its_base_model(tmp_path):
+    build("llama", num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    sharded = split(tmp_path / "base", **LAYOUT)
+    peft.get_peft_model(sharded, lora()).save_pretrained(tmp_path)
+    assert peft.PeftConfig.from_pretrained(tmp_path).base_model_name_or_path == str(tmp_path / "base")
+    sharded.name_or_path = "renamed"
+    assert sharded.name_or_path == "renamed"
+
+
 def test_transformers_own_load_adapter(tmp_path):
     model = build("llama", num_hidden_layers=1)
     sharded = split(model, **LAYOUT)

@@ -241,6 +241,8 @@ class Proxy(torch_private.ModuleWithPublicHooks):
                 f"{self._dotted(name)} can't refer to the split model. Set it before compile()."
             )
         setattr(self._original, name, value)
+        if name in hf_private.ORIGIN_ATTRIBUTES:
+            vars(self)[name] = value
         tree.engine.programs.state.restore(self._original, name)
 
     def __delattr__(self, name: str) -> None:

@@ -24,6 +24,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.torch_private import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
+from fxshard.frontend.hf_private import ORIGIN_ATTRIBUTES
 from fxshard.frontend.load.hooks import Hook, UserHook, is_traced
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.engine import Engine
@@ -77,6 +78,8 @@ class Tree:
         attributes.update(vars(nn.Module()), **{TREE: self, ORIGINAL: original})
         del attributes["training"]
         attributes.update({name: originals[name] for name in _SHARED})
+        # PEFT looks for the base model's name in `__dict__`.
+        attributes.update({name: originals[name] for name in ORIGIN_ATTRIBUTES if name in originals})
         attributes[CHILDREN] = WatchedDict(
             {
                 name: child if child is None else self.proxy(child)
