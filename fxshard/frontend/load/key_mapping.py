@@ -99,7 +99,7 @@ def _converted(
 def _check_stored(name: str, key: str, stored: LazyTensor, wanted: torch.Tensor) -> None:
     """Refuse a stored tensor that is codes without scales, or has another shape than the model's."""
     if wanted.is_floating_point() and stored.dtype.itemsize == 1 and stored.dtype != torch.bool:
-        raise quantised_error(name, f"{key} is {str(stored.dtype).removeprefix('torch.')}")
+        raise quantised_error(name, f"{key} is {str(stored.dtype).removeprefix('torch.')}, with no scales")
     if stored.shape != tuple(wanted.shape):
         raise FxshardError(
             f"In {name}, {key} has the shape {stored.shape}, but the config asks for {tuple(wanted.shape)}. "
