@@ -19,6 +19,10 @@ def frozen_error(refused: str, name: str = "This weight") -> FxshardError:
 class EncodedParameter(nn.Parameter):
     """It takes other such bytes through `copy_`, as from a checkpoint, and refuses any other change."""
 
+    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
+        # Memory audits walk the live objects for exact tensor types, and would miss the bytes of a subclass.
+        self._plain_alias = self.detach()
+
     def __setattr__(self, name: str, value: object) -> None:
         if name == "requires_grad" and value:
             raise frozen_error("require grad")
@@ -33,6 +37,7 @@ class EncodedParameter(nn.Parameter):
     def data(self, replacement: Tensor) -> None:
         inherited: Any = super(EncodedParameter, type(self))
         inherited.data.__set__(self, replacement)
+        self._plain_alias = self.detach()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A parameter is pickled as its `data`, which here would never end."""
