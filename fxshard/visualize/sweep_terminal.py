@@ -1,5 +1,6 @@
 """A sweep's report in a terminal."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -96,9 +97,12 @@ def _bar(cells: float, ascii_only: bool) -> Text:
 
 def _findings(sweep: Sweep) -> Iterator[RenderableType]:
     cells = [[text("all", "bold"), text(each.message)] for each in sweep_summary.shared_findings(sweep)]
+    by_counts = defaultdict(list)
     for counts, message in sweep_summary.counts_by_finding(sweep).values():
-        example = f"On {counts[0]:,}: " * (len(counts) > 1)
-        cells.append([text(spell_gpu_counts(counts), "bold"), text(example, "dim") + text(message)])
+        by_counts[tuple(counts)].append(message)
+    for alike, messages in by_counts.items():
+        example = text(f"On {alike[0]:,}: " * (len(alike) > 1), "dim")
+        cells.append([text(spell_gpu_counts(alike), "bold"), example + text(" ".join(messages))])
     if cells:
         yield heading("Findings", "by count; --html and --json have each count's own")
         table = grid(cells, "**")

@@ -26,7 +26,7 @@ def test_idle_gpus_are_explained_by_the_plan_that_uses_all():
     assert said["idle-gpus"].startswith("GPU 2 stays idle: it is across the network")
     layout, seconds = format_layout(on_all.widths, on_all.dp), format_seconds(on_all.step_seconds)
     assert f"({layout}) would take {seconds}" in said["idle-gpus"]
-    assert f"is 2, where tp 2 takes {format_seconds(even.step_seconds)}" in said["even-count"]
+    assert f"is 2 (tp 2), at {format_seconds(even.step_seconds)}" in said["even-count"]
     assert "just as fast, so a step costs 50% more GPU time" in said["even-count"]
     assert not {"uneven-count", "even-count", "idle-gpus"} & set(messages(even))
 

@@ -48,7 +48,10 @@ def what_does_not_divide(space: SearchSpace, best: Estimate) -> Finding:
     causes = [f"do not divide {' or '.join(undivided)}"] * bool(undivided)
     if gpus > node_size:
         causes.append(f"are {counted(gpus // node_size, 'node')} of {node_size} and {gpus % node_size} more")
-    message = f"{gpus:,} GPUs {', and '.join(causes) or f'are part of a node of {node_size}'}."
+    if causes:
+        message = f"{gpus:,} GPUs {', and '.join(causes)}."
+    else:
+        message = f"The model has neither heads nor independent rows to divide among {gpus:,} GPUs."
     if not config.has_equal_widths:
         on_all = without_degrees(request, idle=0)
         if equal := fastest(space, on_all, equal_widths=True, lowered_only=request.pins.has_degrees):
@@ -66,10 +69,11 @@ def cost_beside_even_count(space: SearchSpace, asked: Request, best: Estimate) -
             continue
         nearest = "The nearest even count" + " that fits" * (even != counts[0])
         speed = rival.step_s / best.step_s
+        cost = f", so a step costs {_cost_change(gpus / even / speed)} GPU time"
         message = (
-            f"{nearest} is {even:,}, where {layout_of(rival)} takes {format_seconds(rival.step_s)}. With "
-            f"{_count_change(gpus - even)} this plan is {_speed_change(speed)}, so a step "
-            f"costs {_cost_change(gpus / even / speed)} GPU time."
+            f"{nearest} is {even:,} ({layout_of(rival)}), at {format_seconds(rival.step_s)} a step. With "
+            f"{_count_change(gpus - even)} this plan is {_speed_change(speed)}"
+            f"{'' if asked.cluster.is_mixed else cost}."  # the seconds of unlike GPUs do not add up
         )
         if even < gpus and speed < 1 - NOTICEABLE:
             message += f" {_how_to_be_as_fast(asked)}"

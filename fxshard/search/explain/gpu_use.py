@@ -96,7 +96,7 @@ def _why_idle(space: SearchSpace, best: Estimate, plan: Plan) -> str:
     burdens = list(_burdens(rival, best))
     return (
         f"{idle}. The best layout on all {plan.gpus:,} ({layout_of(rival)}) would take "
-        f"{time_beside(rival, best)}{'; ' * bool(burdens)}{listed(burdens)}."
+        f"{time_beside(rival, best)}{': ' * bool(burdens)}{', and '.join(burdens)}."
     )
 
 
@@ -104,9 +104,12 @@ def _drawbacks_of_idle_gpus(plan: Plan) -> Iterator[str]:
     """Yield what sets every idle GPU apart from all that work."""
     cluster, idle, working = plan.request.cluster, plan.idle_ranks, plan.pipeline.coordinates
     speeds = [cluster.gpu_of(rank).fp16_flops_per_s for rank in range(plan.gpus)]
-    for drawback, figures in (("slower", speeds), ("smaller", cluster.limits_bytes)):
-        if max(figures[rank] for rank in idle) < min(figures[rank] for rank in working):
-            yield f"{drawback} than the rest"
+    if worse := [
+        drawback
+        for drawback, figures in (("slower", speeds), ("smaller", cluster.limits_bytes))
+        if max(figures[rank] for rank in idle) < min(figures[rank] for rank in working)
+    ]:
+        yield f"{listed(worse)} than the rest"
     working_nodes = {rank // cluster.gpus_per_node for rank in working}
     if working_nodes.isdisjoint(rank // cluster.gpus_per_node for rank in idle):
         yield "across the network, in another node"
@@ -120,9 +123,10 @@ def _burdens(rival: Estimate, best: Estimate) -> Iterator[str]:
     if config.pp > best.config.pp:
         if config.workload.mode == "generate":
             yield f"its {config.pp} stages take turns on each token"
+        elif config.microbatches == 1:
+            yield f"its {config.pp} stages take turns on a single microbatch"
         else:
-            batches = counted(config.microbatches, "microbatch")
-            yield f"its {config.pp} stages wait while the pipeline fills and drains, with {batches}"
+            yield f"its {config.pp} stages wait while {config.microbatches} microbatches fill the pipeline"
     if rival.comm_bytes > _NOTABLE_TRAFFIC * best.comm_bytes:
         yield f"it sends {format_bytes(rival.comm_bytes)} against {format_bytes(best.comm_bytes)}"
 
