@@ -32,8 +32,8 @@ def ordinary_loop_peak_bytes(
     """Return by rank the peak memory of those that work, if `loss.backward()` follows a call.
 
     `trace` is the call's lowered trace, and `stage_starts` has each stage's first position in it, or None for
-    a stage that runs nothing. `sizes` are those of the largest microbatch, `rows` counts the whole batch's,
-    and `microbatches` one replica's. The weights, gradients and optimizer state are taken from the plan.
+    a stage that runs nothing. `sizes` are those of a replica's largest microbatch, `microbatches` counts
+    its own, and `rows` the whole batch's. The weights, gradients and optimizer state are taken from the plan.
     Every stage is priced as wide as the widest, with no shards on the ranks that it lacks.
     """
     workload = replace(plan.request.workload, mode="train", loop="backward")

@@ -7,15 +7,10 @@ from fxshard.runtime.job import Job
 
 def overrun(job: Job) -> str | None:
     """Return a warning if a rank would overflow in this call and the backward pass that follows it."""
-    plan, program, microbatches = job.plan, job.program, job.microbatches(0)
-    stage_starts = [stage.start for stage in program.stages]
-    if all(start is None for start in stage_starts):  # a module that returns its input
+    plan = job.plan
+    if all(stage.start is None for stage in job.program.stages):  # a module that returns its input
         return None
-    sizes = job.sizes_for(microbatches[0])
-    peaks = ordinary_loop_peak_bytes(
-        plan, program.trace, stage_starts, program.trainable, sizes, len(job.rows), len(microbatches)
-    )
-    for index, peak_bytes in peaks.items():
+    for index, peak_bytes in _peaks(job).items():
         rank = plan.ranks[index]
         if peak_bytes > rank.limit_bytes:
             return (
@@ -24,3 +19,19 @@ def overrun(job: Job) -> str | None:
                 "Call train_step(), or plan with mode='train' and loop='backward'."
             )
     return None
+
+
+def _peaks(job: Job) -> dict[int, int]:
+    """Return the peak by rank. Each replica is priced as the first that has its share of the rows."""
+    plan, program, peaks = job.plan, job.program, {}
+    shares, stage_starts = plan.row_shares or (1,) * plan.dp, [stage.start for stage in program.stages]
+    for share in dict.fromkeys(shares):
+        microbatches = job.microbatches(shares.index(share))
+        sizes = job.sizes_for(microbatches[0])
+        by_rank = ordinary_loop_peak_bytes(
+            plan, program.trace, stage_starts, program.trainable, sizes, len(job.rows), len(microbatches)
+        )
+        for rank, at in plan.pipeline.coordinates.items():
+            if shares[at.dp_rank] == share:
+                peaks[rank] = by_rank[rank]
+    return peaks
