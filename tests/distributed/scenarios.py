@@ -36,6 +36,7 @@ from tests.distributed.kept_weights import (  # noqa: F401
     quantised_pieces,
     replicas_that_save_differently,
 )
+from tests.distributed.mixed_gpus import more_heads_and_rows, stages_with_their_own_shards  # noqa: F401
 from tests.distributed.saving import saving  # noqa: F401
 from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model

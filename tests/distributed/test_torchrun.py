@@ -91,6 +91,8 @@ JOBS = {
             "as_on_nccl",
             "overflow_on_one_rank",
             "master_weights_under_zero",
+            "more_heads_and_rows",
+            "stages_with_their_own_shards",
         ],
     ),
     "two ranks": SharedJob(
