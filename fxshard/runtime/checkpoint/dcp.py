@@ -96,7 +96,7 @@ def _cover(extents: list[Extent]) -> list[Extent | None]:
         for extent in extents:
             taken = common(free, extent.ranges) if extent.dim == dim else ()
             free = without(free, taken)
-            shares.append(Extent(key, shape, dim, taken))
+            shares.append(Extent(key, shape, dim, taken) if taken else None)
         if not free:
             return shares
     raise FxshardError(f"No process holds some of {key}. Save on every rank, each with its optimizer.")
