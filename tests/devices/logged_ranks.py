@@ -19,6 +19,7 @@ from fxshard.runtime.torchrun import pieces
 from tests.devices import backend
 from tests.devices.nccl_rules import logging_operations
 from tests.devices.streams import with_streams
+from tests.distributed.any_count import assert_tower_trains, tower_plan
 from tests.distributed.backward_passes import Tower
 from tests.distributed.kept_weights import assert_trains_alike, kept_towers
 from tests.models import assert_near, batch, build, split
@@ -101,7 +102,12 @@ def working_copies_are_gathered_after_a_change():
     assert gathers_of_a_step() > 0
 
 
+def widths_train_beside_an_idle_rank():
+    assert_tower_trains(tower_plan((2, 1), idle_ranks=(1,), gpu="a100-80gb"), backend.devices(RANKS))
+
+
 SCENARIOS = (
+    widths_train_beside_an_idle_rank,
     divided_and_offloaded_weights_train,
     zero_1_steps_weights_on_the_host,
     working_copies_are_gathered_after_a_change,

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 import fxshard
 from fxshard.runtime.params import tied_gradients
-from tests.distributed import backward_passes, module_tree
 from tests.distributed.backward_passes import Tower
 from tests.distributed.kept_weights import assert_trains_alike
 from tests.models import split
@@ -75,23 +74,14 @@ def assert_resumes_under_each(folder, *plans):
             each.zero_grad()
         assert_close(sharded.full_state_dict(), dict(model.state_dict()), rtol=1e-4, atol=1e-5)
         sharded.save_checkpoint(folder, optimizer)
-
-
-def idle_ranks(folder):
-    """For three ranks, of which one stands by."""
-    layout = {"pp": 2, "idle": 1}
-    backward_passes.check_uses(split_tower(tower_plan((1, 1), idle_ranks=(0,))))
-    for check in (module_tree.whole_weights, module_tree.thawed_weights, module_tree.adapters):
-        check(layout)
-    sharded = split_tower(tower_plan((2,), idle_ranks=(1,)))
-    if dist.get_rank() == 1:
-        assert [x.numel() for each in (sharded, sharded.graphs[1]) for x in each.parameters()] == [0, 0]
-        assert list(sharded.state_dict()) == ["scale"]
-    sharded.load_state_dict(sharded.state_dict())
-    torch.autograd.grad(sharded(rows())["head"].sum(), list(sharded.parameters()))
+    return models
 
 
 def resuming_across_widths(folder):
-    """For three ranks."""
-    plans = tower_plan((2, 1)), tower_plan((1,), dp=2, idle_ranks=(0,), zero=3), tower_plan((1, 2))
-    assert_resumes_under_each(folder / "widths", *plans)
+    """For three ranks. The first plan has the tied weight both sliced and whole."""
+    plans = tower_plan((2, 1)), tower_plan((1,), dp=2, idle_ranks=(0,), zero=3)
+    _, sharded = assert_resumes_under_each(folder / "widths", *plans)
+    if dist.get_rank() == 0:
+        assert [x.numel() for each in (sharded, sharded.graphs[0]) for x in each.parameters()] == [0, 0]
+        assert list(sharded.state_dict()) == ["scale"]
+    sharded.load_state_dict(sharded.state_dict())

@@ -30,6 +30,7 @@ from fxshard.runtime.torchrun import groups, watchdog
 from tests.devices import backend
 from tests.devices.activity import recording
 from tests.distributed import backward_passes, module_tree
+from tests.distributed.any_count import resuming_across_widths  # noqa: F401
 from tests.distributed.kept_weights import (  # noqa: F401
     collectives_of_pieces,
     every_keeping,
@@ -48,7 +49,7 @@ from tests.runtime.test_training import Dropping
 from tests.small_modules import Small, assert_same_calls, compiled, rows
 
 RANK = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
-PIPELINES = [{"tp": 2, "pp": 2}, {"pp": 2, "dp": 2}]
+PIPELINES = [{"tp": (2, 1), "idle": 1}, {"pp": 2, "dp": 2}]
 
 
 def from_all(value):
@@ -107,7 +108,7 @@ def outside_losses(folder):
 
 
 def losses_through_a_cache(folder):
-    backward_passes.through_a_cache(PIPELINES[0])
+    backward_passes.through_a_cache({"tp": 2, "pp": 2})
 
 
 def whole_and_thawed_weights(folder):
