@@ -13,6 +13,7 @@ from typing import Any
 
 from fxshard import loading_options
 from fxshard.core import choices
+from fxshard.core.batch_rows import least_replica_batch
 from fxshard.core.cluster import Cluster, Gpu, weakest
 from fxshard.core.errors import FxshardError
 from fxshard.core.gpu_counts import is_several
@@ -245,7 +246,7 @@ def _check_degrees(given: Options, gpus: int) -> None:
             f"or gpus a multiple of {product}.{leave_idle}"
         )
     dp = _pins(given).replicas(gpus) or 1
-    microbatches = given.get("microbatches", 1)
+    microbatches = least_replica_batch(given.get("mode", "infer"), given.get("microbatches"))
     least_batch = dp * microbatches
     if "batch" in given and given["batch"] < least_batch:
         causes = []

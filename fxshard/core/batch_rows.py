@@ -39,5 +39,10 @@ def rows_by_replica(rows: int, dp: int, shares: tuple[int, ...] = ()) -> tuple[i
     return tuple(counts)
 
 
+def least_replica_batch(mode: str, microbatches: int | None) -> int:
+    """Return the inputs that a replica needs for pinned microbatches. A single prompt has chunks for them."""
+    return 1 if mode == "generate" else microbatches or 1
+
+
 def _consecutive(start: int, counts: Iterable[int]) -> list[range]:
     return [range(*edges) for edges in pairwise(accumulate(counts, initial=start))]

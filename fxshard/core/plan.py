@@ -196,6 +196,7 @@ class Stage:
     memory_rank: int | None = None  # the stage's fullest rank
     memory_by_module: tuple[ModuleMemory, ...] = ()  # of that rank, the largest first
     tp: int = 0  # its width. In a plan, a stage that has none gets the plan's.
+    decode_seconds: float = 0.0  # for all tokens of a generation after the first
 
 
 @dataclass(frozen=True)
@@ -491,7 +492,7 @@ def _forecast_faults(plan: Plan) -> Iterator[str]:
     if plan.generation:
         times += [plan.generation.first_token_seconds, plan.generation.tokens_per_second]
     for stage in plan.stages:
-        times += [stage.forward_seconds, stage.backward_seconds]
+        times += [stage.forward_seconds, stage.backward_seconds, stage.decode_seconds]
     if not all(0 <= seconds < math.inf for seconds in times):
         yield "a time is negative or not finite"
     for rank in plan.ranks:

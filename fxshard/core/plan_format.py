@@ -27,6 +27,7 @@ _OMITTED_AT_DEFAULT = (
     "profiles",
     "profile_of_rank",
     "row_shares",
+    "decode_seconds",
 )
 
 Document = dict[str, Any]  # a plan in JSON's own types

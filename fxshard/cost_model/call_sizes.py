@@ -2,18 +2,18 @@
 
 from fxshard.core.graph import ALL_ROWS, BATCH, ResultRole, Trace, results, value
 from fxshard.core.request import Workload
-from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parallel_config import ParallelConfig, rows_per_input
 from fxshard.frontend.workload import TracedWorkload, input_lengths
 
 
 def microbatch_sizes(traced: TracedWorkload, trace: Trace, config: ParallelConfig) -> dict[str, int]:
-    """Return the sizes of the largest microbatch, or of a generation's prefill.
+    """Return the sizes of the largest microbatch. That of a generation has the whole prompt.
 
     `trace` is the workload's, after any passes.
     """
     workload, rows = config.workload, config.microbatch_rows
     sizes = trace.sizes | dict.fromkeys(traced.lengths, workload.seq)
-    sizes |= {BATCH: rows, ALL_ROWS: max(rows, workload.batch)}
+    sizes |= {BATCH: rows, ALL_ROWS: max(rows, workload.batch * rows_per_input(workload))}
     if workload.mode == "generate":
         return with_decoder_length(traced, sizes, decoder_prompt_length(traced, workload))
     return sizes

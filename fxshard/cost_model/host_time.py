@@ -15,7 +15,6 @@ On the CPU the host is the device. The launch adds to each kernel, and ranks in 
 of their work.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +55,7 @@ class NodeTimes(NamedTuple):
     forward: Seconds
     backward: Seconds
     recompute: Seconds  # the forward pass without its collectives
-    decode: Seconds | None = None  # the forward passes of a generation after its prefill
+    decode: Seconds | None = None  # a generation's passes after its prefill, each over all rows of a replica
 
     def scaled(self, factor: Array) -> "NodeTimes":
         decode = None if self.decode is None else self.decode.scaled(factor)
@@ -64,10 +63,10 @@ class NodeTimes(NamedTuple):
             self.forward.scaled(factor), self.backward.scaled(factor), self.recompute.scaled(factor), decode
         )
 
-    def forward_passes(self) -> Iterator[Seconds]:
-        yield self.forward
-        if self.decode is not None:
-            yield self.decode
+    def forward_passes(self, microbatches: int) -> Seconds:
+        """Return the times of all forward passes of a replica's step."""
+        passes = self.forward.scaled(microbatches)
+        return passes if self.decode is None else passes.plus(self.decode)
 
 
 class Work(NamedTuple):
@@ -131,9 +130,9 @@ def one_thread_seconds(
             backward_s /= config.pp * config.dp
     else:
         all_once_s = config.dp * once_s
-    forward_s = sum(seconds.host.sum() for seconds in times.forward_passes())
-    microbatch_s = forward_s + backward_s + times.recompute.host[is_recomputed].sum()
-    return float(config.replicas_dividing_batch * config.microbatches * microbatch_s + all_once_s)
+    backward_s += times.recompute.host[is_recomputed].sum()
+    replica_s = times.forward_passes(config.microbatches).host.sum() + config.microbatches * backward_s
+    return float(config.dp * replica_s + all_once_s)
 
 
 def turn_taking_seconds(
@@ -144,14 +143,13 @@ def turn_taking_seconds(
     Replicas that copy each other's pieces run one after the other: under ZeRO-3 in both passes, and under
     ZeRO-2 in the backward pass. Where the host waits for gradients, the stages' backward passes do too.
     """
-    replicas = config.replicas_dividing_batch
-    forward_s = sum(seconds.device.sum() for seconds in times.forward_passes()) / config.pp
+    forward_s = times.forward_passes(config.microbatches).device.sum() / config.pp
     backward_s = times.backward.device.sum() + times.recompute.device[is_recomputed].sum()
     if not has_host_gradients:
         backward_s /= config.pp
-    forward_turns = replicas if config.zero == 3 else 1
-    backward_turns = replicas if config.divides_weights or has_host_gradients else 1
-    return float(config.microbatches * (forward_turns * forward_s + backward_turns * backward_s))
+    forward_turns = config.dp if config.zero == 3 else 1
+    backward_turns = config.dp if config.divides_weights or has_host_gradients else 1
+    return float(forward_turns * forward_s + backward_turns * config.microbatches * backward_s)
 
 
 def launched(

@@ -3,6 +3,7 @@
 graph_arrays, parameter_bytes   the lowered graph as arrays             given the tensor shards
 node_costs                      each node's seconds and bytes           and a microbatch's sizes
   kernel_time, host_time        its kernels, and their launches         and the executor
+  generation_costs              a prefill, decoding and the cache       and a replica's rows
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
   keeping/                      fetches, decoding, the host's share     and the ZeRO level, offload
 stage_costs                     a stage's memory, time and traffic      and the parallel configuration
@@ -21,6 +22,7 @@ from fxshard.core.request import Workload
 from fxshard.core.sharding import make_shard
 from fxshard.cost_model import call_sizes
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.generation_costs import generation_costs
 from fxshard.cost_model.graph_arrays import graph_arrays
 from fxshard.cost_model.group_gpus import GroupGpus
 from fxshard.cost_model.host_time import NodeTimes
@@ -30,7 +32,7 @@ from fxshard.cost_model.keeping.reads import WeightReads, weight_reads
 from fxshard.cost_model.keeping.tables import kept_segment_costs
 from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.network import Link
-from fxshard.cost_model.node_costs import NodeCosts, generation_costs, node_costs
+from fxshard.cost_model.node_costs import NodeCosts, node_costs
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.parameter_bytes import WeightShard, parameter_bytes
 from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs, with_replicas
@@ -41,7 +43,7 @@ from fxshard.passes.lower import lower
 _MAX_CACHED_ENTRIES = 2**20  # of node costs, as positions times ranks; each is about 100 bytes
 _MAX_CACHED_RUNS = 2**19  # of the search's tables; each run is about 60 bytes
 
-_MicrobatchKey = tuple[Workload, int, Link, str, float]  # all that node costs depend on
+_MicrobatchKey = tuple[Workload, tuple[int, ...], Link, str, float]  # all that node costs depend on
 
 
 class CostModel:
@@ -139,9 +141,11 @@ class CostModel:
         if key not in self._node_costs:
             if len(self._node_costs) * len(self.graph.nodes) * self.graph.tp > _MAX_CACHED_ENTRIES:
                 del self._node_costs[next(iter(self._node_costs))]
-            costs = node_costs(self.graph, self.sizes(config), config)
+            sizes = self.sizes(config)
             if config.workload.mode == "generate":
-                costs = self._add_decoding(config, costs)
+                costs = generation_costs(self._traced, self.graph, sizes, self._runs_per_token, config)
+            else:
+                costs = node_costs(self.graph, sizes, config)
             self._node_costs[key] = costs
         return self._node_costs[key]
 
@@ -155,20 +159,6 @@ class CostModel:
     def returned_bytes(self, config: ParallelConfig) -> int:
         """Return the outputs that a call hands to every rank. `train_step` returns only the loss."""
         return 0 if is_one_f_one_b(config.workload) else self.batch_output_bytes(config)
-
-    def _add_decoding(self, config: ParallelConfig, prefill: NodeCosts) -> NodeCosts:
-        """Price decoding as the prompt's graph at length 1, and the cache as it is at the last length."""
-
-        def at_length(length: int) -> NodeCosts:
-            sizes = call_sizes.with_decoder_length(self._traced, self.sizes(config), length)
-            return node_costs(self.graph, sizes, config)
-
-        new_tokens = config.workload.new_tokens
-        prompt_length = config.workload.seq if self._traced.decoder_input == "input_ids" else 1
-        final_cache_bytes = at_length(prompt_length + new_tokens).cache_bytes
-        return generation_costs(
-            self.graph, prefill, at_length(1), final_cache_bytes, self._runs_per_token, config
-        )
 
     @cached_property
     def _runs_per_token(self) -> Array:
@@ -186,4 +176,7 @@ _kept_weights = lru_cache(maxsize=16)(KeptWeights.chosen)
 
 def _microbatch_key(config: ParallelConfig) -> _MicrobatchKey:
     link, executor = config.links.tensor_group, config.request.executor
-    return config.workload, config.microbatch_rows, link, executor, config.gpu.launch_s
+    rows: tuple[int, ...] = (config.microbatch_rows,)
+    if config.workload.mode == "generate":
+        rows += config.replica_rows, config.chunks
+    return config.workload, rows, link, executor, config.gpu.launch_s

@@ -14,12 +14,11 @@ from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, live_bytes, masked, sum_by_index
 from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.group_gpus import memory_rates
-from fxshard.cost_model.host_time import NodeTimes, Work, device_work, node_times
+from fxshard.cost_model.host_time import NodeTimes, Work, node_times
 from fxshard.cost_model.kernel_time import kernel_seconds
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.parallel_config import ParallelConfig
 
-_CACHE_PASSES = 3  # for each token, the cache is read and written to append to it, and read by attention
 _COPY_PASSES = 2  # under torchrun an all-reduce works in place on a copy, which is a read and a write
 
 
@@ -68,7 +67,7 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
     )
 
     is_activation = (graph.storage == graph.positions) & ~flags.is_stored & ~flags.is_cache
-    boundary_bytes = _boundary_bytes(graph, result_bytes)
+    boundary_bytes = crossing_bytes(graph, result_bytes)
     return NodeCosts(
         result_bytes=result_bytes,
         allocated_bytes=masked(is_activation, result_bytes),
@@ -78,36 +77,9 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
         cache_bytes=masked(flags.is_cache, result_bytes),
         collective_bytes=(reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(tp) + gathering_bytes,
         boundary_bytes=boundary_bytes,
-        boundary_gradient_bytes=_boundary_bytes(graph, masked(flags.requires_grad, result_bytes)),
+        boundary_gradient_bytes=crossing_bytes(graph, masked(flags.requires_grad, result_bytes)),
         boundary_traffic_bytes=boundary_bytes,
         times=node_times(graph, sizes, config, forward, backward),
-    )
-
-
-def generation_costs(
-    graph: GraphArrays,
-    prefill: NodeCosts,
-    decode: NodeCosts,
-    final_cache_bytes: Array,
-    runs_per_token: Array,
-    config: ParallelConfig,
-) -> NodeCosts:
-    """Return the costs of a whole generation, from the graph priced for the prompt and for one token.
-
-    The prefill gives the first token. For each of the others, the nodes in `runs_per_token` run again.
-    """
-    steps = config.workload.new_tokens - 1
-    cache_s = _CACHE_PASSES * (prefill.cache_bytes + final_cache_bytes) / 2 / memory_rates(graph.gpus)
-    cache = device_work(config, cache_s)
-    decoding = decode.times.forward.scaled(steps * runs_per_token).plus(cache.scaled(steps))
-    decode_boundary_bytes = _boundary_bytes(graph, masked(runs_per_token, decode.result_bytes))
-    return replace(
-        prefill,
-        times=prefill.times._replace(decode=decoding),
-        collective_bytes=prefill.collective_bytes + steps * masked(runs_per_token, decode.collective_bytes),
-        boundary_traffic_bytes=prefill.boundary_bytes + steps * decode_boundary_bytes,
-        forward_scratch_bytes=prefill.forward_scratch_bytes + final_cache_bytes,  # the copy that appends
-        cache_bytes=final_cache_bytes,
     )
 
 
@@ -127,6 +99,6 @@ def _directly_gathered_bytes(graph: GraphArrays, result_bytes: Array) -> Array:
     return sum_by_index(gather, result_bytes[shard] * receivers, len(result_bytes))
 
 
-def _boundary_bytes(graph: GraphArrays, nbytes: Array) -> Array:
+def crossing_bytes(graph: GraphArrays, nbytes: Array) -> Array:
     """Return the bytes that are made before each position and used at it or later."""
     return live_bytes(graph.positions + 1, graph.last_use, masked(graph.flags.crosses_stages, nbytes))

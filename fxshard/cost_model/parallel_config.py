@@ -63,13 +63,26 @@ class ParallelConfig:
         return self if len(self.gpus) == 1 else replace(self, tp_rank=tp_rank)
 
     def at_replica(self, dp_rank: int) -> "ParallelConfig":
-        """A replica has no more microbatches than rows, unless it must keep in step with the others."""
-        most = self.microbatches if self.divides_weights else self.rows_by_replica[dp_rank]
+        """A replica has no more microbatches than rows, unless they are chunks or it must keep in step."""
+        most = self.microbatches if self.divides_weights or self.chunks > 1 else self.rows_by_replica[dp_rank]
         return replace(self, dp_rank=dp_rank, microbatches=min(self.microbatches, most))
 
     @cached_property
     def rows_by_replica(self) -> tuple[int, ...]:
-        return rows_by_replica(self.workload.batch, self.dp, self.row_shares)
+        """Each beam of a generation is a row, and a replica has all beams of its prompts."""
+        prompts = rows_by_replica(self.workload.batch, self.dp, self.row_shares)
+        return tuple(count * rows_per_input(self.workload) for count in prompts)
+
+    @cached_property
+    def chunks(self) -> int:
+        """A prompt's chunks. They are the microbatches of a prefill that has fewer rows than those."""
+        is_chunked = self.workload.mode == "generate" and self.microbatches > max(self.rows_by_replica)
+        return self.microbatches if is_chunked else 1
+
+    @property
+    def row_parts(self) -> int:
+        """The parts of a replica's rows. Bytes are priced for one part, with all of its chunks and tokens."""
+        return self.microbatches // self.chunks
 
     @cached_property
     def priced_replica(self) -> int:
@@ -174,38 +187,32 @@ class ParallelConfig:
         return _limits_bytes(self.request.cluster.limits_bytes, self.pipeline, self.like_replicas)
 
     @property
-    def replicas_dividing_batch(self) -> int:
-        """How many replicas share the batch's rows. In `generate` each has them all."""
-        return 1 if self.workload.mode == "generate" else self.dp
+    def replica_rows(self) -> int:
+        return self.rows_by_replica[self.priced_replica]
 
     @property
     def microbatch_rows(self) -> int:
         """The rows of the largest microbatch, which is the one that is priced."""
-        if self.workload.mode == "generate":
-            return self.workload.batch * self.workload.beams
-        return math.ceil(self.rows_by_replica[self.priced_replica] / self.microbatches)
+        return math.ceil(self.replica_rows / self.row_parts)
 
     @property
     def full_microbatches(self) -> Array:
         """Each replica's rows, in units of the largest microbatch. Traffic is in proportion to this."""
-        if self.workload.mode == "generate":
-            generating_replicas = 1 if self.is_one_process else self.dp
-            return (np.arange(self.dp) < generating_replicas).astype(float)
         by_replica = np.array(self.rows_by_replica)
         if self.divides_weights:  # all replicas take part in each gather, so one that is short repeats a row
-            by_replica = np.maximum(by_replica, self.microbatches)
+            by_replica = np.maximum(by_replica, self.row_parts)
         return by_replica / self.microbatch_rows
 
     @property
     def gathered_microbatches(self) -> float:
         """What each replica gives to an all-gather of the outputs, which is padded to the most rows."""
-        return max(self.microbatches, self.full_microbatches.max()) if self.row_shares else self.microbatches
+        return max(self.row_parts, self.full_microbatches.max()) if self.row_shares else self.row_parts
 
     def returned_microbatches(self, first_replica: int = 0) -> float:
         """Return the outputs of the replicas from one on, in units of the priced microbatch."""
         if self.row_shares:
             return float(self.full_microbatches[first_replica:].sum())
-        return self.microbatches * (self.replicas_dividing_batch - first_replica)
+        return self.row_parts * (self.dp - first_replica)
 
     def on_fullest_node(self, nbytes: Array) -> float:
         """Return the most that the ranks of one node have together, of bytes by [stage, tp_rank]."""
@@ -223,6 +230,10 @@ class ParallelConfig:
 
     def with_executor(self, executor: str) -> "ParallelConfig":
         return replace(self, request=replace(self.request, executor=executor))
+
+
+def rows_per_input(workload: Workload) -> int:
+    return workload.beams if workload.mode == "generate" else 1
 
 
 def is_one_f_one_b(workload: Workload) -> bool:

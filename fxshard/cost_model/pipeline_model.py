@@ -195,12 +195,16 @@ class PipelineModel:
         """Return the layout as each replica runs it, for its memory. The search prices one of those alike.
 
         Where replicas divide the weights, activations are so much of what they hold that it shows if the
-        later ones have a row less. Outside `train_step` all of them hold the whole batch's outputs.
+        later ones have a row less. Outside `train_step` all of them hold the whole batch's outputs. In a
+        generation it shows in the cache.
         """
         config, workload = layout.config, layout.config.workload
         if layout.others:
             return [layout.of_replica(dp_rank) for dp_rank in range(config.dp)]
         rows, longer = divmod(workload.batch, config.dp)
+        if longer and workload.mode == "generate":
+            shorter = self.estimate_as(layout, config.at_replica(longer))
+            return [layout] * longer + [shorter] * (config.dp - longer)
         if not (longer and config.divides_weights and is_one_f_one_b(workload)):
             return [layout] * config.dp
         request = replace(config.request, workload=replace(workload, batch=rows * config.dp))

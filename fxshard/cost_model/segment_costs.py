@@ -57,6 +57,7 @@ class SegmentCosts:
     output_bytes: Array
     forward_s: Array
     backward_s: Array
+    decode_s: Array  # of all of a replica's rows and tokens
     collective_bytes: Array
     # What crosses the boundary before the run, and the one after it. See `NodeCosts.boundary_bytes`.
     inbound_bytes: Array
@@ -100,7 +101,8 @@ def segment_costs(
     activations = activation_memory(graph, costs, segments, is_recomputed, offloaded)
     weights = _parameter_tables(parameters, tuple(starts), len(graph.nodes), tp_rank)
     times, table_shape = costs.times, activations.saved_bytes.shape
-    forward_s = sum(_pass_seconds(segments, seconds) for seconds in times.forward_passes())
+    forward_s = _pass_seconds(segments, times.forward)
+    decode_s = 0.0 if times.decode is None else _pass_seconds(segments, times.decode)
     backward_s = _pass_seconds(segments, times.backward.plus(times.recompute.scaled(is_recomputed)))
     return SegmentCosts(
         **weights._asdict(),
@@ -111,6 +113,7 @@ def segment_costs(
         output_bytes=segments.total(masked(graph.flags.is_output, costs.result_bytes)),
         forward_s=np.broadcast_to(forward_s, table_shape),
         backward_s=np.broadcast_to(backward_s, table_shape),
+        decode_s=np.broadcast_to(decode_s, table_shape),
         collective_bytes=segments.total(costs.collective_bytes),
         inbound_bytes=segments.at_start(costs.boundary_bytes),
         inbound_gradient_bytes=segments.at_start(costs.boundary_gradient_bytes),

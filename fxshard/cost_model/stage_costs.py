@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class StageCosts:
     backward_s: Array
     reduce_gradients_s: Array  # once a step, with the optimizer's update
     gather_results_s: Array  # once a step
+    decode_s: Array  # of a generation's passes after its prefill, with their transfers
     sent_bytes_per_microbatch: Array
     sent_bytes_per_step: Array
     returned_bytes_per_microbatch: Array  # in one process, sent to rank 0 by the first rank of a tensor group
@@ -43,7 +45,7 @@ class StageCosts:
 
     def of_slowest_rank(self) -> StageSeconds:
         seconds = self.forward_s, self.backward_s, self.reduce_gradients_s, self.gather_results_s
-        return StageSeconds(*(float(by_rank.max()) for by_rank in seconds))
+        return StageSeconds(*(float(by_rank.max()) for by_rank in (*seconds, self.decode_s)))
 
 
 class _Transfer(NamedTuple):
@@ -81,7 +83,7 @@ def costs_as_stages(
         sent_bytes_per_step = sent_bytes_per_step + config.microbatches * kept.sent_bytes_per_microbatch
         copied_bytes = config.microbatches * kept.copied_bytes_per_microbatch + kept.copied_bytes_per_step
     for stage in stages:
-        forward, backward = _boundaries(config, run, stage, reshards)
+        forward, backward, decode_s = _boundaries(config, run, stage, reshards)
         yield StageCosts(
             memory=stage_memory(config, run, stage, batch_output_bytes),
             forward_s=forward_s + forward.seconds,
@@ -90,6 +92,7 @@ def costs_as_stages(
             gather_results_s=(
                 _return_seconds(config, output_bytes, stage) if config.is_one_process else gathering.seconds
             ),
+            decode_s=run.decode_s + decode_s,
             sent_bytes_per_microbatch=run.collective_bytes + forward.sent_bytes + backward.sent_bytes,
             sent_bytes_per_step=sent_bytes_per_step,
             returned_bytes_per_microbatch=output_bytes if config.is_one_process else zeros,
@@ -130,30 +133,38 @@ def update_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool 
 
 def _boundaries(
     config: ParallelConfig, run: SegmentCosts, stage: int, reshards: Reshards | None
-) -> tuple[_Transfer, _Transfer]:
-    """Return what a stage's two boundaries add to its forward pass, and to its backward pass."""
+) -> tuple[_Transfer, _Transfer, Array]:
+    """Return what a stage's two boundaries add to its forward pass, its backward pass, and its decoding."""
     forward = backward = _Transfer(*np.zeros((2, *run.weight_bytes.shape)))
-    if stage > 0:
-        activations, gradients = run.inbound_traffic_bytes, run.inbound_gradient_bytes
-        if reshards and config.widths[stage - 1] != config.widths[stage]:
-            activations, gradients = reshards.inbound
-        forward = _crossing(config, stage, stage - 1, activations, sends=False)
-        backward = _crossing(config, stage, stage - 1, gradients, sends=True)
-    if stage < config.pp - 1:
-        activations, gradients = run.outbound_traffic_bytes, run.outbound_gradient_bytes
-        if reshards and config.widths[stage + 1] != config.widths[stage]:
-            activations, gradients = reshards.outbound
-        forward = forward.plus(_crossing(config, stage, stage + 1, activations, sends=True))
-        backward = backward.plus(_crossing(config, stage, stage + 1, gradients, sends=False))
-    return forward, backward
+    decode_s = forward.seconds
+    for neighbour, sends, first_pass, activations, gradients in (
+        (stage - 1, False, run.inbound_bytes, run.inbound_traffic_bytes, run.inbound_gradient_bytes),
+        (stage + 1, True, run.outbound_bytes, run.outbound_traffic_bytes, run.outbound_gradient_bytes),
+    ):
+        if neighbour not in range(config.pp):
+            continue
+        all_passes = activations
+        if reshards and config.widths[neighbour] != config.widths[stage]:
+            activations, gradients = reshards.outbound if sends else reshards.inbound
+        crossing = partial(_crossing, config, stage, neighbour)
+        transfer = crossing(activations, sends)
+        if config.workload.mode == "generate":
+            prefill = activations * first_pass / np.maximum(all_passes, 1)
+            decoded = (activations - prefill) * config.replica_rows / config.microbatch_rows
+            transfer = transfer._replace(seconds=crossing(prefill / config.chunks, sends).seconds)
+            decode_s = decode_s + crossing(decoded, sends, messages=config.workload.new_tokens - 1).seconds
+        forward, backward = forward.plus(transfer), backward.plus(crossing(gradients, not sends))
+    return forward, backward, decode_s
 
 
-def _crossing(config: ParallelConfig, stage: int, neighbour: int, nbytes: Array, sends: bool) -> _Transfer:
+def _crossing(
+    config: ParallelConfig, stage: int, neighbour: int, nbytes: Array, sends: bool, messages: int = 1
+) -> _Transfer:
     """Price one end of a transfer. `nbytes` are one rank's, or between widths those of the whole tensors.
 
     Each end has half of the time, so that a pass through all stages pays for the transfer once.
     """
-    link, messages = config.links.boundaries[min(stage, neighbour)], _pipeline_passes(config)
+    link = config.links.boundaries[min(stage, neighbour)]
     tp, other_tp = config.widths[stage], config.widths[neighbour]
     if tp == other_tp:
         return _Transfer(link.seconds(nbytes, messages) / 2, nbytes * sends)
@@ -206,12 +217,13 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
 
 def _gather_results(config: ParallelConfig, microbatch_bytes: Array) -> _Transfer:
     """Price gathering the outputs over the replicas, and then handing them to the other stages."""
-    links, replicas = config.links, config.replicas_dividing_batch
+    links, replicas = config.links, config.dp
     output_bytes = microbatch_bytes * config.gathered_microbatches
     receivers = sum(config.widths) / config.tp - 1  # on other stages, for each rank of this one
     batch_bytes = microbatch_bytes * config.returned_microbatches()
     to_replicas, to_stages = output_bytes * (replicas - 1), batch_bytes * receivers
-    seconds = links.replica_group.seconds(to_replicas) + links.pipeline_group.seconds(to_stages)
+    hops = (replicas - 1) * (_pipeline_passes(config) - 1)  # these add up over a generation's tokens
+    seconds = links.replica_group.seconds(to_replicas, hops) + links.pipeline_group.seconds(to_stages)
     return _Transfer(seconds, to_replicas + to_stages)
 
 

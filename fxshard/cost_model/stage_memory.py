@@ -62,7 +62,7 @@ def stage_memory(
         )
         optimizer = state + np.maximum(np.maximum(temporaries, run.overlap_bytes) - activations, 0)
     else:
-        collected = run.output_bytes * config.microbatches if config.microbatches > 1 else 0
+        collected = run.output_bytes * config.row_parts if config.row_parts > 1 else 0
         gathering = _gathering_bytes(config, run, batch_output_bytes)
         activations = np.maximum(run.peak_activation_bytes + collected, gathering)
         gradients = optimizer = np.zeros_like(run.weight_bytes)
@@ -129,8 +129,7 @@ def _training_activations(
 
 def _gathering_bytes(config: ParallelConfig, run: SegmentCosts, batch_output_bytes: float) -> Array:
     """Return the memory that it takes to hand every rank the whole batch's outputs."""
-    replicas = config.replicas_dividing_batch
-    if replicas == 1:
+    if config.dp == 1:
         return np.full_like(run.output_bytes, batch_output_bytes)
     # The stage that makes them also holds its own rows, and every replica's before they are joined.
-    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (replicas + 1)
+    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (config.dp + 1)

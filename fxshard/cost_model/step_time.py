@@ -12,6 +12,9 @@ of once a step as the tail. It is exact for equal stages, and guides the choice 
 
 The bound can't do that job too. Its tail is the time of the later stages, so it does not separate by stage as
 dynamic programming needs, and it counts only half of the queueing where all microbatches are in flight.
+
+Of a generation, only the prefill is such a step. Each later token waits for the one before, so the stages'
+times for decoding are added to it.
 """
 
 import math
@@ -44,6 +47,7 @@ class StageSeconds(NamedTuple):
     backward: float = 0.0
     reduce_gradients: float = 0.0
     gather_results: float = 0.0
+    decode: float = 0.0  # a generation's passes after its prefill, at which the stages take turns
 
 
 def simulate_step(workload: Workload, stages: Sequence[StageSeconds], microbatches: int) -> list[Event]:
@@ -76,7 +80,7 @@ def step_seconds(workload: Workload, stages: Sequence[StageSeconds], microbatche
     else:
         period_s = max(stage.forward for stage in stages) + max(stage.backward for stage in stages)
     simulated_s = critical_path_seconds(simulate_step(workload, stages, simulated))
-    return simulated_s + (microbatches - simulated) * period_s
+    return simulated_s + (microbatches - simulated) * period_s + sum(stage.decode for stage in stages)
 
 
 def imbalance_factor(config: ParallelConfig) -> float:
@@ -105,7 +109,8 @@ def pace_seconds(microbatch_s: Array, once_s: Array | float, microbatches: int) 
 def nominal_seconds(stages: Sequence[StageSeconds], microbatches: int) -> float:
     microbatch_s = np.array([stage.forward + stage.backward for stage in stages])
     once_s = np.array([stage.reduce_gradients + stage.gather_results for stage in stages])
-    return float(microbatch_s.sum() + pace_seconds(microbatch_s, once_s, microbatches).max())
+    decode_s = sum(stage.decode for stage in stages)
+    return float(microbatch_s.sum() + decode_s + pace_seconds(microbatch_s, once_s, microbatches).max())
 
 
 def least_step_seconds(

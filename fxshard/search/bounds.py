@@ -102,6 +102,7 @@ class _Work(NamedTuple):
 
     by_read_s: Array  # for one microbatch, from each read to the next
     once_s: float
+    decode_s: Array  # from each read to the next
 
 
 def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offload: Offload) -> _Work:
@@ -119,9 +120,10 @@ def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offl
     backward = times.backward
     if recomputed.any():
         backward = backward.plus(times.recompute.scaled(model.graph.recomputed_nodes(recomputed)))
-    node_s = sum(seconds.limiting for seconds in (*times.forward_passes(), backward))
-    by_read_s = np.add.reduceat(node_s, model.graph.start_of_read)
-    return _Work(imbalance_factor(config) * by_read_s, float(once_s.max()))
+    starts = model.graph.start_of_read
+    by_read_s = np.add.reduceat(times.forward.limiting + backward.limiting, starts)
+    decode_s = np.add.reduceat(times.decode.limiting, starts) if times.decode else np.zeros(len(starts))
+    return _Work(imbalance_factor(config) * by_read_s, float(once_s.max()), decode_s)
 
 
 def _least_step_seconds(model: PipelineModel, config: ParallelConfig) -> float:
@@ -137,7 +139,8 @@ def _least_replica_seconds(
     work = {kind: _least_work(kind, config, recomputed, offload) for kind in model.kinds}
     by_stage = [work[kind].by_read_s for kind in model.kind_of_stage]
     least_s = spread_seconds(config, by_stage, min(each.once_s for each in work.values()))
-    return max(least_s, least_sum(by_stage) + boundary_latency_seconds(config))
+    decode_s = least_sum([work[kind].decode_s for kind in model.kind_of_stage])
+    return max(least_s, least_sum(by_stage) + boundary_latency_seconds(config)) + decode_s
 
 
 def spread_seconds(config: ParallelConfig, by_stage: Sequence[Array], once_s: float = 0.0) -> float:

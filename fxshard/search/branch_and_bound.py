@@ -170,8 +170,9 @@ def _closest(space: SearchSpace, scope: Scope) -> SearchResult | None:
 def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
     """Return the last configuration of each kind. Smaller microbatches and ZeRO-1 never need more memory.
 
-    The higher levels may, for their buffers.
+    The higher levels may, for their buffers, and so may chunks, each of which has all of a replica's rows.
     """
+    configs = sorted(configs, key=lambda config: config.chunks == 1)
     by_kind = {(each.degrees, each.capacities, each.row_shares, max(each.zero, 1)): each for each in configs}
     return list(by_kind.values())
 

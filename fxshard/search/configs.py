@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxshard.core.batch_rows import rows_by_replica
+from fxshard.core.batch_rows import least_replica_batch, rows_by_replica
 from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
 from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
-from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
+from fxshard.cost_model.parallel_config import Degrees, ParallelConfig, rows_per_input
+from fxshard.passes.chunks import LEAST_CHUNK_LENGTH
 from fxshard.search.widths import unequal_widths
 from fxshard.search.work_shares import WorkShares, work_shares
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
+_SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading the weights
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
 
@@ -45,6 +47,7 @@ class ModelTraits(NamedTuple):
     rows_independent: bool  # it allows its batch to be divided
     heads: int  # the greatest common divisor of its attentions' heads, or 1
     speeds: tuple[float, ...] = ()  # at which each rank runs it, if their profiles differ
+    allows_chunks: bool = False  # its prompts can go through in chunks of positions
 
 
 def optional_idle_counts(request: Request) -> range:
@@ -77,8 +80,8 @@ def configs_with(
     """Yield the configurations of some degrees, with the microbatches and then the ZeRO stage rising."""
     widths, dp, idle_ranks = degrees
     for capacities, row_shares in _work_shares(request, traits, degrees):
-        rows = max(rows_by_replica(request.workload.batch, dp, row_shares))
-        for microbatches in _microbatch_counts(request, rows, traits.rows_independent):
+        rows = max(rows_by_replica(request.workload.batch, dp, row_shares)) * rows_per_input(request.workload)
+        for microbatches in _microbatch_counts(request, rows, len(widths), traits):
             for zero in _zero_levels(request, dp, tier):
                 chosen = widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks
                 yield ParallelConfig(request, *chosen, row_shares=row_shares, capacities=capacities)
@@ -87,8 +90,9 @@ def configs_with(
 def _work_shares(request: Request, traits: ModelTraits, degrees: Degrees) -> Iterable[WorkShares]:
     if not traits.speeds:
         return [WorkShares()]
-    rows = degrees.dp if request.workload.mode == "generate" else request.workload.batch
-    return work_shares(Pipeline.of(*degrees), traits.speeds, request.cluster.limits_bytes, rows)
+    return work_shares(
+        Pipeline.of(*degrees), traits.speeds, request.cluster.limits_bytes, request.workload.batch
+    )
 
 
 def allowed_degrees(
@@ -100,7 +104,11 @@ def allowed_degrees(
     are others.
     """
     pins, workload, cluster = request.pins, request.workload, request.cluster
-    max_dp = max(workload.batch // (pins.microbatches or 1), 1) if traits.rows_independent else 1
+    max_dp = (
+        max(workload.batch // least_replica_batch(workload.mode, pins.microbatches), 1)
+        if traits.rows_independent
+        else 1
+    )
     working = cluster.gpus - len(idle_ranks)
     vectors = [(tp,) * pp for tp in divisors(working) for pp in divisors(working // tp)]
     if not (pins.has_degrees or across_nodes):
@@ -112,8 +120,6 @@ def allowed_degrees(
         is_pinned = pins.tp in (None, widths[0]) and pins.pp in (None, len(widths)) and pins.dp in (None, dp)
         if is_pinned and not left and dp <= max_dp:
             allowed.append(Degrees(widths, dp, idle_ranks))
-    if workload.mode == "generate":  # it does not divide its batch
-        allowed = _preferring(allowed, lambda degrees: degrees.dp == 1)
     if workload.mode == "train" and workload.optimizer == "adafactor":  # its update is not elementwise
         allowed = _preferring(allowed, lambda degrees: max(degrees.widths) == 1)
     if not across_nodes:
@@ -137,17 +143,21 @@ def _preferring(options: list[Degrees], is_preferred: Callable[[Degrees], bool])
     return list(filter(is_preferred, options)) or options
 
 
-def _microbatch_counts(request: Request, rows: int, rows_independent: bool) -> list[int]:
-    """Return the counts that are tried for the replica with the most rows."""
-    if not rows_independent or request.workload.mode == "generate":
+def _microbatch_counts(request: Request, rows: int, pp: int, traits: ModelTraits) -> list[int]:
+    """Return the counts that are tried for the replica with the most rows. Those above them are chunks."""
+    workload = request.workload
+    if not traits.rows_independent:
         return [1]
+    most_chunks = workload.seq // LEAST_CHUNK_LENGTH if traits.allows_chunks else 1
     if request.pins.microbatches:
-        return [min(request.pins.microbatches, rows)]
+        return [min(request.pins.microbatches, max(rows, most_chunks))]
     if rows <= _MAX_ROWS_FOR_EVERY_SIZE:
         sizes = set(range(1, rows + 1))
     else:
         sizes = {*divisors(rows), *(2**power for power in range(rows.bit_length()))}
-    return sorted({math.ceil(rows / size) for size in sizes})
+    most_chunks = min(most_chunks, workload.seq // _SHORTEST_SEARCHED_CHUNK) if pp > 1 else 1
+    chunks = [2**power for power in range(rows.bit_length(), most_chunks.bit_length())]
+    return sorted({math.ceil(rows / size) for size in sizes}) + chunks
 
 
 def _zero_levels(request: Request, dp: int, tier: Tier) -> list[int]:

@@ -167,6 +167,7 @@ def _stages(model: PipelineModel, best: Estimate) -> tuple[Stage, ...]:
                 modules=modules[stage],
                 forward_seconds=float(best.stages[stage].forward_s.max()),
                 backward_seconds=float(best.stages[stage].backward_s.max()),
+                decode_seconds=float(best.stages[stage].decode_s.max()),
                 blocks=len(blocks),
                 recomputed_blocks=int(best.recomputed[blocks].sum()),
                 sends=_crossings(model, best, stage) if stage < best.config.pp - 1 else (),

@@ -19,6 +19,7 @@ from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.parallel_config import Capacities, ParallelConfig
 from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.frontend.workload import TracedWorkload
+from fxshard.passes.chunks import position_coupling
 from fxshard.passes.factor_analysis import FactorAnalysis, analyse_factors
 from fxshard.passes.microbatch import batch_coupling, divide_batch
 from fxshard.search import stage_partition
@@ -60,10 +61,9 @@ class SearchSpace:
     """
 
     def __init__(self, traced: TracedWorkload, request: Request) -> None:
-        generates = request.workload.mode == "generate"
         self.traced, self.gpu = traced, request.cluster.gpu
-        self.batch_coupling = None if generates else batch_coupling(traced.trace)  # why it can't be divided
-        self.divides_batch = not generates and self.batch_coupling is None
+        self.batch_coupling = batch_coupling(traced.trace)  # why it can't be divided
+        self.divides_batch = self.batch_coupling is None
         self._shards: dict[TensorGroup, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
         self._cost_models: dict[tuple[TensorGroup, frozenset[str]], CostModel] = {}
         self._on_other_gpus: dict[tuple[CostModel, GroupGpus], CostModel] = {}
@@ -83,7 +83,8 @@ class SearchSpace:
         """The heads are found by an analysis that is left out where there is no width to choose."""
         chooses_widths = request.cluster.gpus > 1 and not request.pins.has_degrees
         heads = math.gcd(*self.head_counts) if chooses_widths else 1
-        return ModelTraits(self.batch_coupling is None, heads or 1, self._speeds(request))
+        may_chunk = request.workload.mode == "generate" and position_coupling(self.traced.trace) is None
+        return ModelTraits(self.batch_coupling is None, heads or 1, self._speeds(request), may_chunk)
 
     def _speeds(self, request: Request) -> tuple[float, ...]:
         """Return how often a second each rank would run the workload alone, if their profiles differ."""

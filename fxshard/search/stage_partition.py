@@ -198,6 +198,7 @@ class _RunsAsStage:
     once_s: Array
     lean_once_s: Array | None  # None if it is the same
     sent_bytes: Array
+    queueing_share: Array | float  # of the seconds, which is all of them but a generation's decoding
 
     @property
     def least_utilisation(self) -> Array:
@@ -221,6 +222,7 @@ class _RunsAsStage:
             once_s=worse(self.once_s, other.once_s),
             lean_once_s=lean_once_s,
             sent_bytes=self.sent_bytes[:, :longest_run],
+            queueing_share=np.broadcast_to(self.queueing_share, self.seconds.shape)[:, :longest_run],
         )
 
     def tables(self, max_utilisation: float, microbatches: int) -> StageTables:
@@ -231,7 +233,7 @@ class _RunsAsStage:
         once_s = self.once_s
         if self.lean_once_s is not None:
             once_s = once_s + fraction * (self.lean_once_s - once_s)
-        pace = step_time.pace_seconds(seconds, once_s, microbatches)
+        pace = step_time.pace_seconds(seconds * self.queueing_share, once_s, microbatches)
         return StageTables(seconds, pace, self.sent_bytes).only(self.least_utilisation <= max_utilisation)
 
 
@@ -263,10 +265,11 @@ class _PricedRuns:
             partition = choose(tables)
             if partition is None:
                 return None
-            microbatch_s = partition_dp.costs_along([stage.seconds for stage in tables], partition)
-            is_late = (
-                step_time.least_partition_seconds(self.config, microbatch_s) > max_seconds * _TABLE_ERROR
-            )
+            seconds = partition_dp.costs_along([stage.seconds for stage in tables], partition)
+            shares = [np.broadcast_to(stage.queueing_share, stage.seconds.shape) for stage in self.stages]
+            microbatch_s = seconds * partition_dp.costs_along(shares, partition)
+            least_s = step_time.least_partition_seconds(self.config, microbatch_s)
+            is_late = least_s + (seconds - microbatch_s).sum() > max_seconds * _TABLE_ERROR
             if is_late and not self.config.unlike_replicas:  # no one replica need be the worst in every stage
                 return None
             estimate = self.estimate(partition, max_seconds=max_seconds)
@@ -360,14 +363,21 @@ def _as_stages(
     for limit_bytes, *costs in zip(limits[list(kind.stages)], *by_stage):
         plain, lean = costs[0], costs[-1]
         sent_bytes = plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
+        queueing_share: Array | float = 1.0
+        if config.workload.mode == "generate":
+            shares = [
+                each.microbatch_s / np.maximum(each.microbatch_s + each.decode_s, _TINY) for each in costs
+            ]
+            queueing_share = as_table(np.min(shares, 0), 1.0)
         yield _RunsAsStage(
             utilisation=as_table(plain.memory.peak_bytes / limit_bytes, np.inf),
             lean_utilisation=as_table(lean.memory.peak_bytes / limit_bytes, np.inf),
-            seconds=as_table(plain.microbatch_s),
-            lean_seconds=as_table(lean.microbatch_s),
+            seconds=as_table(plain.microbatch_s + plain.decode_s),
+            lean_seconds=as_table(lean.microbatch_s + lean.decode_s),
             once_s=as_table(plain.once_s),
             lean_once_s=as_table(lean.once_s) if config.offloads_to_fit else None,
             sent_bytes=as_table(weight * sent_bytes),
+            queueing_share=queueing_share,
         )
 
 
@@ -384,7 +394,8 @@ def _plausible_runs(
 ) -> dict[StageKind, Array]:
     """Return masks, by [first segment, last segment], of the runs that are worth pricing as stages."""
     imbalance = step_time.imbalance_factor(config)
-    seconds = {kind: imbalance * (each.forward_s + each.backward_s)[..., 0] for kind, each in runs.items()}
+    queueing_s = {kind: imbalance * (each.forward_s + each.backward_s)[..., 0] for kind, each in runs.items()}
+    seconds = {kind: queueing_s[kind] + each.decode_s[..., 0] for kind, each in runs.items()}
     # However the kinds share the segments, each takes at least what it adds to a run of the fastest for it.
     least_s = np.min([np.diff(table[0], prepend=0) for table in seconds.values()], 0)
     later_s = least_s.sum() - np.cumsum(least_s)
@@ -395,7 +406,7 @@ def _plausible_runs(
     for kind, of_kind in seconds.items():
         is_plausible = np.ones_like(of_kind, bool)
         if may_be_in_time:
-            is_plausible = may_be_in_time(of_kind, least_s.sum(), later_s)
+            is_plausible = may_be_in_time(queueing_s[kind], least_s.sum(), later_s)
         even_part = max(
             kind.model.graph.tp / sum(config.widths), fastest_s / max(of_kind[0, -1], _TINY) / config.pp
         )

@@ -259,7 +259,8 @@ def _stages_of(ranks: Sequence[Rank]) -> str:
 def stage_note(plan: Plan) -> str:
     """Return what the figures in the list of stages refer to."""
     if plan.mode == "generate":
-        return "times are for all tokens, tensors for the prompt"
+        note = "times are for all tokens, tensors for the prompt"
+        return note if plan.microbatches == 1 else f"{note}, of which one microbatch counts"
     return "times and tensors are for one microbatch"
 
 
@@ -274,7 +275,9 @@ def stage_rows(plan: Plan, most: int, most_modules: int) -> list[StageRow]:
     rows = []
     for group, paths in zip(groups, paths_by_row):
         stages = [plan.stages[index] for index in group]
-        seconds = max(stage.forward_seconds + stage.backward_seconds for stage in stages)
+        seconds = max(
+            stage.forward_seconds + stage.backward_seconds + stage.decode_seconds for stage in stages
+        )
         cost = ("up to " if len(stages) > 1 else "") + format_seconds(seconds)
         if not plan.has_equal_widths:
             widths = [stage.tp for stage in stages]

@@ -21,7 +21,7 @@ def is_faster(new, old):
 
 
 def is_as_fast_and_better_balanced(new, old):
-    new_s, old_s = (max(stage.forward_seconds for stage in plan.stages) for plan in (new, old))
+    new_s, old_s = (max(stage.forward_seconds + stage.decode_seconds for stage in plan.stages) for plan in (new, old))
     return new.step_seconds == pytest.approx(old.step_seconds) and new_s < old_s
 
 

@@ -105,7 +105,8 @@ class Fetching:
         return NodeTimes(forward, backward.plus(self._waiting(waiting_s)), recompute, decode)
 
     def transfers(self) -> Transfers:
-        forward = 1 + self.decoding_passes[self.reads.last_use, None]
+        """Return what one microbatch moves, with its share of a generation's later passes."""
+        forward = 1 + self.decoding_passes[self.reads.last_use, None] / self.config.microbatches
         backward = self._is_needed_again[:, None]
         sent_bytes = self._gathered_bytes * (forward + backward) + self._scattered_bytes
         uploaded = self._uploaded_bytes

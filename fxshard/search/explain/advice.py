@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from fxshard.core.batch_rows import least_replica_batch
 from fxshard.core.choices import MAX_GPUS
 from fxshard.core.plan import Advice
 from fxshard.core.request import Pins, Request, Workload
@@ -116,7 +117,7 @@ def _gpu_counts(traced: TracedWorkload, request: Request) -> Iterator[int]:
 
 def _smaller_inputs(space: SearchSpace, request: Request) -> Iterator[Advice]:
     workload, pins = request.workload, request.pins
-    batches = range((pins.dp or 1) * (pins.microbatches or 1), workload.batch)
+    batches = range((pins.dp or 1) * least_replica_batch(workload.mode, pins.microbatches), workload.batch)
     if batch := _largest(batches, lambda batch: _fits(space, request, replace(workload, batch=batch))):
         yield Advice("the largest batch", f"--batch {batch}")
     if space.traced.lengths:

@@ -17,6 +17,7 @@ from fxshard.cost_model.call_sizes import microbatch_sizes, whole_batch_sizes
 from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.graph_arrays import unsharded_matmul_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.passes.chunks import position_coupling
 from fxshard.passes.microbatch import BALANCING
 from fxshard.passes.op_table import rule_of
 from fxshard.search.branch_and_bound import SearchResult, fastest
@@ -107,10 +108,8 @@ def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
             "coupled-rows",
             f"The batch is not divided (microbatches=1, dp=1), because {space.batch_coupling}.",
         )
-    if workload.mode == "generate" and (config.dp > 1 or (config.request.pins.microbatches or 1) > 1):
-        yield Finding(
-            "undivided-batch", "generate() does not divide its batch: replicas and microbatches gain nothing."
-        )
+    if workload.mode == "generate" and not space.batch_coupling:
+        yield from _whole_prompt(space, config)
     if workload.mode == "train" and workload.optimizer == "adafactor" and config.tp > 1:
         yield Finding(
             "adafactor", "Adafactor's update of a sliced weight differs from that of the whole. Use tp=1."
@@ -124,6 +123,17 @@ def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
     if (pinned := config.request.pins.zero) and pinned >= 2 and config.zero != pinned:
         cause = "there is one replica" if config.dp == 1 else "there are no gradients outside training"
         yield Finding("nothing-divided", f"zero={pinned} divides nothing, since {cause}.")
+
+
+def _whole_prompt(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    """Say why a prefill has fewer microbatches than were asked for."""
+    if (pinned := config.request.pins.microbatches or 1) > config.microbatches:
+        cause = position_coupling(space.traced.trace) or "there are too few of them"
+        yield Finding(
+            "whole-prompt",
+            f"The prefill has microbatches={config.microbatches}, not {pinned}. A replica has no more rows, "
+            f"and a prompt's positions can't be divided further, because {cause}.",
+        )
 
 
 def _quantised_weights(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
