@@ -20,11 +20,6 @@ def is_faster(new, old):
     return new.step_seconds < old.step_seconds
 
 
-def is_as_fast_and_better_balanced(new, old):
-    new_s, old_s = (max(stage.forward_seconds + stage.decode_seconds for stage in plan.stages) for plan in (new, old))
-    return new.step_seconds == pytest.approx(old.step_seconds) and new_s < old_s
-
-
 def needs_less_memory(new, old):
     new_share, old_share = (
         max(rank.peak_bytes / rank.limit_bytes for rank in plan.ranks) for plan in (new, old)
@@ -38,7 +33,8 @@ def alone_fits(new, old):
 
 # The requests whose layouts have changed, each with the way in which the new one is better.
 CHANGED = {
-    "llama gpus=3 gpu=a100-80gb mode=generate batch=4 seq=256 beams=3": is_as_fast_and_better_balanced,
+    "llama gpus=3 gpu=a100-80gb mode=generate batch=4 seq=256 beams=3": is_faster,
+    "gptj gpus=2 gpu=t4 pp=2 mode=generate new_tokens=256": is_faster,
     "llama gpus=3 gpu=t4 memory=8GiB,4GiB,4GiB objective=memory": needs_less_memory,
     "llama gpus=4 gpu=t4 mode=train batch=32 seq=1024 memory=3GiB": alone_fits,
     "llama gpus=16 gpu=h100-80gb mode=train batch=32 seq=1024 objective=memory": needs_less_memory,

@@ -128,7 +128,8 @@ def test_the_cache_is_in_the_plan():
 
 
 def test_the_longest_context_is_the_last_that_fits():
-    options = {"gpus": 2, "tp": 2, "gpu": "cpu", "memory": "400MiB", "mode": "generate", "seq": 16}
+    layout = {"gpus": 2, "tp": 2, "microbatches": 1}
+    options = layout | {"gpu": "cpu", "memory": "400MiB", "mode": "generate", "seq": 16}
     figures = fxshard.plan(config(), **options).generation
     assert figures.first_token_seconds > 0 and figures.tokens_per_second > 0
     assert fxshard.plan(config(), new_tokens=figures.longest_context - 16, **options).fits
