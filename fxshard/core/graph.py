@@ -19,7 +19,7 @@ from torch.fx.node import Target
 
 from fxshard.core import ops
 from fxshard.core.sizes import Size, Sizes, concrete, product
-from fxshard.core.torch_private import OpOverload, schema
+from fxshard.core.torch_private import OpOverload, schema, set_arguments
 
 aten = torch.ops.aten
 
@@ -190,8 +190,10 @@ def add_node(graph: Graph, target: Target, args: tuple[Arg, ...], node_info: Inf
     kind = "call_function"
     if isinstance(target, str):
         kind = "get_attr" if node_info.stored else "placeholder"
-    # Unique names spare fx its search for one, which is most of the cost of making a node.
-    node = graph.create_node(kind, target, args, kwargs, name=f"n{len(graph.nodes)}")
+    # Most of the cost of making a node is fx's search for a unique name, and for a SymInt in the arguments.
+    node = graph.create_node(kind, target, name=f"n{len(graph.nodes)}")
+    if args or kwargs:
+        set_arguments(node, args, kwargs)
     set_info(node, node_info)
     return node
 

@@ -74,6 +74,11 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def set_arguments(node: torch.fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Do what assigning to a node's `args` and to its `kwargs` does, in one step."""
+    node._update_args_kwargs(args, kwargs)
+
+
 def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:
     return custom_op._opoverload
 
