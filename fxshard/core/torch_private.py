@@ -65,9 +65,14 @@ def tensor_without_data(
     stride: Sequence[int | torch.SymInt] | None,
     dtype: torch.dtype,
     device: torch.device,
+    storage_bytes: int | torch.SymInt | None = None,
 ) -> TensorSubclass:
-    """Return an instance of a tensor subclass that has a shape and strides, but no storage."""
-    return torch.Tensor._make_wrapper_subclass(cls, size, strides=stride, dtype=dtype, device=device)  # type: ignore[arg-type]
+    """Return an instance of a tensor subclass that has a shape and strides, but no storage.
+
+    Without `storage_bytes` torch works out the size that its storage claims, which is slow for symbols.
+    """
+    make: Callable[..., TensorSubclass] = torch.Tensor._make_wrapper_subclass
+    return make(cls, size, strides=stride, dtype=dtype, device=device, storage_size=storage_bytes)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -60,7 +60,10 @@ class ProxyTensor(torch.Tensor):
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     def __new__(cls, recorder: Recorder, spec: Spec, node: Node | None) -> "ProxyTensor":
-        self = torch_private.tensor_without_data(cls, spec.size, spec.stride, spec.value.dtype, CPU)
+        nbytes = recorder.storage_bytes.get(spec)
+        self = torch_private.tensor_without_data(cls, spec.size, spec.stride, spec.value.dtype, CPU, nbytes)
+        if nbytes is None:
+            recorder.storage_bytes[spec] = self.untyped_storage().nbytes()
         self.recorder, self.node, self.root, self.writes = recorder, node, None, 0
         self.spec, self.is_copy = spec, False
         return self

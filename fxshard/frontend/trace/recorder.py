@@ -139,6 +139,7 @@ class Recorder:
         self.trainable: frozenset[str] = frozenset()  # the names of the weights that require grad
         self.depends_on_trainable = False  # whether anything has asked which tensors require grad
         self.failed_call: FailedCall | None = None  # the last op whose result could not be inferred
+        self.storage_bytes: dict[Spec, Dim] = {}  # as torch has worked them out for proxy tensors
         self._specs: dict[Hashable, Spec] = {}
         self._inferred: dict[Hashable, _Inferred | list[_Inferred]] = {}
         self._viewable: dict[Hashable, bool] = {}
