@@ -47,7 +47,7 @@ class Reshards(NamedTuple):
 
 
 def plain_boundaries(unsharded: GraphArrays, graphs: Iterable[GraphArrays]) -> Array:
-    """Return a mask of the reads before which each graph sends what the unsharded one does, all replicated."""
+    """Return a mask of the reads before which each graph sends what the unsharded one does, replicated."""
     is_plain = np.ones(len(unsharded.start_of_read), bool)
     for graph in graphs:
         is_split = graph.flags.crosses_stages & ~graph.flags.is_replicated

@@ -14,7 +14,7 @@ from fxshard.search.bounds import LowerBound, lower_bound
 from fxshard.search.configs import Tier, allowed_degrees, idle_choices, optional_idle_counts, tiers
 from fxshard.search.floors import Floors
 from fxshard.search.frontier import Frontier, Scope, has_room_for_idle_ranks
-from fxshard.search.space import SearchSpace
+from fxshard.search.space import SearchSpace, tensor_groups
 
 log = logging.getLogger("fxshard")
 
@@ -52,19 +52,21 @@ def fastest(
     request: Request,
     *,
     equal_widths: bool = False,
-    lowered_only: bool = False,
+    groups_of: ParallelConfig | None = None,
     max_seconds: float = math.inf,
 ) -> Estimate | None:
     """Return the fastest layout of the first tier that has one within `max_seconds`, whatever the objective.
 
-    With `lowered_only`, the tensor groups are those of one GPU and those that have been lowered already.
+    With `groups_of`, a stage has one GPU or a tensor group like one of those, so that no other is lowered.
     """
+    allowed = set(tensor_groups(groups_of)) if groups_of else None
 
     def accepts(config: ParallelConfig) -> bool:
         if equal_widths and not config.has_equal_widths:
             return False
-        stages = (config.at_stage(stage) for stage in range(config.pp) if lowered_only)
-        return all(stage.tp == 1 or space.is_lowered(stage) for stage in stages)
+        return allowed is None or all(
+            len(group.capacities) == 1 or group in allowed for group in tensor_groups(config)
+        )
 
     for tier in tiers(request):
         scope = Scope(request, tier, _every_idle_count(request), accepts=accepts)

@@ -6,17 +6,24 @@ What only makes a plan safer gives way, one thing after another, until a layout 
 2. Master weights that were not asked for. Without them there may be room for the headroom again.
 3. What may not be needed after all: memory that is in use now but may be freed, and NCCL's buffers for all
    but one of a rank's communicators, whose size is an estimate.
+
+Under the objective `time`, more GPUs must never be slower than fewer. So if a smaller count has to give up
+the headroom or NCCL's buffers, its layout competes too. Without the other margins a run would fail.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from fxshard.core.cluster import Gpu
 from fxshard.core.request import Request
+from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parameter_bytes import HALF_PRECISION
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.branch_and_bound import SearchResult, any_that_fits, search
+from fxshard.search.configs import optional_idle_counts
+from fxshard.search.floors import Floors
 from fxshard.search.space import SearchSpace
 
 
@@ -27,6 +34,10 @@ class Budget:
     request: Request
     keeps_headroom: bool = True
     counts_all_communicators: bool = True
+    is_for_speed: bool = False  # a safer one has a layout too, but it is slower than that of fewer GPUs
+
+    def on_first(self, gpus: int) -> "Budget":
+        return replace(self, request=replace(self.request, cluster=self.request.cluster.with_gpus(gpus)))
 
     @property
     def searched(self) -> Request:
@@ -45,8 +56,49 @@ def _with_one_communicator(gpu: Gpu) -> Gpu:
 
 
 def search_safest(space: SearchSpace, request: Request) -> tuple[Budget, SearchResult]:
+    """Return the budget that a request is planned under, with the search's result."""
+    safest_first = budgets(space.traced, request)
+    budget, result = _first_that_fits(space, safest_first)
+    if request.objective == "time" and result.best.fits:
+        remaining = [
+            each for each in safest_first[safest_first.index(budget) :] if each.request == budget.request
+        ]
+        for leaner, on_fewer in _leaner_on_fewer_gpus(space, remaining, result.best.step_s):
+            if on_fewer.best.fits and on_fewer.best.step_s * TIE < result.best.step_s:
+                budget, result = leaner, on_fewer
+    return budget, result
+
+
+def _leaner_on_fewer_gpus(
+    space: SearchSpace, safest_first: Sequence[Budget], max_seconds: float
+) -> Iterator[tuple[Budget, SearchResult]]:
+    """Yield the layouts of the counts that are too small for the first budget, with the other GPUs idle."""
+    request = safest_first[0].request
+    floors = Floors(space, request)
+    for idle in reversed(optional_idle_counts(request) if len(safest_first) > 1 else ()):
+        gpus = request.cluster.gpus - idle
+        if floors.of_count(gpus) >= max_seconds:
+            continue
+        on_fewer = [budget.on_first(gpus) for budget in safest_first]
+        if any_that_fits(space, on_fewer[0].searched):
+            return  # this count and all larger ones were searched under the first budget
+        if any(any_that_fits(space, budget.searched) for budget in on_fewer[1:]):
+            budget, result = _first_that_fits(space, on_fewer)
+            budget = replace(budget, request=request, is_for_speed=True)
+            best, *others = (_among_all(budget.searched, each) for each in (result.best, *result.others))
+            yield budget, SearchResult(best, tuple(others), ())
+
+
+def _among_all(request: Request, layout: Estimate) -> Estimate:
+    """Return a layout of a request's first GPUs, with the others idle."""
+    config = layout.config
+    idle_ranks = *config.idle_ranks, *range(config.request.cluster.gpus, request.cluster.gpus)
+    return layout.among(replace(config, request=request, idle_ranks=idle_ranks))
+
+
+def _first_that_fits(space: SearchSpace, safest_first: Sequence[Budget]) -> tuple[Budget, SearchResult]:
     """Return the safest budget under which a layout fits, or else the leanest, with the search's result."""
-    *safer, leanest = budgets(space.traced, request)
+    *safer, leanest = safest_first
     lean_result = None
     # A search that finds nothing is slow. So a quick look comes first, and what can't fit is searched once.
     if not safer or any_that_fits(space, safer[0].searched) is None:

@@ -54,7 +54,8 @@ def what_does_not_divide(space: SearchSpace, best: Estimate) -> Finding:
         message = f"The model has neither heads nor independent rows to divide among {gpus:,} GPUs."
     if not config.has_equal_widths:
         on_all = without_degrees(request, idle=0)
-        if equal := fastest(space, on_all, equal_widths=True, lowered_only=request.pins.has_degrees):
+        pinned = config if request.pins.has_degrees else None
+        if equal := fastest(space, on_all, equal_widths=True, groups_of=pinned):
             message += (
                 f" Equal stages on all of them ({layout_of(equal)}) would take {time_beside(equal, best)}."
             )
@@ -97,7 +98,7 @@ def _layout_on(space: SearchSpace, asked: Request, best: Estimate, gpus: int) ->
     Whoever pins the degrees does not wait for a search, so then only the tensor groups at hand are tried.
     """
     if asked.pins.has_degrees:
-        return fastest(space, with_gpus(without_degrees(best.config.request), gpus), lowered_only=True)
+        return fastest(space, with_gpus(without_degrees(best.config.request), gpus), groups_of=best.config)
     request = with_gpus(without_degrees(asked), gpus)
     if any_that_fits(space, budgets(space.traced, request)[-1].searched) is None:
         return None

@@ -211,7 +211,7 @@ def _tied_weights(space: SearchSpace, best: Estimate) -> Iterator[Finding]:
 def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
     """Yield the least divisor of the GPU count that is as fast.
 
-    Lowering a graph is slow, so besides a single GPU it tries only tensor groups that are lowered already.
+    Lowering a graph is slow, so it tries only equal stages, and under a pinned `tp` no other tensor group.
     """
     best, request = result.best, result.best.config.request
     if request.cluster.gpus == 1:
@@ -223,7 +223,8 @@ def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
     for gpus in divisors(request.cluster.gpus)[:-1]:
         if matmul_s / gpus > best.step_s:
             continue
-        if solved := fastest(space, with_gpus(unpinned, gpus), lowered_only=True, max_seconds=best.step_s):
+        fewer, pinned = with_gpus(unpinned, gpus), best.config if request.pins.tp else None
+        if solved := fastest(space, fewer, equal_widths=True, groups_of=pinned, max_seconds=best.step_s):
             times = f"{format_seconds(solved.step_s)} a step against {format_seconds(best.step_s)}"
             yield Finding(
                 "fewer-gpus", f"Fewer GPUs would be as fast: with --gpus {gpus} it fits, at {times}."

@@ -48,7 +48,8 @@ def _memory_in_use(asked: Request, ranks: Sequence[Rank]) -> Iterator[Finding]:
 
 def _tight_memory(budget: Budget, ranks: Sequence[Rank]) -> Iterator[Finding]:
     request = budget.request
-    remedy = "It may run out of memory; a smaller batch or more GPUs would be safer."
+    safer = "another objective" if budget.is_for_speed else "more GPUs"
+    remedy = f"It may run out of memory; a smaller batch or {safer} would be safer."
     if not budget.counts_all_communicators:
         yield Finding(
             "tight-memory",
@@ -60,7 +61,8 @@ def _tight_memory(budget: Budget, ranks: Sequence[Rank]) -> Iterator[Finding]:
         fullest = max(ranks, key=lambda rank: rank.peak_bytes / rank.limit_bytes)
         yield Finding(
             "tight-memory",
-            f"Nothing fits with {request.headroom * 100:g}% of the memory left free: GPU {fullest.rank} has "
+            f"Nothing {'as fast ' * budget.is_for_speed}fits with {request.headroom * 100:g}% of the memory "
+            f"left free: GPU {fullest.rank} has "
             f"{format_bytes(fullest.limit_bytes - fullest.peak_bytes)} to spare. {remedy}",
         )
 
