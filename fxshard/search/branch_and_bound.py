@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fxshard.core.errors import FxshardError
@@ -11,7 +11,14 @@ from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.search import stage_partition
 from fxshard.search.bounds import LowerBound, lower_bound
-from fxshard.search.configs import Tier, allowed_degrees, idle_choices, optional_idle_counts, tiers
+from fxshard.search.configs import (
+    Tier,
+    allowed_degrees,
+    configs_with,
+    idle_choices,
+    optional_idle_counts,
+    tiers,
+)
 from fxshard.search.floors import Floors
 from fxshard.search.frontier import Frontier, Scope, has_room_for_idle_ranks
 from fxshard.search.space import SearchSpace, tensor_groups
@@ -76,9 +83,9 @@ def fastest(
 
 
 def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
-    """Return some layout that fits. It tries only the leanest configurations, plain ones first."""
+    """Return some layout that fits. It tries only the likeliest configurations, plain ones first."""
     floors = Floors(space, request)
-    for idle in _every_idle_count(request):
+    for idle in _roomy_idle_counts(request):
         for tier in tiers(request):
             by_rarity: dict[tuple[bool, bool], list[ParallelConfig]] = {}
             for config in _leanest(Scope(request, tier, (idle,)).configs(space)):
@@ -112,6 +119,15 @@ def configs_of(space: SearchSpace, request: Request, tier: Tier | None = None) -
 
 def _every_idle_count(request: Request) -> tuple[int, ...]:
     return request.pins.idle or 0, *optional_idle_counts(request)
+
+
+def _roomy_idle_counts(request: Request) -> list[int]:
+    """Return those that may help to fit: they leave whole nodes or a power of two, or drop small GPUs."""
+    cluster = request.cluster
+    leaving_even = cluster.gpus % min(cluster.gpus_per_node, 2 ** (cluster.gpus.bit_length() - 1))
+    small = sum(limit < max(cluster.limits_bytes) for limit in cluster.limits_bytes)
+    optional = (idle for idle in optional_idle_counts(request) if idle == leaving_even or idle <= small)
+    return [request.pins.idle or 0, *optional]
 
 
 def _scope(request: Request, tier: Tier) -> Scope:
@@ -175,20 +191,42 @@ def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
     The higher levels may, for their buffers, and so may chunks, each of which has all of a replica's rows.
     """
     configs = sorted(configs, key=lambda config: config.chunks == 1)
-    by_kind = {(each.degrees, each.capacities, each.row_shares, max(each.zero, 1)): each for each in configs}
-    return list(by_kind.values())
+    return list({_kind(config): config for config in configs}.values())
+
+
+def _kind(config: ParallelConfig) -> Hashable:
+    return config.degrees, config.capacities, config.row_shares, max(config.zero, 1)
+
+
+def _least_full(configs: Sequence[ParallelConfig]) -> list[ParallelConfig]:
+    """Return the leanest, and where joining the microbatches' outputs takes memory, those with only one."""
+    joining = (each for each in configs if each.microbatches == 1 and not is_one_f_one_b(each.workload))
+    is_kept = set(map(id, _leanest(configs) + _leanest(joining)))
+    return [config for config in configs if id(config) in is_kept]
+
+
+def _kind_may_fit(space: SearchSpace, scope: Scope, config: ParallelConfig) -> bool:
+    """Return whether a layout fits for any configuration of the same kind."""
+    of_degrees = configs_with(scope.request, space.traits(scope.request), scope.tier, config.degrees)
+    of_kind = [each for each in of_degrees if _kind(each) == _kind(config)]
+    return any(map(space.least_time, _least_full(of_kind)))
 
 
 def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> list[Estimate]:
     """Return the layouts that were solved and fit, the fastest first."""
     solved: list[Estimate] = []
+    too_full: set[Hashable] = set()  # until a layout fits, no time rules a configuration out
 
     def to_beat_s() -> float:
         return solved[-1].step_s if solved else max_seconds
 
     for bound in frontier.within(to_beat_s):
+        if _kind(bound.config) in too_full:
+            continue
         if estimate := space.least_time(bound.config, to_beat_s()):
             solved.append(estimate)
+        elif to_beat_s() == math.inf and not _kind_may_fit(space, frontier.scope, bound.config):
+            too_full.add(_kind(bound.config))
     tied_s = to_beat_s() * TIE
     return sorted(
         solved, key=lambda estimate: (max(estimate.step_s, tied_s), _oddness(estimate), estimate.step_s)
@@ -223,17 +261,11 @@ def _least_traffic(
 
 
 def _least_memory(space: SearchSpace, scope: Scope, max_utilisation: float = math.inf) -> list[Estimate]:
-    configs = list(scope.configs(space))
-    candidates = _leanest(configs)
-    if not is_one_f_one_b(scope.request.workload):  # joining the microbatches' outputs takes memory
-        candidates += _leanest(config for config in configs if config.microbatches == 1)
-    is_candidate = set(map(id, candidates))
-
     def fullness(layout: LowerBound | Estimate) -> float:
         return max(layout.utilisation, layout.host_utilisation if isinstance(layout, Estimate) else 0)
 
     solved = _branch_and_bound(
-        [lower_bound(space, config) for config in configs if id(config) in is_candidate],
+        [lower_bound(space, config) for config in _least_full(list(scope.configs(space)))],
         cost=fullness,
         solve=lambda config, _: stage_partition.least_memory(space.pipeline_model(config), config),
         best_cost=max_utilisation,

@@ -65,7 +65,7 @@ class Floors:
         return config.microbatch_rows * spread_seconds(config, [by_kind[kind] for kind in kinds])
 
     def utilisation(self, config: ParallelConfig) -> float:
-        """Return the share of all working GPUs' memory that the weights, gradients and state take."""
+        """Return the share of the working GPUs' memory that weights, gradients, state and overhead take."""
         cluster, (weight_bytes, gradient_bytes) = self._request.cluster, self._unsharded_bytes
         if config.offloads_to_fit or self._request.offload == "full":
             return 0.0
@@ -75,7 +75,12 @@ class Floors:
         limits_bytes = sum(cluster.limits_bytes) - sum(
             cluster.limits_bytes[rank] for rank in config.idle_ranks
         )
-        return nbytes / limits_bytes
+        working = cluster.gpus - len(config.idle_ranks)
+        overhead_bytes = min(
+            gpu.overhead_bytes + (working > 1) * gpu.communicator_bytes
+            for gpu in cluster.profiles or (cluster.gpu,)
+        )
+        return (nbytes + working * overhead_bytes) / limits_bytes
 
     @cached_property
     def _unsharded_bytes(self) -> tuple[float, float]:

@@ -56,7 +56,7 @@ class Frontier:
     """The bounds of a scope's configurations that may fit. It can be iterated more than once."""
 
     def __init__(self, space: SearchSpace, scope: Scope) -> None:
-        self._space, self._scope, self._floors = space, scope, Floors(space, scope.request)
+        self._space, self.scope, self._floors = space, scope, Floors(space, scope.request)
         self._nodes: list[_Node] = []
         self._found: list[LowerBound] = []
         # The floors need the graph of one GPU, which is not worth lowering if there is only one width.
@@ -83,7 +83,7 @@ class Frontier:
         heapq.heappush(self._nodes, _Node(least_s, order, expand))
 
     def _add_configs(self, idle: int) -> None:
-        for index, config in enumerate(self._scope.configs(self._space, [idle])):
+        for index, config in enumerate(self.scope.configs(self._space, [idle])):
             if not self._has_floors:
                 self._add_bound((idle, index), config)
             elif self._floors.utilisation(config) <= 1:

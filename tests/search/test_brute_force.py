@@ -76,6 +76,7 @@ def test_the_search_finds_the_fastest_of_all_layouts(gpus, mode, tokens, memory,
         working = gpus - len(config.idle_ranks)
         bounds = floors.of_count(working), floors.of_config(config), lower_bound(space, config).step_s
         assert all(max(bounds) <= layout.step_s * TIE for layout in layouts)
+        assert all(floors.utilisation(config) <= layout.utilisation for layout in layouts)
         step_seconds += [layout.step_s for layout in layouts]
     assert best.fits and best.step_s == pytest.approx(min(step_seconds))
     assert best.config.widths == widths

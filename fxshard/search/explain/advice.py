@@ -80,7 +80,8 @@ def _other_pins(space: SearchSpace, request: Request) -> Iterator[Advice]:
 def _more_gpus(space: SearchSpace, request: Request) -> Iterator[Advice]:
     for gpus in _gpu_counts(space.traced, request):
         larger = with_gpus(request, gpus)
-        if any_that_fits(space, larger):
+        # Fewer of them have been tried already.
+        if any_that_fits(space, replace(larger, pins=replace(larger.pins, idle=larger.pins.idle or 0))):
             limits = larger.cluster.limits_bytes
             memory = f" --memory {spell_limits(limits)}" if len(set(limits)) > 1 else ""
             yield Advice("the fewest GPUs", f"--gpus {gpus}{memory}")
