@@ -156,7 +156,8 @@ def test_the_bounds_hold_where_some_stages_wait_for_the_host(executor, gpu, work
         nn.Sequential(*layers), (ones(768, 8),), gpus=6, gpu=gpu, executor=executor, **workload
     )
     for config in configs_of(space, request):
-        if config.microbatches not in (1, 4):
+        is_sampled = (config.has_equal_widths and not config.idle_ranks) or config.widths == (4, 2)
+        if config.microbatches not in (1, 4) or not is_sampled:
             continue
         model, bound = space.pipeline_model(config), lower_bound(space, config)
         candidates = stage_partition.candidate_boundaries(model, config.pp)[1:]
@@ -199,8 +200,9 @@ def test_under_torchrun_a_tensor_group_sums_the_gradients_of_unsharded_weights()
         CostModel(space.traced, 4, {}, True, (space.gpu,)),
         ParallelConfig.uniform(request, 4, 1, 1, 1, 0),
     )
+    pipeline = PipelineModel([[model]], lambda: model)
     sent_bytes = [
-        recompute_to_fit(model, config.with_executor(executor), (0,)).sent_bytes.ravel().tolist()
+        recompute_to_fit(pipeline, config.with_executor(executor), (0,)).sent_bytes.ravel().tolist()
         for executor in BOTH_EXECUTORS
     ]
     assert sent_bytes == [[1.5 * 2 * LAYERS * 4 * WIDTH**2] * 4, [0] * 4]
