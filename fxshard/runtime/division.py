@@ -12,9 +12,7 @@ class Division:
 
     rows: tuple[range, ...]  # by `dp_rank`
     microbatches: int = 1  # of each replica, as far as its rows go
-    chunks: tuple[
-        range, ...
-    ] = ()  # of a prompt's positions; each is a microbatch with all of a replica's rows
+    chunks: tuple[range, ...] = ()  # of a prompt's positions; each is a microbatch with all of the rows
 
     @cached_property
     def working_replicas(self) -> int:

@@ -44,6 +44,7 @@ from tests.frontend.test_autograd_habits import FUNCTIONS, Model
 from tests.fuzz.trials import in_float64, trial
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split
 from tests.op_cases import CASES, check_case
+from tests.runtime.test_divided_generation import assert_rows_move
 from tests.runtime.test_generation import GREEDY, SEARCHES, assert_same_tokens, prompts
 from tests.runtime.test_training import Dropping
 from tests.small_modules import Small, assert_same_calls, compiled, rows
@@ -204,6 +205,7 @@ def tokens_follow_the_first_rank(folder):
         wanted = model.generate(**search)
         torch.manual_seed(RANK)
         assert torch.equal(sharded.generate(**search, **own_taste), wanted)
+    assert_rows_move(sharded, model)
     streamed, wanted = Streamer(), Streamer()
     sharded.generate(**searches[0], **own_taste, streamer=streamed)
     model.generate(**searches[0], streamer=wanted)

@@ -40,12 +40,15 @@ def test_replicas_give_the_same_tokens(replicated, lengths):
 
 
 @torch.no_grad()
-def test_rows_of_a_cache_move_between_replicas(replicated):
-    sharded, model = replicated
+def assert_rows_move(sharded, model):
     ids, chosen = prompts("gpt2", (6, 6, 6))["input_ids"], torch.tensor([2, 2, 1, 0])
     cache = sharded(ids[:, :5], use_cache=True).past_key_values
     cache.batch_select_indices(chosen)
     assert_near(sharded(ids[chosen, 5:], past_key_values=cache).logits, model(ids[chosen]).logits[:, 5:])
+
+
+def test_rows_of_a_cache_move_between_replicas(replicated):
+    assert_rows_move(*replicated)
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import fxshard
 from fxshard.search import stage_partition
 from fxshard.search.bounds import lower_bound
 from fxshard.search.branch_and_bound import configs_of, search
-from tests.models import build
 from tests.search.spaces import space_of
 
 CONFIG = transformers.GPT2Config(n_embd=4096, n_head=32, n_layer=2, n_positions=4096, vocab_size=512)
@@ -38,7 +37,6 @@ def test_the_search_finds_the_fastest_configuration():
     assert search(space, request).best.step_s == pytest.approx(min(seconds))
 
 
-def test_the_report_says_why_a_prompt_stays_whole():
-    model = build("t5", num_layers=1)
-    plan = fxshard.plan(model, gpus=2, pp=2, mode="generate", batch=2, seq=16, microbatches=4)
-    assert plan.microbatches == 2 and "whole-prompt" in [finding.kind for finding in plan.findings]
+def test_the_report_says_why_there_are_fewer_chunks_than_pinned():
+    plan = fxshard.plan(CONFIG, gpus=1, batch=1, microbatches=2048, **GENERATING)
+    assert plan.microbatches == 1024 and "whole-prompt" in [finding.kind for finding in plan.findings]
