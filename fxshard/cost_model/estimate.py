@@ -118,7 +118,9 @@ class Estimate:
         returned[:, :, 1:] = returned[0, 0] = 0
         sent_bytes = microbatches * per_microbatch + per_step + returned
         if not self.config.is_one_process:
-            sent_bytes[0, -1, 0] += len(self.config.idle_ranks) * self.output_bytes
+            pipeline = self.config.pipeline
+            for sender in pipeline.idle_senders.values():
+                sent_bytes[pipeline.coordinates[sender]] += self.output_bytes
         return sent_bytes
 
     @property
