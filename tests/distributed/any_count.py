@@ -3,6 +3,8 @@
 from dataclasses import replace
 from unittest import mock
 
+import peft
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -85,3 +87,8 @@ def resuming_across_widths(folder):
         assert [x.numel() for each in (sharded, sharded.graphs[0]) for x in each.parameters()] == [0, 0]
         assert list(sharded.state_dict()) == ["scale"]
     sharded.load_state_dict(sharded.state_dict())
+    adapted = peft.get_peft_model(sharded, peft.LoraConfig(r=2, target_modules=["head"]))
+    assert len(peft.get_peft_model_state_dict(adapted)) == 2
+    if dist.get_rank() == 0:
+        with pytest.raises(fxshard.FxshardError, match="without state_dict="):
+            peft.get_peft_model_state_dict(adapted, dict(adapted.state_dict()))

@@ -57,7 +57,7 @@ def refuse_slices_given_to_peft(tree: Tree, original: nn.Module) -> None:
     for frame in filter(_picks_an_adapter, _stack()):
         tree.settle()
         state = frame.f_locals.get("state_dict")
-        if state and (holder_in(state) or _looks_like_one_ranks(state, tree.engine, original)):
+        if state is not None and (holder_in(state) or _looks_like_one_ranks(state, tree.engine, original)):
             raise FxshardError(
                 "PEFT was given a state dict with one rank's slices, which are no whole adapter. Call "
                 "save_pretrained() or get_peft_model_state_dict() on every rank, without state_dict=."
@@ -67,6 +67,9 @@ def refuse_slices_given_to_peft(tree: Tree, original: nn.Module) -> None:
 def _looks_like_one_ranks(state: Mapping[str, Tensor], engine: Engine, original: nn.Module) -> bool:
     """Judge a dict without torch's metadata: it has a slice's shape, or nothing of the other stages."""
     store, given = engine.store, {}
+    if not store.slices:  # An idle rank's has no weight at all, under any prefix.
+        keys = tuple(key for key, _ in original.named_parameters(remove_duplicate=False))
+        return bool(keys) and not any(key.endswith(keys) for key in state)
     for key, weight in original.named_parameters(remove_duplicate=False):
         for prefix in _PREFIXES:
             if prefix + key in state:
