@@ -46,3 +46,7 @@ def test_pinned_widths_are_set_beside_equal_stages_and_pinned_equal_ones_are_not
     assert "different widths, 2+1: a stage of 2 GPUs holds" in said["uneven-layout"]
     assert said["even-count"].endswith("With no pinned degrees or idle GPUs, more GPUs are never slower.")
     assert not {"uneven-count", "even-count"} & set(messages(equal))
+
+
+def test_a_count_is_not_even_just_because_it_fills_its_one_node():
+    assert "uneven-count" in messages(plan_for(gpus=3, gpus_per_node=3, tp=(2, 1)))

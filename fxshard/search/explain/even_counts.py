@@ -1,9 +1,10 @@
 """Which counts of GPUs are even for a workload, and what another count costs beside the nearest of them.
 
-A count is even if it fills whole nodes, if it divides the batch's rows, or if it fits in a node and divides
-the heads of every attention. Then equal shards or equal replicas use every GPU alike.
+A count is even if it fills several whole nodes, or if it is `dp * tp`, where `dp` divides the batch's rows
+and `tp` the heads of every attention, and no tensor group spans nodes. Then every GPU is used alike.
 """
 
+import math
 from collections.abc import Iterator
 
 from fxshard.core.choices import MAX_GPUS
@@ -27,9 +28,11 @@ from fxshard.search.space import SearchSpace
 
 def is_even(space: SearchSpace, request: Request, gpus: int) -> bool:
     node_size = request.cluster.gpus_per_node
-    if gpus == 1 or gpus % node_size == 0 or (space.divides_batch and request.workload.batch % gpus == 0):
+    tp = gpus // math.gcd(gpus, request.workload.batch if space.divides_batch else 1)  # the narrowest
+    if tp == 1 or (gpus > node_size and gpus % node_size == 0):
         return True
-    return gpus < node_size and bool(space.head_counts) and not _undivided_heads(space, gpus)
+    is_within_nodes = gpus <= node_size or node_size % tp == 0
+    return is_within_nodes and bool(space.head_counts) and not _undivided_heads(space, tp)
 
 
 def _undivided_heads(space: SearchSpace, gpus: int) -> list[int]:
@@ -42,7 +45,7 @@ def what_does_not_divide(space: SearchSpace, best: Estimate) -> Finding:
     gpus, node_size = request.cluster.gpus, request.cluster.gpus_per_node
     undivided = []
     if heads := _undivided_heads(space, gpus):
-        undivided.append(f"the {listed(map(str, heads))} heads")
+        undivided.append(f"the {counted(max(heads), 'head')}")
     if space.divides_batch:
         undivided.append(f"the batch's {counted(request.workload.batch, 'row')}")
     causes = [f"do not divide {' or '.join(undivided)}"] * bool(undivided)
