@@ -1,6 +1,7 @@
 """Moves one call's tensors between this process's rank and the others, over torch.distributed."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain, cycle
 from typing import Any
 
 import torch
@@ -146,28 +147,27 @@ class DistributedTransport(Transport):
 
     def gather_results(self, local_results: dict[int, Any]) -> list[Any]:
         """The stage that has a result merges the replicas' shards, and sends it to the other stages."""
-        program, gathered = self.job.program, []
+        program, own_rank, gathered = self.job.program, self.gradient_sync.rank, []
         for result, node in enumerate(program.results):
             if program.trace.roles[result] is ResultRole.CACHE:
                 gathered.append(local_results.get(result, {}))
             elif result in local_results:
                 gathered.append(self._across_replicas(result, local_results.pop(result)))
-                if receivers := self._receivers_of_results():
+                senders = self._senders_of_results(self.stage)
+                if receivers := [receiver for receiver, sender in senders.items() if sender == own_rank]:
                     dense = gathered[-1].detach().contiguous()
                     for receiver in receivers:
                         self._post(dist.isend, dense, receiver)
             else:
-                holders = self._ranks_of(program.result_stages[result])
-                sender = holders[self.tp_rank % len(holders)]
+                sender = self._senders_of_results(program.result_stages[result])[own_rank]
                 gathered.append(self._post(dist.irecv, self._empty(node, self.job.rows), sender))
             self.wait(self.dp_rank, self.stage)
         return gathered
 
-    def _receivers_of_results(self) -> list[int]:
-        """The ranks of a stage that has a result take turns to serve those of each other stage."""
-        plan = self.job.plan
-        others = (self._ranks_of(stage) for stage in range(plan.pp) if stage != self.stage)
-        return [rank for ranks in others for rank in ranks[self.tp_rank :: plan.widths[self.stage]]]
+    def _senders_of_results(self, stage: int) -> dict[int, int]:
+        """Return who sends a stage's results to each of the replica's other ranks. Its ranks take turns."""
+        others = (self._ranks_of(other) for other in range(self.job.plan.pp) if other != stage)
+        return dict(zip(chain.from_iterable(others), cycle(self._ranks_of(stage))))
 
     def _across_replicas(self, result: int, x: Tensor) -> Tensor:
         job, group, merge = self.job, self.groups.replicas, self.job.program.merges[result]
