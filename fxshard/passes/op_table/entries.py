@@ -467,7 +467,13 @@ _ENTRIES = [
         launches=Launches(2, 2),
     ),
     Op(aten.ctc_loss.Tensor, memory=costs.ctc_memory),
-    Op(ops.fill, rules.fill, [Example(_X, 1, 2, 7, _Unfilled(), 0)], memory=saves_nothing),
+    Op(
+        ops.fill,
+        rules.fill,
+        [Example(_X, 1, 2, 7, _Unfilled(), 0)],
+        memory=saves_nothing,
+        launches=Launches(2, 3),
+    ),
     # What the passes add to a graph. These already work on shards.
     Op(ops.take, memory=saves_nothing),
     Op(
