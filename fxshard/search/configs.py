@@ -33,7 +33,8 @@ def tiers(request: Request) -> list[Tier]:
     workload = request.workload
     has_level = request.pins.zero is not None
     if has_level or (workload.mode == "train" and workload.optimizer == "adafactor"):  # not elementwise
-        levels, without_offload = _WHOLE_LEVELS, [Tier(_WHOLE_LEVELS)]
+        levels: tuple[int, ...] = _WHOLE_LEVELS
+        without_offload = [Tier(levels)]
     else:
         levels = _WHOLE_LEVELS + _DIVIDING_LEVELS
         is_for_time = request.objective == "time"
@@ -67,7 +68,8 @@ def idle_choices(cluster: Cluster, idle: int, speeds: Sequence[float] = ()) -> l
     if not idle or (len(set(limits)) == 1 and not speeds):
         return [tuple(range(working, cluster.gpus))]
     choices = []
-    for worth in [limits, list(zip(speeds, limits))] if speeds else [limits]:
+    worths: list[list[tuple[float, ...]]] = [list(zip(limits)), list(zip(speeds, limits))]
+    for worth in worths if speeds else worths[:1]:
         for considered in range(cluster.gpus, working - 1, -1):
             best = sorted(range(considered), key=worth.__getitem__, reverse=True)[:working]
             choices.append(tuple(sorted(set(range(cluster.gpus)).difference(best))))

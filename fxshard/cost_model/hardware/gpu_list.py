@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from fxshard.core.choices import MAX_GPUS
 from fxshard.core.cluster import Gpu
@@ -20,7 +21,7 @@ _COUNT_LAST = re.compile(rf"(?P<name>.+?)\s*(?:{_TIMES}|:)\s*(?P<count>\d{{1,12}
 def parse_gpu(option: str, value: object) -> Name | tuple[Name, ...]:
     """Return one name that stands for any number of GPUs, or a tuple with a name for each GPU."""
     is_list = isinstance(value, list | tuple)
-    entries = list(value) if isinstance(value, list | tuple) and value else [value]
+    entries: list[Any] = list(value) if isinstance(value, list | tuple) and value else [value]
     for entry in entries:
         if not isinstance(entry, str | os.PathLike) or _is_count(entry):
             raise FxshardError(
