@@ -33,6 +33,7 @@ from fxshard.visualize.terminal import Report
 
 FAILED, BAD_INPUT, CRASHED = 1, 2, 3  # the exit statuses
 
+_LAYOUT = "Layout (what is not pinned is searched)"
 # Help panel -> option -> (metavar, help). All are read as text, and check_options judges them.
 _OPTIONS = {
     "Hardware": {
@@ -84,7 +85,7 @@ _OPTIONS = {
         "attn_implementation": ("NAME", "sdpa or eager. Default: the model's own."),
         "num_labels": ("N", "The classes of the task's head."),
     },
-    "Layout (what is not pinned is searched)": {
+    _LAYOUT: {
         "tp": ("N", "GPUs that share each weight, or a number for each stage: 4,4,2."),
         "pp": ("N", "Pipeline stages."),
         "dp": ("N", "Replicas."),
@@ -127,9 +128,16 @@ def _with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
         rich_help_panel="Workload",
         show_default=False,
     )
+    experts = typer.Option(
+        "--expert-parallel/--no-expert-parallel",
+        help="Replicas divide the experts, and an all-to-all sends each token to its own.",
+        rich_help_panel=_LAYOUT,
+        show_default=False,
+    )
     flags: dict[str, object] = {
         "trust_remote_code": Annotated[bool | None, trust],
         "master_weights": Annotated[bool | None, masters],
+        "expert_parallel": Annotated[bool | None, experts],
     }
     for panel, options in _OPTIONS.items():
         for name, (metavar, text) in options.items():

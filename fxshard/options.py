@@ -392,6 +392,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "zero": _parse_zero,
     "slack": _parse_slack,
     "headroom": _parse_headroom,
+    "expert_parallel": _parse_switch,
     "master_weights": _parse_switch,
     "trust_remote_code": _parse_switch,
     "lora": _parse_lora,

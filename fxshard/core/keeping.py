@@ -11,6 +11,10 @@ gradient and optimizer state are wherever it is. For a plain weight the two are 
 
 A resident shard is a **working copy** on the device, which is refreshed when its owner has changed. Any other
 is **fetched** before it is used, in the forward pass and again in the backward pass.
+
+Under **expert parallelism** a weight is divided by its experts, and a rank computes with its own piece, to
+which the tokens travel (core/expert_parallel.py). `resident` then speaks of that piece. A graph that uses the
+weight in another way gathers it, as under ZeRO-3.
 """
 
 from collections.abc import Sequence
@@ -33,11 +37,17 @@ class Keeping:
     resident: bool = True  # the shard stays on the device between its uses
     encoding: Encoding | None = None  # the shard is frozen, and stored as one flat tensor of bytes
     first_replica: int = 0  # where the pieces are uneven, the larger ones go to this replica and the next
+    expert_parallel: bool = False  # the pieces are whole experts, and the tokens go to them
 
     @property
     def is_plain(self) -> bool:
         """Whether the graph reads the owner itself."""
         return self.resident and not (self.divided or self.on_host or self.encoding)
+
+    @property
+    def keeps_whole_shard(self) -> bool:
+        """Whether all of a rank's shard stays on its device, and not only its replica's experts."""
+        return self.resident and not self.expert_parallel
 
 
 PLAIN = Keeping()

@@ -13,6 +13,7 @@ from itertools import chain, pairwise
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from fxshard.core import choices, plan_format
+from fxshard.core.expert_parallel import EXPERTS_DIM, divides_by_expert
 from fxshard.core.keeping import PLAIN, Keeping, divided_dim, replica_ranges
 from fxshard.core.mesh import Pipeline
 from fxshard.core.ranges import Ranges, common
@@ -49,19 +50,28 @@ class Placement:
     @property
     def divided_dim(self) -> int:
         """The dim of the pieces, if replicas divide the weight. An encoded shard's bytes have only one."""
-        return divided_dim(self.shape, self.dim)
+        return EXPERTS_DIM if self.keeping.expert_parallel else divided_dim(self.shape, self.dim)
+
+    @property
+    def is_cut_twice(self) -> bool:
+        """Whether the replicas divide the experts, and the tensor group shards another dim of each."""
+        return self.keeping.expert_parallel and self.dim not in (None, EXPERTS_DIM)
 
     @property
     def owned_dim(self) -> int | None:
-        """The dim that the owners of a weight in floats have ranges of; None if each has all of it."""
-        return self.divided_dim if self.keeping.divided else self.dim
+        """The dim that the owners of a weight in floats have ranges of; None if each has all of it.
+
+        The owners of one that is cut twice also have only their replica's experts.
+        """
+        return self.divided_dim if self.keeping.divided and not self.is_cut_twice else self.dim
 
     def pieces(self, tp_rank: int, dp: int) -> tuple[Ranges, ...]:
         """Return each replica's ranges of `divided_dim`, of one rank's shard of a weight in floats."""
-        shards = self.ranges or (((0, self.shape[self.divided_dim]),),)
-        shard = shards[tp_rank if self.ranges else 0]
-        by_replica = replica_ranges((*shards, *chain(*self.other_ranges)), dp, self.keeping.first_replica)
-        return tuple(common(shard, owned) for owned in by_replica)
+        first_replica = self.keeping.first_replica
+        if self.dim != self.divided_dim:
+            return replica_ranges((((0, self.shape[self.divided_dim]),),), dp, first_replica)
+        by_replica = replica_ranges((*self.ranges, *chain(*self.other_ranges)), dp, first_replica)
+        return tuple(common(self.ranges[tp_rank], owned) for owned in by_replica)
 
     def faults(self, widths: Sequence[int]) -> Iterator[str]:
         """Describe each way in which this is no placement on stages of these widths."""
@@ -82,6 +92,9 @@ class Placement:
         else:
             for tp in needed:
                 yield from self.at_width(tp)._range_faults(self.shape[self.dim])
+        yield from self._keeping_faults()
+
+    def _keeping_faults(self) -> Iterator[str]:
         keeping = self.keeping
         if keeping.divided and not self.shape:
             yield "is divided, but has no dims"
@@ -89,6 +102,12 @@ class Placement:
             yield "is not resident, but is neither divided nor on the host"
         for fault in keeping.encoding.faults(self.shape) if keeping.encoding else ():
             yield f"can't be decoded: {fault}"
+        if not keeping.expert_parallel:
+            return
+        if not (keeping.divided and (keeping.resident or keeping.on_host)):
+            yield "is expert-parallel, so it must be divided, and resident or on the host"
+        if not divides_by_expert(self.shape, keeping.encoding):
+            yield "is expert-parallel, but is not stored as one matrix for each expert"
 
     def _range_faults(self, size: int) -> Iterator[str]:
         for shard in self.ranges:
@@ -359,6 +378,11 @@ class Plan:
         return not self.offloaded and all(placement.keeping.is_plain for placement in self.weights.values())
 
     @property
+    def expert_parallel(self) -> bool:
+        """Whether the replicas divide any layer's experts, and send each other their tokens."""
+        return any(placement.keeping.expert_parallel for placement in self.weights.values())
+
+    @property
     def has_master_weights(self) -> bool:
         """Whether master weights are on, and the model has half-precision weights to keep them for."""
         return bool(self.request.workload.master_weights) and self.model.has_half_weights
@@ -478,7 +502,7 @@ def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[st
 def _keeping_faults(plan: Plan) -> Iterator[str]:
     for name, placement in plan.weights.items():
         keeping = placement.keeping
-        if keeping.divided and plan.zero < 2:
+        if keeping.divided and not keeping.expert_parallel and plan.zero < 2:
             yield f"the weight {name!r} is divided, but zero is {plan.zero}"
         if not 0 <= keeping.first_replica < plan.dp:
             yield f"the weight {name!r} has first_replica {keeping.first_replica}, but dp is {plan.dp}"

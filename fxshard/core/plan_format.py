@@ -28,6 +28,7 @@ _OMITTED_AT_DEFAULT = (
     "profile_of_rank",
     "row_shares",
     "decode_seconds",
+    "expert_parallel",
 )
 
 Document = dict[str, Any]  # a plan in JSON's own types

@@ -38,6 +38,7 @@ class Pins:
     zero: int | None = None
     widths: tuple[int, ...] = ()  # of the stages, if they differ. `tp` is then None, and `pp` their number.
     idle: int | None = None
+    expert_parallel: bool | None = None  # whether the replicas divide the experts of a mixture
 
     @property
     def chosen(self) -> dict[str, object]:
