@@ -4,7 +4,6 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -38,7 +37,10 @@ _IS_DECODING_AGAIN = ContextVar("is_decoding_again", default=False)
 
 def decoded(data: Tensor, shard: EncodedShard, dtype: torch.dtype) -> Tensor:
     """Return the floats of an encoded shard."""
-    decoder = partial(decode, **shard._asdict(), dtype=dtype)
+
+    def decoder(stored: Tensor) -> Tensor:
+        return decode(stored, *shard, dtype)
+
     result = decoder(data)
     if torch.is_grad_enabled():
         _DECODED[result.untyped_storage()] = _Origin(data, decoder)
