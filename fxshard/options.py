@@ -13,17 +13,18 @@ from typing import Any
 
 from fxshard import loading_options
 from fxshard.core import choices
-from fxshard.core.cluster import Cluster
+from fxshard.core.batch_rows import least_replica_batch
+from fxshard.core.cluster import Cluster, Gpu, weakest
 from fxshard.core.errors import FxshardError
+from fxshard.core.gpu_counts import is_several
 from fxshard.core.request import Loading, Pins, Request, Workload
 from fxshard.core.units import format_bytes, parse_bytes
-from fxshard.cost_model.hardware import profiles
+from fxshard.cost_model.hardware import gpu_list, profiles
 from fxshard.cost_model.hardware.devices import CPU, Device, free_shares, least_host_bytes
 
 Options = dict[str, Any]  # checked options, each of the type that its parser returns
 
 _DEGREES = ("tp", "pp", "dp")
-_LARGEST_LIKELY_COUNT = 1024  # a `gpu` of up to this number is a slip for `gpus`, not a profile's name
 _ALIASES = {
     "fp32": "float32",
     "f32": "float32",
@@ -66,7 +67,8 @@ def parse_options(**options: object) -> Request:
 def request_for(given: Options, devices: Sequence[Device] | None) -> Request:
     """Return the request for checked options, on the ranks' devices or with None on the GPUs present."""
     loading_options.check_adapters(given)
-    gpus = given.get("gpus") or len(devices or ()) or _world_size()
+    listed_gpus = len(given["gpu"]) if _has_gpu_list(given) else None
+    gpus = given.get("gpus") or len(devices or ()) or listed_gpus or _world_size()
     if devices is None:
         devices = () if gpus and "gpu" in given else profiles.detect_devices()
     gpus = gpus or len(devices) or _implied_gpus(given)
@@ -79,7 +81,7 @@ def request_for(given: Options, devices: Sequence[Device] | None) -> Request:
     return Request(
         cluster=replace(_cluster(given, gpus, devices), host_memory_bytes=_host_limit(given, devices)),
         workload=Workload(**_fields_of(Workload, given)),
-        pins=Pins(**_fields_of(Pins, given)),
+        pins=_pins(given),
         loading=Loading(**_fields_of(Loading, given)),
         assumed=tuple(assumed),
         **settings,
@@ -95,7 +97,7 @@ def check_options(**options: object) -> Options:
             hint = f"Did you mean {meant}? " if meant else ""
             raise FxshardError(f"There is no option {name!r}. {hint}The options are {', '.join(_PARSERS)}.")
     parsed = {name: _PARSERS[name](name, value) for name, value in options.items() if value is not None}
-    given: Options = {name: value for name, value in parsed.items() if value is not None}
+    given = _with_widths({name: value for name, value in parsed.items() if value is not None})
     if "gpus" in given:
         _check_degrees(given, given["gpus"])
     return given
@@ -106,25 +108,53 @@ def _fields_of(cls: type, given: Options) -> Options:
     return {field.name: given[field.name] for field in fields(cls) if field.name in given}
 
 
+def _pins(given: Options) -> Pins:
+    pins = _fields_of(Pins, given)
+    if _has_widths(given):
+        pins["widths"] = pins.pop("tp")
+    return Pins(**pins)
+
+
+def _has_widths(given: Options) -> bool:
+    return isinstance(given.get("tp"), tuple)
+
+
+def _has_gpu_list(given: Options) -> bool:
+    return isinstance(given.get("gpu"), tuple)
+
+
 def _cluster(given: Options, gpus: int, devices: Sequence[Device]) -> Cluster:
     if "gpu" in given:
-        gpu = profiles.find_gpu(given["gpu"])
+        by_rank = gpu_list.profiles_of(given["gpu"], gpus)
         per_node = choices.DEFAULT_GPUS_PER_NODE
         # A profile replaces the devices' figures, but ranks on one GPU still share it. A CPU only stands in.
         devices = [
             Device(device.name, 0, identity=device.identity) for device in devices if device.name != CPU
         ]
     else:
-        gpu = profiles.gpu_for_devices(devices)
+        by_rank = profiles.profiles_for_devices(devices) or gpu_list.profiles_of(profiles.DEFAULT_GPU, gpus)
+        if len(by_rank) != gpus:  # this machine's GPUs stand for others that it can't see
+            by_rank = (weakest(by_rank),) * gpus
         # The devices share a machine, unless torchrun has given the size of its nodes.
         per_node = max(choices.DEFAULT_GPUS_PER_NODE, len(devices))
-    per_node = given.get("gpus_per_node", per_node)
-    if "memory" in given or not devices:
-        return Cluster(gpu, _for_each_rank(given.get("memory", (gpu.memory_bytes,)), gpus), per_node)
-    devices = [replace(device, memory_bytes=device.memory_bytes or gpu.memory_bytes) for device in devices]
+    limits, whole = _limits(given, by_rank, devices)
+    return Cluster(by_rank[0], limits, given.get("gpus_per_node", per_node), whole).with_profiles(by_rank)
+
+
+def _limits(
+    given: Options, by_rank: Sequence[Gpu], devices: Sequence[Device]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return each rank's memory limit, and the whole memory of its device if any limit is less than that."""
+    gpus = len(by_rank)
+    if "memory" in given or not devices or (_has_gpu_list(given) and len(devices) != gpus):
+        return _for_each_rank(given.get("memory", [gpu.memory_bytes for gpu in by_rank]), gpus), ()
+    devices = [
+        replace(device, memory_bytes=device.memory_bytes or gpu.memory_bytes)
+        for device, gpu in zip(devices, by_rank)
+    ]
     limits = _for_each_rank(free_shares(devices), gpus)
     whole = _for_each_rank([_whole_bytes(device) for device in devices], gpus)
-    return Cluster(gpu, limits, per_node, whole if whole != limits else ())
+    return limits, whole if whole != limits else ()
 
 
 def _host_limit(given: Options, devices: Sequence[Device]) -> int | None:
@@ -158,30 +188,65 @@ def _implied_gpus(given: Options) -> int:
     """Return the number of GPUs that the memory limits or the pinned degrees imply."""
     if len(given.get("memory", ())) > 1:
         return _parse_count("gpus", len(given["memory"]), most=choices.MAX_GPUS)
-    if pinned := [given[name] for name in _DEGREES if name in given]:
-        return _parse_count("gpus (tp * pp * dp)", math.prod(pinned), most=choices.MAX_GPUS)
+    if pinned := _pinned_factors(given):
+        gpus = math.prod(pinned.values()) + given.get("idle", 0)
+        return _parse_count("gpus (tp * pp * dp)", gpus, most=choices.MAX_GPUS)
     raise FxshardError("This machine has no GPUs to count. Say how many to plan for: --gpus 8, or gpus=8.")
 
 
+def _pinned_factors(given: Options) -> dict[str, int]:
+    """Return the pinned factors of the number of GPUs that work, by their spelling in a message."""
+    if not _has_widths(given):
+        return {f"{name}={given[name]}": given[name] for name in _DEGREES if name in given}
+    replica = {f"tp={'+'.join(map(str, given['tp']))}": sum(given["tp"])}
+    return replica | ({f"dp={given['dp']}": given["dp"]} if "dp" in given else {})
+
+
+def _with_widths(given: Options) -> Options:
+    """Return the options with the `pp` that a `tp` for each stage implies. Equal widths become one `tp`."""
+    if not _has_widths(given):
+        return given
+    widths = given["tp"]
+    if given.get("pp", len(widths)) != len(widths):
+        raise FxshardError(f"tp has widths for {len(widths)} stages, but pp is {given['pp']}. Leave pp out.")
+    return given | {"tp": widths if len(set(widths)) > 1 else widths[0], "pp": len(widths)}
+
+
 def _check_degrees(given: Options, gpus: int) -> None:
-    """Refuse memory limits and pinned degrees that contradict the number of GPUs or the batch."""
+    """Refuse profiles, memory limits and pinned degrees that contradict the number of GPUs or the batch."""
+    if _has_gpu_list(given) and len(given["gpu"]) != gpus:
+        raise FxshardError(
+            f"gpu lists {len(given['gpu'])} for {gpus} gpus. Name one profile for all, or one for each."
+        )
     if (limits := len(given.get("memory", ()))) not in (0, 1, gpus):
         raise FxshardError(f"memory has {limits} limits for {gpus} gpus. Give one for all, or one for each.")
-    pinned = {name: given[name] for name in _DEGREES if name in given}
-    product = math.prod(pinned.values())
-    spelled = " * ".join(f"{name}={degree}" for name, degree in pinned.items())
-    if len(pinned) == len(_DEGREES) and product != gpus:
+    if (idle := given.get("idle", 0)) >= gpus:
+        raise FxshardError(f"idle={idle} leaves none of gpus={gpus} to work. Lower idle.")
+    pinned, working = _pinned_factors(given), gpus - idle
+    product, spelled = math.prod(pinned.values()), " * ".join(pinned)
+    available = f"gpus={gpus} less idle={idle}" if idle else f"gpus={gpus}"
+    fixes_replica = "pp" in given and "tp" in given
+    spare = gpus - product if fixes_replica and "dp" in given else gpus % product
+    leave_idle = f" Or leave {spare} unused, with idle={spare}." if 0 < spare < gpus else ""
+    if fixes_replica and "dp" in given and product != working:
         raise FxshardError(
-            f"{spelled} is {product}, but gpus is {gpus}. Set gpus to {product}, or leave a degree open."
+            f"{spelled} is {product}, but gpus{' less idle' * bool(idle)} is {working}. "
+            f"Set gpus to {product + idle}, or leave a degree open.{leave_idle}"
         )
-    if gpus % product:
-        divisors = ", ".join(str(n) for n in range(1, gpus + 1) if gpus % n == 0)
+    if working % product and _has_widths(given):
         raise FxshardError(
-            f"{spelled} does not divide gpus={gpus}. Make {' * '.join(pinned)} one of {divisors}, "
-            f"or gpus a multiple of {product}."
+            f"{spelled} takes {product} GPUs, which does not divide {available}. "
+            f"Change the widths.{leave_idle}"
         )
-    dp = gpus // product if pinned.keys() == {"tp", "pp"} else pinned.get("dp", 1)
-    microbatches = given.get("microbatches", 1)
+    if working % product:
+        divisors = ", ".join(str(n) for n in range(1, working + 1) if working % n == 0)
+        names = " * ".join(name for name in _DEGREES if name in given)
+        raise FxshardError(
+            f"{spelled} does not divide {available}. Make {names} one of {divisors}, "
+            f"or gpus a multiple of {product}.{leave_idle}"
+        )
+    dp = _pins(given).replicas(gpus) or 1
+    microbatches = least_replica_batch(given.get("mode", "infer"), given.get("microbatches"))
     least_batch = dp * microbatches
     if "batch" in given and given["batch"] < least_batch:
         causes = []
@@ -203,11 +268,31 @@ def _as_number(value: object) -> float:
     return math.nan
 
 
-def _parse_count(name: str, value: object, most: int) -> int:
+def _parse_count(name: str, value: object, most: int, least: int = 1) -> int:
     number = _as_number(value)
-    if not (1 <= number <= most and number.is_integer()):
-        raise FxshardError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
+    if not (least <= number <= most and number.is_integer()):
+        raise FxshardError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
     return int(number)
+
+
+def _parse_gpus(name: str, value: object) -> int:
+    if is_several(value):
+        raise FxshardError(
+            f"{name} must be one count here, not {value!r}. "
+            "`fxshard plan` and fxshard.sweep() compare several."
+        )
+    return _parse_count(name, value, choices.MAX_GPUS)
+
+
+def _parse_tp(name: str, value: object) -> int | tuple[int, ...]:
+    """Return one width for all stages, or one for each, which may be typed as `4,4,2` or `4+4+2`."""
+    if isinstance(value, str) and re.search(r"\d\s*[,+]", value):
+        value = re.split("[,+]", value.strip().strip("()[]").rstrip(", "))
+    if not isinstance(value, list | tuple) or not value:
+        return _parse_count(name, value, choices.MAX_GPUS)
+    widths = tuple(_parse_count(f"Each width in {name}", width, choices.MAX_GPUS) for width in value)
+    _parse_count(f"The sum of the widths in {name}", sum(widths), choices.MAX_GPUS)
+    return widths
 
 
 def _parse_word(name: str, value: object) -> str | None:
@@ -219,16 +304,6 @@ def _parse_word(name: str, value: object) -> str | None:
     if word not in choices.WORDS[name]:
         raise FxshardError(f"{name} must be one of {', '.join(choices.WORDS[name])}, not {value!r}.")
     return word
-
-
-def _parse_gpu(name: str, value: object) -> str | os.PathLike[str]:
-    meant_gpus = str(value).strip() in map(str, range(_LARGEST_LIKELY_COUNT + 1))
-    if meant_gpus or not isinstance(value, str | os.PathLike):
-        raise FxshardError(
-            f"{name} names a profile, such as {profiles.DEFAULT_GPU}, not {value!r}. The count is gpus."
-        )
-    profiles.find_gpu(value)
-    return value
 
 
 def _parse_memory(name: str, value: object) -> tuple[int, ...]:
@@ -307,7 +382,10 @@ def _parse_switch(name: str, value: object) -> bool:
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     **{name: partial(_parse_count, most=most) for name, most in choices.COUNTS.items()},
     **dict.fromkeys(choices.WORDS, _parse_word),
-    "gpu": _parse_gpu,
+    "gpus": _parse_gpus,
+    "tp": _parse_tp,
+    "idle": partial(_parse_count, most=choices.MAX_GPUS, least=0),
+    "gpu": gpu_list.parse_gpu,
     "memory": _parse_memory,
     "host_memory": _parse_host_memory,
     "task": _parse_task,

@@ -19,7 +19,7 @@ from torch.fx.node import Target
 
 from fxshard.core import ops
 from fxshard.core.sizes import Size, Sizes, concrete, product
-from fxshard.core.torch_private import OpOverload, schema
+from fxshard.core.torch_private import OpOverload, schema, set_arguments
 
 aten = torch.ops.aten
 
@@ -30,6 +30,8 @@ Arg = Any
 BATCH = "batch"  # the number of rows that a graph works on
 ALL_ROWS = "all_rows"  # in a microbatch's graph, the number of rows in the whole batch
 FIRST_ROW = "first_row"  # in a microbatch's graph, where its rows start in the whole batch
+CHUNK_LENGTH = "chunk_length"  # in a chunk's graph, the number of the prompt's positions that it works on
+FIRST_POSITION = "first_position"  # in a chunk's graph, where those start
 
 TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)  # Their second argument is their result's shape.
 _HAVE_EFFECTS = (ops.expect, ops.restore, ops.enter_block)
@@ -49,6 +51,16 @@ class Device:
 
 
 DEVICE = Device()
+
+
+class Filling:
+    """As an argument, this stands for the cache entries that a rank fills from one chunk to the next."""
+
+    def __repr__(self) -> str:
+        return "filling"
+
+
+FILLING = Filling()
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,8 +190,10 @@ def add_node(graph: Graph, target: Target, args: tuple[Arg, ...], node_info: Inf
     kind = "call_function"
     if isinstance(target, str):
         kind = "get_attr" if node_info.stored else "placeholder"
-    # Unique names spare fx its search for one, which is most of the cost of making a node.
-    node = graph.create_node(kind, target, args, kwargs, name=f"n{len(graph.nodes)}")
+    # Most of the cost of making a node is fx's search for a unique name, and for a SymInt in the arguments.
+    node = graph.create_node(kind, target, name=f"n{len(graph.nodes)}")
+    if args or kwargs:
+        set_arguments(node, args, kwargs)
     set_info(node, node_info)
     return node
 

@@ -65,13 +65,23 @@ def tensor_without_data(
     stride: Sequence[int | torch.SymInt] | None,
     dtype: torch.dtype,
     device: torch.device,
+    storage_bytes: int | torch.SymInt | None = None,
 ) -> TensorSubclass:
-    """Return an instance of a tensor subclass that has a shape and strides, but no storage."""
-    return torch.Tensor._make_wrapper_subclass(cls, size, strides=stride, dtype=dtype, device=device)  # type: ignore[arg-type]
+    """Return an instance of a tensor subclass that has a shape and strides, but no storage.
+
+    Without `storage_bytes` torch works out the size that its storage claims, which is slow for symbols.
+    """
+    make: Callable[..., TensorSubclass] = torch.Tensor._make_wrapper_subclass
+    return make(cls, size, strides=stride, dtype=dtype, device=device, storage_size=storage_bytes)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def set_arguments(node: torch.fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Do what assigning to a node's `args` and to its `kwargs` does, in one step."""
+    node._update_args_kwargs(args, kwargs)
 
 
 def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:

@@ -15,7 +15,6 @@ On the CPU the host is the device. The launch adds to each kernel, and ranks in 
 of their work.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -56,12 +55,18 @@ class NodeTimes(NamedTuple):
     forward: Seconds
     backward: Seconds
     recompute: Seconds  # the forward pass without its collectives
-    decode: Seconds | None = None  # the forward passes of a generation after its prefill
+    decode: Seconds | None = None  # a generation's passes after its prefill, each over all rows of a replica
 
-    def forward_passes(self) -> Iterator[Seconds]:
-        yield self.forward
-        if self.decode is not None:
-            yield self.decode
+    def scaled(self, factor: Array) -> "NodeTimes":
+        decode = None if self.decode is None else self.decode.scaled(factor)
+        return NodeTimes(
+            self.forward.scaled(factor), self.backward.scaled(factor), self.recompute.scaled(factor), decode
+        )
+
+    def forward_passes(self, microbatches: int) -> Seconds:
+        """Return the times of all forward passes of a replica's step."""
+        passes = self.forward.scaled(microbatches)
+        return passes if self.decode is None else passes.plus(self.decode)
 
 
 class Work(NamedTuple):
@@ -75,7 +80,7 @@ def node_times(
     graph: GraphArrays, sizes: Sizes, config: ParallelConfig, forward: Work, backward: Work
 ) -> NodeTimes:
     """Add the host's calls to the devices' work."""
-    flags, gpu = graph.flags, config.request.cluster.gpu
+    flags, gpu = graph.flags, config.gpu
     launches, backward_launches, host_reads = (counts.at(sizes)[:, 0] for counts in graph.launches)
     backward_launches = (backward_launches + flags.is_stored) * flags.requires_grad  # a weight accumulates
     views_s = flags.is_view * (min(_VIEW_S, gpu.launch_s) if gpu.kind == "cuda" else gpu.launch_s)
@@ -100,7 +105,7 @@ def node_times(
 def device_work(config: ParallelConfig, work_s: Array) -> Seconds:
     """Return the times of some work by [position, tp_rank]. All ranks wait for the slowest one."""
     slowest_s = work_s.max(1)
-    if config.request.cluster.gpu.kind == "cuda":
+    if config.gpu.kind == "cuda":
         return Seconds(slowest_s, np.zeros_like(slowest_s))
     return Seconds(slowest_s, work_s.sum(1) if config.is_one_process else slowest_s)
 
@@ -116,7 +121,7 @@ def one_thread_seconds(
     `train_step` waits until each backward pass has been launched. In an ordinary loop a single `backward()`
     has all stages and replicas launch theirs at once, each on the threads of its devices.
     """
-    gpu = config.request.cluster.gpu
+    gpu = config.gpu
     backward_s = times.backward.host.sum()
     if gpu.kind == "cuda":
         launches = trained_weights * config.tp * (1 + _LAUNCHES_PER_MIRROR * (config.dp - 1))
@@ -125,9 +130,9 @@ def one_thread_seconds(
             backward_s /= config.pp * config.dp
     else:
         all_once_s = config.dp * once_s
-    forward_s = sum(seconds.host.sum() for seconds in times.forward_passes())
-    microbatch_s = forward_s + backward_s + times.recompute.host[is_recomputed].sum()
-    return float(config.replicas_dividing_batch * config.microbatches * microbatch_s + all_once_s)
+    backward_s += times.recompute.host[is_recomputed].sum()
+    replica_s = times.forward_passes(config.microbatches).host.sum() + config.microbatches * backward_s
+    return float(config.dp * replica_s + all_once_s)
 
 
 def turn_taking_seconds(
@@ -138,14 +143,13 @@ def turn_taking_seconds(
     Replicas that copy each other's pieces run one after the other: under ZeRO-3 in both passes, and under
     ZeRO-2 in the backward pass. Where the host waits for gradients, the stages' backward passes do too.
     """
-    replicas = config.replicas_dividing_batch
-    forward_s = sum(seconds.device.sum() for seconds in times.forward_passes()) / config.pp
+    forward_s = times.forward_passes(config.microbatches).device.sum() / config.pp
     backward_s = times.backward.device.sum() + times.recompute.device[is_recomputed].sum()
     if not has_host_gradients:
         backward_s /= config.pp
-    forward_turns = replicas if config.zero == 3 else 1
-    backward_turns = replicas if config.divides_weights or has_host_gradients else 1
-    return float(config.microbatches * (forward_turns * forward_s + backward_turns * backward_s))
+    forward_turns = config.dp if config.zero == 3 else 1
+    backward_turns = config.dp if config.divides_weights or has_host_gradients else 1
+    return float(forward_turns * forward_s + backward_turns * config.microbatches * backward_s)
 
 
 def launched(
@@ -156,7 +160,7 @@ def launched(
     holds_gil: bool = True,
 ) -> Seconds:
     """Return the times of some work, for which each rank makes these launches and views."""
-    gpu = config.request.cluster.gpu
+    gpu = config.gpu
     calls_s = launches * gpu.launch_s + views_s
     takes_turns = config.is_one_process and (holds_gil or gpu.kind != "cuda")
     calls = Seconds(
@@ -190,4 +194,4 @@ def _collective_launches(config: ParallelConfig) -> tuple[int, int, int]:
     """
     if not config.is_one_process:
         return _COLLECTIVE_LAUNCHES, _COLLECTIVE_LAUNCHES, _COLLECTIVE_LAUNCHES
-    return 1, config.tp, 3 * config.tp - 2 if config.request.cluster.gpu.kind == "cuda" else 1
+    return 1, config.tp, 3 * config.tp - 2 if config.gpu.kind == "cuda" else 1

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from fxshard.core.cross_mesh import boundary_traffic
+from fxshard.core.sharding import REPLICATE
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.optimizer_costs import optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.reshards import Reshards
 from fxshard.cost_model.segment_costs import KeptCosts, SegmentCosts
 from fxshard.cost_model.stage_memory import StageMemory, host_bytes, stage_memory
 from fxshard.cost_model.step_time import StageSeconds, imbalance_factor
@@ -24,6 +28,7 @@ class StageCosts:
     backward_s: Array
     reduce_gradients_s: Array  # once a step, with the optimizer's update
     gather_results_s: Array  # once a step
+    decode_s: Array  # of a generation's passes after its prefill, with their transfers
     sent_bytes_per_microbatch: Array
     sent_bytes_per_step: Array
     returned_bytes_per_microbatch: Array  # in one process, sent to rank 0 by the first rank of a tensor group
@@ -40,12 +45,15 @@ class StageCosts:
 
     def of_slowest_rank(self) -> StageSeconds:
         seconds = self.forward_s, self.backward_s, self.reduce_gradients_s, self.gather_results_s
-        return StageSeconds(*(float(by_rank.max()) for by_rank in seconds))
+        return StageSeconds(*(float(by_rank.max()) for by_rank in (*seconds, self.decode_s)))
 
 
 class _Transfer(NamedTuple):
     seconds: Array
     sent_bytes: Array
+
+    def plus(self, other: "_Transfer") -> "_Transfer":
+        return _Transfer(self.seconds + other.seconds, self.sent_bytes + other.sent_bytes)
 
 
 def stage_costs(
@@ -56,17 +64,18 @@ def stage_costs(
 
 
 def costs_as_stages(
-    config: ParallelConfig, run: SegmentCosts, stages: Iterable[int], batch_output_bytes: float
+    config: ParallelConfig,
+    run: SegmentCosts,
+    stages: Iterable[int],
+    batch_output_bytes: float,
+    reshards: Reshards | None = None,
 ) -> Iterator[StageCosts]:
     """Yield the costs of a run of segments as each of these stages. What they share is priced once."""
     zeros = np.zeros_like(run.weight_bytes)
     is_training, imbalance = config.workload.mode == "train", imbalance_factor(config)
     forward_s, backward_s = imbalance * run.forward_s, imbalance * run.backward_s
     reduction = _reduce_gradients(config, run) if is_training else _Transfer(zeros, zeros)
-    sent_bytes = run.collective_bytes + run.outbound_traffic_bytes + run.inbound_gradient_bytes
     output_bytes = zeros if is_one_f_one_b(config.workload) else run.output_bytes * _pipeline_passes(config)
-    activations = run.inbound_traffic_bytes, run.outbound_traffic_bytes
-    gradients = run.inbound_gradient_bytes, run.outbound_gradient_bytes
     gathering = _Transfer(zeros, zeros) if config.is_one_process else _gather_results(config, output_bytes)
     sent_bytes_per_step = reduction.sent_bytes + gathering.sent_bytes
     copied_bytes, kept = zeros, run.kept
@@ -74,15 +83,17 @@ def costs_as_stages(
         sent_bytes_per_step = sent_bytes_per_step + config.microbatches * kept.sent_bytes_per_microbatch
         copied_bytes = config.microbatches * kept.copied_bytes_per_microbatch + kept.copied_bytes_per_step
     for stage in stages:
+        forward, backward, decode_s = _boundaries(config, run, stage, reshards)
         yield StageCosts(
             memory=stage_memory(config, run, stage, batch_output_bytes),
-            forward_s=forward_s + _boundary_seconds(config, stage, *activations),
-            backward_s=backward_s + _boundary_seconds(config, stage, *gradients) if is_training else zeros,
+            forward_s=forward_s + forward.seconds,
+            backward_s=backward_s + backward.seconds if is_training else zeros,
             reduce_gradients_s=reduction.seconds,
             gather_results_s=(
                 _return_seconds(config, output_bytes, stage) if config.is_one_process else gathering.seconds
             ),
-            sent_bytes_per_microbatch=sent_bytes,
+            decode_s=run.decode_s + decode_s,
+            sent_bytes_per_microbatch=run.collective_bytes + forward.sent_bytes + backward.sent_bytes,
             sent_bytes_per_step=sent_bytes_per_step,
             returned_bytes_per_microbatch=output_bytes if config.is_one_process else zeros,
             host_bytes=host_bytes(config, kept, stage) if kept else zeros,
@@ -108,21 +119,61 @@ def least_once_seconds(config: ParallelConfig, gradient_bytes: Array) -> Array:
     return sum_s + update_seconds(config, gradient_bytes)
 
 
+def boundary_latency_seconds(config: ParallelConfig) -> float:
+    """Return what the boundaries add to a microbatch's way through the pipeline, even if nothing crosses."""
+    messages = _pipeline_passes(config) * (2 if config.workload.mode == "train" else 1)
+    return messages * sum(link.latency_s for link in config.links.boundaries)
+
+
 def update_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool = False) -> Array:
     """Return the time of the optimizer's step, which replicas in one process always divide."""
     as_updated = replace(config, zero=1) if config.is_one_process and not config.zero else config
     return optimizer_seconds(as_updated, gradient_bytes, on_host)
 
 
-def _boundary_seconds(config: ParallelConfig, stage: int, inbound: Array, outbound: Array) -> Array:
-    """Return half of each transfer's time, so that a pass through all stages pays for each of them once."""
-    links, messages = config.links.boundaries, _pipeline_passes(config)
-    seconds = np.zeros_like(inbound)
-    if stage > 0:
-        seconds += links[stage - 1].seconds(inbound, messages)
-    if stage < config.pp - 1:
-        seconds += links[stage].seconds(outbound, messages)
-    return seconds / 2
+def _boundaries(
+    config: ParallelConfig, run: SegmentCosts, stage: int, reshards: Reshards | None
+) -> tuple[_Transfer, _Transfer, Array]:
+    """Return what a stage's two boundaries add to its forward pass, its backward pass, and its decoding."""
+    forward = backward = _Transfer(*np.zeros((2, *run.weight_bytes.shape)))
+    decode_s = forward.seconds
+    for neighbour, sends, first_pass, activations, gradients in (
+        (stage - 1, False, run.inbound_bytes, run.inbound_traffic_bytes, run.inbound_gradient_bytes),
+        (stage + 1, True, run.outbound_bytes, run.outbound_traffic_bytes, run.outbound_gradient_bytes),
+    ):
+        if neighbour not in range(config.pp):
+            continue
+        all_passes = activations
+        if reshards and config.widths[neighbour] != config.widths[stage]:
+            activations, gradients = reshards.outbound if sends else reshards.inbound
+        crossing = partial(_crossing, config, stage, neighbour)
+        transfer = crossing(activations, sends)
+        if config.workload.mode == "generate":
+            prefill = activations * first_pass / np.maximum(all_passes, 1)
+            decoded = (activations - prefill) * config.replica_rows / config.microbatch_rows
+            transfer = transfer._replace(seconds=crossing(prefill / config.chunks, sends).seconds)
+            decode_s = decode_s + crossing(decoded, sends, messages=config.workload.new_tokens - 1).seconds
+        forward, backward = forward.plus(transfer), backward.plus(crossing(gradients, not sends))
+    return forward, backward, decode_s
+
+
+def _crossing(
+    config: ParallelConfig, stage: int, neighbour: int, nbytes: Array, sends: bool, messages: int = 1
+) -> _Transfer:
+    """Price one end of a transfer. `nbytes` are one rank's, or between widths those of the whole tensors.
+
+    Each end has half of the time, so that a pass through all stages pays for the transfer once.
+    """
+    link = config.links.boundaries[min(stage, neighbour)]
+    tp, other_tp = config.widths[stage], config.widths[neighbour]
+    if tp == other_tp:
+        return _Transfer(link.seconds(nbytes, messages) / 2, nbytes * sends)
+    seconds = link.seconds(nbytes / min(tp, other_tp), messages) / 2
+    traffic = boundary_traffic(REPLICATE, tp)
+    if sends:
+        return _Transfer(seconds, nbytes * traffic.parts[0])
+    passed_on = nbytes * traffic.gathered
+    return _Transfer(seconds + config.links.tensor_group.seconds(passed_on, messages * (tp - 1)), passed_on)
 
 
 def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
@@ -158,7 +209,7 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
         sent_bytes = sent_bytes + replica_traffic_bytes(config, run.host_gradient_bytes)
     seconds = (
         config.links.replica_group.seconds(sent_bytes)
-        + run.copied_bytes_per_step / config.request.cluster.gpu.host_link_bytes_per_s
+        + run.copied_bytes_per_step / config.gpu.host_link_bytes_per_s
         + update_seconds(config, run.host_gradient_bytes, on_host=True)
     )
     return _Transfer(seconds, sent_bytes)
@@ -166,18 +217,21 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
 
 def _gather_results(config: ParallelConfig, microbatch_bytes: Array) -> _Transfer:
     """Price gathering the outputs over the replicas, and then handing them to the other stages."""
-    links, replicas = config.links, config.replicas_dividing_batch
-    output_bytes = microbatch_bytes * config.microbatches
-    to_replicas, to_stages = output_bytes * (replicas - 1), output_bytes * replicas * (config.pp - 1)
-    seconds = links.replica_group.seconds(to_replicas) + links.pipeline_group.seconds(to_stages)
+    links, replicas = config.links, config.dp
+    output_bytes = microbatch_bytes * config.gathered_microbatches
+    receivers = sum(config.widths) / config.tp - 1  # on other stages, for each rank of this one
+    batch_bytes = microbatch_bytes * config.returned_microbatches()
+    to_replicas, to_stages = output_bytes * (replicas - 1), batch_bytes * receivers
+    hops = (replicas - 1) * (_pipeline_passes(config) - 1)  # these add up over a generation's tokens
+    seconds = links.replica_group.seconds(to_replicas, hops) + links.pipeline_group.seconds(to_stages)
     return _Transfer(seconds, to_replicas + to_stages)
 
 
 def _return_seconds(config: ParallelConfig, microbatch_bytes: Array, stage: int) -> Array:
     """Return the time to copy the replicas' outputs to rank 0, whose link takes one after the other."""
-    senders = config.replicas_dividing_batch - (1 if stage == 0 else 0)
+    sent = config.returned_microbatches(first_replica=1 if stage == 0 else 0)
     link = config.links.pipeline_group if stage else config.links.replica_group
-    return link.seconds(microbatch_bytes * config.microbatches * senders)
+    return link.seconds(microbatch_bytes * sent)
 
 
 def _pipeline_passes(config: ParallelConfig) -> int:

@@ -21,6 +21,7 @@ from fxshard.core.keeping import FETCH_BUCKET_BYTES
 from fxshard.core.plan import Memory
 from fxshard.core.schedule import microbatches_in_flight
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.group_gpus import per_rank
 from fxshard.cost_model.optimizer_costs import optimizer_bytes
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.segment_costs import KeptCosts, SegmentCosts
@@ -49,7 +50,6 @@ class StageMemory(NamedTuple):
 def stage_memory(
     config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float
 ) -> StageMemory:
-    gpu = config.request.cluster.gpu
     if config.workload.mode == "train":
         activations = _training_activations(config, run, stage, batch_output_bytes)
         gradients = run.gradient_bytes * _gradient_copies(config)
@@ -62,14 +62,14 @@ def stage_memory(
         )
         optimizer = state + np.maximum(np.maximum(temporaries, run.overlap_bytes) - activations, 0)
     else:
-        collected = run.output_bytes * config.microbatches if config.microbatches > 1 else 0
+        collected = run.output_bytes * config.row_parts if config.row_parts > 1 else 0
         gathering = _gathering_bytes(config, run, batch_output_bytes)
         activations = np.maximum(run.peak_activation_bytes + collected, gathering)
         gradients = optimizer = np.zeros_like(run.weight_bytes)
     overhead = (
-        gpu.overhead_bytes
-        + gpu.communicator_bytes * _communicators(config, run)
-        + gpu.allocator_slack * (activations + gradients + run.cache_bytes)
+        per_rank(config.gpus, lambda gpu: gpu.overhead_bytes)
+        + per_rank(config.gpus, lambda gpu: gpu.communicator_bytes) * _communicators(config, run, stage)
+        + per_rank(config.gpus, lambda gpu: gpu.allocator_slack) * (activations + gradients + run.cache_bytes)
     )
     return StageMemory(run.weight_bytes, gradients, optimizer, activations, run.cache_bytes, overhead)
 
@@ -105,13 +105,13 @@ def _in_flight(config: ParallelConfig, stage: int) -> int:
     return config.microbatches
 
 
-def _communicators(config: ParallelConfig, run: SegmentCosts) -> Array:
+def _communicators(config: ParallelConfig, run: SegmentCosts, stage: int) -> Array:
     """Return how many process groups a rank uses under torchrun. A budget holds under either executor.
 
     Each degree above 1 has a group, and so have the stages that sum the gradients of a tied weight. With
     two stages and no replicas, those are the pipeline's own group.
     """
-    of_degrees = sum(degree > 1 for degree in (config.tp, config.pp, config.dp))
+    of_degrees = sum(degree > 1 for degree in (config.widths[stage], config.pp, config.dp))
     shares_tied_weight = run.tied_traffic_bytes >= 1  # less is a rounding error of the tables
     shares_tied_weight &= config.pp * config.dp > 2
     return of_degrees + shares_tied_weight.astype(int)
@@ -129,8 +129,7 @@ def _training_activations(
 
 def _gathering_bytes(config: ParallelConfig, run: SegmentCosts, batch_output_bytes: float) -> Array:
     """Return the memory that it takes to hand every rank the whole batch's outputs."""
-    replicas = config.replicas_dividing_batch
-    if replicas == 1:
+    if config.dp == 1:
         return np.full_like(run.output_bytes, batch_output_bytes)
     # The stage that makes them also holds its own rows, and every replica's before they are joined.
-    return batch_output_bytes + run.output_bytes * config.microbatches * (replicas + 1)
+    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (config.dp + 1)

@@ -12,8 +12,12 @@ of once a step as the tail. It is exact for equal stages, and guides the choice 
 
 The bound can't do that job too. Its tail is the time of the later stages, so it does not separate by stage as
 dynamic programming needs, and it counts only half of the queueing where all microbatches are in flight.
+
+Of a generation, only the prefill is such a step. Each later token waits for the one before, so the stages'
+times for decoding are added to it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from statistics import NormalDist
@@ -43,6 +47,7 @@ class StageSeconds(NamedTuple):
     backward: float = 0.0
     reduce_gradients: float = 0.0
     gather_results: float = 0.0
+    decode: float = 0.0  # a generation's passes after its prefill, at which the stages take turns
 
 
 def simulate_step(workload: Workload, stages: Sequence[StageSeconds], microbatches: int) -> list[Event]:
@@ -75,7 +80,7 @@ def step_seconds(workload: Workload, stages: Sequence[StageSeconds], microbatche
     else:
         period_s = max(stage.forward for stage in stages) + max(stage.backward for stage in stages)
     simulated_s = critical_path_seconds(simulate_step(workload, stages, simulated))
-    return simulated_s + (microbatches - simulated) * period_s
+    return simulated_s + (microbatches - simulated) * period_s + sum(stage.decode for stage in stages)
 
 
 def imbalance_factor(config: ParallelConfig) -> float:
@@ -104,7 +109,8 @@ def pace_seconds(microbatch_s: Array, once_s: Array | float, microbatches: int) 
 def nominal_seconds(stages: Sequence[StageSeconds], microbatches: int) -> float:
     microbatch_s = np.array([stage.forward + stage.backward for stage in stages])
     once_s = np.array([stage.reduce_gradients + stage.gather_results for stage in stages])
-    return float(microbatch_s.sum() + pace_seconds(microbatch_s, once_s, microbatches).max())
+    decode_s = sum(stage.decode for stage in stages)
+    return float(microbatch_s.sum() + decode_s + pace_seconds(microbatch_s, once_s, microbatches).max())
 
 
 def least_step_seconds(
@@ -156,6 +162,27 @@ def least_config_seconds(config: ParallelConfig, node_s: Array, once_s: float) -
         float(least_step_seconds(config, total_s, node_s.max(), np.zeros(()), stage=0)),
         (microbatches * total_s + once_s) / config.pp,
     )
+
+
+def least_unlike_seconds(config: ParallelConfig, whole_s: Sequence[float]) -> float:
+    """Return the lower bound for stages of which each would take `whole_s[s]` for the whole graph.
+
+    Their parts `t[s] / whole_s[s]` add up to 1. In a step of `T + K`, `least_step_seconds` allows a stage at
+    most `t[s] = K / rounds[s]`. For any `K`, `T` is least if the fastest stages are filled first. That is
+    linear in `K` but where one more stage is just full, so the least step is at one of those points.
+    Besides, each stage runs all microbatches.
+    """
+    microbatches, pp = config.microbatches, config.pp
+    if microbatches == 1:
+        return min(whole_s)
+    least_s, parts, total = math.inf, 0.0, 0.0  # the last two are for each second of K
+    for stage in sorted(range(pp), key=whole_s.__getitem__):
+        rounds: float = microbatches - 1
+        if is_one_f_one_b(config.workload):
+            rounds = max(rounds / 2, microbatches - schedule.microbatches_in_flight(stage, pp, microbatches))
+        parts, total = parts + 1 / rounds / whole_s[stage], total + 1 / rounds
+        least_s = min(least_s, (total + 1) / parts)
+    return max(least_s, microbatches / sum(1 / seconds for seconds in whole_s))
 
 
 @lru_cache(maxsize=8)

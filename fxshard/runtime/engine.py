@@ -38,6 +38,8 @@ from fxshard.runtime.backends.base import Backend
 from fxshard.runtime.call_checks import CallChecks
 from fxshard.runtime.effects import DeviceConstants, Effects
 from fxshard.runtime.generation.kv_cache import CacheHandle, shards_to_read
+from fxshard.runtime.generation.replicas import Replicas
+from fxshard.runtime.generation.steps import Generating
 from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.model_state import NumberHistory
 from fxshard.runtime.params import changes
@@ -73,6 +75,7 @@ class Engine:
         self._numbers = NumberHistory()
         self._lock = threading.RLock()
         self._thread = _ThreadState()
+        self._replicas = Replicas(backend.plan, backend.devices, backend.replica_group, backend.watched)
         self.note_weights()
         _LIVE[next(_NUMBERS)] = self
 
@@ -87,9 +90,12 @@ class Engine:
         self.aliases = aliases(self.meta_model)
         self._checks = CallChecks(self.backend, self.store, self.programs)
 
+    def has_weight(self, original: nn.Parameter) -> bool:
+        return id(original) in self._names
+
     def name_of(self, original: nn.Parameter) -> str:
         """Return the name under which the plan and the store have one of the meta model's weights."""
-        if id(original) not in self._names:
+        if not self.has_weight(original):
             raise FxshardError("This weight was taken out of the split model, and its values are gone.")
         return self._names[id(original)]
 
@@ -100,23 +106,29 @@ class Engine:
         self.note_weights()
         self._checks.check_room_for({name: self.originals[name] for name in unbudgeted})
 
-    def _take_up_thawed(self) -> None:
-        """Lower the graphs again if a weight requires grad that they give no gradient."""
-        self.backend.pool_requires_grad(self.store)
-        if thawed := self.store.requiring_grad() - self.store.trainable:
-            self.store.trainable |= thawed
+    def _take_up_thawed(self, requiring_grad: frozenset[str]) -> None:
+        """Lower the graphs again if a weight requires grad that they give no gradient.
+
+        One that is frozen later stays among those that they give one.
+        """
+        if thawed := requiring_grad - self.programs.trainable:
             for name in thawed:
                 self.originals[name].requires_grad_(True)
             self.start_anew(unbudgeted=thawed)
 
     @contextlib.contextmanager
-    def generating(self) -> Iterator[None]:
-        """Count this thread's calls as the steps of one `generate`, between which no weight changes."""
-        was_generating, self._thread.is_generating = self._thread.is_generating, True
+    def generating(self, beams: int) -> Iterator[None]:
+        """Count this thread's calls as the steps of one `generate`, between which no weight changes.
+
+        It reorders rows only within groups of `beams`. With 1 it may reorder them in any way.
+        """
+        thread, search = self._thread, self._replicas.search
+        before = thread.is_generating, search.beams
+        thread.is_generating, search.beams = True, beams
         try:
             yield
         finally:
-            self._thread.is_generating = was_generating
+            thread.is_generating, search.beams = before
 
     @property
     def is_generating(self) -> bool:
@@ -176,15 +188,18 @@ class Engine:
         with self.exclusive():
             if self.programs.is_tracing:
                 raise FxshardError("The model's code calls the split model. Use `self` there, not a closure.")
+            requiring_grad = self.store.requiring_grad()
             if mode is not Mode.NO_GRAD:
-                self._take_up_thawed()
-            call, caches = self._describe(args, kwargs, path, mode, with_hooks)
+                requiring_grad = self.backend.pool_requires_grad(self.store, requiring_grad)
+                self._take_up_thawed(requiring_grad)
+            call, caches = self._describe(args, kwargs, path, mode, with_hooks, requiring_grad)
             with self.backend.watched():
                 host = HostCopies()
                 if self.backend.is_distributed and not generating:
                     # The ranks compare their inputs. Read now, they serve the guards too, for one wait.
                     host.of(x for x, _, is_cached in call.leaves if isinstance(x, Tensor) and not is_cached)
-                compiled = self.programs.compile(call, may_divide_batch=not generating, host=host)
+                within = Generating(self._replicas.search.beams, self.backend.device) if generating else None
+                compiled = self.programs.compile(call, within, host=host)
                 self._checks.check_call(compiled, mode, has_scaler=scaler is not None)
                 if not generating:
                     self.refresh()
@@ -197,7 +212,13 @@ class Engine:
         return result
 
     def _describe(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], path: str, mode: Mode, with_hooks: bool
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        path: str,
+        mode: Mode,
+        with_hooks: bool,
+        requiring_grad: frozenset[str],
     ) -> tuple[Call, dict[int, Any]]:
         """Return a call's description, and the cache objects among its arguments by their numbers."""
         if any(type(argument) is Dropped for argument in (*args, *kwargs.values())):
@@ -229,7 +250,7 @@ class Engine:
             cache_shard_dims=sharded_dims,
             loss_only=mode is Mode.TRAIN_STEP,
             same_as=same_as,
-            trainable=self.store.requiring_grad(),
+            trainable=requiring_grad,
         )
         return call, dict(enumerate(caches))
 
@@ -258,14 +279,21 @@ class Engine:
             job = Job(
                 plan=self.plan,
                 program=compiled.program,
+                division=compiled.division,
                 mode=mode,
                 inputs=feeds,
                 sizes=compiled.sizes,
                 seed=seed,
                 constants=effects.constants_to_read,
-                cache_shards=shards_to_read(inputs, keep=returned if generating else inputs),
+                cache_shards=shards_to_read(
+                    inputs,
+                    compiled.program.cache_entries_read,
+                    compiled.division.rows,
+                    keep=returned if generating else inputs,
+                ),
                 loss_scale=None if scaler is None else self._scale_of(scaler),
                 is_training=self.meta_model.training,
+                requiring_grad=compiled.call.trainable or frozenset(),
             )
             self._checks.check_budget(job)
             with changes.only_reading():
@@ -296,7 +324,14 @@ class Engine:
             if role is ResultRole.CACHE:
                 size, stage = concrete(value(node).shape, compiled.sizes), program.result_stages[index]
                 results[index] = CacheHandle(
-                    size, value(node).dtype, self.backend.device, stage, sharding_of(node), results[index]
+                    size,
+                    value(node).dtype,
+                    self.backend.device,
+                    stage,
+                    sharding_of(node),
+                    results[index],
+                    self._replicas,
+                    compiled.division.rows,
                 )
         for kind, source in compiled.traced.sources:
             if kind is SourceKind.RESULT:

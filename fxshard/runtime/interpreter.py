@@ -17,6 +17,7 @@ from fxshard.core.local_graph import (
     EncodingFeed,
     Feed,
     FetcherFeed,
+    FillingFeed,
     GroupFeed,
     InputFeed,
     OffloaderFeed,
@@ -43,7 +44,7 @@ from fxshard.core.schedule import (
 from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job, Mode
-from fxshard.runtime.merging import Merger
+from fxshard.runtime.merging import Merger, joined_cache_shards
 from fxshard.runtime.offloaded_activations import Offloader
 
 # These feeds differ from one microbatch to the next, or are handed over once.
@@ -93,8 +94,9 @@ class Interpreter:
         self._outputs: dict[Task, ByRank] = {}
         self._output_grads: dict[Task, ByRank] = {}
         self._mergers: dict[int, dict[int, Merger]] = {}  # by result and `dp_rank`
-        self._cache_shards: dict[int, dict[int, Tensor]] = {}  # by result and rank
-        stages = sorted({job.plan.pipeline.coordinates[rank].stage for rank in devices})
+        self._cache_shards: dict[int, dict[int, list[Tensor]]] = {}  # by result, rank and microbatch
+        working = job.plan.pipeline.coordinates
+        stages = sorted({working[rank].stage for rank in devices if rank in working})
         self._streams = list(itertools.product(transport.dp_ranks, stages))
         self._streams_running = len(self._streams)
         self._results: list[Any] = []
@@ -119,24 +121,27 @@ class Interpreter:
                 self._forward(Task(dp_rank, stage, microbatch))
             case Backward(stage, microbatch):
                 self._backward(Task(dp_rank, stage, microbatch))
-            case Send(stage, microbatch, _, Payload.ACTIVATIONS):
-                self.transport.send(dp_rank, instruction, self._activations(Task(dp_rank, stage, microbatch)))
-            case Send(stage, microbatch, _, Payload.GRADIENTS):
-                self.transport.send(dp_rank, instruction, self._input_grads(Task(dp_rank, stage, microbatch)))
-            case Receive(stage, microbatch, _, Payload.ACTIVATIONS):
-                tensors = self.transport.receive(dp_rank, instruction, self.program.stages[stage].received)
-                self._received[Task(dp_rank, stage, microbatch)] = tensors
-            case Receive(stage, microbatch, _, Payload.GRADIENTS):
-                nodes = [node for node in self.program.stages[stage].sent if node in self._with_gradient]
-                self._output_grads[Task(dp_rank, stage, microbatch)] = self.transport.receive(
-                    dp_rank, instruction, nodes
-                )
+            case Send(stage, microbatch, _, payload):
+                tensors_of = self._activations if payload is Payload.ACTIVATIONS else self._input_grads
+                tensors = tensors_of(Task(dp_rank, stage, microbatch))
+                self.transport.send(dp_rank, instruction, self._transferred(instruction), tensors)
+            case Receive(stage, microbatch, _, payload):
+                by_task = self._received if payload is Payload.ACTIVATIONS else self._output_grads
+                tensors = self.transport.receive(dp_rank, instruction, self._transferred(instruction))
+                by_task[Task(dp_rank, stage, microbatch)] = tensors
             case Wait(stage):
                 self.transport.wait(dp_rank, stage)
             case ReduceGradients(stage):
                 self.transport.reduce_gradients(dp_rank, stage)
             case GatherResults():
                 self._gather_results()
+
+    def _transferred(self, transfer: Send | Receive) -> Sequence[Node]:
+        """Return the nodes whose values or gradients a transfer carries, as the later stage has them."""
+        nodes = self.program.stages[max(transfer.stage, transfer.peer)].received
+        if transfer.payload is Payload.ACTIVATIONS:
+            return nodes
+        return [node for node in nodes if node in self._with_gradient]
 
     def _forward(self, at: Task) -> None:
         outputs = self._run_stage(at)
@@ -161,7 +166,8 @@ class Interpreter:
         outputs = self._outputs.pop(at)
         pairs: list[tuple[Tensor, Tensor]] = []
         for rank_outputs, grads in zip(outputs, self._output_grads.pop(at, [])):
-            pairs += zip(self._having_gradient(rank_outputs, graph.sent), grads, strict=True)
+            sent = self._having_gradient(rank_outputs, self.program.leaving(at.stage))
+            pairs += zip(sent, grads, strict=True)
         for rank_outputs in outputs:
             for result, x in zip(graph.results, rank_outputs[len(graph.sent) :]):
                 if roles[result] is ResultRole.LOSS and x is not None:
@@ -198,7 +204,7 @@ class Interpreter:
     def _feeds(self, at: Task) -> list[Any]:
         """Return what a stage's function takes. Unless the graph is cut, nothing else keeps its inputs."""
         ranks = self._ranks(at.dp_rank, at.stage)
-        sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch])
+        sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch], at.microbatch)
         received = self._received.get(at, []) if self._is_cut else self._received.pop(at, [])
         for rank_inputs in received:
             for x in self._having_gradient(rank_inputs, self.program.stages[at.stage].received):
@@ -242,6 +248,8 @@ class Interpreter:
                 return self.constants.on(self.job.constants[name], self.devices[rank])
             case DeviceFeed():
                 return self.devices[rank]
+            case FillingFeed():
+                return {}
             case GroupFeed():
                 return self.transport.tensor_group
             case SeedFeed():
@@ -252,11 +260,12 @@ class Interpreter:
     def _ranks(self, dp_rank: int, stage: int) -> dict[int, int]:
         """Return this process's ranks in one tensor group, by `tp_rank`."""
         mesh = self.job.plan.pipeline.meshes[stage]
-        return {tp_rank: mesh.rank_at(dp_rank, tp_rank) for tp_rank in self.program.tp_ranks}
+        return {tp_rank: mesh.rank_at(dp_rank, tp_rank) for tp_rank in self.program.tp_ranks_of(stage)}
 
     def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
         if self.program.trace.roles[result] is ResultRole.CACHE:
-            self._cache_shards[result] = dict(zip(self._ranks(at.dp_rank, at.stage).values(), copies))
+            for rank, shard in zip(self._ranks(at.dp_rank, at.stage).values(), copies):
+                self._cache_shards.setdefault(result, {}).setdefault(rank, []).append(shard)
             return
         mergers = self._mergers.setdefault(result, {})
         if at.dp_rank not in mergers:  # it stays where it was made, or its copy would hold up both devices
@@ -269,7 +278,7 @@ class Interpreter:
         self._streams_running -= 1
         if self._streams_running == 0:
             merged = {result: self._merged(result) for result in list(self._mergers)}
-            local_results: dict[int, Any] = merged | self._cache_shards
+            local_results: dict[int, Any] = merged | joined_cache_shards(self._cache_shards)
             del merged
             self._results = self.transport.gather_results(local_results)
 

@@ -2,41 +2,30 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.request import Request
-from fxshard.cost_model.arrays import Array, masked
-from fxshard.cost_model.model import TIE, CostModel, Estimate
-from fxshard.cost_model.optimizer_costs import optimizer_bytes
+from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.parameter_bytes import ParameterBytes
-from fxshard.cost_model.stage_costs import least_once_seconds, replica_traffic_bytes, update_seconds
-from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds
-from fxshard.search import recomputation, stage_partition
-from fxshard.search.configs import Tier, allowed_degrees, parallel_configs, tiers
-from fxshard.search.space import SearchSpace
+from fxshard.search import stage_partition
+from fxshard.search.bounds import LowerBound, lower_bound
+from fxshard.search.configs import (
+    Tier,
+    allowed_degrees,
+    configs_with,
+    idle_choices,
+    optional_idle_counts,
+    tiers,
+)
+from fxshard.search.floors import Floors
+from fxshard.search.frontier import Frontier, Scope, has_room_for_idle_ranks
+from fxshard.search.space import SearchSpace, tensor_groups
 
 log = logging.getLogger("fxshard")
 
 _MAX_NODES_PER_TENSOR_GROUP = 2  # unless the pins ask for more
-
-
-@dataclass(frozen=True)
-class LowerBound:
-    """What no layout of a configuration can beat, whatever its boundaries and its recomputation."""
-
-    config: ParallelConfig
-    step_s: float
-    comm_bytes: float
-    utilisation: float
-
-    @property
-    def may_fit(self) -> bool:
-        return self.utilisation <= 1
 
 
 @dataclass(frozen=True)
@@ -45,162 +34,247 @@ class SearchResult:
 
     best: Estimate
     others: tuple[Estimate, ...]
-    bounds: tuple[LowerBound, ...]
+    bounds: Iterable[
+        LowerBound
+    ]  # of those that may fit, by rising time; each is worked out when it is reached
 
 
 def search(space: SearchSpace, request: Request) -> SearchResult:
     """Return the best layout of the first tier in which one fits, or else the closest of all."""
-    results = []
-    for tier in tiers(request):
-        if result := _search_tier(space, request, tier):
-            if result.best.fits:
-                return result
-            results.append(result)
-    if not results:
-        raise _why_impossible(space, request)
-    return min(results, key=lambda result: result.best.utilisation)
-
-
-def _search_tier(space: SearchSpace, request: Request, tier: Tier) -> SearchResult | None:
-    """Return the best layout, or the closest if none fits. Tensor groups span nodes only to make it fit."""
-    preferred = list(configs_of(space, request, tier))
-    result = _search_among(space, request, preferred)
-    if result and result.best.fits:
+    log.info("Searching layouts")
+    scopes = [_scope(request, tier) for tier in tiers(request)]
+    for tried, scope in enumerate(scopes, 1):
+        if result := _best_that_fits(space, scope) or _best_that_fits(space, _across_nodes(space, scope)):
+            return _with_idle_gpus(space, scopes[:tried], result) or result
+    if result := _with_idle_gpus(space, scopes):
         return result
-    searched = {(config.tp, config.pp) for config in preferred}
-    wide = [
-        config for config in configs_of(space, request, tier, True) if (config.tp, config.pp) not in searched
-    ]
-    narrowest = min((config.tp for config in wide), default=0)
-    max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * request.cluster.gpus_per_node, narrowest)
-    across_nodes = _search_among(space, request, [config for config in wide if config.tp <= max_tp])
-    return across_nodes if across_nodes and (result is None or across_nodes.best.fits) else result
+    closest = [result for scope in scopes if (result := _closest(space, scope))]
+    if not closest:
+        raise _why_impossible(space, request)
+    return min(closest, key=lambda result: (not result.best.fits, result.best.utilisation))
+
+
+def fastest(
+    space: SearchSpace,
+    request: Request,
+    *,
+    equal_widths: bool = False,
+    groups_of: ParallelConfig | None = None,
+    max_seconds: float = math.inf,
+) -> Estimate | None:
+    """Return the fastest layout of the first tier that has one within `max_seconds`, whatever the objective.
+
+    With `groups_of`, a stage has one GPU or a tensor group like one of those, so that no other is lowered.
+    """
+    allowed = set(tensor_groups(groups_of)) if groups_of else None
+
+    def accepts(config: ParallelConfig) -> bool:
+        if equal_widths and not config.has_equal_widths:
+            return False
+        return allowed is None or all(
+            len(group.capacities) == 1 or group in allowed for group in tensor_groups(config)
+        )
+
+    for tier in tiers(request):
+        scope = Scope(request, tier, _every_idle_count(request), accepts=accepts)
+        if solved := _least_time(space, Frontier(space, scope), max_seconds):
+            return solved[0]
+    return None
 
 
 def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
-    """Return some layout that fits. It tries only the leanest configurations, plain ones first."""
-    for tier in tiers(request):
-        leanest = _leanest(configs_of(space, request, tier))
-        for divides in (False, True):
-            bounds = [lower_bound(space, config) for config in leanest if config.divides_weights == divides]
-            for bound in sorted(bounds, key=lambda bound: bound.utilisation):
-                if bound.may_fit and (
-                    estimate := stage_partition.least_time(space.cost_model(bound.config), bound.config)
-                ):
+    """Return some layout that fits. It tries only the likeliest configurations, plain ones first."""
+    floors = Floors(space, request)
+    for idle in _roomy_idle_counts(request):
+        for tier in tiers(request):
+            by_rarity: dict[tuple[bool, bool], list[ParallelConfig]] = {}
+            for config in _leanest(Scope(request, tier, (idle,)).configs(space)):
+                if request.pins.tp or floors.utilisation(config) <= 1:
+                    by_rarity.setdefault((not config.has_equal_widths, config.divides_weights), []).append(
+                        config
+                    )
+            for _, configs in sorted(by_rarity.items()):
+                if estimate := _first_that_fits(space, configs):
                     return estimate
     return None
 
 
-def configs_of(
-    space: SearchSpace, request: Request, tier: Tier | None = None, across_nodes: bool = False
-) -> Iterator[ParallelConfig]:
+def _first_that_fits(space: SearchSpace, configs: Iterable[ParallelConfig]) -> Estimate | None:
+    for bound in sorted(
+        (lower_bound(space, config) for config in configs), key=lambda bound: bound.utilisation
+    ):
+        if (
+            bound.may_fit
+            and has_room_for_idle_ranks(space, bound.config)
+            and (estimate := space.least_time(bound.config))
+        ):
+            return estimate
+    return None
+
+
+def configs_of(space: SearchSpace, request: Request, tier: Tier | None = None) -> Iterator[ParallelConfig]:
     """Yield the configurations of a tier, by default of the first."""
-    return parallel_configs(request, space.batch_coupling is None, tier or tiers(request)[0], across_nodes)
+    return Scope(request, tier or tiers(request)[0], _every_idle_count(request)).configs(space)
+
+
+def _every_idle_count(request: Request) -> tuple[int, ...]:
+    return request.pins.idle or 0, *optional_idle_counts(request)
+
+
+def _roomy_idle_counts(request: Request) -> list[int]:
+    """Return those that may help to fit: they leave whole nodes or a power of two, or drop small GPUs."""
+    cluster = request.cluster
+    leaving_even = cluster.gpus % min(cluster.gpus_per_node, 2 ** (cluster.gpus.bit_length() - 1))
+    small = sum(limit < max(cluster.limits_bytes) for limit in cluster.limits_bytes)
+    optional = (idle for idle in optional_idle_counts(request) if idle == leaving_even or idle <= small)
+    return [request.pins.idle or 0, *optional]
+
+
+def _scope(request: Request, tier: Tier) -> Scope:
+    """Return what competes on equal terms. Under `comm`, idle GPUs have to be much better."""
+    idle_counts = _every_idle_count(request)
+    return Scope(request, tier, idle_counts if request.objective == "time" else idle_counts[:1])
+
+
+def _across_nodes(space: SearchSpace, scope: Scope) -> Scope:
+    """Return the configurations whose tensor groups span nodes, which are used only to make a model fit."""
+    scope = replace(scope, idle_counts=scope.idle_counts[:1])
+    searched = {config.degrees for config in scope.configs(space)}
+    scope = replace(scope, across_nodes=True)
+    narrowest = min(
+        (config.tp for config in scope.configs(space) if config.degrees not in searched), default=0
+    )
+    max_tp = max(_MAX_NODES_PER_TENSOR_GROUP * scope.request.cluster.gpus_per_node, narrowest)
+    return replace(scope, accepts=lambda config: config.degrees not in searched and config.tp <= max_tp)
+
+
+def _best_that_fits(space: SearchSpace, scope: Scope, max_seconds: float = math.inf) -> SearchResult | None:
+    objective, frontier = scope.request.objective, Frontier(space, scope)
+    # Layouts that offload as little as fits are all about equally full, so time decides among them.
+    if objective == "memory" and not scope.tier.offloads_to_fit:
+        solved = _least_memory(space, scope, max_utilisation=1)
+    else:
+        solved = _least_time(space, frontier, max_seconds)
+    if solved and objective == "comm":
+        solved = _least_traffic(space, frontier, solved[0], max_seconds) + solved
+    return SearchResult(solved[0], tuple(solved[1:]), frontier) if solved else None
+
+
+def _with_idle_gpus(
+    space: SearchSpace, scopes: Sequence[Scope], without: SearchResult | None = None
+) -> SearchResult | None:
+    """Return under `comm` the best layout with idle GPUs, if it is faster by more than the slack."""
+    request = scopes[0].request
+    if request.objective != "comm":
+        return None
+    max_seconds = without.best.step_s / (1 + request.slack) / TIE**2 if without else math.inf
+    for scope in scopes:
+        with_idle = replace(scope, idle_counts=tuple(optional_idle_counts(request)))
+        if result := _best_that_fits(space, with_idle, max_seconds):
+            return replace(result, others=(without.best, *result.others)) if without else result
+    return None
+
+
+def _closest(space: SearchSpace, scope: Scope) -> SearchResult | None:
+    """Return the least full layout of equal widths on all GPUs, where the search found none that fits."""
+    is_pinned = bool(scope.request.pins.widths)
+    plain = replace(
+        scope, idle_counts=scope.idle_counts[:1], accepts=lambda config: is_pinned or config.has_equal_widths
+    )
+    solved = _least_memory(space, plain) or _least_memory(space, _across_nodes(space, scope))
+    return SearchResult(solved[0], tuple(solved[1:]), ()) if solved else None
 
 
 def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
     """Return the last configuration of each kind. Smaller microbatches and ZeRO-1 never need more memory.
 
-    The higher levels may, for their buffers.
+    The higher levels may, for their buffers, and so may chunks, each of which has all of a replica's rows.
     """
-    return list({(config.tp, config.pp, max(config.zero, 1)): config for config in configs}.values())
+    configs = sorted(configs, key=lambda config: config.chunks == 1)
+    return list({_kind(config): config for config in configs}.values())
 
 
-def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
-    """Bound the costs by spreading the graph perfectly over the stages, with free boundaries."""
-    model = space.cost_model(config)
-    costs, leanest = model.node_costs(config), model.kept_weights(config, model.most_offload(config))
-
-    summed = leanest.on_device if config.is_one_process else leanest.owners
-    reduced_bytes = replica_traffic_bytes(config, summed.gradient_bytes.sum(0))
-    comm_bytes = (
-        costs.collective_bytes.sum() * config.full_microbatches.sum() + config.dp * reduced_bytes.sum()
-    )
-
-    least_bytes = _lasting_bytes(config, leanest.on_device) + costs.least_held_bytes
-    utilisation = (least_bytes / config.limits_bytes.sum(0)).max()
-    return LowerBound(config, _least_step_seconds(model, config), comm_bytes, utilisation)
+def _kind(config: ParallelConfig) -> Hashable:
+    return config.degrees, config.capacities, config.row_shares, max(config.zero, 1)
 
 
-def _lasting_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
-    """Return by tp_rank the least that all stages together hold from one step to the next."""
-    gradient_bytes = on_device.gradient_bytes.sum(0)
-    state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
-    overhead_bytes = config.pp * config.request.cluster.gpu.overhead_bytes
-    return on_device.weight_bytes.sum(0) + gradient_bytes + state_bytes + overhead_bytes
+def _least_full(configs: Sequence[ParallelConfig]) -> list[ParallelConfig]:
+    """Return the leanest, and where joining the microbatches' outputs takes memory, those with only one."""
+    joining = (each for each in configs if each.microbatches == 1 and not is_one_f_one_b(each.workload))
+    is_kept = set(map(id, _leanest(configs) + _leanest(joining)))
+    return [config for config in configs if id(config) in is_kept]
 
 
-def _least_host_gradient_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
-    """Return by tp_rank the gradients that must go to the host, even if all frozen weights have gone."""
-    trained = replace(on_device, weight_bytes=masked(on_device.is_trained, on_device.weight_bytes))
-    lasting_bytes = _lasting_bytes(config, trained)
-    excess_share = np.maximum(1 - config.limits_bytes.sum(0) / np.maximum(lasting_bytes, 1), 0)
-    return excess_share * on_device.gradient_bytes.sum(0)
+def _kind_may_fit(space: SearchSpace, scope: Scope, config: ParallelConfig) -> bool:
+    """Return whether a layout fits for any configuration of the same kind."""
+    of_degrees = configs_with(scope.request, space.traits(scope.request), scope.tier, config.degrees)
+    of_kind = [each for each in of_degrees if _kind(each) == _kind(config)]
+    return any(map(space.least_time, _least_full(of_kind)))
 
 
-def _least_step_seconds(model: CostModel, config: ParallelConfig) -> float:
-    """Bound the time by that of the least recomputation and the least offload."""
-    recomputed, offload = recomputation.extremes(model, config)[0], model.least_offload(config)
-    kept, times = model.kept_weights(config, offload), model.node_times(config, recomputed, offload)
-    once_s = least_once_seconds(config, kept.on_device.gradient_bytes.sum(0))
-    if offload:
-        once_s = once_s + update_seconds(config, kept.on_host.gradient_bytes.sum(0), on_host=True)
-    if config.offloads_to_fit:
-        on_host_s = update_seconds(config, _least_host_gradient_bytes(config, kept.on_device), on_host=True)
-        once_s = np.maximum(once_s, on_host_s)
-
-    # A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
-    passes = *times.forward_passes(), times.backward
-    node_s = imbalance_factor(config) * np.sum([seconds.limiting for seconds in passes], 0)
-    return max(
-        least_config_seconds(config, node_s, once_s.max()),
-        model.one_thread_seconds(config, recomputed, offload),
-    )
-
-
-def least_time(
-    space: SearchSpace, bounds: Sequence[LowerBound], max_seconds: float = math.inf
-) -> list[Estimate]:
+def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> list[Estimate]:
     """Return the layouts that were solved and fit, the fastest first."""
-    return _branch_and_bound(
-        [bound for bound in bounds if bound.may_fit],
-        cost=lambda layout: layout.step_s,
-        solve=lambda config, best_s: stage_partition.least_time(space.cost_model(config), config, best_s),
-        best_cost=max_seconds,
+    solved: list[Estimate] = []
+    too_full: set[Hashable] = set()  # until a layout fits, no time rules a configuration out
+
+    def to_beat_s() -> float:
+        return solved[-1].step_s if solved else max_seconds
+
+    for bound in frontier.within(to_beat_s):
+        if _kind(bound.config) in too_full:
+            continue
+        if estimate := space.least_time(bound.config, to_beat_s()):
+            solved.append(estimate)
+        elif to_beat_s() == math.inf and not _kind_may_fit(space, frontier.scope, bound.config):
+            too_full.add(_kind(bound.config))
+    tied_s = to_beat_s() * TIE
+    return sorted(
+        solved, key=lambda estimate: (max(estimate.step_s, tied_s), _oddness(estimate), estimate.step_s)
     )
 
 
-def _least_traffic(space: SearchSpace, bounds: Sequence[LowerBound], fastest: Estimate) -> list[Estimate]:
+def _oddness(estimate: Estimate) -> tuple[int, bool, bool, bool]:
+    """Of layouts that are equally good, one that uses all GPUs in equal stages is the easiest to follow."""
+    config = estimate.config
+    return (
+        len(config.idle_ranks),
+        not config.has_equal_widths,
+        bool(config.capacities),
+        bool(config.row_shares),
+    )
+
+
+def _least_traffic(
+    space: SearchSpace, frontier: Frontier, fastest: Estimate, max_seconds: float
+) -> list[Estimate]:
     """Return layouts within the request's slack of the fastest, those that send the fewest bytes first."""
     allowed = 1 + fastest.config.request.slack
     deadline = stage_partition.Deadline(
-        allowed * fastest.step_s, allowed * max(fastest.step_s, fastest.nominal_s)
+        min(allowed * fastest.step_s, max_seconds), allowed * max(fastest.step_s, fastest.nominal_s)
     )
 
     def solve(config: ParallelConfig, best_bytes: float) -> Estimate | None:
-        return stage_partition.least_traffic(space.cost_model(config), config, deadline, best_bytes)
+        return stage_partition.least_traffic(space.pipeline_model(config), config, deadline, best_bytes)
 
-    hopeful = [bound for bound in bounds if bound.may_fit and bound.step_s <= deadline.simulated_s * TIE]
+    hopeful = frontier.within(lambda: deadline.simulated_s)
     return _branch_and_bound(hopeful, cost=lambda layout: layout.comm_bytes, solve=solve)
 
 
-def _least_memory(space: SearchSpace, request: Request, bounds: Sequence[LowerBound]) -> list[Estimate]:
-    candidates = _leanest(bound.config for bound in bounds)
-    if not is_one_f_one_b(request.workload):  # joining the microbatches' outputs takes memory
-        candidates += _leanest(bound.config for bound in bounds if bound.config.microbatches == 1)
-
+def _least_memory(space: SearchSpace, scope: Scope, max_utilisation: float = math.inf) -> list[Estimate]:
     def fullness(layout: LowerBound | Estimate) -> float:
         return max(layout.utilisation, layout.host_utilisation if isinstance(layout, Estimate) else 0)
 
-    return _branch_and_bound(
-        [bound for bound in bounds if any(bound.config is config for config in candidates)],
+    solved = _branch_and_bound(
+        [lower_bound(space, config) for config in _least_full(list(scope.configs(space)))],
         cost=fullness,
-        solve=lambda config, _: stage_partition.least_memory(space.cost_model(config), config),
+        solve=lambda config, _: stage_partition.least_memory(space.pipeline_model(config), config),
+        best_cost=max_utilisation,
     )
+    return solved if max_utilisation == math.inf or (solved and solved[0].fits) else []
 
 
 def _branch_and_bound(
-    bounds: Sequence[LowerBound],
+    bounds: Iterable[LowerBound],
     cost: Callable[[LowerBound | Estimate], float],
     solve: Callable[[ParallelConfig, float], Estimate | None],
     best_cost: float = math.inf,
@@ -216,32 +290,18 @@ def _branch_and_bound(
     return sorted(solved, key=lambda estimate: (max(cost(estimate), best_cost * TIE), estimate.step_s))
 
 
-def _search_among(
-    space: SearchSpace, request: Request, configs: Sequence[ParallelConfig]
-) -> SearchResult | None:
-    if not configs:
-        return None
-    bounds = tuple(lower_bound(space, config) for config in configs)
-    log.info("Searching layouts (%d)", len(bounds))
-    # Layouts that offload as little as fits are all about equally full, so time decides among them.
-    is_timed = request.objective != "memory" or configs[0].offloads_to_fit
-    solved = least_time(space, bounds) if is_timed else []
-    if solved and request.objective == "comm":
-        solved = _least_traffic(space, bounds, solved[0]) + solved
-    if not solved:
-        solved = _least_memory(space, request, bounds)
-    return SearchResult(solved[0], tuple(solved[1:]), bounds) if solved else None
-
-
 def _why_impossible(space: SearchSpace, request: Request) -> FxshardError:
     """Return the error for a request that has no layout at all, not even one that overflows."""
-    if configs := list(configs_of(space, request, across_nodes=True)):
+    scope = Scope(request, tiers(request)[0], (request.pins.idle or 0,), across_nodes=True)
+    if configs := list(scope.configs(space)):
         shortest = min(configs, key=lambda config: config.pp)
-        max_pp = len(stage_partition.candidate_boundaries(space.cost_model(shortest), shortest.pp))
+        max_pp = len(stage_partition.candidate_boundaries(space.pipeline_model(shortest), shortest.pp))
         return FxshardError(
             f"pp={shortest.pp} is too many: this model has room for at most {max_pp} stages. Lower pp."
         )
-    if space.batch_coupling and allowed_degrees(request, rows_independent=True, across_nodes=True):
+    if_divisible = space.traits(request)._replace(rows_independent=True)
+    idle_ranks = idle_choices(request.cluster, request.pins.idle or 0)[0]
+    if space.batch_coupling and allowed_degrees(request, if_divisible, idle_ranks, across_nodes=True):
         return FxshardError(
             f"Replicas can't divide this model's batch, because {space.batch_coupling}. Use dp=1."
         )

@@ -1,24 +1,24 @@
 """Lists the parallel configurations that a request allows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from fxshard.core.batch_rows import least_replica_batch, rows_by_replica
 from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
+from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
-from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.cost_model.parallel_config import Degrees, ParallelConfig, rows_per_input
+from fxshard.passes.chunks import LEAST_CHUNK_LENGTH
+from fxshard.search.widths import unequal_widths
+from fxshard.search.work_shares import WorkShares, work_shares
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
+_SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading the weights
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
-
-
-class Degrees(NamedTuple):
-    """The degrees of tensor, pipeline and data parallelism. Their product is the number of GPUs."""
-
-    tp: int
-    pp: int
-    dp: int
 
 
 class Tier(NamedTuple):
@@ -33,7 +33,8 @@ def tiers(request: Request) -> list[Tier]:
     workload = request.workload
     has_level = request.pins.zero is not None
     if has_level or (workload.mode == "train" and workload.optimizer == "adafactor"):  # not elementwise
-        levels, without_offload = _WHOLE_LEVELS, [Tier(_WHOLE_LEVELS)]
+        levels: tuple[int, ...] = _WHOLE_LEVELS
+        without_offload = [Tier(levels)]
     else:
         levels = _WHOLE_LEVELS + _DIVIDING_LEVELS
         is_for_time = request.objective == "time"
@@ -41,42 +42,98 @@ def tiers(request: Request) -> list[Tier]:
     return without_offload + ([Tier(levels, offloads_to_fit=True)] if request.offload == "auto" else [])
 
 
-def parallel_configs(
-    request: Request, rows_independent: bool, tier: Tier, across_nodes: bool = False
-) -> Iterator[ParallelConfig]:
-    """Yield the configurations, with the microbatches and then the ZeRO stage rising for the same degrees.
+class ModelTraits(NamedTuple):
+    """What the choice of configurations takes from the model."""
 
-    `rows_independent` says that the model allows its batch to be divided. With `across_nodes`, tensor groups
-    that span nodes are included even where there are others.
+    rows_independent: bool  # it allows its batch to be divided
+    heads: int  # the greatest common divisor of its attentions' heads, or 1
+    speeds: tuple[float, ...] = ()  # at which each rank runs it, if their profiles differ
+    allows_chunks: bool = False  # its prompts can go through in chunks of positions
+
+
+def optional_idle_counts(request: Request) -> range:
+    """Return how many GPUs the search may leave unused, besides those that the request pins."""
+    pins, gpus = request.pins, request.cluster.gpus
+    if pins.idle is not None or pins.has_degrees or request.objective == "memory":
+        return range(0)
+    return range(1, gpus if request.objective == "time" else math.ceil(gpus / 2))
+
+
+def idle_choices(cluster: Cluster, idle: int, speeds: Sequence[float] = ()) -> list[tuple[int, ...]]:
+    """Return the sets of so many ranks that may stay unused: some last ones, then the smallest or slowest.
+
+    So every choice for the cluster without its last GPU is among them, with that one idle too.
     """
-    for tp, pp, dp in allowed_degrees(request, rows_independent, across_nodes):
-        for microbatches in _microbatch_counts(request, dp, rows_independent):
+    limits, working = cluster.limits_bytes, cluster.gpus - idle
+    if not idle or (len(set(limits)) == 1 and not speeds):
+        return [tuple(range(working, cluster.gpus))]
+    choices = []
+    worths: list[list[tuple[float, ...]]] = [list(zip(limits)), list(zip(speeds, limits))]
+    for worth in worths if speeds else worths[:1]:
+        for considered in range(cluster.gpus, working - 1, -1):
+            best = sorted(range(considered), key=worth.__getitem__, reverse=True)[:working]
+            choices.append(tuple(sorted(set(range(cluster.gpus)).difference(best))))
+    return list(dict.fromkeys(choices))
+
+
+def configs_with(
+    request: Request, traits: ModelTraits, tier: Tier, degrees: Degrees
+) -> Iterator[ParallelConfig]:
+    """Yield the configurations of some degrees, with the microbatches and then the ZeRO stage rising."""
+    widths, dp, idle_ranks = degrees
+    for capacities, row_shares in _work_shares(request, traits, degrees):
+        rows = max(rows_by_replica(request.workload.batch, dp, row_shares)) * rows_per_input(request.workload)
+        for microbatches in _microbatch_counts(request, rows, len(widths), traits):
             for zero in _zero_levels(request, dp, tier):
-                yield ParallelConfig(request, tp, pp, dp, microbatches, zero, tier.offloads_to_fit)
+                chosen = widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks
+                yield ParallelConfig(request, *chosen, row_shares=row_shares, capacities=capacities)
 
 
-def allowed_degrees(request: Request, rows_independent: bool, across_nodes: bool) -> list[Degrees]:
-    """Return the degrees that the pins and the batch allow. A preference gives way if it would leave none."""
+def _work_shares(request: Request, traits: ModelTraits, degrees: Degrees) -> Iterable[WorkShares]:
+    if not traits.speeds:
+        return [WorkShares()]
+    return work_shares(
+        Pipeline.of(*degrees), traits.speeds, request.cluster.limits_bytes, request.workload.batch
+    )
+
+
+def allowed_degrees(
+    request: Request, traits: ModelTraits, idle_ranks: tuple[int, ...], across_nodes: bool = False
+) -> list[Degrees]:
+    """Return the degrees that the pins and the batch allow. A preference gives way if it would leave none.
+
+    Those of equal widths come first. With `across_nodes`, their tensor groups may span nodes even where there
+    are others.
+    """
     pins, workload, cluster = request.pins, request.workload, request.cluster
-    max_dp = max(workload.batch // (pins.microbatches or 1), 1) if rows_independent else 1
+    max_dp = (
+        max(workload.batch // least_replica_batch(workload.mode, pins.microbatches), 1)
+        if traits.rows_independent
+        else 1
+    )
+    working = cluster.gpus - len(idle_ranks)
+    vectors = [(tp,) * pp for tp in divisors(working) for pp in divisors(working // tp)]
+    if not (pins.has_degrees or across_nodes):
+        for gpus in divisors(working):
+            vectors += unequal_widths(gpus, working, cluster.gpus_per_node, traits.heads)
     allowed = []
-    for tp in divisors(cluster.gpus):
-        for pp in divisors(cluster.gpus // tp):
-            dp = cluster.gpus // (tp * pp)
-            if pins.tp in (None, tp) and pins.pp in (None, pp) and pins.dp in (None, dp) and dp <= max_dp:
-                allowed.append(Degrees(tp, pp, dp))
-    if workload.mode == "generate":  # it does not divide its batch
-        allowed = _preferring(allowed, lambda degrees: degrees.dp == 1)
+    for widths in [pins.widths] if pins.widths else vectors:
+        dp, left = divmod(working, sum(widths))
+        is_pinned = pins.tp in (None, widths[0]) and pins.pp in (None, len(widths)) and pins.dp in (None, dp)
+        if is_pinned and not left and dp <= max_dp:
+            allowed.append(Degrees(widths, dp, idle_ranks))
     if workload.mode == "train" and workload.optimizer == "adafactor":  # its update is not elementwise
-        allowed = _preferring(allowed, lambda degrees: degrees.tp == 1)
+        allowed = _preferring(allowed, lambda degrees: max(degrees.widths) == 1)
     if not across_nodes:
-        allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees.tp))
+        allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees))
     return allowed
 
 
-def spans_nodes(cluster: Cluster, tp: int) -> bool:
-    """Return whether some tensor group of this size would have ranks on two nodes."""
-    return cluster.gpus > cluster.gpus_per_node and cluster.gpus_per_node % tp != 0
+def spans_nodes(cluster: Cluster, degrees: Degrees) -> bool:
+    """Return whether some tensor group has ranks on two nodes."""
+    ranks = np.delete(np.arange(cluster.gpus), degrees.idle_ranks)
+    nodes, stops = ranks // cluster.gpus_per_node, np.cumsum(degrees.widths * degrees.dp)
+    return bool((nodes[stops - 1] != nodes[np.append(0, stops[:-1])]).any())
 
 
 def divisors(number: int) -> list[int]:
@@ -88,17 +145,21 @@ def _preferring(options: list[Degrees], is_preferred: Callable[[Degrees], bool])
     return list(filter(is_preferred, options)) or options
 
 
-def _microbatch_counts(request: Request, dp: int, rows_independent: bool) -> list[int]:
-    rows = math.ceil(request.workload.batch / dp)
-    if not rows_independent or request.workload.mode == "generate":
+def _microbatch_counts(request: Request, rows: int, pp: int, traits: ModelTraits) -> list[int]:
+    """Return the counts that are tried for the replica with the most rows. Those above them are chunks."""
+    workload = request.workload
+    if not traits.rows_independent:
         return [1]
+    most_chunks = workload.seq // LEAST_CHUNK_LENGTH if traits.allows_chunks else 1
     if request.pins.microbatches:
-        return [min(request.pins.microbatches, rows)]
+        return [min(request.pins.microbatches, max(rows, most_chunks))]
     if rows <= _MAX_ROWS_FOR_EVERY_SIZE:
         sizes = set(range(1, rows + 1))
     else:
         sizes = {*divisors(rows), *(2**power for power in range(rows.bit_length()))}
-    return sorted({math.ceil(rows / size) for size in sizes})
+    most_chunks = min(most_chunks, workload.seq // _SHORTEST_SEARCHED_CHUNK) if pp > 1 else 1
+    chunks = [2**power for power in range(rows.bit_length(), most_chunks.bit_length())]
+    return sorted({math.ceil(rows / size) for size in sizes}) + chunks
 
 
 def _zero_levels(request: Request, dp: int, tier: Tier) -> list[int]:

@@ -59,15 +59,17 @@ def _verify(name: str, options: dict[str, object], saved_as: str | None) -> list
         if isinstance(value, bool):
             groups.append([f"--{flag}" if value else f"--no-{flag}"])
         else:
-            groups.append([f"--{flag}", str(value)])
+            groups.append(
+                [f"--{flag}", ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+            )
     return groups
 
 
 def options_of(plan: Plan) -> dict[str, object]:
     """Return the options that give this plan again. Pinning its degrees could move stage boundaries."""
     request, cluster = plan.request, plan.request.cluster
-    options: dict[str, object] = {"gpus": plan.gpus, "gpu": cluster.gpu.name}
-    if set(cluster.limits_bytes) != {cluster.gpu.memory_bytes}:
+    options: dict[str, object] = {"gpus": plan.gpus, "gpu": cluster.spelled}
+    if any(limit != cluster.gpu_of(rank).memory_bytes for rank, limit in enumerate(cluster.limits_bytes)):
         options["memory"] = spell_limits(cluster.limits_bytes)
     if cluster.host_memory_bytes is not None:
         options["host_memory"] = spell_bytes(cluster.host_memory_bytes)
@@ -76,7 +78,7 @@ def options_of(plan: Plan) -> dict[str, object]:
     for key, value in vars(request.workload).items():
         if key not in request.assumed and (value != getattr(Workload, key) or key in ("batch", "seq")):
             options[key] = value
-    options |= {key: value for key, value in vars(request.pins).items() if value is not None}
+    options |= request.pins.chosen
     for key, value in request.loading.chosen.items():  # as text, which both Python and a flag take
         value = ",".join(value) if isinstance(value, tuple) else value
         options[key] = json.dumps(value) if isinstance(value, dict) else value

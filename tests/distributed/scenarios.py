@@ -30,24 +30,27 @@ from fxshard.runtime.torchrun import groups, watchdog
 from tests.devices import backend
 from tests.devices.activity import recording
 from tests.distributed import backward_passes, module_tree
+from tests.distributed.any_count import resuming_across_widths  # noqa: F401
 from tests.distributed.kept_weights import (  # noqa: F401
     collectives_of_pieces,
     every_keeping,
     quantised_pieces,
     replicas_that_save_differently,
 )
+from tests.distributed.mixed_gpus import more_heads_and_rows, stages_with_their_own_shards  # noqa: F401
 from tests.distributed.saving import saving  # noqa: F401
 from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model
 from tests.fuzz.trials import in_float64, trial
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split
 from tests.op_cases import CASES, check_case
+from tests.runtime.test_divided_generation import assert_rows_move
 from tests.runtime.test_generation import GREEDY, SEARCHES, assert_same_tokens, prompts
 from tests.runtime.test_training import Dropping
 from tests.small_modules import Small, assert_same_calls, compiled, rows
 
 RANK = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
-PIPELINES = [{"tp": 2, "pp": 2}, {"pp": 2, "dp": 2}]
+PIPELINES = [{"tp": (2, 1), "idle": 1}, {"pp": 2, "dp": 2}]
 
 
 def from_all(value):
@@ -106,7 +109,7 @@ def outside_losses(folder):
 
 
 def losses_through_a_cache(folder):
-    backward_passes.through_a_cache(PIPELINES[0])
+    backward_passes.through_a_cache({"tp": 2, "pp": 2})
 
 
 def whole_and_thawed_weights(folder):
@@ -202,6 +205,7 @@ def tokens_follow_the_first_rank(folder):
         wanted = model.generate(**search)
         torch.manual_seed(RANK)
         assert torch.equal(sharded.generate(**search, **own_taste), wanted)
+    assert_rows_move(sharded, model)
     streamed, wanted = Streamer(), Streamer()
     sharded.generate(**searches[0], **own_taste, streamer=streamed)
     model.generate(**searches[0], streamer=wanted)
@@ -527,11 +531,12 @@ def loading(folder):
 def costs(folder):
     model = build("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=4, vocab_size=4001)
     for options in [
-        {"mode": "infer"},
-        {"mode": "train", "recompute": "none"},
-        {"mode": "train", "recompute": "full"},
+        {"mode": "infer", "tp": 2},
+        {"mode": "train", "recompute": "none", "tp": 2},
+        {"mode": "train", "recompute": "full", "tp": 2},
+        {"mode": "train", "recompute": "none", "tp": (3, 1)},
     ]:
-        found = measure(model, tp=2, pp=2, batch=8, seq=128, microbatches=2, **options)
+        found = measure(model, pp=2, batch=8, seq=128, microbatches=2, **options)
         noise = 3 * 2**20
         assert 0.95 * found.used_bytes - noise <= found.planned_bytes <= 1.1 * found.used_bytes + noise, (
             options,

@@ -75,7 +75,9 @@ TRAINING = [
 ]
 JOBS = {
     "three ranks": SharedJob(
-        on_one_node(3), 3, ["op_rules", "whole_weights_stay_alike", "collectives_of_pieces"]
+        on_one_node(3),
+        3,
+        ["op_rules", "whole_weights_stay_alike", "collectives_of_pieces", "resuming_across_widths"],
     ),
     "two nodes": SharedJob(on_two_nodes, 4, [*TRAINING, "generation", "nodes", "disagreement"]),
     "four ranks": SharedJob(
@@ -91,6 +93,8 @@ JOBS = {
             "as_on_nccl",
             "overflow_on_one_rank",
             "master_weights_under_zero",
+            "more_heads_and_rows",
+            "stages_with_their_own_shards",
         ],
     ),
     "two ranks": SharedJob(

@@ -20,11 +20,6 @@ def is_faster(new, old):
     return new.step_seconds < old.step_seconds
 
 
-def is_as_fast_and_better_balanced(new, old):
-    new_s, old_s = (max(stage.forward_seconds for stage in plan.stages) for plan in (new, old))
-    return new.step_seconds == pytest.approx(old.step_seconds) and new_s < old_s
-
-
 def needs_less_memory(new, old):
     new_share, old_share = (
         max(rank.peak_bytes / rank.limit_bytes for rank in plan.ranks) for plan in (new, old)
@@ -38,7 +33,8 @@ def alone_fits(new, old):
 
 # The requests whose layouts have changed, each with the way in which the new one is better.
 CHANGED = {
-    "llama gpus=3 gpu=a100-80gb mode=generate batch=4 seq=256 beams=3": is_as_fast_and_better_balanced,
+    "llama gpus=3 gpu=a100-80gb mode=generate batch=4 seq=256 beams=3": is_faster,
+    "gptj gpus=2 gpu=t4 pp=2 mode=generate new_tokens=256": is_faster,
     "llama gpus=3 gpu=t4 memory=8GiB,4GiB,4GiB objective=memory": needs_less_memory,
     "llama gpus=4 gpu=t4 mode=train batch=32 seq=1024 memory=3GiB": alone_fits,
     "llama gpus=16 gpu=h100-80gb mode=train batch=32 seq=1024 objective=memory": needs_less_memory,
@@ -69,7 +65,7 @@ def planned_as_released(frozen, monkeypatch):
     """Return today's forecast for the release's degrees and boundaries. Recomputation is chosen anew."""
 
     def released_boundaries(model, pp):
-        paths = [f"{info(read).module or read.target}." for read in model.graph.boundaries.reads]
+        paths = [f"{info(read).module or read.target}." for read in model.widest.graph.boundaries.reads]
         return np.array(
             [
                 next(read for read, path in enumerate(paths) if path.startswith(f"{module}."))
@@ -78,6 +74,7 @@ def planned_as_released(frozen, monkeypatch):
         )
 
     monkeypatch.setattr(stage_partition, "candidate_boundaries", released_boundaries)
+    monkeypatch.setattr("fxshard.search.planner.advise", lambda *_: ())  # adapters rename the modules
     try:
         plan = planned(frozen, **{name: frozen["layout"][name] for name in DEGREES})
     except fxshard.DoesNotFit as error:

@@ -56,7 +56,8 @@ class Transport(ABC):
         """Return one tensor for the caller, given the copies that a tensor group's ranks have of it."""
 
     @abstractmethod
-    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None: ...
+    def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
+        """Post the values of some nodes, or their gradients. The nodes are those of the later stage."""
 
     @abstractmethod
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
@@ -81,7 +82,10 @@ class Backend(ABC):
 
     def __init__(self, plan: Plan, world: World, devices: dict[int, torch.device]) -> None:
         self.plan, self.world, self.devices = plan, world, devices
-        self.device = next(iter(devices.values()))  # where results are returned
+        self.working_devices = {
+            rank: device for rank, device in devices.items() if rank not in plan.idle_ranks
+        }
+        self.device = next(iter((self.working_devices or devices).values()))  # where results are returned
         kinds = [
             kind
             for process_kinds in world.from_all(list(map(_kind_of, devices.values())))
@@ -93,6 +97,11 @@ class Backend(ABC):
     def watched(self) -> contextlib.AbstractContextManager[None]:
         """Return the context for anything in which a rank may wait for the others."""
         return contextlib.nullcontext()
+
+    @property
+    def replica_group(self) -> torch.distributed.ProcessGroup | None:
+        """The ranks in the other processes that have this one's place in their replicas, if there are any."""
+        return None
 
     def with_plan(self, plan: Plan) -> Self:
         """Return a backend on the same ranks, for a plan that differs only in its weights."""
@@ -108,9 +117,9 @@ class Backend(ABC):
         """Return the first process's values of a tensor that each has made."""
         return x
 
-    def pool_requires_grad(self, store: ParameterStore) -> None:
-        """Tell a store which of the other processes' weights require grad now."""
-        return
+    def pool_requires_grad(self, store: ParameterStore, known: frozenset[str]) -> frozenset[str]:
+        """Return the weights that require grad in any process, given those that a store knows of. Tell it."""
+        return known
 
     def gather(self, store: ParameterStore, name: str, data_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
         """Return a weight's data, put together on the device where results are returned."""

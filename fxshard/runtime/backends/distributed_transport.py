@@ -1,6 +1,7 @@
 """Moves one call's tensors between this process's rank and the others, over torch.distributed."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain, cycle
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxshard.core import collectives
+from fxshard.core.cross_mesh import CrossMeshReshard
 from fxshard.core.graph import ResultRole, value
 from fxshard.core.ops.fetching import Fetcher
 from fxshard.core.schedule import Instruction, Receive, Send
@@ -20,7 +22,6 @@ from fxshard.runtime.copies import to_device
 from fxshard.runtime.job import Job
 from fxshard.runtime.merging import batch_dim_sizes
 from fxshard.runtime.params.grad_sync import GradientSync
-from fxshard.runtime.torchrun.watchdog import Watchdog
 
 
 class DistributedTransport(Transport):
@@ -32,10 +33,9 @@ class DistributedTransport(Transport):
         weights: Mapping[str, Tensor],
         supply: DistributedSupply,
         gradient_sync: GradientSync,
-        watchdog: Watchdog,
     ) -> None:
         self.job, self.weights, self.device, self._supply = job, weights, gradient_sync.device, supply
-        self.gradient_sync, self.groups, self.watchdog = gradient_sync, gradient_sync.groups, watchdog
+        self.gradient_sync, self.groups = gradient_sync, gradient_sync.groups
         self.dp_rank, self.stage, self.tp_rank = gradient_sync.coordinates
         self.dp_ranks, self.tensor_group = [self.dp_rank], self.groups.tensor
         if not job.program.divides_batch:  # every replica has the whole batch, and their gradients are summed
@@ -43,6 +43,8 @@ class DistributedTransport(Transport):
         self._reduced_weights: Mapping[str, Tensor] = {}
         self._reduced_inputs: Sequence[Tensor] = ()
         self._posted: list[dist.P2POp] = []
+        # From a stage of another width: the list that a tensor is for, its way, and each sender's message.
+        self._arriving: list[tuple[list[Tensor], CrossMeshReshard, list[Tensor]]] = []
 
     def expect_gradients(
         self, names: Collection[str], summed: Iterable[str], inputs: Sequence[Tensor]
@@ -86,30 +88,49 @@ class DistributedTransport(Transport):
     def replicated_result(self, copies: Sequence[Tensor]) -> Tensor:
         return copies[0]
 
-    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
-        for x in tensors[0]:
-            self._post(dist.isend, x.contiguous(), transfer.peer)
+    def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
+        reshards, peers = self.job.reshards(dp_rank, transfer, nodes), self._ranks_of(transfer.peer)
+        if reshards is None:
+            for x in tensors[0]:
+                self._post(dist.isend, x.contiguous(), peers[self.tp_rank])
+            return
+        for way, x in zip(reshards, tensors[0], strict=True):
+            for peer, message in zip(peers, way.messages_from(self.tp_rank, x), strict=True):
+                self._post(dist.isend, message.contiguous(), peer)
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
-        rows = self.job.microbatches(dp_rank)[transfer.microbatch]
-        return [[self._post(dist.irecv, self._empty(node, rows), transfer.peer) for node in nodes]]
+        reshards, peers = self.job.reshards(dp_rank, transfer, nodes), self._ranks_of(transfer.peer)
+        if reshards is None:
+            rows = self.job.microbatches(dp_rank)[transfer.microbatch]
+            empty = (self._empty(node, rows, transfer.microbatch) for node in nodes)
+            return [[self._post(dist.irecv, x, peers[self.tp_rank]) for x in empty]]
+        tensors: list[Tensor] = []
+        for way in reshards:
+            messages = way.empty_messages_to(self.tp_rank, self.device)
+            for peer, message in zip(peers, messages, strict=True):
+                self._post(dist.irecv, message, peer)
+            self._arriving.append((tensors, way, messages))
+        return [tensors]
 
     def wait(self, dp_rank: int, stage: int) -> None:
         posted, self._posted = self._posted, []
-        if posted:
-            self.watchdog.unmatched_transfers += sum(1 if each.op is dist.isend else -1 for each in posted)
-            for work in dist.batch_isend_irecv(posted):
-                work.wait()
+        self.groups.exchange(posted)
+        while self._arriving:
+            tensors, way, messages = self._arriving.pop(0)
+            tensors.append(way.completed(self.tp_rank, messages, self.tensor_group))
 
-    def _post(self, operation: Callable[..., dist.Work | None], x: Tensor, peer_stage: int) -> Tensor:
-        if x.numel():
-            peer = self.job.plan.pipeline.rank_at(self.dp_rank, peer_stage, self.tp_rank)
-            self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
+    def _ranks_of(self, stage: int) -> list[int]:
+        return self.job.plan.pipeline.meshes[stage].tensor_group(self.dp_rank)
+
+    def _post(self, operation: Callable[..., dist.Work | None], x: Tensor, peer: int) -> Tensor:
+        self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
         return x
 
-    def _empty(self, node: Node, rows: range) -> Tensor:
+    def _empty(self, node: Node, rows: range, microbatch: int = 0) -> Tensor:
         return torch.empty(
-            self.job.local_shape(node, rows, self.tp_rank), dtype=value(node).dtype, device=self.device
+            self.job.local_shape(node, rows, self.tp_rank, microbatch),
+            dtype=value(node).dtype,
+            device=self.device,
         )
 
     def reduce_gradients(self, dp_rank: int, stage: int) -> None:
@@ -126,22 +147,27 @@ class DistributedTransport(Transport):
 
     def gather_results(self, local_results: dict[int, Any]) -> list[Any]:
         """The stage that has a result merges the replicas' shards, and sends it to the other stages."""
-        program, gathered = self.job.program, []
+        program, own_rank, gathered = self.job.program, self.gradient_sync.rank, []
         for result, node in enumerate(program.results):
             if program.trace.roles[result] is ResultRole.CACHE:
                 gathered.append(local_results.get(result, {}))
             elif result in local_results:
                 gathered.append(self._across_replicas(result, local_results.pop(result)))
-                if others := [stage for stage in range(self.job.plan.pp) if stage != self.stage]:
+                senders = self._senders_of_results(self.stage)
+                if receivers := [receiver for receiver, sender in senders.items() if sender == own_rank]:
                     dense = gathered[-1].detach().contiguous()
-                    for stage in others:
-                        self._post(dist.isend, dense, stage)
+                    for receiver in receivers:
+                        self._post(dist.isend, dense, receiver)
             else:
-                gathered.append(
-                    self._post(dist.irecv, self._empty(node, self.job.rows), program.result_stages[result])
-                )
+                sender = self._senders_of_results(program.result_stages[result])[own_rank]
+                gathered.append(self._post(dist.irecv, self._empty(node, self.job.rows), sender))
             self.wait(self.dp_rank, self.stage)
         return gathered
+
+    def _senders_of_results(self, stage: int) -> dict[int, int]:
+        """Return who sends a stage's results to each of the replica's other ranks. Its ranks take turns."""
+        others = (self._ranks_of(other) for other in range(self.job.plan.pp) if other != stage)
+        return dict(zip(chain.from_iterable(others), cycle(self._ranks_of(stage))))
 
     def _across_replicas(self, result: int, x: Tensor) -> Tensor:
         job, group, merge = self.job, self.groups.replicas, self.job.program.merges[result]

@@ -58,8 +58,9 @@ class LocalBackend(Backend):
 
     def run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
         assert isinstance(store, MirroredStore)
+        devices = self.working_devices
         try:
-            return Interpreter(job, _LocalTransport(job, store, self.devices), self.devices, constants).run()
+            return Interpreter(job, _LocalTransport(job, store, devices), devices, constants).run()
         finally:
             finish_uploads()
 
@@ -88,7 +89,7 @@ def _in_turn(make_stream: StreamMaker, stages: int, microbatches: int) -> list[I
 class _LocalTransport(Transport):
     def __init__(self, job: Job, store: MirroredStore, devices: dict[int, torch.device]) -> None:
         self.job, self.store, self.devices, self.pipeline = job, store, devices, job.plan.pipeline
-        self.dp_ranks = range(job.plan.dp if job.program.divides_batch else 1)
+        self.dp_ranks = range(job.division.working_replicas)
         self._weights: dict[int, dict[str, Any]] = store.local
         # These lead the gradients of a rank's mirrors to their owners.
         self._links: dict[int, dict[str, Tensor]] = {}
@@ -97,7 +98,7 @@ class _LocalTransport(Transport):
         elif job.mode is Mode.TRAIN_STEP:
             self._weights = self._weights_for_step()
         self._sent: dict[tuple[int, Receive], ByRank] = {}
-        self._posted: dict[tuple[int, int], list[tuple[Receive, ByRank]]] = {}
+        self._posted: dict[tuple[int, int], list[tuple[Receive, Sequence[Node], ByRank]]] = {}
 
     def _weights_for_autograd(self) -> dict[int, dict[str, Any]]:
         """Autograd takes each mirror's gradient to its owner, once for each tensor group."""
@@ -109,7 +110,7 @@ class _LocalTransport(Transport):
         for mesh in self.pipeline.meshes:
             for first, *others in map(mesh.tensor_group, self.dp_ranks):
                 for name, weight in weights[first].items():
-                    if weight.requires_grad and self.job.plan.weights[name].dim is None:
+                    if others and weight.requires_grad and self.job.plan.weights[name].dim is None:
                         copies = joint_collectives.replicate(weight, [weights[rank][name] for rank in others])
                         for rank, copy in zip((first, *others), copies):
                             weights[rank][name] = copy
@@ -159,21 +160,27 @@ class _LocalTransport(Transport):
         has_gradient = len(computed) > 1 and computed[0].requires_grad
         return joint_collectives.take_first_copy(computed) if has_gradient else computed[0]
 
-    def send(self, dp_rank: int, transfer: Send, tensors: ByRank) -> None:
+    def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
         receive = Receive(transfer.peer, transfer.microbatch, transfer.stage, transfer.payload)
         self._sent[dp_rank, receive] = tensors
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
         tensors: ByRank = []
-        self._posted.setdefault((dp_rank, transfer.stage), []).append((transfer, tensors))
+        self._posted.setdefault((dp_rank, transfer.stage), []).append((transfer, nodes, tensors))
         return tensors
 
     def wait(self, dp_rank: int, stage: int) -> None:
         """Copy what was sent. Any earlier, and the receiver's own work would be queued behind the copy."""
         devices = [self.devices[rank] for rank in self.pipeline.meshes[stage].tensor_group(dp_rank)]
-        for transfer, received in self._posted.pop((dp_rank, stage), []):
-            for device, sent in zip(devices, self._sent.pop((dp_rank, transfer))):
-                received.append([x.to(device) for x in sent])
+        for transfer, nodes, received in self._posted.pop((dp_rank, stage), []):
+            sent, reshards = self._sent.pop((dp_rank, transfer)), self.job.reshards(dp_rank, transfer, nodes)
+            if reshards is None:
+                received += [[x.to(device) for x in tensors] for device, tensors in zip(devices, sent)]
+                continue
+            by_node = [
+                joint_collectives.cross_mesh(xs, way, devices) for xs, way in zip(zip(*sent), reshards)
+            ]
+            received += [[xs[tp_rank] for xs in by_node] for tp_rank in range(len(devices))]
 
     def reduce_gradients(self, dp_rank: int, stage: int) -> None:
         for rank in self.pipeline.meshes[stage].tensor_group(dp_rank):

@@ -8,15 +8,17 @@ from dataclasses import replace
 
 import torch
 
+from fxshard.core.batch_rows import least_replica_batch
 from fxshard.core.choices import MAX_GPUS
 from fxshard.core.plan import Advice
 from fxshard.core.request import Pins, Request, Workload
 from fxshard.core.units import spell_at_least, spell_limits
-from fxshard.cost_model.model import Estimate
+from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.optimizer_costs import OPTIMIZERS
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.branch_and_bound import any_that_fits
 from fxshard.search.budgets import needs_master_weights
+from fxshard.search.explain.comparison import with_gpus
 from fxshard.search.explain.keeping_advice import frozen_weights, higher_zero, least_bytes, offloading
 from fxshard.search.space import SearchSpace
 
@@ -57,13 +59,6 @@ def advise(
     return tuple(by_flags.values())
 
 
-def with_gpus(request: Request, gpus: int) -> Request:
-    """Return the request on its first GPUs, or with more that are like its smallest."""
-    limits = request.cluster.limits_bytes
-    added = [min(limits) for _ in range(len(limits), gpus)]
-    return replace(request, cluster=replace(request.cluster, limits_bytes=(*limits[:gpus], *added)))
-
-
 def _fits(space: SearchSpace, request: Request, workload: Workload) -> bool:
     return any_that_fits(space, replace(request, workload=workload)) is not None
 
@@ -85,7 +80,8 @@ def _other_pins(space: SearchSpace, request: Request) -> Iterator[Advice]:
 def _more_gpus(space: SearchSpace, request: Request) -> Iterator[Advice]:
     for gpus in _gpu_counts(space.traced, request):
         larger = with_gpus(request, gpus)
-        if any_that_fits(space, larger):
+        # Fewer of them have been tried already.
+        if any_that_fits(space, replace(larger, pins=replace(larger.pins, idle=larger.pins.idle or 0))):
             limits = larger.cluster.limits_bytes
             memory = f" --memory {spell_limits(limits)}" if len(set(limits)) > 1 else ""
             yield Advice("the fewest GPUs", f"--gpus {gpus}{memory}")
@@ -122,7 +118,7 @@ def _gpu_counts(traced: TracedWorkload, request: Request) -> Iterator[int]:
 
 def _smaller_inputs(space: SearchSpace, request: Request) -> Iterator[Advice]:
     workload, pins = request.workload, request.pins
-    batches = range((pins.dp or 1) * (pins.microbatches or 1), workload.batch)
+    batches = range((pins.dp or 1) * least_replica_batch(workload.mode, pins.microbatches), workload.batch)
     if batch := _largest(batches, lambda batch: _fits(space, request, replace(workload, batch=batch))):
         yield Advice("the largest batch", f"--batch {batch}")
     if space.traced.lengths:

@@ -9,16 +9,15 @@ from fxshard.core.graph import info
 from fxshard.core.plan import Alternative
 from fxshard.core.request import Request
 from fxshard.core.units import format_bytes
-from fxshard.cost_model.model import Estimate
-from fxshard.cost_model.parallel_config import ParallelConfig
-from fxshard.search import stage_partition
+from fxshard.cost_model.estimate import Estimate
+from fxshard.cost_model.parallel_config import Degrees, ParallelConfig
 from fxshard.search.branch_and_bound import SearchResult
 from fxshard.search.configs import divisors
+from fxshard.search.explain.comparison import NOTICEABLE, spell_ratio
 from fxshard.search.recomputation import recompute_to_fit
 from fxshard.search.space import SearchSpace
 
 _RUNNERS_UP = 3
-_NOTICEABLE = 0.005  # a smaller difference would be printed as 0%
 # A layer is an entry of a numbered list of modules: the path up to its first number, as in `model.layers.3`.
 _LAYER_OF_WEIGHT = re.compile(r"(.*?\.)??\d+(?=\.)")
 _LAYER_OF_MODULE = re.compile(r"(.*?\.)??\d+(?=\.|$)")
@@ -36,18 +35,17 @@ def alternatives(
 
 
 def _runners_up(space: SearchSpace, result: SearchResult) -> list[Estimate]:
-    """Return the next best layouts, one for each (tp, pp). If the search solved too few, solve more."""
+    """Return the next best layouts, one for each arrangement. If the search solved too few, solve more."""
     best = result.best
-    by_degrees: dict[tuple[int, int], Estimate | None] = {}
+    by_degrees: dict[Degrees, Estimate | None] = {}
     for estimate in (best, *result.others):
-        by_degrees.setdefault((estimate.config.tp, estimate.config.pp), estimate)
+        by_degrees.setdefault(estimate.config.degrees, estimate)
     if best.fits:
-        for bound in sorted(result.bounds, key=lambda bound: bound.step_s):
-            config = bound.config
-            if len(by_degrees) <= _RUNNERS_UP and bound.may_fit and (config.tp, config.pp) not in by_degrees:
-                by_degrees[config.tp, config.pp] = stage_partition.least_time(
-                    space.cost_model(config), config
-                )
+        for bound in result.bounds:
+            if len(by_degrees) > _RUNNERS_UP:
+                break
+            if bound.config.degrees not in by_degrees:
+                by_degrees[bound.config.degrees] = space.least_time(bound.config)
     return [estimate for estimate in by_degrees.values() if estimate and estimate is not best][:_RUNNERS_UP]
 
 
@@ -60,10 +58,12 @@ def _even_split(space: SearchSpace, request: Request) -> Estimate | None:
     if pp == 1 or gpus // pp > max_dp:
         return None
     pins = replace(request.pins, recompute=request.pins.recompute or "none")
-    config = ParallelConfig(replace(request, pins=pins), tp=1, pp=pp, dp=gpus // pp, microbatches=1, zero=0)
-    model = space.cost_model(config)
+    config = ParallelConfig.uniform(
+        replace(request, pins=pins), tp=1, pp=pp, dp=gpus // pp, microbatches=1, zero=0
+    )
+    model = space.pipeline_model(config)
     first_read_of_layer: dict[str, int] = {}
-    for read, node in enumerate(model.graph.boundaries.reads):
+    for read, node in enumerate(model.widest.graph.boundaries.reads):
         if layer := _LAYER_OF_MODULE.match(info(node).module):
             first_read_of_layer.setdefault(layer[0], read)
     layer_starts = list(first_read_of_layer.values())
@@ -75,13 +75,17 @@ def _even_split(space: SearchSpace, request: Request) -> Estimate | None:
 
 def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, ...]) -> Alternative:
     config = estimate.config
-    peak_bytes = [estimate.peak_bytes[stage, tp_rank] for _, stage, tp_rank in config.pipeline.coordinates]
-    excess = np.subtract(peak_bytes, limits)
+    peak_bytes = [
+        estimate.of_replica(dp_rank).peak_bytes[stage, tp_rank]
+        for dp_rank, stage, tp_rank in config.pipeline.coordinates.values()
+    ]
+    working = list(config.pipeline.coordinates)
+    excess = np.subtract(peak_bytes, np.take(limits, working))
     fits = bool(excess.max() <= 0)
     if fits:
         reason = _why_it_lost(estimate, best)
     else:
-        reason = f"GPU {excess.argmax()} is {format_bytes(int(excess.max()))} over"
+        reason = f"GPU {working[excess.argmax()]} is {format_bytes(int(excess.max()))} over"
     return Alternative(
         kind=kind,
         tp=config.tp,
@@ -90,9 +94,11 @@ def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, 
         microbatches=config.microbatches,
         step_seconds=estimate.step_s,
         comm_bytes=int(estimate.comm_bytes),
-        peak_bytes=int(estimate.peak_bytes.max()),
+        peak_bytes=int(max(peak_bytes)),
         fits=fits,
         reason=reason,
+        widths=() if config.has_equal_widths else config.widths,
+        idle=len(config.idle_ranks),
     )
 
 
@@ -103,18 +109,14 @@ def _why_it_lost(estimate: Estimate, best: Estimate) -> str:
     time_ratio = estimate.step_s / best.step_s
     memory_ratio = estimate.utilisation / best.utilisation
     traffic_ratio = estimate.comm_bytes / max(best.comm_bytes, 1)
-    if request.objective == "memory" and memory_ratio >= 1 + _NOTICEABLE:
-        return _spell_ratio(memory_ratio, "more memory", "the memory")
-    if request.objective == "comm" and traffic_ratio >= 1 + _NOTICEABLE and time_ratio <= 1 + request.slack:
+    if request.objective == "memory" and memory_ratio >= 1 + NOTICEABLE:
+        return spell_ratio(memory_ratio, "more memory", "the memory")
+    if request.objective == "comm" and traffic_ratio >= 1 + NOTICEABLE and time_ratio <= 1 + request.slack:
         return (
-            _spell_ratio(traffic_ratio, "more traffic", "the traffic") if best.comm_bytes else "more traffic"
+            spell_ratio(traffic_ratio, "more traffic", "the traffic") if best.comm_bytes else "more traffic"
         )
-    if time_ratio >= 1 + _NOTICEABLE:
-        return _spell_ratio(time_ratio, "slower", "the time")
-    if request.objective == "comm" and traffic_ratio < 1 - _NOTICEABLE:
+    if time_ratio >= 1 + NOTICEABLE:
+        return spell_ratio(time_ratio, "slower", "the time")
+    if request.objective == "comm" and traffic_ratio < 1 - NOTICEABLE:
         return "less even stages"
     return "no better"
-
-
-def _spell_ratio(ratio: float, after_percent: str, after_multiple: str) -> str:
-    return f"{ratio - 1:.0%} {after_percent}" if ratio < 2 else f"{ratio:.1f}x {after_multiple}"

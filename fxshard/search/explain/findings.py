@@ -14,16 +14,17 @@ from fxshard.core.plan import Finding
 from fxshard.core.request import Pins
 from fxshard.core.units import format_bytes, format_seconds
 from fxshard.cost_model.call_sizes import microbatch_sizes, whole_batch_sizes
+from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.graph_arrays import unsharded_matmul_seconds
-from fxshard.cost_model.model import Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig
+from fxshard.passes.chunks import position_coupling
 from fxshard.passes.microbatch import BALANCING
 from fxshard.passes.op_table import rule_of
-from fxshard.search.branch_and_bound import SearchResult, configs_of, least_time, lower_bound
+from fxshard.search.branch_and_bound import SearchResult, fastest
 from fxshard.search.configs import divisors, spans_nodes
-from fxshard.search.explain.advice import with_gpus
+from fxshard.search.explain.comparison import with_gpus
 from fxshard.search.explain.risks import loss_scale_advice
-from fxshard.search.space import SearchSpace, capacities
+from fxshard.search.space import SearchSpace
 
 _SHARDED_WITHOUT_A_RULE = (aten.reshape.default, aten.cross_entropy_loss.default)
 _NOTABLE_REPLICATED_FRACTION = 0.25  # of all weights
@@ -107,10 +108,8 @@ def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
             "coupled-rows",
             f"The batch is not divided (microbatches=1, dp=1), because {space.batch_coupling}.",
         )
-    if workload.mode == "generate" and (config.dp > 1 or (config.request.pins.microbatches or 1) > 1):
-        yield Finding(
-            "undivided-batch", "generate() does not divide its batch: replicas and microbatches gain nothing."
-        )
+    if workload.mode == "generate" and not space.batch_coupling:
+        yield from _whole_prompt(space, config)
     if workload.mode == "train" and workload.optimizer == "adafactor" and config.tp > 1:
         yield Finding(
             "adafactor", "Adafactor's update of a sliced weight differs from that of the whole. Use tp=1."
@@ -124,6 +123,17 @@ def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
     if (pinned := config.request.pins.zero) and pinned >= 2 and config.zero != pinned:
         cause = "there is one replica" if config.dp == 1 else "there are no gradients outside training"
         yield Finding("nothing-divided", f"zero={pinned} divides nothing, since {cause}.")
+
+
+def _whole_prompt(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    """Say why a prefill has fewer microbatches than were asked for."""
+    if (pinned := config.request.pins.microbatches or 1) > config.microbatches:
+        cause = position_coupling(space.traced.trace) or "there are too few of them"
+        yield Finding(
+            "whole-prompt",
+            f"The prefill has microbatches={config.microbatches}, not {pinned}. A replica has no more rows, "
+            f"and a prompt's positions can't be divided further, because {cause}.",
+        )
 
 
 def _quantised_weights(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
@@ -152,7 +162,7 @@ def _host_memory(best: Estimate) -> Iterator[Finding]:
 
 def _hardware(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
     cluster = config.request.cluster
-    if spans_nodes(cluster, config.tp):
+    if spans_nodes(cluster, config.degrees):
         yield Finding(
             "slow-link",
             f"A tensor group of {config.tp} spans nodes of {cluster.gpus_per_node}, so it is priced on "
@@ -201,23 +211,21 @@ def _tied_weights(space: SearchSpace, best: Estimate) -> Iterator[Finding]:
 def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
     """Yield the least divisor of the GPU count that is as fast.
 
-    Lowering a graph is slow, so besides a single GPU it tries only tensor groups that are lowered already.
+    Lowering a graph is slow, so it tries only equal stages, and under a pinned `tp` no other tensor group.
     """
     best, request = result.best, result.best.config.request
     if request.cluster.gpus == 1:
         return
-    unpinned = replace(request, pins=Pins(recompute=request.pins.recompute))
+    unpinned = replace(request, pins=Pins(recompute=request.pins.recompute, idle=0))
     trace = space.microbatch_trace
     sizes = whole_batch_sizes(microbatch_sizes(space.traced, trace, best.config))
     matmul_s = unsharded_matmul_seconds(trace, space.traced.trainable, sizes, space.gpu)
-    tensor_groups = {(1.0,), *(capacities(bound.config) for bound in result.bounds)}
     for gpus in divisors(request.cluster.gpus)[:-1]:
         if matmul_s / gpus > best.step_s:
             continue
-        configs = configs_of(space, with_gpus(unpinned, gpus))
-        bounds = [lower_bound(space, config) for config in configs if capacities(config) in tensor_groups]
-        if solved := least_time(space, bounds, best.step_s):
-            times = f"{format_seconds(solved[0].step_s)} a step against {format_seconds(best.step_s)}"
+        fewer, pinned = with_gpus(unpinned, gpus), best.config if request.pins.tp else None
+        if solved := fastest(space, fewer, equal_widths=True, groups_of=pinned, max_seconds=best.step_s):
+            times = f"{format_seconds(solved.step_s)} a step against {format_seconds(best.step_s)}"
             yield Finding(
                 "fewer-gpus", f"Fewer GPUs would be as fast: with --gpus {gpus} it fits, at {times}."
             )
