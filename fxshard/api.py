@@ -18,7 +18,7 @@ from fxshard.core.sweep import Sweep, SweepRow
 from fxshard.core.units import format_bytes
 from fxshard.cost_model.hardware.devices import CPU, describe_device, describe_gpus
 from fxshard.cost_model.hardware.gpu_list import profiles_of
-from fxshard.frontend.example_inputs import length_limit
+from fxshard.frontend.example_inputs import continues_text, length_limit
 from fxshard.frontend.load.fingerprint import describe
 from fxshard.frontend.load.hub import Access
 from fxshard.frontend.load.open_model import open_model
@@ -229,7 +229,7 @@ def _retracer(
 
 
 def _longest_context(source: Source) -> int | None:
-    return length_limit(source) if source.task == "causal-lm" else None
+    return length_limit(source) if continues_text(source) else None
 
 
 def request_of(saved: Plan, options: Mapping[str, object]) -> Request:

@@ -57,6 +57,8 @@ _OPTIONS = {
         "loop": ("LOOP", "train_step (default), or backward for Trainer and ordinary loops."),
         "batch": ("N", "The largest global batch. Default 8."),
         "seq": ("N", "The largest length. Default 512, or the model's limit if lower."),
+        "images": ("N", "Images in each row, for a model that takes them. Default 1."),
+        "image_size": ("N", "Their side in pixels. Default: the config's, else 448."),
         "new_tokens": ("N", "Tokens to generate. Default 128."),
         "beams": ("N", "Beams to generate with. Default 1."),
         "dtype": ("DTYPE", "float32, float16, bfloat16 or float64. Default: the model's own."),

@@ -385,6 +385,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "gpus": _parse_gpus,
     "tp": _parse_tp,
     "idle": partial(_parse_count, most=choices.MAX_GPUS, least=0),
+    "images": partial(_parse_count, most=choices.MAX_IMAGES, least=0),
     "gpu": gpu_list.parse_gpu,
     "memory": _parse_memory,
     "host_memory": _parse_host_memory,

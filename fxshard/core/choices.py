@@ -7,6 +7,8 @@ MAX_GPUS = 2**14
 MAX_BATCH = 2**20
 MAX_TOKENS = 2**24
 MAX_BEAMS = 2**10
+MAX_IMAGES = 2**10
+MAX_IMAGE_SIZE = 2**13
 MAX_LABELS = 1_000_000
 MAX_LORA_RANK = 2**16
 MAX_MEMORY_BYTES = 2**50
@@ -24,6 +26,7 @@ COUNTS = {
     "seq": MAX_TOKENS,
     "new_tokens": MAX_TOKENS,
     "beams": MAX_BEAMS,
+    "image_size": MAX_IMAGE_SIZE,
     "num_labels": MAX_LABELS,
 }
 
@@ -63,3 +66,5 @@ def faults_in(settings: object) -> Iterator[str]:
             yield f"{name} is {value!r}, not one of {', '.join(WORDS[name])}"
         if name in COUNTS and not 1 <= value <= COUNTS[name]:
             yield f"{name} is {value}, not from 1 to {COUNTS[name]:,}"
+        if name == "images" and not 0 <= value <= MAX_IMAGES:
+            yield f"images is {value}, not from 0 to {MAX_IMAGES:,}"

@@ -24,6 +24,11 @@ class Workload:
     task: str | None = None
     # Whether the optimizer keeps float32 weights and state behind half-precision ones. Planning settles None.
     master_weights: bool | None = None
+    # What each row has beside text. These stay None for other tasks, and where an example settles them.
+    images: int | None = None
+    image_size: int | None = None  # a side, in pixels
+    sounds: int | None = None
+    sound_frames: int | None = None  # of 10 ms
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,8 @@ class Request:
     objective: str = "comm"  # comm, time, memory
     slack: float = 0.1  # how much slower than the fastest a plan for `comm` may be
     trust_remote_code: bool = False
-    # The options that were left to their defaults, of: gpu, batch, seq, dtype, task, master_weights.
+    # The options that were left to their defaults, of: gpu, batch, seq, dtype, task, master_weights, images,
+    # image_size.
     assumed: tuple[str, ...] = ()
     executor: str = "torchrun"  # what the plan is priced for: torchrun, one-process
     headroom: float = 0.0  # the share of each memory limit to leave free; a stored plan without it left none

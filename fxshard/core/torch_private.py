@@ -209,11 +209,17 @@ def inferring_shapes(mode: FakeTensorMode) -> Iterator[None]:
     Composite ops decompose as they do in a real run. Below autograd they would meet decompositions that
     no real run uses, and that of `nll_loss` takes an unreduced loss for a mean.
     """
+    with quiet_fake_tensors(), mode, enable_python_dispatcher(), _decomposing_composite_ops():
+        yield
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """Keep torch from logging the ops that fail on fake tensors."""
     log = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, log.disabled = log.disabled, True
     try:
-        with mode, enable_python_dispatcher(), _decomposing_composite_ops():
-            yield
+        yield
     finally:
         log.disabled = was_disabled
 

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from fxshard.core.encoding import Encoding
-from fxshard.core.errors import FxshardError
+from fxshard.core.errors import FxshardError, Untraceable
 from fxshard.core.graph import BATCH, Trace, Value, shape
 from fxshard.core.request import Request, Workload
 from fxshard.core.sizes import symbols
 from fxshard.core.torch_private import tree_leaves, tree_map_only
 from fxshard.frontend.dense import check_dense
-from fxshard.frontend.example_inputs import example_inputs, example_length, length_limit
+from fxshard.frontend.example_inputs import continues_text, example_inputs, example_length, length_limit
 from fxshard.frontend.host import cpu_as_default
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import transformers_model
+from fxshard.frontend.media.budget import has_default_media, text_alone, with_media
 from fxshard.frontend.trace.aliases import Arguments, Tree
 from fxshard.frontend.trace.autocast import Autocast
 from fxshard.frontend.trace.cache import cached_trace
@@ -104,23 +105,36 @@ def resolve(source: Source, request: Request, user_inputs: object) -> Request:
         raise FxshardError(
             f"{source.name} can't generate. Choose a task that can, such as causal-lm or seq2seq."
         )
-    return replace(request, workload=replace(workload, batch=batch, seq=seq, task=source.task))
+    request = replace(request, workload=replace(workload, batch=batch, seq=seq, task=source.task))
+    return with_media(source, request, example is not None, _prompt_limit(source, workload, limit))
 
 
 def _assumed_seq(source: Source, workload: Workload, example: Example | None, limit: int | None) -> int:
     """Return the example's length, or else the default as far as the model's limit allows."""
     if example and (length := _length_of(source, example)):
         return length
-    if limit and workload.mode == "generate" and source.task == "causal-lm":
-        limit = max(limit - workload.new_tokens, limit // 2)  # the new tokens need positions too
-    return min(workload.seq, limit) if limit else workload.seq
+    return min(workload.seq, _prompt_limit(source, workload, limit) or workload.seq)
+
+
+def _prompt_limit(source: Source, workload: Workload, limit: int | None) -> int | None:
+    """Return the longest default `seq`. A generation's new tokens need positions too."""
+    if limit and workload.mode == "generate" and continues_text(source):
+        return max(limit - workload.new_tokens, limit // 2)
+    return limit
 
 
 @cpu_as_default()
 def example_for(source: Source, workload: Workload, user_inputs: object, rows: int = 2) -> Example:
     """Return the call to trace. Sizes are symbols in a trace, so two rows stand for any batch."""
     if user_inputs is None:
-        inputs = example_inputs(source, batch=rows, seq=max(workload.seq, 2), labels=workload.mode == "train")
+        inputs = example_inputs(
+            source,
+            batch=rows,
+            seq=max(workload.seq, 2),
+            labels=workload.mode == "train",
+            images=workload.images or workload.sounds or 0,
+            image_size=workload.image_size or workload.sound_frames,
+        )
         args, kwargs = (), Arguments(inputs)
     else:
         args, kwargs = as_example(user_inputs)
@@ -162,9 +176,20 @@ def trace_workload(source: Source, request: Request, user_inputs: object) -> tup
     """Trace the call that a request budgets, and return it with the request as it then stands.
 
     A model that returns no loss is budgeted for an ordinary loop, and one with inputs of a fixed length for
-    that length.
+    that length. One whose tower can't be traced is budgeted for text alone, unless images were asked for.
     """
     log.info("Tracing %s", source.name)
+    try:
+        return _trace_workload(source, request, user_inputs)
+    except Untraceable as error:
+        if not has_default_media(request):
+            raise
+        reason = str(error)
+    traced, request = _trace_workload(source, text_alone(source, request, None), user_inputs)
+    return traced, text_alone(source, request, reason)
+
+
+def _trace_workload(source: Source, request: Request, user_inputs: object) -> tuple[TracedWorkload, Request]:
     workload = request.workload
     with in_mode(source.meta_model, workload.mode == "train"):
         example = example_for(source, workload, user_inputs)

@@ -14,6 +14,7 @@ from fxshard.core.errors import FxshardError, first_line
 from fxshard.frontend.hf_private import supports
 from fxshard.frontend.load.config import remote_class_of, remote_code_error
 from fxshard.frontend.load.hub import Location
+from fxshard.frontend.signatures import AUDIO_INPUTS, forward_parameters
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,12 @@ class Task:
 # A model's own class, or an Auto class. transformers gives the two no common type.
 ModelClass = Any
 
+IMAGE_TEXT, AUDIO_TEXT = MEDIA_TASKS = ("image-text-to-text", "audio-text-to-text")
+
 # Where a class or a config suits several tasks, the first wins.
 TASKS = {
+    IMAGE_TEXT: Task("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"),
+    AUDIO_TEXT: Task("AutoModelForMultimodalLM", "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES"),
     "speech-seq2seq": Task("AutoModelForSpeechSeq2Seq", "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"),
     "seq2seq": Task("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES", "SEQ_2_SEQ_LM"),
     "ctc": Task("AutoModelForCTC", "MODEL_FOR_CTC_MAPPING_NAMES"),
@@ -50,7 +55,7 @@ TASKS = {
     "base": Task("AutoModel", "MODEL_MAPPING_NAMES"),
 }
 # These keep the head that they were pretrained with, or have none. Any other head is for the user's labels.
-PRETRAINED_TASKS = ("speech-seq2seq", "seq2seq", "masked-lm", "causal-lm", "base")
+PRETRAINED_TASKS = (*MEDIA_TASKS, "speech-seq2seq", "seq2seq", "masked-lm", "causal-lm", "base")
 
 
 def check_task(task: str | None) -> None:
@@ -73,7 +78,7 @@ def task_of_module(module: nn.Module, task: str | None) -> str | None:
     suited = [name for cls in type(model).__mro__ for name in _tasks_of(cls.__name__, model.config)]
     if suited == ["multiple-choice"]:
         suited.append("base")  # which programs may name, since it served before there was that task
-    if task and suited and task not in suited:
+    if task and task not in suited and not set(suited) <= set(MEDIA_TASKS):  # those serve for text alone too
         raise FxshardError(
             f"{type(model).__name__} is a module for the task {suited[0]}, not {task}. "
             "Leave task out, or pass the model's name to get another head."
@@ -103,7 +108,7 @@ def choose_class(
         raise FxshardError(f"{name} ({config.model_type}) has no model for the task {task or 'base'}. {fix}")
     if not trust_remote_code and not _is_built_in(task, config):
         raise remote_code_error(name)
-    return task, getattr(transformers, TASKS[task].auto)
+    return task, auto_class(task, config)
 
 
 def with_own_code(name: str, location: Location, config: PreTrainedConfig, cls: ModelClass) -> ModelClass:
@@ -137,8 +142,29 @@ def task_of_adapter(config: PreTrainedConfig, settings: Mapping[str, object]) ->
     return next((key for key in tasks if TASKS[key].auto in remote or _is_built_in(key, config)), None)
 
 
+def auto_class(task: str, config: PreTrainedConfig) -> ModelClass:
+    """Return the Auto class that opens a config for a task."""
+    return getattr(transformers, _entry(task, config).auto)
+
+
+def _entry(task: str, config: PreTrainedConfig) -> Task:
+    """Return where a config's class for a task is kept. Those for audio share two other tables."""
+    is_elsewhere = task == AUDIO_TEXT and config.model_type not in getattr(modeling_auto, TASKS[task].table)
+    return TASKS["seq2seq" if is_elsewhere else task]
+
+
 def _is_built_in(task: str, config: PreTrainedConfig) -> bool:
-    return supports(getattr(transformers, TASKS[task].auto), config)
+    return supports(auto_class(task, config), config) and _takes_its_media(task, config)
+
+
+def _takes_its_media(task: str, config: PreTrainedConfig) -> bool:
+    """Return whether a config's class for a task has arguments for the task's sound."""
+    if task != AUDIO_TEXT:
+        return True
+    class_name = getattr(modeling_auto, _entry(task, config).table).get(config.model_type, "")
+    cls = _named_class(class_name, config)
+    names = forward_parameters(cls).keys() if cls else set()
+    return "input_ids" in names and bool(names & set(AUDIO_INPUTS))
 
 
 def _named_class(architecture: str, config: PreTrainedConfig) -> type | None:
@@ -152,14 +178,18 @@ def _tasks_of(class_name: str, config: PreTrainedConfig) -> list[str]:
     """Return the tasks that a class is for, in the order of TASKS."""
     remote = getattr(config, "auto_map", None) or {}
     suited = []
-    for key, task in TASKS.items():
+    for key in TASKS:
+        task = _entry(key, config)
         entries = getattr(modeling_auto, task.table).values()
         listed = any(class_name in ((entry,) if isinstance(entry, str) else entry) for entry in entries)
         # Classes from elsewhere are in no table, but follow the naming: AutoModelForCTC opens *ForCTC.
         suffix = task.auto.removeprefix("AutoModel")
         named = bool(suffix) and class_name.endswith(suffix)
-        if listed or named or str(remote.get(task.auto)).endswith(f".{class_name}"):
+        is_remote = str(remote.get(task.auto)).endswith(f".{class_name}")
+        if (listed or named or is_remote) and _takes_its_media(key, config):
             suited.append(key)
+    if IMAGE_TEXT in suited and class_name.endswith("ForCausalLM") and len(config.sub_configs) == 0:
+        suited.sort(key=IMAGE_TEXT.__eq__)  # the language model of one that reads images, which is listed too
     return suited
 
 
