@@ -42,7 +42,8 @@ demo: $(READY)
 	$(BIN)/fxshard verify distilbert/distilgpt2 --gpus 4 --tp 2 --pp 2 --mode train
 
 zoo: $(READY)
-	$(BIN)/python benchmarks/zoo.py
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[zoo]'
+	$(BIN)/python -m benchmarks.zoo
 
 test-versions:
 	PYTHON=$(PYTHON) scripts/test-versions.sh

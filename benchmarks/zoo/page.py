@@ -1,0 +1,56 @@
+"""Writes the sweep's count and its table into docs/models.md."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import transformers
+
+from benchmarks.zoo.rows import COLUMNS, NOT_DONE, Row
+from fxshard.frontend.load.tasks import AUDIO_TEXT, IMAGE_TEXT
+
+PAGE = Path(__file__).parents[2] / "docs/models.md"
+_TABLE_MARK = "<!-- The rest of this page is written by `make zoo`. -->"
+_HEADLINE = re.compile(r"\A(# .*\n\n)(\*\*\d+ of .*\n\n)?")
+
+
+def headline(rows: list[Row]) -> str:
+    """Return the sentence that counts all types."""
+
+    def count(task: str) -> str:
+        matches = [row.matches for row in rows if row.task == task]
+        return f"{sum(matches)} of {len(matches)}"
+
+    matching = sum(row.matches for row in rows)
+    return (
+        f"**{matching} of all {len(rows)} model types ({matching / len(rows):.1%})** that transformers "
+        f"{transformers.__version__} has a head for give the unsplit model's outputs, gradients and tokens in "
+        f"[the sweep](#the-sweep): among them {count(IMAGE_TEXT)} that read images beside text, and "
+        f"{count(AUDIO_TEXT)} that read sound."
+    )
+
+
+def with_results(page: str, rows: list[Row]) -> str:
+    """Return the page with a new first line and a new table."""
+    text = _HEADLINE.sub(lambda old: f"{old[1]}{headline(rows)}\n\n", page.partition(_TABLE_MARK)[0])
+    lines = [_TABLE_MARK, "", f"## Architectures in transformers {transformers.__version__}", ""]
+    for index, column in enumerate(COLUMNS):
+        outcomes = [row.outcomes[index] for row in rows if row.outcomes[index].word != NOT_DONE]
+        others = Counter(outcome.word for outcome in outcomes if not outcome.matches)
+        rest = "".join(f", {count} {word}" for word, count in others.most_common())
+        lines.append(f"- {column}: {len(outcomes) - others.total()} of {len(outcomes)} match{rest}.")
+    headings = ("Type", "Task", "Fullest of 6 ranks", *COLUMNS, "Notes")
+    lines += ["", _table_line(headings), "|---" * len(headings) + "|"]
+    lines += [_table_line(_cells(row)) for row in rows]
+    return text + "\n".join(lines) + "\n"
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    share = "" if row.fullest_share is None else f"{row.fullest_share:.0%}"
+    notes = ["With `example_inputs`."] * row.has_given_inputs
+    notes += [re.sub(r"([\\|<>*\[\]])", r"\\\1", cause) for cause in row.causes]
+    return row.model_type, row.task, share, *(outcome.word for outcome in row.outcomes), " ".join(notes)
+
+
+def _table_line(cells: tuple[str, ...]) -> str:
+    return f"| {' | '.join(cells)} |"
