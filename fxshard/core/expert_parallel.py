@@ -10,7 +10,8 @@ This never imports torch.
 from collections.abc import Sequence
 from math import ceil, prod
 
-from fxshard.core.encoding import Encoding
+from fxshard.core.encoding import Encoding, Shape, sections, shard_shape
+from fxshard.core.ranges import Ranges, merged, moved, positions
 
 EXPERTS_DIM = 0  # of a weight that has a matrix for each expert
 
@@ -36,3 +37,22 @@ def divides_by_expert(shape: Sequence[int], encoding: Encoding | None) -> bool:
     if encoding.has_strips:
         return encoding.scales != "nested" and prod(shape[1:]) % encoding.block[0] == 0
     return encoding.block[EXPERTS_DIM] == 1
+
+
+def expert_bytes(
+    encoding: Encoding, shape: Shape, dim: int | None, ranges: Ranges, pieces: Sequence[Ranges]
+) -> list[tuple[Ranges, Ranges]]:
+    """Return where an encoded shard has the scales and the codes of each replica's experts, its `pieces`.
+
+    The last replica also has the padding after each of those sections.
+    """
+    layout, experts = sections(encoding, shape, dim, ranges), shard_shape(shape, dim, ranges)[EXPERTS_DIM]
+    in_shard = [positions(piece, ranges) if dim == EXPERTS_DIM else piece for piece in pieces]
+
+    def section(start: int, nbytes: int, stop: int) -> list[Ranges]:
+        *others, last = (moved(piece, nbytes // max(experts, 1), start) for piece in in_shard)
+        return [*map(merged, others), merged([*last, (start + nbytes, stop)])]
+
+    code_start = layout.starts[-1]
+    scales = section(0, layout.scale_bytes, code_start)
+    return list(zip(scales, section(code_start, layout.code_bytes, layout.total_bytes)))

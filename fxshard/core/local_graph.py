@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from fxshard.core.ops.decoded_weights import EncodedShard
+from fxshard.core.ops.dispatch import Dispatch
 from fxshard.core.ops.fetching import Bucket
 
 
@@ -94,6 +95,16 @@ class FetcherFeed:
 
 
 @dataclass(frozen=True)
+class DispatcherFeed:
+    """What takes the rank's rows to the replicas that own their experts. A graph has at most one."""
+
+    dispatches: tuple[Dispatch, ...] = field(compare=False)
+
+    def __str__(self) -> str:
+        return "dispatcher"
+
+
+@dataclass(frozen=True)
 class EncodingFeed:
     """What the bytes of the rank's shard of an encoded weight stand for."""
 
@@ -134,7 +145,7 @@ class ConstantFeed:
 
 @dataclass(frozen=True)
 class CallableFeed:
-    """An opaque module or a recomputed region."""
+    """An opaque module, a recomputed region, or what the owners of some experts run."""
 
     name: str
 
@@ -142,7 +153,7 @@ class CallableFeed:
         return f"callable:{self.name}"
 
 
-KeepingFeed = FetcherFeed | EncodingFeed | OffloaderFeed
+KeepingFeed = FetcherFeed | DispatcherFeed | EncodingFeed | OffloaderFeed
 PlaceholderFeed = (
     InputFeed
     | ReceivedFeed

@@ -16,7 +16,7 @@ from fxshard.core import choices, plan_format
 from fxshard.core.expert_parallel import EXPERTS_DIM, divides_by_expert
 from fxshard.core.keeping import PLAIN, Keeping, divided_dim, replica_ranges
 from fxshard.core.mesh import Pipeline
-from fxshard.core.ranges import Ranges, common
+from fxshard.core.ranges import Ranges, Span, common
 from fxshard.core.request import Request
 from fxshard.core.textfile import write_text
 
@@ -72,6 +72,10 @@ class Placement:
             return replica_ranges((((0, self.shape[self.divided_dim]),),), dp, first_replica)
         by_replica = replica_ranges((*self.ranges, *chain(*self.other_ranges)), dp, first_replica)
         return tuple(common(self.ranges[tp_rank], owned) for owned in by_replica)
+
+    def experts_of(self, dp_rank: int, dp: int) -> Span | None:
+        """Return the experts that a replica's owners have, if the weight is cut twice."""
+        return next(iter(self.pieces(0, dp)[dp_rank]), (0, 0)) if self.is_cut_twice else None
 
     def faults(self, widths: Sequence[int]) -> Iterator[str]:
         """Describe each way in which this is no placement on stages of these widths."""

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, pairwise
 
-Ranges = tuple[tuple[int, int], ...]
+Span = tuple[int, int]  # a start and a stop
+Ranges = tuple[Span, ...]
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:

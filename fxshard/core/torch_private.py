@@ -395,11 +395,12 @@ def call_parts(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, obje
 
 
 def zero_optimizer_class(
-    broadcast: Callable[[list[torch.Tensor], int], None],
+    broadcast: Callable[[list[torch.Tensor], int], None], is_piece: Callable[[torch.Tensor], bool]
 ) -> type[torch.optim.Optimizer]:
     """Return torch's ZeRO-1, for weights of several dtypes and devices. Only its buckets, here off, care.
 
     After a step `broadcast` is given the weights that each replica has updated, with that replica's number.
+    A weight that `is_piece` is another in each replica, so each updates its own, and sends it to none.
     """
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -407,8 +408,23 @@ def zero_optimizer_class(
         def _verify_same_dense_param_type(self) -> None:
             return
 
+        def _partition_parameters(self, params_per_rank: Any = None) -> list[list[dict[str, Any]]]:
+            if self._partition_parameters_cache:
+                return self._partition_parameters_cache
+            groups = self.param_groups
+            self.param_groups = [
+                group | {"params": [x for x in group["params"] if not is_piece(x)]} for group in groups
+            ]
+            try:
+                by_replica = super()._partition_parameters(params_per_rank)
+            finally:
+                self.param_groups = groups
+            for own, group in zip(by_replica[self.rank], groups):
+                own["params"] += filter(is_piece, group["params"])
+            return by_replica
+
         def _sync_params(self) -> None:
             for replica, groups in enumerate(self._partition_parameters()):
-                broadcast([weight.data for group in groups for weight in group["params"]], replica)
+                broadcast([x.data for group in groups for x in group["params"] if not is_piece(x)], replica)
 
     return ZeroForAnyDtypes

@@ -32,6 +32,8 @@ from fxshard.runtime.program_cache import ProgramCache
 
 log = logging.getLogger("fxshard")
 
+_WHOLE_EXPERTS: dict[str, object] = {"expert_parallel": False}  # an emitted rank talks to no other replica
+
 
 def emit(
     model: api.ModelLike,
@@ -44,7 +46,8 @@ def emit(
 ) -> list[Path]:
     """Write each rank's graph for the plan's mode, and with `weights` its shard. Return the files."""
     plan = api.as_plan(plan)
-    request = parse_options(**options) if plan is None else api.request_of(plan, options)
+    given = {name: option for name, option in options.items() if option is not None}
+    request = parse_options(**_WHOLE_EXPERTS | given) if plan is None else api.request_of(plan, options)
     source = api.open_source(model, request, weights, options)
     plan = api.plan_for(model, source, request, example_inputs, plan, options)
     workload, folder = plan.request.workload, as_path(folder, "folder")

@@ -19,6 +19,11 @@ def with_plain_weights(plan: Plan) -> Plan:
     Emitted graphs only run forward, where a working copy is as good as a plain weight, and nothing is saved.
     """
     for name, placement in plan.weights.items():
+        if placement.keeping.expert_parallel:
+            raise FxshardError(
+                f"This plan divides the experts of {name} among the replicas, and an emitted rank holds all "
+                "its weights itself. Emit a plan with --no-expert-parallel, or run this one with compile()."
+            )
         if not placement.keeping.resident:
             origin = "host memory" if placement.keeping.on_host else "the replicas"
             raise FxshardError(

@@ -17,8 +17,21 @@ class StoredWeight(NamedTuple):
     dims: list[int]  # the weight's dim behind each of the tensor's
 
 
+class Way(NamedTuple):
+    """From one layer of experts to the next."""
+
+    layer: Node
+    between: frozenset[Node]
+
+
 def next_expert_layer(first: Node) -> Node | None:
     """Return the one layer of the same experts that all of `first`'s result reaches, row by row."""
+    way = way_to_next_layer(first)
+    return way.layer if way else None
+
+
+def way_to_next_layer(first: Node) -> Way | None:
+    """Return `next_expert_layer`, with the nodes through which the rows reach it."""
     chosen_experts = operands(first)[1]
     rows = product(shape(chosen_experts))
     between, layers, pending = {first}, set(), list(first.users)
@@ -36,7 +49,9 @@ def next_expert_layer(first: Node) -> Node | None:
     (layer,) = layers
     source, next_experts, weight = operands(layer)
     takes_the_same_rows = next_experts is chosen_experts and shape(source)[:2] == shape(chosen_experts)
-    return layer if takes_the_same_rows and weight not in between else None
+    if not takes_the_same_rows or weight in between:
+        return None
+    return Way(layer, frozenset(between - {first}))
 
 
 def _keeps_rows_apart(node: Node) -> bool:

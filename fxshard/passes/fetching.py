@@ -1,7 +1,7 @@
 """Where a stage fetches the weights that are not plain, and in which dtype. All its ranks do that alike."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -37,12 +37,15 @@ class Fetches:
     casts: frozenset[Node] = frozenset()  # that the reads before them have made already
 
 
-def plan_fetches(stage: StageGraph, weights: Mapping[str, Placement], results: Sequence[Node]) -> Fetches:
-    """Cut a stage's reads of weights that are not plain into buckets."""
+def plan_fetches(
+    stage: StageGraph, weights: Mapping[str, Placement], results: Sequence[Node], dispatched: Container[Node]
+) -> Fetches:
+    """Cut a stage's reads of weights that are not plain into buckets, but for those that are dispatched."""
     reads = [
         node
         for node in stage.nodes
         if info(node).stored is Stored.WEIGHT and not weights[str(node.target)].keeping.is_plain
+        if node not in dispatched
     ]
     if not reads:
         return Fetches()
@@ -51,7 +54,7 @@ def plan_fetches(stage: StageGraph, weights: Mapping[str, Placement], results: S
     for read, number in zip(reads, buckets([stage.blocks[read] for read in reads], widest_bytes)):
         by_bucket[number].append(read)
 
-    places, leaving = _Places(stage), {*stage.sent, *results}
+    places, leaving = Places(stage), {*stage.sent, *results}
     found, by_read, casts = [], {}, set[Node]()
     for number, its_reads in by_bucket.items():
         by_name: dict[str, list[Node]] = defaultdict(list)
@@ -64,7 +67,7 @@ def plan_fetches(stage: StageGraph, weights: Mapping[str, Placement], results: S
             for read in same:
                 by_read[read] = Fetch(weights[name], number, position, dtypes[-1], places.region_at(read))
                 casts.update(read.users if cast_dtype else ())
-        is_resident = tuple(weights[name].keeping.resident for name in by_name)
+        is_resident = tuple(weights[name].keeping.keeps_whole_shard for name in by_name)
         is_recomputed = places.region_at(its_reads[0]) is not None
         found.append(
             Bucket(tuple(by_name), tuple(dtypes), is_resident, *places.span(its_reads), is_recomputed)
@@ -88,7 +91,7 @@ def _cast_on_the_way(reads: Sequence[Node], placement: Placement) -> torch.dtype
     there already, so it is cast as a plain weight is.
     """
     users = [user for read in reads for user in read.users]
-    if placement.keeping.resident and not placement.keeping.encoding:
+    if placement.keeping.keeps_whole_shard and not placement.keeping.encoding:
         return None
     if any(user.target is not aten.to.dtype for user in users):
         return None
@@ -99,7 +102,7 @@ def _cast_on_the_way(reads: Sequence[Node], placement: Placement) -> torch.dtype
     return dtype if dtype.is_floating_point and dtype.itemsize < value(reads[0]).dtype.itemsize else None
 
 
-class _Places:
+class Places:
     """The positions of a stage's nodes, and of its recomputed regions."""
 
     def __init__(self, stage: StageGraph) -> None:

@@ -8,6 +8,7 @@ from typing import Protocol
 from fxshard.core.graph import Trace, results
 from fxshard.core.plan import Placement
 from fxshard.core.sharding import BatchShard, Sharding
+from fxshard.passes.dispatch import Dispatched, plan_dispatches
 from fxshard.passes.fetching import Fetches, plan_fetches
 from fxshard.passes.inspection import Inspector
 from fxshard.passes.microbatch import Merge, Microbatched, divide_batch
@@ -51,15 +52,17 @@ def lower(
         inspector.after_split_stages(sharded, stages)
 
     @cache
-    def fetches(stage: int) -> Fetches:
+    def supplied(stage: int) -> tuple[Fetches, tuple[Dispatched, ...]]:
         assert assignment is not None
         weights = {name: each.at_width(stages[stage].tp) for name, each in assignment.weights.items()}
-        return plan_fetches(stages[stage], weights, results(sharded.graph))
+        dispatches = plan_dispatches(stages[stage], weights, assignment.dp)
+        dispatched = {read for each in dispatches for read in each.reads}
+        return plan_fetches(stages[stage], weights, results(sharded.graph), dispatched), dispatches
 
     def rank_graph(stage: int, tp_rank: int, outlined: bool = True) -> RankGraph:
         rank_name = f"stage{stage}.tp_rank{tp_rank}"
         assert assignment is not None
-        rank = to_local(sharded, stages[stage], tp_rank, fetches(stage), assignment.offloaded_blocks)
+        rank = to_local(sharded, stages[stage], tp_rank, *supplied(stage), assignment.offloaded_blocks)
         inspector.after_to_local(rank, stages[stage], rank_name)
 
         if outlined and stages[stage].regions:
@@ -79,6 +82,7 @@ class StageAssignment:
     cache_entries: Mapping[str, int]
     recomputed_blocks: frozenset[int]
     offloaded_blocks: frozenset[int] = frozenset()  # whose saved activations wait on the host
+    dp: int = 1
 
 
 class _RankGraphs(Protocol):

@@ -1,9 +1,9 @@
 """One rank's graph, from its stage of the graph that the whole tensor group shares.
 
 Sizes become arithmetic nodes, per-rank arguments become this rank's, and random ops get seeds. Weights that
-are not plain are fetched and decoded. What several ops would each prepare is prepared once: the routing of a
-layer of experts, and the alignment of a mask. Each placeholder and attribute of the new graph has a `Feed`.
-It returns what the stage sends, then its results.
+are not plain are fetched and decoded, or the rows are dispatched to them. What several ops would each prepare
+is prepared once: the routing of a layer of experts, and the alignment of a mask. Each placeholder and
+attribute of the new graph has a `Feed`. It returns what the stage sends, then its results.
 """
 
 import operator
@@ -44,6 +44,7 @@ from fxshard.core.local_graph import (
     CallableFeed,
     ConstantFeed,
     DeviceFeed,
+    DispatcherFeed,
     EncodingFeed,
     Feed,
     FetcherFeed,
@@ -70,6 +71,7 @@ from fxshard.core.sharding import (
     work_sharding,
 )
 from fxshard.core.sizes import fold, symbols
+from fxshard.passes.dispatch import Dispatched
 from fxshard.passes.fetching import Fetches
 from fxshard.passes.op_table import is_grouped, rule_of
 from fxshard.passes.pipeline import StageGraph, crosses_stages
@@ -101,15 +103,22 @@ class RankGraph:
     graph: Graph
     callables: dict[str, OpaqueTarget | GraphModule] = field(
         default_factory=dict
-    )  # opaque modules and recomputed regions
+    )  # opaque modules, recomputed regions, and what the owners of experts run
 
 
 def to_local(
-    trace: Trace, stage: StageGraph, tp_rank: int, fetches: Fetches, offloaded_blocks: frozenset[int]
+    trace: Trace,
+    stage: StageGraph,
+    tp_rank: int,
+    fetches: Fetches,
+    dispatches: Sequence[Dispatched],
+    offloaded_blocks: frozenset[int],
 ) -> RankGraph:
     """Return the graph of one rank of a stage."""
     builder = _LocalBuilder(tp_rank, stage.regions, fetches)
     turns = _block_turns(stage, offloaded_blocks)
+    dispatcher = DispatcherFeed(tuple(each.of_rank(tp_rank) for each in dispatches))
+    dispatch_of = {node: i for i, each in enumerate(dispatches) for node in (*each.reads, *each.nodes)}
     position = {node: i for i, node in enumerate(trace.graph.nodes)}
     for i, node in enumerate(stage.received):
         builder.copies[node] = builder.feed(ReceivedFeed(i))
@@ -122,6 +131,9 @@ def to_local(
             )
         if node.op == "placeholder":
             builder.copies[node] = builder.feed(InputFeed(leaf_of(node)), name)
+        elif (number := dispatch_of.get(node)) is not None:
+            if node is dispatches[number].nodes[-1]:
+                builder.copies[node] = builder.add_dispatch(dispatches[number], dispatcher, number)
         elif node in fetches.by_read:
             builder.copies[node] = builder.add_fetched(node)
         elif node in fetches.casts:
@@ -220,6 +232,19 @@ class _LocalBuilder:
         encoded = EncodedShard(placement.keeping.encoding, placement.shape, placement.dim, ranges)
         encoding = self.feed(EncodingFeed(str(read.target), encoded), "encoding")
         return self._add(_Call(ops.decoded, (shard, encoding, fetch.dtype)), node_info)
+
+    def add_dispatch(self, dispatched: Dispatched, dispatcher: DispatcherFeed, number: int) -> Node:
+        """Add one op for some layers of experts. A rank whose shard has no experts sends nothing."""
+        last, edges = dispatched.nodes[-1], dispatcher.dispatches[number].edges
+        node_info = LocalInfo(module=info(last).module, region=self._regions.get(last))
+        chosen, by_row, shared = self._local((dispatched.chosen, dispatched.by_row, dispatched.shared))
+        if edges[0] == edges[-1]:
+            zeros = _Call(ops.zeros_after, (self._shape(last), value(last).dtype, *by_row, *shared))
+            return self._add(zeros, node_info)
+        name = f"experts_{number}"
+        self.callables[name] = dispatched.layers(self._local)
+        feeds = self.feed(dispatcher), number, self.feed(CallableFeed(name))
+        return self._add(_Call(ops.dispatch, (*feeds, chosen, by_row, shared)), node_info)
 
     def _add(self, call: _Call, node_info: LocalInfo) -> Node:
         added = self.graph.create_node("call_function", call.target, call.args, dict(call.kwargs))

@@ -14,6 +14,7 @@ from fxshard.core.local_graph import (
     CacheFeed,
     ConstantFeed,
     DeviceFeed,
+    DispatcherFeed,
     EncodingFeed,
     Feed,
     FetcherFeed,
@@ -27,6 +28,7 @@ from fxshard.core.local_graph import (
     WeightFeed,
 )
 from fxshard.core.ops.decoded_weights import EncodedShard, decoding_again
+from fxshard.core.ops.dispatch import Dispatcher
 from fxshard.core.ops.fetching import Fetcher, fetching_again
 from fxshard.core.schedule import (
     Backward,
@@ -67,7 +69,7 @@ def _saving_less(feeds: Sequence[object]) -> Iterator[None]:
             layers.callback(offloader.finish)
             layers.enter_context(offloader.saving(staying=feeds))
         layers.enter_context(fetching_again())
-        if any(isinstance(x, EncodedShard) for x in feeds):
+        if any(isinstance(x, EncodedShard | Dispatcher) for x in feeds):
             layers.enter_context(decoding_again())
         yield
 
@@ -220,6 +222,8 @@ class Interpreter:
                 values[index] = self.job.cache_shards.pop((ranks[tp_rank], feed.entry))
             elif isinstance(feed, FetcherFeed):
                 values[index] = Fetcher(values[index], feed.buckets)
+            elif isinstance(feed, DispatcherFeed):
+                values[index] = Dispatcher(values[index], feed.dispatches)
             elif isinstance(feed, OffloaderFeed):
                 values[index] = offloader = offloader or Offloader()
         return values
@@ -242,6 +246,8 @@ class Interpreter:
                 return self.transport.weight(rank, name)
             case FetcherFeed():  # Each microbatch has a fetcher of its own, which draws on this.
                 return self.transport.supply(rank)
+            case DispatcherFeed():  # as for a fetcher
+                return self.transport.exchange(rank)
             case EncodingFeed(_, shard):
                 return shard
             case ConstantFeed(name):

@@ -221,7 +221,7 @@ class ProgramCache:
         cache_stages = {name: placement.stage for name, placement in by_name.items()}
         recomputed = frozenset(plan.recomputed if whole.grad else ())
         offloaded = frozenset(plan.offloaded if whole.grad else ())
-        assignment = StageAssignment(plan.widths, plan.weights, cache_stages, recomputed, offloaded)
+        assignment = StageAssignment(plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.dp)
         lowered = lower(whole, plan.tp, stored, divides_batch, assignment)
         for kind, message in lowered.trace.notes:
             if kind != "opaque":  # which costs speed, but changes no result

@@ -10,7 +10,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,12 +19,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from fxshard.core.errors import FxshardError, first_line
-from fxshard.core.ops import select_ranges
-from fxshard.core.ranges import Ranges, count
+from fxshard.core.ranges import Ranges, Span
 from fxshard.core.torch_private import tree_map_only
 from fxshard.runtime.params.master_weights import MASTER, MasterWeights
 from fxshard.runtime.params.ownership import innermost
-from fxshard.runtime.params.store import WeightSlice, write_ranges
+from fxshard.runtime.params.store import WeightSlice, of_experts, part_shape, write_ranges
 from fxshard.runtime.world import World
 from fxshard.trainer.agreement import wait_for_all
 from fxshard.trainer.weights import Weight, weights_of
@@ -33,6 +32,18 @@ State = dict[str, Any]  # of one weight, or of one slice
 _BY_SLICE = "fxshard_by_slice"  # the only key of a state that is kept slice by slice
 # Not hyperparameters: these say which weights a group has, and which kernels suit their device.
 _LOCAL = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+class _Place(NamedTuple):
+    """Where a slice lies in its weight."""
+
+    ranges: Ranges
+    experts: Span | None
+
+    @property
+    def key(self) -> object:
+        """What the file has the slice's state under, if that is kept slice by slice."""
+        return self.ranges if self.experts is None else tuple(self)
 
 
 class OptimizerFile:
@@ -91,20 +102,20 @@ class OptimizerFile:
         """Put the state together on the first rank's host, and write it there."""
         groups, packed = self._unsplit_groups(must_be_sure=False), self._inner.state_dict()
         own = {
-            (name, weight_slice.ranges): packed["state"][index]
+            (name, _Place(weight_slice.ranges, weight_slice.experts)): packed["state"][index]
             for index, name, weight_slice in self._numbered(packed)
             if packed["state"].get(index) and weight_slice.parameter.numel()
         }
-        holders: dict[str, dict[Ranges, int]] = defaultdict(dict)
+        holders: dict[str, dict[_Place, int]] = defaultdict(dict)
         for rank, keys in enumerate(self._world.from_all(list(own))):
-            for name, ranges in keys:
-                holders[name].setdefault(ranges, rank)
+            for name, place in keys:
+                holders[name].setdefault(place, rank)
         numbers = {name: number for number, name in enumerate(itertools.chain(*groups))}
         states = {}
         for name, number in numbers.items():
             parts = {
-                ranges: self._on_first_rank(own.get((name, ranges), {}), holder)
-                for ranges, holder in holders[name].items()
+                place: self._on_first_rank(own.get((name, place), {}), holder)
+                for place, holder in holders[name].items()
             }
             if parts and not self._world.rank:
                 states[number] = _joined(self._weights[name], parts)
@@ -209,30 +220,27 @@ def _is_elementwise(state: State, shape: tuple[int, ...]) -> bool:
     return all(getattr(value, "shape", None) == shape for value in state.values() if _has_elements(value))
 
 
-def _joined(weight: Weight, parts: dict[Ranges, State]) -> State:
+def _joined(weight: Weight, parts: dict[_Place, State]) -> State:
     """Return a weight's state, given those of its slices."""
     shape, dim, first = weight.shape, weight.dim, next(iter(parts.values()))
-    if dim is None or list(map(count, parts)) == [shape[dim]]:
+    if dim is None or [part_shape(shape, dim, *place) for place in parts] == [shape]:
         return first
-    if not all(
-        _is_elementwise(state, (*shape[:dim], count(ranges), *shape[dim + 1 :]))
-        for ranges, state in parts.items()
-    ):
-        return {_BY_SLICE: parts}
+    if not all(_is_elementwise(state, part_shape(shape, dim, *place)) for place, state in parts.items()):
+        return {_BY_SLICE: {place.key: state for place, state in parts.items()}}
     joined = dict(first)
     for key, value in first.items():
         if _has_elements(value):
             joined[key] = value.new_zeros(shape)
-            for ranges, state in parts.items():
-                write_ranges(joined[key], dim, ranges, state[key])
+            for (ranges, experts), state in parts.items():
+                write_ranges(of_experts(joined[key], experts), dim, ranges, state[key])
     return joined
 
 
 def _cut(name: str, state: State, weight_slice: WeightSlice) -> State:
     """Return a copy of a slice's part of its weight's state."""
-    shape, dim, ranges = weight_slice.shape, weight_slice.dim, weight_slice.ranges
-    if ranges in state.get(_BY_SLICE, {}):
-        return tree_map_only(Tensor, Tensor.clone, state[_BY_SLICE][ranges])
+    shape, place = weight_slice.shape, _Place(weight_slice.ranges, weight_slice.experts)
+    if place.key in state.get(_BY_SLICE, {}):
+        return tree_map_only(Tensor, Tensor.clone, state[_BY_SLICE][place.key])
     if not _may_belong_to(state, shape):
         raise FxshardError(f"The state in the place of {name} is not of a weight of the shape {shape}.")
     if _BY_SLICE in state or (weight_slice.sliced and not _is_elementwise(state, shape)):
@@ -240,8 +248,8 @@ def _cut(name: str, state: State, weight_slice: WeightSlice) -> State:
             f"The state of {name} is not element-wise, so it can't be sliced otherwise than it was saved. "
             "Resume with the same tp, dp and zero."
         )
-    if dim is not None and weight_slice.sliced:
-        state = {key: select_ranges(x, dim, ranges) if _has_elements(x) else x for key, x in state.items()}
+    if weight_slice.sliced:
+        state = {key: weight_slice.part_of(x) if _has_elements(x) else x for key, x in state.items()}
     return tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), state)
 
 

@@ -5,6 +5,7 @@ That model is a split one, or has some inside it, as PEFT's wrapper or a module 
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,7 +128,9 @@ def load_shards(model: nn.Module, folder: str) -> None:
         if name in encoded:
             continue
         for each in engine.store.slices_of[name]:
-            each.parameter.copy_(lazy_tensor.read(by_name[name], each.dim, each.ranges, each.parameter.dtype))
+            each.parameter.copy_(
+                each.read(partial(lazy_tensor.read, by_name[name], dtype=each.parameter.dtype))
+            )
     for key, buffer in meta_model.named_buffers():
         if key in stored:
             buffer.copy_(lazy_tensor.read(stored[key], None, (), buffer.dtype))

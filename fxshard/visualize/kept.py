@@ -34,7 +34,12 @@ def host_copies(plan: Plan) -> list[str]:
 
 def facts(plan: Plan) -> dict[str, str]:
     """Return what is divided, offloaded and quantised, by label."""
-    described = {"Divided": _divided(plan), "Offloaded": _offloaded(plan), "Quantised": _quantised(plan)}
+    described = {
+        "Experts": _experts(plan),
+        "Divided": _divided(plan),
+        "Offloaded": _offloaded(plan),
+        "Quantised": _quantised(plan),
+    }
     return {label: text for label, text in described.items() if text}
 
 
@@ -42,8 +47,18 @@ def _parameters(placements: Iterable[Placement]) -> str:
     return f"{format_count(sum(math.prod(placement.shape) for placement in placements))} parameters"
 
 
+def _experts(plan: Plan) -> str:
+    if not (experts := [each for each in plan.weights.values() if each.keeping.expert_parallel]):
+        return ""
+    return (
+        f"{_parameters(experts)}{_with_state(plan)} among {plan.dp} replicas; tokens go to them by all-to-all"
+    )
+
+
 def _divided(plan: Plan) -> str:
-    divided = [placement for placement in plan.weights.values() if placement.keeping.divided]
+    divided = [
+        each for each in plan.weights.values() if each.keeping.divided and not each.keeping.expert_parallel
+    ]
     if not divided:
         return ""
     if plan.zero == 2:

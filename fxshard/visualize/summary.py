@@ -161,6 +161,8 @@ def _parallel_configuration(plan: Plan) -> str:
     ]
     if plan.idle:
         parts.insert(1, f"{counted(plan.idle, 'GPU')} idle")
+    if plan.expert_parallel:
+        parts.append("expert-parallel")
     if plan.zero:
         parts.append(f"ZeRO-{plan.zero}")
     if plan.mode == "train":

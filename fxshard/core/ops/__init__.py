@@ -9,6 +9,7 @@ from fxshard.core.ops.checks import expect, outline_of, require_same
 from fxshard.core.ops.chunks import fill
 from fxshard.core.ops.decoded_weights import decoded
 from fxshard.core.ops.decoding import decode
+from fxshard.core.ops.dispatch import dispatch
 from fxshard.core.ops.experts import expert_linear, route, routed_linear
 from fxshard.core.ops.fetching import fetch
 from fxshard.core.ops.norms import batch_norm_step
@@ -26,6 +27,7 @@ __all__ = [
     "ctc_targets",
     "decode",
     "decoded",
+    "dispatch",
     "embedding_range",
     "enter_block",
     "expect",

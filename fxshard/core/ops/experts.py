@@ -77,6 +77,11 @@ class Routing:
         return self._expert_of_row.sort(stable=True)
 
     @property
+    def sorted_experts(self) -> Tensor:
+        """The expert of each row in `order`, numbered from the rank's first."""
+        return self._sorted[0]
+
+    @property
     def order(self) -> Tensor:
         """The rows' numbers, sorted by expert."""
         return self._sorted[1]
@@ -88,7 +93,7 @@ class Routing:
     @cached_property
     def ends(self) -> Tensor:
         """Where each expert's rows end in `order`. A search finds that without the waits of `bincount`."""
-        sorted_experts = self._sorted[0]
+        sorted_experts = self.sorted_experts
         experts = torch.arange(self.experts, dtype=sorted_experts.dtype, device=sorted_experts.device)
         return torch.searchsorted(sorted_experts, experts, right=True, out_int32=True)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from fxshard.core.ops.dispatch import Exchange
 from fxshard.core.ops.fetching import Fetcher, Supply
 from fxshard.core.plan import Plan
 from fxshard.core.schedule import Instruction, Receive, Send, Stream
@@ -42,6 +43,10 @@ class Transport(ABC):
     @abstractmethod
     def supply(self, rank: int) -> Supply:
         """Return what brings a rank the weights that are not plain."""
+
+    @abstractmethod
+    def exchange(self, rank: int) -> Exchange:
+        """Return what takes a rank's rows to the replicas that own their experts."""
 
     def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
         """After a stage's forward pass, see to it that the replicas' backward passes gather alike."""

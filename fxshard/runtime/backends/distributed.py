@@ -159,7 +159,8 @@ class DistributedBackend(Backend):
 
     def _agree_on_copies(self, store: ParameterStore, hint: str) -> None:
         shards = {
-            (each.name, each.ranges, each.byte_ranges): each.parameter for each in store.slices.values()
+            (each.name, each.ranges, each.experts, each.byte_ranges): each.parameter
+            for each in store.slices.values()
         }
         agreement.agree_on_copies(self.world, shards, hint)
 
@@ -180,7 +181,7 @@ class DistributedBackend(Backend):
     def _agree_on_working_copies(self, store: ParameterStore) -> None:
         """Have the working copies of divided weights gathered again, if an owner has changed on any rank."""
         keepings = {name: placement.keeping for name, placement in self.plan.weights.items()}
-        if not any(keeping.divided and keeping.resident for keeping in keepings.values()):
+        if not any(keeping.divided and keeping.keeps_whole_shard for keeping in keepings.values()):
             return
         owners, working = owners_in(store), store.working[self.rank]
         gathered_copies.drop_outdated(
@@ -211,9 +212,12 @@ class DistributedBackend(Backend):
                 self.world, self.device, self.groups, {IDLE_PARAMETER: store.idle_parameters[self.rank]}
             )
         else:
-            owners, working = owners_in(store), store.working[self.rank]
+            owners, working = (
+                owners_in(store),
+                (store.working[self.rank], store.own_experts.working[self.rank]),
+            )
             rank = WorkingRank(
-                self.world, self.device, self.groups, owners, self.gradient_sync, working, constants
+                self.world, self.device, self.groups, owners, self.gradient_sync, *working, constants
             )
         if job.mode is Mode.NO_GRAD:
             return rank.run(job)

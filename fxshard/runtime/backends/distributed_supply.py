@@ -21,6 +21,7 @@ class DistributedSupply:
     """This rank's supply for one call, and for the backward passes through that call.
 
     `leaves` take the owners' gradients. Each is the owner itself, or a tensor with its memory.
+    Unless it `gathers`, it brings only this replica's pieces, as the owner of some experts computes with.
     """
 
     def __init__(
@@ -29,7 +30,9 @@ class DistributedSupply:
         leaves: Mapping[str, Tensor],
         working: Mapping[str, Tensor],
         gradient_sync: GradientSync,
+        gathers: bool = True,
     ) -> None:
+        self._gathers = gathers
         self._owners, self._leaves, self._working = owners, leaves, working
         self._plan, self._device = gradient_sync.plan, gradient_sync.device
         self._replicas, self._at = gradient_sync.groups.replicas, gradient_sync.coordinates
@@ -67,7 +70,10 @@ class DistributedSupply:
 
     def _needs_gathering(self, name: str) -> bool:
         is_current = name in self._working and gathered_copies.is_current(self._working[name])
-        return self._plan.weights[name].keeping.divided and not is_current
+        return self._is_gathered(name) and not is_current
+
+    def _is_gathered(self, name: str) -> bool:
+        return self._gathers and self._plan.weights[name].keeping.divided
 
     def _start_gather(self, wanted: Mapping[str, torch.dtype]) -> Callable[[], dict[str, Tensor]]:
         """A working copy is gathered in its own dtype, since later calls may want another."""
@@ -102,7 +108,7 @@ class DistributedSupply:
         divided: dict[torch.dtype, list[str]] = {}
         for name, gradient in by_name.items():
             dtype = self._leaves[name].dtype
-            if name in self.reached and self._plan.weights[name].keeping.divided:
+            if name in self.reached and self._is_gathered(name):
                 divided.setdefault(dtype, []).append(name)
             elif name in self.reached and gradient is not None:
                 for_owners[name] = gradient.to(dtype)

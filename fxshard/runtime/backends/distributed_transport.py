@@ -18,6 +18,7 @@ from fxshard.core.sharding import BatchShard
 from fxshard.passes.microbatch import Merge
 from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
 from fxshard.runtime.backends.distributed_supply import DistributedSupply
+from fxshard.runtime.backends.expert_exchange import DistributedExchange
 from fxshard.runtime.copies import to_device
 from fxshard.runtime.job import Job
 from fxshard.runtime.merging import batch_dim_sizes
@@ -32,9 +33,11 @@ class DistributedTransport(Transport):
         job: Job,
         weights: Mapping[str, Tensor],
         supply: DistributedSupply,
+        own_experts: DistributedSupply,
         gradient_sync: GradientSync,
     ) -> None:
         self.job, self.weights, self.device, self._supply = job, weights, gradient_sync.device, supply
+        self._own_experts = own_experts
         self.gradient_sync, self.groups = gradient_sync, gradient_sync.groups
         self.dp_rank, self.stage, self.tp_rank = gradient_sync.coordinates
         self.dp_ranks, self.tensor_group = [self.dp_rank], self.groups.tensor
@@ -53,7 +56,7 @@ class DistributedTransport(Transport):
 
         Those of the inputs and of the `summed` weights are added up over their copies when it ends.
         """
-        self._supply.reached = frozenset(names)
+        self._supply.reached = self._own_experts.reached = frozenset(names)
         self._reduced_weights, self._reduced_inputs = {name: self.weights[name] for name in summed}, inputs
         self.gradient_sync.prepare(self._reduced_weights)
 
@@ -66,6 +69,10 @@ class DistributedTransport(Transport):
 
     def supply(self, rank: int) -> DistributedSupply:
         return self._supply
+
+    def exchange(self, rank: int) -> DistributedExchange:
+        assert self.groups.replicas is not None
+        return DistributedExchange({self.dp_rank: self._own_experts}, self.groups.replicas)
 
     def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
         """Replicas with as many rows save alike. Others compare on the host, with no wait for the device."""

@@ -24,6 +24,7 @@ from fxshard.core.simulator import simulate
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.backends import joint_collectives, peer_copies
 from fxshard.runtime.backends.base import Backend, ByRank, StreamMaker, Transport
+from fxshard.runtime.backends.expert_exchange import LocalExchange
 from fxshard.runtime.backends.local_supply import LocalSupply
 from fxshard.runtime.copies import finish_uploads, to_device
 from fxshard.runtime.effects import DeviceConstants
@@ -148,7 +149,13 @@ class _LocalTransport(Transport):
         return self._weights[rank][name]
 
     def supply(self, rank: int) -> LocalSupply:
-        return LocalSupply(self.store, rank, self.devices[rank])
+        return LocalSupply(self.job.plan, self.store.shards, rank, self.devices[rank])
+
+    def exchange(self, rank: int) -> LocalExchange:
+        _, stage, tp_rank = self.pipeline.coordinates[rank]
+        owners = self.pipeline.meshes[stage].replica_group(tp_rank)
+        supplies = [LocalSupply(self.job.plan, self.store.own_experts, x, self.devices[x]) for x in owners]
+        return LocalExchange(dict(enumerate(supplies)), [self.devices[owner] for owner in owners])
 
     def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
         copies = [to_device(x, self.devices[rank]) for rank in ranks]

@@ -11,19 +11,20 @@ from torch import Tensor
 
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
+from fxshard.core.plan import Plan
 from fxshard.runtime.copies import finish_uploads
 from fxshard.runtime.params.assembly import start_assembling
 from fxshard.runtime.params.host_gradients import GradientSender, awaiting_gradient
-from fxshard.runtime.params.store import ParameterStore
+from fxshard.runtime.params.store import Fetched
 
 
 class LocalSupply:
     """One rank's supply for one call, and for the backward passes through that call."""
 
-    def __init__(self, store: ParameterStore, rank: int, device: torch.device) -> None:
+    def __init__(self, plan: Plan, fetched: Fetched, rank: int, device: torch.device) -> None:
         # A backward pass may come after the store has renamed its weights, so these are the present ones.
-        self._assemblies, self._working = store.assemblies[rank], store.working[rank]
-        self._plan, self._device = store.plan, device
+        self._assemblies, self._working = fetched.assemblies[rank], fetched.working[rank]
+        self._plan, self._device = plan, device
         self._rank = rank
         self._sender = GradientSender()
         self._writes: dict[str, list[int]] = {}  # to each weight's owners, when it was first fetched

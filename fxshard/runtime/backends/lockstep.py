@@ -74,7 +74,7 @@ def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], 
     )
     drop_dead(interleaver.graph)
     joined = outline_regions(RankGraph(interleaver.graph, interleaver.callables))
-    if len(graphs) > 1:
+    if len(graphs) > 1 or interleaver.graph.find_nodes(op="call_function", target=ops.dispatch):
         for call in joined.graph.find_nodes(op="call_function", target=ops.recompute):
             region, *arguments = call.args
             with joined.graph.inserting_before(call):

@@ -60,6 +60,7 @@ class WorkingRank(Rank):
 
     gradient_sync: GradientSync
     working: Mapping[str, Tensor]  # the working copies
+    own_experts: Mapping[str, Tensor]  # the pieces of expert-parallel weights that stay on the device
     constants: DeviceConstants
 
     @property
@@ -68,7 +69,10 @@ class WorkingRank(Rank):
 
     def transport(self, job: Job, weights: Mapping[str, Tensor]) -> DistributedTransport:
         supply = DistributedSupply(self.weights, weights, self.working, self.gradient_sync)
-        return DistributedTransport(job, weights, supply, self.gradient_sync)
+        of_experts = DistributedSupply(
+            self.weights, weights, self.own_experts, self.gradient_sync, gathers=False
+        )
+        return DistributedTransport(job, weights, supply, of_experts, self.gradient_sync)
 
     def run(self, job: Job) -> list[Any]:
         return self._interpret(job, self.transport(job, self.weights))

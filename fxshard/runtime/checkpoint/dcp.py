@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from fxshard.core.errors import FxshardError
-from fxshard.core.ranges import Ranges, common, without
+from fxshard.core.ranges import Ranges, Span, common, merged, without
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Extent:
     shape: tuple[int, ...]  # whole
     dim: int | None = None
     ranges: Ranges = ()
+    experts: Span | None = None  # it has only these of dim 0, if `dim` is another
 
 
 StoredShard = tuple[Extent, Tensor]  # the tensor holds the extent's ranges side by side
@@ -91,13 +92,16 @@ def _cover(extents: list[Extent]) -> list[Extent | None]:
         if dim is None or math.prod(shape) == 0:
             first = next(i for i, extent in enumerate(extents) if extent.dim == dim)
             return [extent if i == first else None for i, extent in enumerate(extents)]
-        free: Ranges = ((0, shape[dim]),)
+        # What is still to be written, for each run of experts.
+        free: dict[Span | None, Ranges] = {x.experts: ((0, shape[dim]),) for x in extents if x.dim == dim}
         shares: list[Extent | None] = []
         for extent in extents:
-            taken = common(free, extent.ranges) if extent.dim == dim else ()
-            free = without(free, taken)
-            shares.append(Extent(key, shape, dim, taken) if taken else None)
-        if not free:
+            taken = common(free[extent.experts], extent.ranges) if extent.dim == dim else ()
+            if taken:
+                free[extent.experts] = without(free[extent.experts], taken)
+            shares.append(replace(extent, ranges=taken) if taken else None)
+        filled = merged(experts or (0, shape[0]) for experts, rest in free.items() if not rest)
+        if filled == ((0, shape[0]),):
             return shares
     raise FxshardError(f"No process holds some of {key}. Save on every rank, each with its optimizer.")
 
@@ -110,6 +114,8 @@ def _chunks(shard: StoredShard, wanted: Extent) -> Iterator[_Chunk]:
     if extent.dim is None:
         yield _Chunk(extent.key, extent.shape, torch.Size(offset), tensor)
         return
+    if extent.experts is not None:
+        offset[0], _ = extent.experts
     position = 0
     for start, stop in extent.ranges:
         for first, end in common(((start, stop),), wanted.ranges):

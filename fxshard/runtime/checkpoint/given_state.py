@@ -13,13 +13,21 @@ from torch import Tensor
 
 from fxshard.core.errors import FxshardError
 from fxshard.core.plan import Plan
-from fxshard.core.ranges import Ranges, count
+from fxshard.core.ranges import Ranges, Span
 from fxshard.runtime.params.encoded import frozen_error
 from fxshard.runtime.params.state_dict import ModuleTensors, check_has_values, check_holder, holder_in
-from fxshard.runtime.params.store import on_first_stage, owned_ranges, ranges_of, write_ranges
+from fxshard.runtime.params.store import (
+    of_experts,
+    on_first_stage,
+    owned_ranges,
+    part_shape,
+    ranges_of,
+    write_ranges,
+)
 from fxshard.runtime.torchrun.agreement import SAME_CALLS, agree_on
 
 Shapes = dict[str, tuple[int, ...]]  # of the tensors that one rank was given, by name
+Part = tuple[Ranges, Span | None]  # the ranges of a slice, and its experts if the weight is cut twice
 
 _HINT = "Pass whole tensors, or under torchrun on every rank what state_dict() gave there."
 
@@ -49,14 +57,18 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True)
 
 
-def _owning_ranks(plan: Plan, name: str) -> Iterator[tuple[int, Ranges]]:
-    """Yield enough of the ranks under torchrun to make a weight whole, each with the ranges of its slice."""
+def _owning_ranks(plan: Plan, name: str) -> Iterator[tuple[int, Part]]:
+    """Yield enough of the ranks under torchrun to make a weight whole, each with the part that it has."""
     placement, mesh = on_first_stage(plan, name)
     for tp_rank, owned in enumerate(owned_ranges(placement, mesh.tp)):
-        if owned and placement.keeping.divided:
-            yield from zip(mesh.replica_group(tp_rank), placement.pieces(tp_rank, mesh.dp))
+        if owned and placement.is_cut_twice:
+            for dp_rank, rank in enumerate(mesh.replica_group(tp_rank)):
+                yield rank, (ranges_of(placement, tp_rank), placement.experts_of(dp_rank, mesh.dp))
+        elif owned and placement.keeping.divided:
+            for rank, piece in zip(mesh.replica_group(tp_rank), placement.pieces(tp_rank, mesh.dp)):
+                yield rank, (piece, None)
         elif owned:
-            yield mesh.rank_at(0, tp_rank), ranges_of(placement, tp_rank)
+            yield mesh.rank_at(0, tp_rank), (ranges_of(placement, tp_rank), None)
 
 
 class GivenState:
@@ -81,7 +93,7 @@ class GivenState:
     def _is_flat(self, name: str, shapes: list[Shapes]) -> bool:
         return self._world.rank is not None and all(len(each[name]) == 1 for each in shapes if name in each)
 
-    def _senders_of(self, name: str, shapes: list[Shapes]) -> dict[int, Ranges]:
+    def _senders_of(self, name: str, shapes: list[Shapes]) -> dict[int, Part]:
         placement = self._plan.weights[self._tensors.names_in_plan[name]]
         if shapes[0].get(name) == tuple(placement.shape):
             return {}
@@ -91,10 +103,8 @@ class GivenState:
                 f"{tuple(placement.shape)}. {_HINT}"
             )
         senders = dict(_owning_ranks(self._plan, self._tensors.names_in_plan[name]))
-        for rank, ranges in senders.items():
-            shape = tuple(
-                count(ranges) if dim == placement.owned_dim else n for dim, n in enumerate(placement.shape)
-            )
+        for rank, (ranges, experts) in senders.items():
+            shape = part_shape(placement.shape, placement.owned_dim, ranges, experts)
             if shapes[rank].get(name) != shape:
                 raise FxshardError(
                     f"The state dict of rank {rank} lacks its slice of {name}, {shape}. {_HINT}"
@@ -136,6 +146,6 @@ class GivenState:
         if shards is not None:
             placement = self._plan.weights[self._tensors.names_in_plan[name]]
             whole = shards[min(senders)].new_empty(placement.shape)
-            for sender, ranges in senders.items():
-                write_ranges(whole, placement.owned_dim, ranges, shards[sender])
+            for sender, (ranges, experts) in senders.items():
+                write_ranges(of_experts(whole, experts), placement.owned_dim, ranges, shards[sender])
             yield name, whole

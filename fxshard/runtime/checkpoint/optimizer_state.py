@@ -40,9 +40,9 @@ Summary = TypedDict(
 
 def extent_of(weight_slice: WeightSlice, key: str) -> Extent:
     """Return where a slice lies in the whole tensor that is stored under `key`."""
-    return Extent(
-        key, tuple(weight_slice.shape), weight_slice.dim if weight_slice.sliced else None, weight_slice.ranges
-    )
+    if not weight_slice.sliced:
+        return Extent(key, tuple(weight_slice.shape), None, weight_slice.ranges)
+    return Extent(key, tuple(weight_slice.shape), weight_slice.dim, weight_slice.ranges, weight_slice.experts)
 
 
 def bound_to_slices(optimizer: Optimizer, slices: list[WeightSlice]) -> set[str]:
@@ -60,7 +60,8 @@ def bound_to_slices(optimizer: Optimizer, slices: list[WeightSlice]) -> set[str]
 def _as_own_weight(weight_slice: WeightSlice) -> WeightSlice:
     """Return a slice as a whole weight, with a name that says which elements it has."""
     ranges = ",".join(f"{start}:{stop}" for start, stop in weight_slice.ranges)
-    name = f"{weight_slice.name}[dim {weight_slice.dim}, {ranges}]"
+    experts = "" if weight_slice.experts is None else "experts {}:{}, ".format(*weight_slice.experts)
+    name = f"{weight_slice.name}[{experts}dim {weight_slice.dim}, {ranges}]"
     return WeightSlice(name, tuple(weight_slice.parameter.shape), None, (), weight_slice.parameter)
 
 
@@ -247,5 +248,6 @@ def _plain(key: str, value: object) -> object:
 def _not_elementwise(inner: Optimizer, weight_slice: WeightSlice) -> FxshardError:
     return FxshardError(
         f"{type(inner).__name__}'s state is not element-wise, and {weight_slice.name} is sliced, so a "
-        "checkpoint can't hold it. Plan with tp=1 and zero=1 or less, or use AdamW or SGD."
+        "checkpoint can't hold it. Plan with tp=1, zero=1 or less and expert_parallel=False, or use AdamW "
+        "or SGD."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class Assembly:
     dim: int | None  # along which the owners lie; None if one has all of it
     owners: list[nn.Parameter]
     runs: list[list[Run]]  # for each owner
+    first_experts: list[int] | None = None  # for each owner, where its own start, if the weight is cut twice
 
     @classmethod
     def along(cls, dim: int, ranges: Ranges, pieces: Sequence[tuple[nn.Parameter, Ranges]]) -> "Assembly":
@@ -48,25 +50,43 @@ class Assembly:
     def of_one(cls, owner: nn.Parameter) -> "Assembly":
         return cls(tuple(owner.shape), None, [owner], [[]])
 
+    @classmethod
+    def stacked(cls, parts: Sequence["Assembly"]) -> "Assembly":
+        """Return the assembly of a shard that is cut twice, given those of its runs of experts in order."""
+        *starts, experts = accumulate((part.shape[0] for part in parts), initial=0)
+        return cls(
+            (experts, *parts[0].shape[1:]),
+            parts[0].dim,
+            [owner for part in parts for owner in part.owners],
+            [runs for part in parts for runs in part.runs],
+            [start for part, start in zip(parts, starts) for _ in part.owners],
+        )
+
+    def _by_owner(self, shard: Tensor) -> Iterator[tuple[Tensor, nn.Parameter, list[Run]]]:
+        """Yield each owner with its runs, and before them the view of a shard that has its experts."""
+        for index, (owner, runs) in enumerate(zip(self.owners, self.runs)):
+            starts = self.first_experts
+            yield shard if starts is None else shard.narrow(0, starts[index], len(owner)), owner, runs
+
     def pairs(self, shard: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each part of a shard, with the part of an owner that has its values."""
-        for owner, runs in zip(self.owners, self.runs):
+        for view, owner, runs in self._by_owner(shard):
             if self.dim is None:
-                yield shard, owner.detach()
+                yield view, owner.detach()
                 continue
             for run in runs:
                 yield (
-                    shard.narrow(self.dim, run.start_in_shard, run.length),
+                    view.narrow(self.dim, run.start_in_shard, run.length),
                     owner.detach().narrow(self.dim, run.start_in_owner, run.length),
                 )
 
     def split_gradient(self, gradient: Tensor) -> list[Tensor | None]:
         """Return each owner's gradient, in its dtype. They stay on the device, and may be views."""
         return [
-            self._part_of(gradient, owner, runs).to(owner.dtype)
+            self._part_of(view, owner, runs).to(owner.dtype)
             if owner.requires_grad and (runs or self.dim is None or not owner.numel())
             else None
-            for owner, runs in zip(self.owners, self.runs)
+            for view, owner, runs in self._by_owner(gradient)
         ]
 
     def _part_of(self, gradient: Tensor, owner: Tensor, runs: list[Run]) -> Tensor:

@@ -49,7 +49,7 @@ class GradientSync:
     def _of_owners(self, name: str, stage: int) -> Placement:
         """Return a weight's placement on a stage, with only those ranges that this replica's owners have."""
         placement = self.plan.placement(name, stage)
-        if not (placement.keeping.divided and placement.ranges):
+        if not (placement.keeping.divided and placement.ranges) or placement.is_cut_twice:
             return placement
         pieces = (placement.pieces(tp_rank, self.plan.dp) for tp_rank in range(len(placement.ranges)))
         return replace(placement, ranges=tuple(piece[self.dp_rank] for piece in pieces), other_ranges=())

@@ -19,16 +19,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxshard.core.expert_parallel import EXPERTS_DIM
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.ops.context import Context
 from fxshard.core.plan import Plan
-from fxshard.core.ranges import Ranges, common
+from fxshard.core.ranges import Ranges, Span, common
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.params import changes
 from fxshard.runtime.params.assembly import Assembly, position
 from fxshard.runtime.params.store import (
     NewWeight,
     ParameterStore,
+    byte_pieces,
     on_first_stage,
     owned_ranges,
     ranges_of,
@@ -118,7 +120,8 @@ class MirroredStore(ParameterStore):
         ]
         if keeping.encoding:
             return ranks
-        return [rank for rank in ranks if self._owned_by(name, rank)] or ranks[:1]
+        with_experts = [rank for rank in ranks if self._experts_of(name, rank) != (0, 0)]
+        return [rank for rank in with_experts if self._owned_by(name, rank)] or ranks[:1]
 
     def _owned_by(self, name: str, rank: int) -> Ranges:
         placement, ranges = self.plan.weights[name], super()._owned_by(name, rank)
@@ -143,7 +146,32 @@ class MirroredStore(ParameterStore):
         if (dim := slices[0].dim) is None:
             return Assembly.of_one(slices[0].parameter)
         ranges = ((0, placement.shape[dim]),) if placement.dim is None else ranges
-        return Assembly.along(dim, ranges, [(each.parameter, each.ranges) for each in slices])
+        if not placement.is_cut_twice:
+            return Assembly.along(dim, ranges, [(each.parameter, each.ranges) for each in slices])
+        by_replica = {
+            experts: self._of_experts(name, rank, experts) for each in slices if (experts := each.experts)
+        }
+        return Assembly.stacked([by_replica[experts] for experts in sorted(by_replica)])
+
+    def _assembly_of_experts(self, name: str, rank: int) -> Assembly:
+        placement, slices = self._placement(name, rank), self.slices_of[name]
+        dp_rank, _, tp_rank = self.plan.pipeline.coordinates[rank]
+        if not (experts := placement.pieces(tp_rank, self.plan.dp)[dp_rank]):
+            return Assembly.along(0, (), [(slices[0].parameter, ())])  # No row is sent to such a replica.
+        if placement.keeping.encoding:
+            shard = self._ranges(name, rank)
+            pieces = [(each.parameter, each.byte_ranges) for each in slices if each.ranges == shard]
+            return Assembly.along(0, byte_pieces(placement, tp_rank, self.plan.dp)[dp_rank], pieces)
+        if placement.is_cut_twice:
+            return self._of_experts(name, rank, experts[0])
+        return Assembly.along(EXPERTS_DIM, experts, [(each.parameter, each.ranges) for each in slices])
+
+    def _of_experts(self, name: str, rank: int, experts: Span) -> Assembly:
+        """Return the assembly of one replica's experts in a rank's shard of a weight that is cut twice."""
+        owners = [each for each in self.slices_of[name] if each.experts == experts]
+        assert owners[0].dim is not None
+        pieces = [(each.parameter, each.ranges) for each in owners]
+        return Assembly.along(owners[0].dim, self._ranges(name, rank), pieces)
 
     def _note_slices(self) -> None:
         super()._note_slices()

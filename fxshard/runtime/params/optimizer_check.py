@@ -60,8 +60,9 @@ def _warnings(optimizer: Optimizer, group: Settings, engine: Engine) -> Iterator
     sliced = next((each.name for each in slices if each.sliced and not each.encoding), None)
     if sliced and (fault := _fault(cls, group, sliced=True)):
         cure = "tp=1 and zero=0 or 1" if plan.zero > 1 else "tp=1"
+        cure += ", with expert_parallel=False" * plan.expert_parallel
         yield f"{name}'s update of a sliced weight, such as {sliced}, {fault} that of the whole. Use {cure}."
-    is_spread = engine.backend.is_distributed and (sum(plan.widths) > 1 or plan.zero)
+    is_spread = engine.backend.is_distributed and (sum(plan.widths) > 1 or plan.zero or plan.expert_parallel)
     if is_spread and (fault := _fault(cls, group, sliced=False)):
         yield f"{name}'s update of one rank's weights {fault} that of the whole model. Use one process."
     if isinstance(optimizer, MasterWeights):

@@ -14,7 +14,8 @@ from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.params.master_weights import Settings, with_master_weights
 from fxshard.runtime.params.optimizer_check import check_optimizer
-from fxshard.runtime.params.ownership import innermost, note_maker
+from fxshard.runtime.params.ownership import innermost, note_maker, weights_of
+from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.torchrun.buckets import in_buckets
 
 
@@ -38,7 +39,7 @@ def make_optimizer(
         backend = engine.backend
         has_state = any(group["params"] for group in groups) and bool(backend.working_devices)
         if isinstance(backend, DistributedBackend) and engine.plan.zero == 1 and has_state:
-            optimizer = _with_zero(backend, cls, groups, settings)
+            optimizer = _with_zero(backend, engine.store, cls, groups, settings)
         else:
             optimizer = cls(groups, **settings)
     except (TypeError, ValueError, KeyError) as error:
@@ -56,17 +57,32 @@ def _listed(weights: Tensor | Iterable[Any]) -> list[Any]:
     return [weights] if isinstance(weights, Tensor) else list(weights)
 
 
-def _with_zero(backend: DistributedBackend, cls: Any, groups: list[Any], settings: Settings) -> Optimizer:
+def _with_zero(
+    backend: DistributedBackend, store: ParameterStore, cls: Any, groups: list[Any], settings: Settings
+) -> Optimizer:
     def broadcast(weights: list[Tensor], replica: int) -> None:
         send = functools.partial(dist.broadcast, group=backend.groups.replicas, group_src=replica)
         for weight in weights:
             in_buckets([weight], backend.device, send)
 
-    class WatchedZeroOptimizer(zero_optimizer_class(broadcast)):  # type: ignore[misc]  # it is slow to import
+    pieces = {
+        id(each.parameter) for each in store.slices.values() if store.plan.weights[each.name].keeping.divided
+    }
+    zero_optimizer = zero_optimizer_class(broadcast, lambda weight: id(weight) in pieces)  # slow to import
+
+    class WatchedZeroOptimizer(zero_optimizer):  # type: ignore[misc, valid-type]
         """Its step broadcasts the new weights, so there too a rank must learn of another's fault."""
 
         def step(self, closure: Callable[[], float] | None = None, **kwargs: Any) -> Any:
             with backend.watched():
                 return super().step(closure, **kwargs)
+
+        def consolidate_state_dict(self, to: int = 0) -> None:
+            if any(id(weight) in pieces for weight in weights_of(self)):
+                raise FxshardError(
+                    "Each replica has other experts, so their state does not fit one state dict. "
+                    "Use save_checkpoint()."
+                )
+            super().consolidate_state_dict(to)
 
     return WatchedZeroOptimizer(groups, cls, backend.groups.replicas, **settings)

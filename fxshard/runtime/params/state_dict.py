@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
-from fxshard.core.ops import select_ranges
 from fxshard.core.plan import Plan
 from fxshard.frontend.load.tied_weights import aliases
 from fxshard.runtime.backends.distributed import DistributedBackend
@@ -182,10 +181,7 @@ def load(
     with torch.no_grad():
         for weight_slice in slices:
             if (tensor := given.get(weight_slice.name)) is not None:
-                is_cut = weight_slice.dim is not None and not are_slices
-                weight_slice.parameter.copy_(
-                    select_ranges(tensor, weight_slice.dim or 0, weight_slice.ranges) if is_cut else tensor
-                )
+                weight_slice.parameter.copy_(tensor if are_slices else weight_slice.part_of(tensor))
         for name, buffer in tensors.buffers.items():
             if name in given:
                 buffer.copy_(given[name])

@@ -5,7 +5,7 @@ A graph reads a plain weight's parameter itself. Any other has owners that are p
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fxshard.core.encoding import Encoding
+from fxshard.core.encoding import Encoding, encoded_bytes, shard_shape
 from fxshard.core.errors import FxshardError
+from fxshard.core.expert_parallel import EXPERTS_DIM, expert_bytes
 from fxshard.core.keeping import replica_ranges
 from fxshard.core.mesh import Mesh
 from fxshard.core.ops import decode, select_ranges
 from fxshard.core.plan import Placement, Plan
-from fxshard.core.ranges import Ranges, count, owned
+from fxshard.core.ranges import Ranges, Span, count, merged, owned
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.copies import pinned
 from fxshard.runtime.params.assembly import Assembly
@@ -47,10 +48,40 @@ class WeightSlice:
     encoding: Encoding | None = None
     byte_ranges: Ranges = ()
     shard_bytes: int = 0  # of the encoded shard
+    experts: Span | None = None  # it has only these of dim 0, if the weight is in floats and cut twice
 
     @property
     def sliced(self) -> bool:
         return self.encoding is not None or tuple(self.parameter.shape) != tuple(self.shape)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """Return the elements that this slice has, of a tensor of the whole weight's shape."""
+        whole = of_experts(whole, self.experts)
+        return whole if self.dim is None else select_ranges(whole, self.dim, self.ranges)
+
+    def read(self, read: WeightReader) -> Tensor:
+        """Return this slice's elements of a stored weight."""
+        return _read_part(read, self.dim, self.ranges, self.experts)
+
+
+class Fetched(NamedTuple):
+    """What the ranks fetch of the weights that are not plain, by rank and name."""
+
+    assemblies: dict[int, dict[str, Assembly]]  # how each is put together, if its owners are all here
+    working: dict[int, dict[str, Tensor]]  # those that stay on the device
+
+    @staticmethod
+    def nothing(ranks: Collection[int]) -> "Fetched":
+        return Fetched({rank: {} for rank in ranks}, {rank: {} for rank in ranks})
+
+    def renamed(self, new_names: Mapping[str, str]) -> "Fetched":
+        return Fetched(
+            {rank: renamed(by_name, new_names) for rank, by_name in self.assemblies.items()},
+            {rank: renamed(by_name, new_names) for rank, by_name in self.working.items()},
+        )
+
+    def without_values(self) -> tuple[dict[int, dict[str, Assembly]], dict[int, list[str]]]:
+        return self.assemblies, {rank: list(by_name) for rank, by_name in self.working.items()}
 
 
 class NewWeight(NamedTuple):
@@ -82,9 +113,32 @@ def on_first_stage(plan: Plan, name: str) -> tuple[Placement, Mesh]:
     return plan.placement(name, stage), plan.pipeline.meshes[stage]
 
 
-def byte_pieces(placement: Placement, shard_bytes: int, dp: int) -> tuple[Ranges, ...]:
+def byte_pieces(placement: Placement, tp_rank: int, dp: int) -> tuple[Ranges, ...]:
     """Return each replica's ranges of an encoded shard's bytes, if the replicas divide it."""
-    return replica_ranges((((0, shard_bytes),),), dp, placement.keeping.first_replica)
+    keeping = placement.keeping
+    assert keeping.encoding is not None
+    shard = (
+        keeping.encoding,
+        placement.shape,
+        placement.dim,
+        placement.ranges[tp_rank] if placement.ranges else (),
+    )
+    if keeping.expert_parallel:
+        by_replica = expert_bytes(*shard, placement.pieces(tp_rank, dp))
+        return tuple(merged(scales + codes) for scales, codes in by_replica)
+    return replica_ranges((((0, encoded_bytes(*shard)),),), dp, keeping.first_replica)
+
+
+def of_experts(whole: Tensor, experts: Span | None) -> Tensor:
+    """Return a view of some of a weight's experts, or for None all of the weight."""
+    return whole if experts is None else whole[slice(*experts)]
+
+
+def part_shape(
+    shape: tuple[int, ...], dim: int | None, ranges: Ranges, experts: Span | None
+) -> tuple[int, ...]:
+    """Return the shape of the slice that has some ranges of a weight, of some experts or of all."""
+    return shard_shape(shape if experts is None else (count((experts,)), *shape[1:]), dim, ranges)
 
 
 def write_ranges(whole: Tensor, dim: int | None, ranges: Ranges, shard: Tensor) -> None:
@@ -110,9 +164,8 @@ class ParameterStore:
         self._widened: list[Tensor] = []  # the parameters whose gradients are in float32 for now
         # The shards of the plain weights, by rank.
         self.local: dict[int, dict[str, nn.Parameter]] = {rank: {} for rank in devices}
-        # The shards of the others: how each is put together if its owners are all here, and those that stay.
-        self.assemblies: dict[int, dict[str, Assembly]] = {rank: {} for rank in devices}
-        self.working: dict[int, dict[str, Tensor]] = {rank: {} for rank in devices}
+        self.shards = Fetched.nothing(devices)  # of the others
+        self.own_experts = Fetched.nothing(devices)  # the replica's part of each expert-parallel shard
         self.slices: dict[str, WeightSlice] = {}  # by the name that the model lists the parameter under
         self.slices_of: dict[str, list[WeightSlice]] = {name: [] for name in weights}
         # All that an idle rank has, since stock optimizers refuse an empty list.
@@ -135,6 +188,11 @@ class ParameterStore:
             self._make_slices(name, holders)
         self._note_slices()
 
+    @property
+    def working(self) -> dict[int, dict[str, Tensor]]:
+        """The working copies of whole shards, by rank."""
+        return self.shards.working
+
     def _keep(self, name: str, holders: list[int], read: WeightReader) -> None:
         """Make the owners and the working copies of a weight that is not plain."""
         placement = self.plan.weights[name]
@@ -145,9 +203,13 @@ class ParameterStore:
         for rank in holders:
             assembly = self._assembly(name, rank)
             if assembly is not None:
-                self.assemblies[rank][name] = assembly
-            if keeping.resident or not (keeping.divided or keeping.on_host):
+                self.shards.assemblies[rank][name] = assembly
+            if keeping.keeps_whole_shard or not (keeping.divided or keeping.on_host):
                 self.working[rank][name] = self._working_copy(name, rank)
+            if keeping.expert_parallel:
+                self.own_experts.assemblies[rank][name] = self._assembly_of_experts(name, rank)
+                if keeping.resident:
+                    self.own_experts.working[rank][name] = self._working_experts(name, rank)
 
     def _owning_ranks(self, name: str, holders: list[int]) -> list[int]:
         """Return the ranks here that own some of a weight that is not plain."""
@@ -156,7 +218,7 @@ class ParameterStore:
     def _owned_by(self, name: str, rank: int) -> Ranges:
         """Return the ranges that a rank owns of a weight in floats that is divided or sharded."""
         placement, at = self._placement(name, rank), self.plan.pipeline.coordinates[rank]
-        if placement.keeping.divided:
+        if placement.keeping.divided and not placement.is_cut_twice:
             return placement.pieces(at.tp_rank, self.plan.dp)[at.dp_rank]
         return self._ranges(name, rank)
 
@@ -165,12 +227,18 @@ class ParameterStore:
 
     def _load_floats(self, name: str, ranks: list[int], read: WeightReader) -> Iterator[WeightSlice]:
         placement = self.plan.weights[name]
-        dim = placement.divided_dim if placement.keeping.divided else placement.dim
+        dim = placement.owned_dim
         for rank in ranks:
-            ranges = self._owned_by(name, rank)
-            values = self._placed(name, rank, read(dim, ranges))
-            owner = nn.Parameter(values, name in self.requiring_grad_elsewhere)
-            yield WeightSlice(name, placement.shape, dim, ranges, owner, self._suffix(name, rank), rank)
+            ranges, experts = self._owned_by(name, rank), self._experts_of(name, rank)
+            values = self._placed(name, rank, _read_part(read, dim, ranges, experts))
+            owner, suffix = (
+                nn.Parameter(values, name in self.requiring_grad_elsewhere),
+                self._suffix(name, rank),
+            )
+            yield WeightSlice(name, placement.shape, dim, ranges, owner, suffix, rank, experts=experts)
+
+    def _experts_of(self, name: str, rank: int) -> Span | None:
+        return self.plan.weights[name].experts_of(self.plan.pipeline.coordinates[rank].dp_rank, self.plan.dp)
 
     def _load_encoded(self, name: str, ranks: list[int], read: WeightReader) -> Iterator[WeightSlice]:
         """A shard is encoded as a whole, so a rank reads all of it, and keeps its own bytes."""
@@ -181,8 +249,8 @@ class ParameterStore:
             shard_bytes = len(values)
             byte_ranges: Ranges = ((0, shard_bytes),)
             if placement.keeping.divided:
-                dp_rank = self.plan.pipeline.coordinates[rank].dp_rank
-                byte_ranges = byte_pieces(placement, shard_bytes, self.plan.dp)[dp_rank]
+                dp_rank, _, tp_rank = self.plan.pipeline.coordinates[rank]
+                byte_ranges = byte_pieces(self._placement(name, rank), tp_rank, self.plan.dp)[dp_rank]
                 values = select_ranges(values, 0, byte_ranges).clone()
             yield WeightSlice(
                 name,
@@ -217,6 +285,19 @@ class ParameterStore:
         dtype = self.slices_of[name][0].parameter.dtype
         return torch.empty(shape, dtype=dtype, device=self._devices[rank])
 
+    def _assembly_of_experts(self, name: str, rank: int) -> Assembly:
+        """Return how the part of a rank's shard is put together that has its replica's experts."""
+        return Assembly.of_one(self.slices_of[name][0].parameter)
+
+    def _working_experts(self, name: str, rank: int) -> Tensor:
+        """Return memory for that part, which is not filled yet, or the owner if that is all of it."""
+        assembly = self.own_experts.assemblies[rank][name]
+        owner = assembly.owners[0]
+        is_own = any(each.parameter is owner and each.rank == rank for each in self.slices_of[name])
+        if is_own and owner.shape == assembly.shape and not self.plan.weights[name].keeping.on_host:
+            return owner
+        return torch.empty(assembly.shape, dtype=owner.dtype, device=self._devices[rank])
+
     def stored_shape(self, name: str, rank: int) -> tuple[int, ...]:
         """Return the shape in which a rank fetches its shard. An encoded one is its bytes."""
         placement, ranges = self.plan.weights[name], self._ranges(name, rank)
@@ -229,7 +310,9 @@ class ParameterStore:
     def _note_slices(self) -> None:
         """Take the parameters as they are now to be what the graphs read."""
         self._kinds = {label: _kind_of(weight_slice.parameter) for label, weight_slice in self.slices.items()}
-        self._working_copies = WorkingCopies(self.working, self.assemblies)
+        self._working_copies = [
+            WorkingCopies(x.working, x.assemblies) for x in (self.shards, self.own_experts)
+        ]
 
     def _holders(self, name: str) -> list[int]:
         coordinates, stages = self.plan.pipeline.coordinates, self.plan.weights[name].stages
@@ -251,8 +334,7 @@ class ParameterStore:
         }
         self.dtypes = renamed(self.dtypes, new_names)
         self.local = {rank: renamed(weights, new_names) for rank, weights in self.local.items()}
-        self.assemblies = {rank: renamed(by_name, new_names) for rank, by_name in self.assemblies.items()}
-        self.working = {rank: renamed(shards, new_names) for rank, shards in self.working.items()}
+        self.shards, self.own_experts = self.shards.renamed(new_names), self.own_experts.renamed(new_names)
         self.slices_of = {
             name: [replace(weight_slice, name=name) for weight_slice in slices]
             for name, slices in renamed(self.slices_of, new_names).items()
@@ -302,7 +384,7 @@ class ParameterStore:
             for idle_parameter in self.idle_parameters.values():  # which stands for the model's dtype
                 idle_parameter.data = idle_parameter.data.to(dtype)
             self._pin(name)
-            for working in self.working.values():
+            for working in (*self.working.values(), *self.own_experts.working.values()):
                 if name in working:
                     working[name] = working[name].to(dtype)
         self._note_slices()
@@ -316,7 +398,10 @@ class ParameterStore:
     def __getstate__(self) -> dict[str, Any]:
         """Working copies follow from their owners, so only their names are stored."""
         state = {key: value for key, value in vars(self).items() if key != "_working_copies"}
-        return state | {"working": {rank: list(shards) for rank, shards in self.working.items()}}
+        return state | {
+            "shards": self.shards.without_values(),
+            "own_experts": self.own_experts.without_values(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -325,10 +410,13 @@ class ParameterStore:
                 if each.encoding and not isinstance(each.parameter, EncodedParameter):  # pickle drops a class
                     each.parameter.__class__ = EncodedParameter
             self._pin(name)
-        self.working = {
-            rank: {name: self._working_copy(name, rank) for name in names}
-            for rank, names in state["working"].items()
-        }
+        self.shards, self.own_experts = (Fetched(state[key][0], {}) for key in ("shards", "own_experts"))
+        for fetched, (_, names_by_rank), allocate in [
+            (self.shards, state["shards"], self._working_copy),
+            (self.own_experts, state["own_experts"], self._working_experts),
+        ]:
+            for rank, names in names_by_rank.items():
+                fetched.working[rank] = {name: allocate(name, rank) for name in names}
         self._note_slices()
 
     def _placement(self, name: str, rank: int) -> Placement:
@@ -370,7 +458,9 @@ class ParameterStore:
         placement, slices = self.plan.weights[name], self.slices_of[name]
         if (encoding := placement.keeping.encoding) is None:
             for each in slices:
-                write_ranges(whole, each.dim, each.ranges, data_of(each.parameter).detach())
+                write_ranges(
+                    of_experts(whole, each.experts), each.dim, each.ranges, data_of(each.parameter).detach()
+                )
             return
         for ranges, shard_bytes in {each.ranges: each.shard_bytes for each in slices}.items():
             encoded = whole.new_empty(shard_bytes, dtype=torch.uint8)
@@ -388,7 +478,8 @@ class ParameterStore:
                     f"The data of {label} was replaced by a tensor of another shape, dtype or device: "
                     f"{kind}, not {self._kinds[label]}. Make such changes before compile()."
                 )
-        self._working_copies.refresh()
+        for working_copies in self._working_copies:
+            working_copies.refresh()
 
     def requires_grad(self, name: str) -> bool:
         if slices := self.slices_of[name]:
@@ -427,6 +518,13 @@ class ParameterStore:
 
 def renamed(by_name: Mapping[str, T], new_names: Mapping[str, str]) -> dict[str, T]:
     return {new_names[name]: item for name, item in by_name.items() if name in new_names}
+
+
+def _read_part(read: WeightReader, dim: int | None, ranges: Ranges, experts: Span | None) -> Tensor:
+    """A reader takes ranges of one dim. Of a weight that is cut twice it reads whole experts."""
+    if experts is None:
+        return read(dim, ranges)
+    return _copy_of_ranges(read(EXPERTS_DIM, merged([experts])), dim, ranges)
 
 
 def _copy_of_ranges(whole: Tensor, dim: int | None, ranges: Ranges) -> Tensor:

@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxshard.core.errors import FxshardError, FxshardWarning
-from fxshard.core.ranges import Ranges
+from fxshard.core.ranges import Ranges, Span
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.whole_values import read_whole, with_whole_values
 from fxshard.frontend.trace.python_state import Snapshot, dotted
 from fxshard.runtime.torchrun.peers import SAME_CALLS
 from fxshard.runtime.world import World
 
-Part = tuple[str, Ranges, Ranges]  # a weight's name, ranges of it, and for an encoded one, of their bytes
+# A weight's name, ranges of it, its experts if it is cut twice, and ranges of its bytes if it is encoded.
+Part = tuple[str, Ranges, Span | None, Ranges]
 
 
 def checksum(values: Iterable[object]) -> int:

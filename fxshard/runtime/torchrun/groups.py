@@ -129,7 +129,7 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
             stages: tied_group(stages, plan.pipeline.counterpart_groups) for stages in sorted(divided)
         }
         keepings = [placement.keeping for placement in plan.weights.values()]
-        gathers_again = any(keeping.divided and not keeping.resident for keeping in keepings)
+        gathers_again = any(keeping.divided and not keeping.keeps_whole_shard for keeping in keepings)
         replicas_on_host = own_group(plan.pipeline.groups(MeshAxis.DP), "cpu") if gathers_again else None
         everyone = own_group([list(range(plan.gpus))]) if plan.idle else None
         hand_over = None if everyone is None else HandOver(plan.pipeline, rank, everyone, peers.watchdog)
@@ -155,6 +155,8 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
                 _use_collectives(group, device)
         if pipeline is not None:  # only now, since NCCL needs all members in a group's first operation
             _use_transfers(pipeline, device)
+        if replicas is not None and plan.expert_parallel:  # an all-to-all is made of such transfers
+            _use_transfers(replicas, device)
         for message in _messages(device, 1) if plan.idle else ():
             made.hand_to_idle_ranks([message])
         if hasattr(module := torch.get_device_module(device), "synchronize"):

@@ -57,9 +57,9 @@ def division_of(placement: Placement, tp_rank: int, dp: int) -> Division:
     ranges = () if placement.dim is None else placement.ranges[tp_rank]
     if (encoding := placement.keeping.encoding) is not None:
         shard_bytes = encoded_bytes(encoding, placement.shape, placement.dim, ranges)
-        return Division((shard_bytes,), 0, byte_pieces(placement, shard_bytes, dp))
+        return Division((shard_bytes,), 0, byte_pieces(placement, tp_rank, dp))
     pieces = placement.pieces(tp_rank, dp)
-    if placement.dim is not None:
+    if placement.dim == placement.divided_dim:
         pieces = tuple(positions(piece, ranges) for piece in pieces)
     return Division(shard_shape(placement.shape, placement.dim, ranges), placement.divided_dim, pieces)
 

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
-from fxshard.core.ops import select_ranges
 from fxshard.core.ops.context import Context
 from fxshard.core.torch_private import OpOverload, tree_leaves, tree_map_only
 from fxshard.runtime.engine import Engine
@@ -112,9 +111,7 @@ class _Source:
 
 
 def _part(whole: Tensor, weight_slice: WeightSlice) -> Tensor:
-    if weight_slice.dim is not None:
-        whole = select_ranges(whole, weight_slice.dim, weight_slice.ranges)
-    return whole.to(weight_slice.parameter.device)
+    return weight_slice.part_of(whole).to(weight_slice.parameter.device)
 
 
 class WholeTensor(Tensor):
