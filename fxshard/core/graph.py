@@ -32,11 +32,13 @@ ALL_ROWS = "all_rows"  # in a microbatch's graph, the number of rows in the whol
 FIRST_ROW = "first_row"  # in a microbatch's graph, where its rows start in the whole batch
 CHUNK_LENGTH = "chunk_length"  # in a chunk's graph, the number of the prompt's positions that it works on
 FIRST_POSITION = "first_position"  # in a chunk's graph, where those start
+HELD = "held_"  # starts the names of how much a microbatch holds of a tower's tensors, which may be nothing
 
 TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)  # Their second argument is their result's shape.
 _HAVE_EFFECTS = (ops.expect, ops.restore, ops.enter_block)
 _NAMES_FOR_USERS: dict[Target, str] = {
     ops.batch_norm_step: "batch_norm",
+    ops.place_features: "a write under a mask",
     ops.expert_linear: "the experts' product",
 }
 _NOMINAL_ROWS, _NOMINAL_LENGTH = 2, 4096
@@ -116,6 +118,8 @@ class Trace:
     measured: dict[str, tuple[Node, int | None]] = field(default_factory=dict)
     grad: bool = False  # whether it runs with gradients on
     notes: tuple[tuple[str, str], ...] = ()  # (kind, message) of what the user should know
+    # What symbols that follow from each microbatch's images are priced at, in terms of its rows.
+    estimated: dict[str, Size] = field(default_factory=dict)
 
 
 @runtime_checkable

@@ -2,6 +2,7 @@
 
 from fxshard.core.graph import ALL_ROWS, BATCH, ResultRole, Trace, results, value
 from fxshard.core.request import Workload
+from fxshard.core.sizes import evaluate
 from fxshard.cost_model.parallel_config import ParallelConfig, rows_per_input
 from fxshard.frontend.workload import TracedWorkload, input_lengths
 
@@ -14,6 +15,7 @@ def microbatch_sizes(traced: TracedWorkload, trace: Trace, config: ParallelConfi
     workload, rows = config.workload, config.microbatch_rows
     sizes = trace.sizes | dict.fromkeys(traced.lengths, workload.seq)
     sizes |= {BATCH: rows, ALL_ROWS: max(rows, workload.batch * rows_per_input(workload))}
+    sizes |= {name: evaluate(size, sizes) for name, size in trace.estimated.items()}
     if workload.mode == "generate":
         return with_decoder_length(traced, sizes, decoder_prompt_length(traced, workload))
     return sizes

@@ -12,6 +12,7 @@ from fxshard.passes.dispatch import Dispatched, plan_dispatches
 from fxshard.passes.fetching import Fetches, plan_fetches
 from fxshard.passes.inspection import Inspector
 from fxshard.passes.microbatch import Merge, Microbatched, divide_batch
+from fxshard.passes.microbatch.spans import Spans
 from fxshard.passes.pipeline import StageGraph, find_sections, split_stages
 from fxshard.passes.propagate import propagate_shardings
 from fxshard.passes.recompute import outline_regions
@@ -70,7 +71,7 @@ def lower(
             inspector.after_outline_regions(rank, stages[stage], rank_name)
         return rank
 
-    return Lowered(sharded, microbatch.merges, tuple(stages), rank_graph, inspector)
+    return Lowered(sharded, microbatch.merges, tuple(stages), rank_graph, inspector, microbatch.spans)
 
 
 @dataclass(frozen=True)
@@ -100,3 +101,4 @@ class Lowered:
     stages: tuple[StageGraph, ...]
     rank_graph: _RankGraphs
     inspector: Inspector
+    spans: Spans | None  # of a tower that the microbatches divide

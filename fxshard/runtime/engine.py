@@ -294,6 +294,7 @@ class Engine:
                 loss_scale=None if scaler is None else self._scale_of(scaler),
                 is_training=self.meta_model.training,
                 requiring_grad=compiled.call.trainable or frozenset(),
+                spans=compiled.span_solver(),
             )
             self._checks.check_budget(job)
             with changes.only_reading():

@@ -14,6 +14,7 @@ from fxshard.core.plan import Plan
 from fxshard.core.schedule import Payload, Receive, Send
 from fxshard.core.sharding import local_shape, sharding_of
 from fxshard.core.sizes import concrete
+from fxshard.passes.microbatch.spans import SpanSolver
 from fxshard.passes.sections import reshard_of
 from fxshard.runtime.division import Division
 from fxshard.runtime.program import Program
@@ -44,6 +45,7 @@ class Job:
     is_training: bool = False  # whether the model is in training mode
     requiring_grad: frozenset[str] = frozenset()  # the weights that do so now, on any rank
     replicas_in_step: bool = False  # whether they make collectives together in every microbatch
+    spans: SpanSolver | None = None  # which finds each microbatch's part of a tower
 
     @property
     def rows(self) -> range:
@@ -71,6 +73,8 @@ class Job:
     def sizes_for(self, rows: range, microbatch: int = 0) -> dict[str, int]:
         """Return the symbols' values for some rows. Of a prompt in chunks, `microbatch` picks one."""
         sizes = {**self.sizes, BATCH: len(rows), FIRST_ROW: rows.start, ALL_ROWS: len(self.rows)}
+        if self.spans:
+            sizes |= self.spans.sizes_for(rows)
         if chunks := self.division.chunks:
             sizes |= {CHUNK_LENGTH: len(chunks[microbatch]), FIRST_POSITION: chunks[microbatch].start}
         return sizes

@@ -18,12 +18,13 @@ from fxshard.core.sharding import Sharding, weight_sharding
 from fxshard.frontend.host import HostCopies
 from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.effects import Target
-from fxshard.frontend.trace.guards import match
+from fxshard.frontend.trace.guards import match, values_on_host
 from fxshard.frontend.trace.python_state import dotted
 from fxshard.frontend.trace.pytree import Leaf
 from fxshard.frontend.trace.tracer import TracedCall, trace
 from fxshard.passes.lower import StageAssignment, lower
-from fxshard.passes.microbatch import batch_coupling
+from fxshard.passes.microbatch import REPEATED_TOWER, batch_coupling
+from fxshard.passes.microbatch.spans import SpanSolver
 from fxshard.runtime.division import Division, warning_of_coupling
 from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
 from fxshard.runtime.generation.steps import Generating, Step, divide_step
@@ -67,6 +68,14 @@ class CompiledCall:
     @cached_property
     def constants(self) -> Mapping[str, Tensor]:
         return _constants(self.traced, self.buffers)
+
+    def span_solver(self) -> SpanSolver | None:
+        """Return what finds each microbatch's own images. It reads on the host which ones the rows take."""
+        if (spans := self.program.lowered.spans) is None:
+            return None
+        inputs = [leaf.value for leaf in self.call.leaves]
+        values = values_on_host(spans.nodes_read, inputs, self.constants, self.sizes, self.host)
+        return SpanSolver(spans, self.sizes, values)
 
 
 class ProgramCache:
@@ -224,7 +233,7 @@ class ProgramCache:
         assignment = StageAssignment(plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.dp)
         lowered = lower(whole, plan.tp, stored, divides_batch, assignment)
         for kind, message in lowered.trace.notes:
-            if kind != "opaque":  # which costs speed, but changes no result
+            if kind not in ("opaque", REPEATED_TOWER):  # which cost speed, but change no result
                 self.warn_once(message)
         if any(info(node).stored is Stored.WEIGHT for stage in lowered.stages for node in stage.sent):
             self.warn_once(

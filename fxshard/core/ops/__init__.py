@@ -11,6 +11,7 @@ from fxshard.core.ops.decoded_weights import decoded
 from fxshard.core.ops.decoding import decode
 from fxshard.core.ops.dispatch import dispatch
 from fxshard.core.ops.experts import expert_linear, route, routed_linear
+from fxshard.core.ops.features import index_from, place_features, unless_empty
 from fxshard.core.ops.fetching import fetch
 from fxshard.core.ops.norms import batch_norm_step
 from fxshard.core.ops.rows import among_rows, ctc_targets, label_weight, nearest_row
@@ -35,9 +36,11 @@ __all__ = [
     "fetch",
     "fill",
     "grouped_attention",
+    "index_from",
     "label_weight",
     "nearest_row",
     "outline_of",
+    "place_features",
     "recompute",
     "require_same",
     "reseed",
@@ -46,5 +49,6 @@ __all__ = [
     "routed_linear",
     "select_ranges",
     "take",
+    "unless_empty",
     "zeros_after",
 ]

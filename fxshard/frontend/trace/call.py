@@ -33,5 +33,7 @@ class Call:
     attributes: Mapping[Address, int] = field(default_factory=dict)  # the leaves of those that vary
     strided: bool = False  # inputs have their real strides, and are otherwise taken to be contiguous
     symbols: Symbols = Symbols.ALL
+    # Inputs such as images have a count of their own, which may equal that of the rows only by chance.
+    has_ragged_inputs: bool = False
     skips_entry_hooks: bool = False  # the caller runs the hooks of the module that is called
     trainable: frozenset[str] | None = None  # the weights that require grad now; None if they are the model's

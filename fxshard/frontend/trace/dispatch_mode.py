@@ -1,5 +1,6 @@
 """The dispatch mode that turns each op a model runs into nodes."""
 
+import operator
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -218,12 +219,22 @@ class TracingMode(AutocastMode):
             raise NeedsValues(f"the size of {name}'s result depends on the weights")
         probe = recorder.add(op, graph_args, kwargs, None, parameter_free=True)
         example = run_node(probe, {node: recorder.example(node) for node in inputs}, recorder.sizes)
+        if isinstance(example, tuple):  # as from `unique`, with the inverse and the counts
+            return tuple(self._measured_result(probe, position, x) for position, x in enumerate(example))
         if not isinstance(example, torch.Tensor) or (example.dim() != 1 and op is not aten.nonzero.default):
             raise NeedsValues(f"the size of {name}'s result depends on the values")
         spec = recorder.spec_of([recorder.measure(probe, 0, len(example)), *example.shape[1:]], example.dtype)
         if _are_exact(inputs):
             op, kwargs = _with_length(op, inputs, kwargs, symbolic(spec.size[0]))
         return wrap(recorder, recorder.add(op, graph_args, kwargs, spec, parameter_free=True))
+
+    def _measured_result(self, results: Node, position: int, example: torch.Tensor) -> ProxyTensor:
+        """Record one of the results of an op, with sizes that are measured anew for each call."""
+        recorder, args = self.recorder, (results, position)
+        probe = recorder.add(operator.getitem, args, {}, None, parameter_free=True)
+        size = [recorder.measure(probe, dim, length) for dim, length in enumerate(example.shape)]
+        spec = recorder.spec_of(size, example.dtype)
+        return wrap(recorder, recorder.add(operator.getitem, args, {}, spec, parameter_free=True))
 
     def _by_mask(self, op: OpOverload, x: ProxyTensor, selector: Tree) -> ProxyTensor:
         """Record selecting by a mask as indexing by the mask's nonzero positions."""

@@ -114,6 +114,8 @@ def finish(
     `checks` are nodes that stay though nothing reads them. `numbers` are those that the call leaves behind.
     """
     batch_symbol = next((source.symbol for source in symbol_sources if source.dim == 0), None)
+    if recorder.keeps_batch_symbol:  # The first input may be the images.
+        batch_symbol = recorder.batch_symbol
     new_symbols = _readable_symbols(recorder, batch_symbol)
     trace_names = {old.name: new.name for old, new in new_symbols.items()}
     solved = _equal_symbols(recorder) | _sizes_fixed_by_guards(recorder) | _sizes_fixed_by_reshapes(recorder)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from fxshard.core.graph import leaf_of
+from fxshard.core.graph import ancestors, leaf_of
 from fxshard.core.sizes import Size, evaluate
 from fxshard.frontend.host import HostCopies, cpu_as_default
 from fxshard.frontend.trace.aliases import Tree
@@ -37,6 +37,35 @@ class Guards:
     trainable: frozenset[str] | None  # the weights that required grad, if the trace depends on that
 
 
+def _read_sources(
+    nodes: Sequence[Node], inputs: Sequence[Tree], constants: Mapping[str, torch.Tensor], host: HostCopies
+) -> dict[Node, Tree]:
+    """Return the inputs and constants among some nodes, on the CPU."""
+    sources = {
+        node: inputs[leaf_of(node)] if node.op == "placeholder" else constants[str(node.target)]
+        for node in nodes
+        if node.op != "call_function"
+    }
+    return dict(zip(sources, host.of(sources.values())))
+
+
+def values_on_host(
+    nodes: Sequence[Node],
+    inputs: Sequence[Tree],
+    constants: Mapping[str, torch.Tensor],
+    sizes: dict[str, int],
+    host: HostCopies,
+) -> dict[Node, torch.Tensor]:
+    """Compute parameter-free nodes of a trace on the CPU."""
+    needed = sorted(ancestors(nodes))
+    values = _read_sources(needed, inputs, constants, host)
+    with cpu_as_default(), NO_AUTOCAST.entered():
+        for node in needed:
+            if node not in values:
+                values[node] = run_node(node, values, sizes)
+    return {node: values[node] for node in nodes}
+
+
 def _run_probes(
     guards: Guards,
     inputs: Sequence[Tree],
@@ -45,14 +74,9 @@ def _run_probes(
     host: HostCopies,
 ) -> Iterator[tuple[Node, object]]:
     """Compute the probes on the CPU and yield each with its value. Measured sizes are added to `sizes`."""
-    sources = {
-        node: inputs[leaf_of(node)] if node.op == "placeholder" else constants[str(node.target)]
-        for node in guards.probes
-        if node.op != "call_function"
-    }
-    values: dict[Node, Tree] = dict(zip(sources, host.of(sources.values())))
+    values = _read_sources(guards.probes, inputs, constants, host)
     for node in guards.probes:
-        if node not in sources:
+        if node not in values:
             values[node] = run_node(node, values, sizes)
         for symbol, (origin, dim) in guards.measured.items():
             if origin is node:

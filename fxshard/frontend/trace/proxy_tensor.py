@@ -99,6 +99,7 @@ class ProxyTensor(torch.Tensor):
         with torch_private.untraced():  # the caller may write to its tensor later
             example = self.recorder.example(node).clone()
         self.recorder.expected.append((node, example))
+        self.recorder.fix_ragged_sizes()
         return example
 
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:

@@ -135,11 +135,15 @@ class Recorder:
         self.conditions: list[sympy.Basic] = []  # guards on sizes that leave their symbols in the graph
         self.literals: set[Node] = set()  # the constants that the model has made from Python's numbers
         self.has_host_tensors = False  # whether the model has moved a tensor off its device
+        self.batch_symbol: str | None = None  # that of the number of rows, if it has one
+        self.keeps_batch_symbol = False  # even if the model loops over the rows, as to place their images
+        self.ragged_sizes: list[Dim] = []  # of inputs such as images
         self.grad = False  # whether the call runs with gradients on
         self.trainable: frozenset[str] = frozenset()  # the names of the weights that require grad
         self.depends_on_trainable = False  # whether anything has asked which tensors require grad
         self.failed_call: FailedCall | None = None  # the last op whose result could not be inferred
         self.storage_bytes: dict[Spec, Dim] = {}  # as torch has worked them out for proxy tensors
+        self._has_fixed_sizes = False
         self._specs: dict[Hashable, Spec] = {}
         self._inferred: dict[Hashable, _Inferred | list[_Inferred]] = {}
         self._viewable: dict[Hashable, bool] = {}
@@ -168,13 +172,51 @@ class Recorder:
             self.conditions.append(sympy.Eq(expression, example, evaluate=False))
         return example
 
+    def rows_to_loop_over(self, size: Dim) -> int | None:
+        """Return the example's rows if `size` is the batch's, which stays a symbol though Python counts it."""
+        return int(self.pin(size)) if isinstance(size, torch.SymInt) and self._is_kept_batch(size) else None
+
+    def _is_kept_batch(self, size: Dim) -> bool:
+        if not self.keeps_batch_symbol or not isinstance(size, torch.SymInt):
+            return False
+        batch = [each for each in torch_private.symbols_of(self.shapes) if each.name == self.batch_symbol]
+        return self.shapes.replace(torch_private.expression(size)) in map(self.shapes.replace, batch)
+
+    def fix_ragged_sizes(self) -> None:
+        """Give up the symbols of inputs such as images, as the model reads numbers such as their grid.
+
+        Its loops and slices then fix these sizes sooner or later, and until then symbols only take time.
+        """
+        while self.ragged_sizes:
+            if not self._is_kept_batch(size := self.ragged_sizes.pop()):
+                int(size)
+            self._has_fixed_sizes = True
+
     def spec(self, fake: torch.Tensor) -> Spec:
         """Return the one spec that stands for a fake tensor."""
+        if self._has_fixed_sizes:
+            fake = self._without_fixed_symbols(fake)
         size, stride = tuple(fake.shape), fake.stride()
         key = (tuple(symbolic(size)), tuple(symbolic(stride)), fake.dtype)
         if key not in self._specs:
             self._specs[key] = Spec(fake, Value(key[0], fake.dtype), size, stride)
         return self._specs[key]
+
+    def _without_fixed_symbols(self, fake: torch.Tensor) -> torch.Tensor:
+        """Return a fake tensor with numbers for the sizes that guards have fixed, which infers faster."""
+
+        def is_fixed(size: Dim) -> bool:
+            return (
+                isinstance(size, torch.SymInt)
+                and self.shapes.replace(torch_private.expression(size)).is_number
+            )
+
+        layout = fake.shape, fake.stride()
+        if not any(map(is_fixed, leaves(layout))):
+            return fake
+        size, stride = ([torch_private.example_of(n) if is_fixed(n) else n for n in part] for part in layout)
+        with torch_private.untraced(), self.fake_mode:
+            return torch.empty_strided(size, stride, dtype=fake.dtype)
 
     def spec_of(self, size: Sequence[Dim], dtype: torch.dtype) -> Spec:
         """Return the spec of a contiguous tensor."""
@@ -363,7 +405,9 @@ class Recorder:
 
     def measure(self, node: Node, dim: int | None, example: int | float) -> Tree:
         """Return a number that follows from the inputs' values: a node's length in `dim`, or its item."""
-        size = self.symbol(example)
+        if dim is None and isinstance(example, int):
+            self.fix_ragged_sizes()
+        size = example if self._has_fixed_sizes else self.symbol(example)
         if not isinstance(size, SYMBOLIC):
             op, args = (aten.item.default, [node]) if dim is None else (aten.sym_size.int, [node, dim])
             self.expected.append((self.add(op, args, {}, None, parameter_free=True), size))

@@ -26,6 +26,8 @@ from fxshard.frontend.trace.python_state import Address, Snapshot, dotted
 from fxshard.frontend.trace.pytree import is_cache, rebuild, without_caches
 from fxshard.frontend.trace.recorder import SYMBOLIC, Recorder, Spec
 
+_TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+
 
 class _InputBuilder:
     """Makes the traced twins of a call's leaves, and notes where each symbol's value is found."""
@@ -33,8 +35,7 @@ class _InputBuilder:
     def __init__(self, recorder: Recorder, call: Call) -> None:
         self._recorder, self._call = recorder, call
         self._symbols: dict[Hashable, Number] = {}
-        tensors = (leaf.value for leaf in call.leaves if isinstance(leaf.value, torch.Tensor))
-        self._batch_size = next((len(x) for x in tensors if x.dim()), 0)
+        self._with_rows = _leaves_with_rows(call)
         self.symbol_sources: list[SymbolSource] = []
 
     def build(self) -> list[Tree]:
@@ -53,7 +54,7 @@ class _InputBuilder:
     def _number(self, index: int, dim: int | None, example: int | float) -> Tree:
         """Return what the model sees of a leaf's size along `dim`, or with None of the leaf itself."""
         # Sizes share a symbol only where they surely mean the same; guards join the others.
-        is_batch = dim == 0 and example == self._batch_size
+        is_batch = dim == 0 and index in self._with_rows
         key: Hashable
         if is_batch:
             key = BATCH
@@ -67,6 +68,8 @@ class _InputBuilder:
         if not isinstance(number, SYMBOLIC):
             return example
         self.symbol_sources.append(SymbolSource(index, dim, torch_private.expression(number).name))
+        if is_batch:
+            self._recorder.batch_symbol = self.symbol_sources[-1].symbol
         stays_symbolic = self._call.symbols is Symbols.ALL or (
             self._call.symbols is Symbols.BATCH and is_batch
         )
@@ -86,11 +89,33 @@ class _InputBuilder:
         recorder, spec = self._recorder, self._spec(index, example)
         if self._call.strided:
             spec = recorder.spec_with_strides(example)
+        if self._call.has_ragged_inputs and example.is_floating_point() and name not in _TOKEN_INPUTS:
+            recorder.ragged_sizes += spec.size
         target = name if name.isidentifier() else "input"
         requires_grad = self._call.grad and example.requires_grad
         node = recorder.add(target, (), {}, spec, parameter_free=not requires_grad, leaf=index)
         recorder.values[node] = example.detach().cpu()
         return wrap(recorder, node)
+
+
+def _leaves_with_rows(call: Call) -> set[int]:
+    """Return the leaves whose first dim is taken to be the batch's. Guards may join others to them."""
+    tensors = {
+        i: leaf for i, leaf in enumerate(call.leaves) if torch.is_tensor(leaf.value) and leaf.value.dim()
+    }
+    if not tensors:
+        return set()
+    first = next(iter(tensors.values()))
+    if not call.has_ragged_inputs:
+        return {i for i, leaf in tensors.items() if len(leaf.value) == len(first.value)}
+    tokens = next((leaf for leaf in tensors.values() if leaf.name in _TOKEN_INPUTS), first).value
+    return {
+        i
+        for i, (x, _, is_cached) in tensors.items()
+        if x is tokens
+        or (is_cached and len(x) == len(tokens))
+        or (x.shape == tokens.shape[:2] and not x.is_floating_point())
+    }
 
 
 def _stored_tensor(recorder: Recorder, name: str, spec: Spec, stored: Stored) -> ProxyTensor:
@@ -199,6 +224,7 @@ def run_model(
     """Run the call, as the model's first or with the attributes that an earlier call has `left`."""
     model = copy_without_tensors(meta_model)
     inputs = _InputBuilder(recorder, call)
+    recorder.keeps_batch_symbol = call.has_ragged_inputs
     twins = inputs.build()
     if call.attributes:
         _set_varying_attributes(

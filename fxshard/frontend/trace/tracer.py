@@ -15,6 +15,7 @@ from functools import partial
 
 from torch import nn
 
+from fxshard.core import ops
 from fxshard.core.errors import FxshardError, Untraceable
 from fxshard.core.graph import ResultRole, Trace
 from fxshard.frontend.host import cpu_as_default
@@ -66,6 +67,23 @@ def describe_call(
 
 @cpu_as_default()
 def trace(meta_model: nn.Module, call: Call) -> TracedCall:
+    """Trace a call. If its rows take features of other inputs, such as images, those get their own sizes."""
+    call = replace(call, has_ragged_inputs=_has_placeholder_tokens(meta_model))
+    traced = _with_most_symbols(meta_model, call)
+    if call.has_ragged_inputs or not traced.trace.graph.find_nodes(
+        op="call_function", target=ops.place_features
+    ):
+        return traced
+    return _with_most_symbols(meta_model, replace(call, has_ragged_inputs=True))
+
+
+def _has_placeholder_tokens(module: nn.Module) -> bool:
+    """Return whether a transformers model has tokens that stand for features. Knowing that spares a trace."""
+    config = getattr(module, "config", None)
+    return any(getattr(config, f"{kind}_token_id", None) is not None for kind in ("image", "video", "audio"))
+
+
+def _with_most_symbols(meta_model: nn.Module, call: Call) -> TracedCall:
     """Trace with as many symbols as the model's code can take. The others are fixed by guards."""
     *hopeful, last = [Symbols.NONE] if call.strided else Symbols
     for symbols in hopeful:

@@ -45,10 +45,21 @@ from fxshard.passes.microbatch.by_rule import along_label, first_meeting_with_ro
 from fxshard.passes.microbatch.indexing import index_into_rows
 from fxshard.passes.microbatch.losses import LOSSES, ctc_loss, loss
 from fxshard.passes.microbatch.overflow import is_overflow_flag, overflow_flag
+from fxshard.passes.microbatch.spans import Spans
 from fxshard.passes.microbatch.sums import on_summands
+from fxshard.passes.microbatch.tower import find_tower
+from fxshard.passes.microbatch.tower_builder import REPEATED_TOWER, TowerBuilder, with_estimates
 from fxshard.passes.op_table import rule_of
 
-__all__ = ["BALANCING", "BatchCoupled", "Merge", "Microbatched", "batch_coupling", "divide_batch"]
+__all__ = [
+    "BALANCING",
+    "REPEATED_TOWER",
+    "BatchCoupled",
+    "Merge",
+    "Microbatched",
+    "batch_coupling",
+    "divide_batch",
+]
 
 BALANCING = (
     "balancing-loss",
@@ -64,6 +75,7 @@ class Microbatched:
 
     trace: Trace
     merges: tuple[BatchShard | Merge, ...]  # how the microbatches' values of each result become the batch's
+    spans: Spans | None = None  # from which each microbatch's part of a tower follows
 
 
 # The pass depends on no sharding, so it runs once for each trace. A string says why it failed.
@@ -97,6 +109,8 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
     if BATCH not in trace.sizes:
         raise BatchCoupled("the model's code fixes the size of the batch")
     builder, balancing = MicrobatchBuilder(trace.graph), balancing_nodes(trace.graph)
+    tower = find_tower(trace)
+    tower_builder = tower and TowerBuilder(builder, tower)
     for node in trace.graph.nodes:
         if node.op == "output" or info(node).parameter_free:
             continue  # The builder copies parameter-free nodes when they are needed.
@@ -106,6 +120,9 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
                 builder.record(node, Rewritten(builder.copy(node, [], _CACHE_ROWS.dim), _CACHE_ROWS))
             builder.copy_of(node)
             continue
+        if tower_builder and node in tower_builder.tower.parts:
+            builder.record(node, tower_builder.add(node))
+            continue
         rewritten = _rewrite(builder, node)
         if node in balancing and (rewritten is None or rewritten.state is Merge.SUM):
             rewritten = estimate(builder, node) or rewritten
@@ -114,15 +131,25 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
             raise BatchCoupled(
                 f"{op_name_for_users(node.target)} in {info(node).module or 'the model'} {verb} its rows"
             )
+        if tower_builder and node in tower_builder.tower.rows:
+            tower_builder.note_first_feature(node, rewritten)
         builder.record(node, rewritten)
 
-    returned = [_result(builder, node, role) for node, role in zip(results(trace.graph), trace.roles)]
+    returned = [
+        (tower_builder.summand_of(node), Merge.SUM)
+        if tower_builder and node in tower_builder.tower.parts
+        else _result(builder, node, role)
+        for node, role in zip(results(trace.graph), trace.roles)
+    ]
     builder.graph.output(tuple(node for node, _ in returned))
     drop_dead(builder.graph)
     notes = (*trace.notes, BALANCING) if builder.has_estimates else trace.notes
     sizes = trace.sizes | {ALL_ROWS: trace.sizes[BATCH], FIRST_ROW: 0}
     microbatch = replace(trace, graph=builder.graph, sizes=sizes, measured={}, notes=notes)
-    return Microbatched(microbatch, tuple(merge for _, merge in returned))
+    merges = tuple(merge for _, merge in returned)
+    if tower is None:
+        return Microbatched(microbatch, merges)
+    return Microbatched(with_estimates(microbatch, tower), merges, tower.spans if tower.parts else None)
 
 
 def _rewrite(builder: MicrobatchBuilder, node: Node) -> Rewritten | None:

@@ -134,6 +134,10 @@ class MicrobatchBuilder:
             node_info = replace(node_info, value=in_microbatch(node_info.value, dim))
         return self._copy(node, inputs, node_info, of_whole_batch)
 
+    def copy_with_value(self, node: Node, inputs: Sequence[Node], result: Value) -> Node:
+        """Add a traced node's op with other operands, on which its result has another shape."""
+        return self._copy(node, inputs, replace(info(node), value=result), of_whole_batch)
+
     def copy_as_if_whole(self, node: Node, inputs: Sequence[Node]) -> Node:
         """Add a traced node's op with other operands, as if the microbatch were the whole batch."""
         return self._copy(node, inputs, info(node), lambda size: size)

@@ -291,6 +291,12 @@ def embedding_range_memory(node: Node, context: Context) -> Needs:
     return Needs(internal_saved=(Buffer(shape(ids), INDEX_BYTES + FLAG_BYTES, divided=False),))
 
 
+def place_features_memory(node: Node, context: Context) -> Needs:
+    """It saves which feature each token takes, and whether it takes any. All tokens look one up."""
+    by_token = Buffer(shape(operands(node)[1]), INDEX_BYTES + FLAG_BYTES, divided=False)
+    return Needs(internal_saved=(by_token,), forward=(buffer_like(node),), backward=(buffer_like(node),))
+
+
 def class_statistics_memory(node: Node, context: Context) -> Needs:
     """Logits in half precision are copied to float32, and that copy is saved."""
     logits, target = operands(node)

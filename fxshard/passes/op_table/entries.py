@@ -356,6 +356,13 @@ _ENTRIES = [
         [Example(*_SCATTER, "amax")],
         memory=saves_operands_and_result,
     ),
+    Op(
+        ops.place_features,
+        rules.place_features,
+        [Example(_X, integers(3, 4, below=7), floats(7, 5))],
+        memory=costs.place_features_memory,
+        launches=Launches(5, 5),
+    ),
     Op(aten.one_hot.default, rules.adds_last_dim, [Example(integers(3, 4, below=5), 5)]),
     # Matrix products.
     Op(
@@ -497,6 +504,7 @@ _ENTRIES = [
     ),
     Op(ops.label_weight, examples=[Example(_LABELS, None, _IGNORED)], launches=Launches(2, 0)),
     Op(ops.nearest_row, examples=[Example(_LABELS, 1, 2, 4)], launches=Launches(7, 0)),
+    Op(ops.index_from, examples=[Example(_LABELS, 4, 1)], launches=Launches(4, 0)),
     Op(ops.among_rows, examples=[Example(_LABELS, 1, 2, 4)], launches=Launches(4, 0)),
     Op(collectives.all_gather, memory=costs.all_gather_memory),
     Op(collectives.all_reduce, memory=saves_nothing),

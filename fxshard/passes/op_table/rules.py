@@ -226,6 +226,11 @@ def index(node: Node) -> Rule:
     )
 
 
+def place_features(node: Node) -> Rule:
+    labels = _all_dims(node)
+    return Rule((labels, labels[:-1], (None, labels[-1])), labels)
+
+
 def embedding(node: Node) -> Rule | None:
     args = named(node)
     if args["scale_grad_by_freq"]:

@@ -18,7 +18,7 @@ from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.graph_arrays import unsharded_matmul_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.passes.chunks import position_coupling
-from fxshard.passes.microbatch import BALANCING
+from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER
 from fxshard.passes.op_table import rule_of
 from fxshard.search.branch_and_bound import SearchResult, fastest
 from fxshard.search.configs import divisors, spans_nodes
@@ -37,7 +37,11 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     """Yield the findings. `other_step_s` is the layout's step time under the executor not asked for."""
     best, config = result.best, result.best.config
     is_divided = config.microbatches * config.dp > 1
-    yield from (Finding(*note) for note in space.microbatch_trace.notes if is_divided or note != BALANCING)
+    yield from (
+        Finding(*note)
+        for note in space.microbatch_trace.notes
+        if is_divided or note[0] not in (BALANCING[0], REPEATED_TOWER)
+    )
     yield from _heads(space, config)
     yield from _ops_without_a_rule(space, config)
     yield from _replicated_weights(space, config)

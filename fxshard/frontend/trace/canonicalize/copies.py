@@ -8,6 +8,7 @@ from fxshard.core import torch_private
 from fxshard.core.graph import aten, op_name
 from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Dim
+from fxshard.frontend.trace.canonicalize.features import put_under_mask
 from fxshard.frontend.trace.canonicalize.table import Rewritten, rewrites
 from fxshard.frontend.trace.canonicalize.views import sliced
 from fxshard.frontend.trace.proxy_ops import (
@@ -89,10 +90,12 @@ def _index(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
 
 @rewrites("index_put")
 def _index_put(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
-    """Rewrite the writing of one value under a mask as `where`."""
+    """Rewrite the writing of one value under a mask as `where`, and that of vectors as features.py does."""
     x, (mask, *others), new_value = named["self"], named["indices"], named["values"]
-    if others or named["accumulate"] or new_value.dim() or mask.dtype != torch.bool:
+    if others or named["accumulate"] or mask.dtype != torch.bool:
         return NotImplemented
+    if new_value.dim():
+        return put_under_mask(recorder, x, mask, new_value)
     for size, mask_size in zip(x.shape, mask.shape):
         torch_private.require(size == mask_size)
     mask = reshape(mask, [*mask.shape, *[1] * (x.dim() - mask.dim())])

@@ -91,7 +91,10 @@ def _select(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
 @rewrites("unbind")
 def _unbind(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     x, dim = named["self"], named["dim"] % named["self"].dim()
-    return [view(x, aten.select.int, (dim, i)) for i in range(x.shape[dim])]
+    return [
+        view(x, aten.select.int, (dim, i))
+        for i in range(recorder.rows_to_loop_over(x.shape[dim]) or x.shape[dim])
+    ]
 
 
 @rewrites("diagonal unfold")

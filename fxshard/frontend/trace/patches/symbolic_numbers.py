@@ -9,8 +9,10 @@ from collections.abc import Callable
 
 import torch
 
+from fxshard.core.graph import leaves
 from fxshard.frontend.trace.aliases import Function, Number, Patch, SymbolicNumber, Tree, Wrapper
 from fxshard.frontend.trace.dispatch_mode import active_tracing
+from fxshard.frontend.trace.proxy_tensor import ProxyTensor
 from fxshard.frontend.trace.recorder import SYMBOLIC
 from fxshard.frontend.trace.source_lines import is_model_code
 
@@ -32,6 +34,7 @@ def patches() -> list[Patch]:
             for cls in (torch.SymInt, torch.SymFloat)
             for name in _DIVISIONS
         ),
+        *((torch.SymInt, name, _counting_rows) for name in ("__index__", "__int__")),
         (torch, "tensor", _keeping_symbols),
         (torch, "as_tensor", _keeping_symbols),
     ]
@@ -59,6 +62,17 @@ def _as_text(convert: Callable[..., str]) -> Wrapper:
         return as_text
 
     return wrap
+
+
+def _counting_rows(original: Function) -> Function:
+    """Patch the conversion that `range` and `len` make, so that it can leave the batch its symbol."""
+
+    def as_int(number: torch.SymInt) -> int:
+        tracing = active_tracing()
+        rows = tracing and _is_asked_by_model() and tracing.recorder.rows_to_loop_over(number)
+        return rows or original(number)
+
+    return as_int
 
 
 def _real_with_floats(name: str) -> Wrapper:
@@ -99,6 +113,21 @@ def _keeping_symbols(original: Function) -> Function:
         is_number = len(args) == 1 and type(args[0]) in (torch.SymInt, torch.SymFloat)
         if is_number and kwargs.keys() <= {"dtype", "device"} and active_tracing():
             return torch.full((), args[0], **kwargs)
+        if len(args) == 1 and isinstance(args[0], list | tuple) and _holds_traced_scalars(args[0]):
+            stacked = _stacked(args[0], original).detach()
+            return stacked.to(kwargs.get("dtype") or stacked.dtype)
         return original(*args, **kwargs)
 
     return tensor
+
+
+def _holds_traced_scalars(items: Tree) -> bool:
+    """Return whether a list has traced scalars in it, whose memory `torch.tensor` would read."""
+    traced = [item for item in leaves(items) if isinstance(item, ProxyTensor)]
+    return bool(traced) and active_tracing() is not None and all(x.numel() == 1 for x in traced)
+
+
+def _stacked(item: Tree, make_tensor: Function) -> torch.Tensor:
+    if isinstance(item, list | tuple):
+        return torch.stack([_stacked(part, make_tensor) for part in item])
+    return item.reshape(()) if isinstance(item, torch.Tensor) else make_tensor(item)
