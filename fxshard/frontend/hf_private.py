@@ -308,6 +308,13 @@ def post_expert_norm(experts: nn.Module, x: Tensor, expert_indices: Tensor) -> T
     return cast(_Experts, experts)._apply_post_expert_norm(x, expert_indices)
 
 
+def install_capturing_hooks(model: nn.Module) -> None:
+    """Add the hooks that transformers adds when a model is first asked for its hidden states."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and module._can_record_outputs:
+            output_capturing.maybe_install_capturing_hooks(module)
+
+
 def is_capturing_outputs() -> bool:
     """Return whether a model's `forward` is collecting hidden states or attentions through its hooks."""
     return bool(output_capturing._active_collector.get())

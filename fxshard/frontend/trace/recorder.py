@@ -173,7 +173,7 @@ class Recorder:
         return example
 
     def rows_to_loop_over(self, size: Dim) -> int | None:
-        """Return the example's rows if `size` is the batch's, which stays a symbol though Python counts it."""
+        """Return the example's rows if `size` is the batch's, which keeps its symbol in a Python loop."""
         return int(self.pin(size)) if isinstance(size, torch.SymInt) and self._is_kept_batch(size) else None
 
     def _is_kept_batch(self, size: Dim) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 from fxshard.core import torch_private
 from fxshard.core.errors import Untraceable
 from fxshard.core.graph import BATCH, Stored
+from fxshard.frontend import hf_private
 from fxshard.frontend.trace import patches
 from fxshard.frontend.trace.aliases import Number, Tree
 from fxshard.frontend.trace.call import Call, Symbols
@@ -232,6 +233,8 @@ def run_model(
         )
     tracing = TracingMode(recorder, call.grad)
     tracing.notes |= dict.fromkeys(prepare(model, default_cache))
+    if call.has_ragged_inputs:  # A tower is often asked for its hidden states, which would change the model.
+        hf_private.install_capturing_hooks(model)
     if recorder.device_type != "cpu":
         tracing.notes |= dict.fromkeys(unused_kernels(model))
     trainable = frozenset(name for name, weight in model.named_parameters() if weight.requires_grad)
