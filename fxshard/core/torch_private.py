@@ -11,13 +11,19 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy import functions as size_functions
 
 __all__ = [
+    "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
     "TorchDispatchMode",
@@ -25,6 +31,9 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
 ]
+
+# What an op raises that would need the values of a fake tensor.
+FAKE_VALUE_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 
 TensorSubclass = TypeVar("TensorSubclass", bound=torch.Tensor)
 

@@ -15,7 +15,7 @@ from fxshard.frontend.host import cpu_as_default
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import MEDIA_TASKS, transformers_model
 from fxshard.frontend.media.medium import find_medium, kind_of
-from fxshard.frontend.media.prompts import with_places
+from fxshard.frontend.media.prompts import tied_to_text
 from fxshard.frontend.signatures import (
     AUDIO_INPUTS,
     forward_parameters,
@@ -105,7 +105,8 @@ def example_inputs(
     rng = torch.Generator().manual_seed(0)
     if source.task in MEDIA_TASKS:
         per_row = images if kind_of(source) else 0
-        return {**_media_inputs(source, model, batch, seq, labels, padded, per_row, image_size, rng)}
+        made = _media_inputs(source, model, batch, seq, labels, padded, per_row, image_size, rng)
+        return _complete(source, model, made)
     parameters = forward_parameters(model)
     inputs: dict[str, Tensor] = {}
     for name in _tower_inputs(model) or [_main_input(model)]:
@@ -128,10 +129,15 @@ def example_inputs(
         inputs["labels" if labels else "decoder_input_ids"] = _target_tokens(source, model, batch, seq, rng)
     elif labels:
         inputs |= _labels(source, model, inputs, batch, seq, rng)
-    required = [name for name, argument in parameters.items() if _is_required(argument)]
+    return _complete(source, model, inputs) | ({"return_loss": True} if computes_own_loss else {})
+
+
+def _complete(source: Source, model: PreTrainedModel, inputs: dict[str, Tensor]) -> dict[str, Tensor | bool]:
+    """Return the inputs if the model needs no others."""
+    required = [name for name, argument in forward_parameters(model).items() if _is_required(argument)]
     if missing := [name for name in required if name not in inputs]:
         raise _cannot_infer(source, f"it also needs {', '.join(missing)}")
-    return {**inputs, "return_loss": True} if computes_own_loss else {**inputs}
+    return {**inputs}
 
 
 def _media_inputs(
@@ -153,11 +159,14 @@ def _media_inputs(
         _text_inputs(source, model, batch, seq, padded and seq > 1, rng) if "input_ids" in parameters else {}
     )
     is_ignored = inputs.get("attention_mask", torch.ones(())) == 0
-    if medium and inputs:
-        placed, is_placed = with_places(model, medium, per_row, inputs["input_ids"])
-        inputs, is_ignored = inputs | placed, is_ignored | is_placed
     if medium:
-        inputs |= medium.inputs(model, batch, per_row, rng)
+        media = medium.inputs(batch, per_row, rng)
+        if inputs:
+            media, is_placed = tied_to_text(
+                model, medium.kind, media, medium.tokens, per_row, inputs["input_ids"]
+            )
+            is_ignored = is_ignored | is_placed
+        inputs |= media
     if model.config.is_encoder_decoder:
         inputs["labels" if labels else "decoder_input_ids"] = _target_tokens(source, model, batch, seq, rng)
     elif labels:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 # transformers' names for the argument that holds the images or the sound themselves.
 IMAGE_INPUTS = ("pixel_values", "flattened_patches")
@@ -21,6 +21,18 @@ def input_dtype(model: nn.Module) -> torch.dtype:
     return max(
         (weight for weight in model.parameters() if weight.is_floating_point()), key=Tensor.numel
     ).dtype
+
+
+def first_widths(model: PreTrainedModel) -> list[int]:
+    """Return how many values the first linear layer takes, in each part of a model beside its decoder."""
+    parts = [part for part in model.base_model.children() if part is not model.get_decoder()]
+    layers = (
+        next(
+            (x for x in part.modules() if isinstance(x, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)), None
+        )
+        for part in parts
+    )
+    return [layer.in_features for layer in layers if isinstance(layer, nn.Linear)]
 
 
 def positive_setting(config: PreTrainedConfig, *keys: str) -> int | None:

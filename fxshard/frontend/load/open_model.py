@@ -39,6 +39,7 @@ from fxshard.frontend.load.init_missing import initial_values, is_unset
 from fxshard.frontend.load.key_mapping import match_checkpoint
 from fxshard.frontend.load.lazy_tensor import LazyTensor
 from fxshard.frontend.load.meta_model import build, check_module, meta_copy, outermost_models, set_buffers
+from fxshard.frontend.load.processor import read_processor
 from fxshard.frontend.load.quantised.encoded import Published, published_in, with_encodings
 from fxshard.frontend.load.quantised.layers import make_plain, packed_weights, quantiser_state
 from fxshard.frontend.load.quantised.settings import take_quantisation
@@ -244,7 +245,14 @@ def _open_named(location: Location, adapter: Location | None, wishes: _Wishes) -
     from_adapter = _saved_modules(adapter) if adapter else []
     tensors = _load_weights(name, meta_model, stored, from_adapter, wishes.seed) if weights else {}
     _rebuild_buffers(name, meta_model, wishes.seed, warn=weights)
-    source = Source(name, meta_model, _reader(meta_model, tensors) if weights else None, task, loadable=True)
+    source = Source(
+        name,
+        meta_model,
+        _reader(meta_model, tensors) if weights else None,
+        task,
+        loadable=True,
+        processor=read_processor(location, task),
+    )
     if quantisation and not (checkpoint and checkpoint.has_data):
         published = Published(expected_encodings(name, meta_model, quantisation))
     else:

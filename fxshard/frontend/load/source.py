@@ -31,3 +31,4 @@ class Source:
     encodings: Mapping[str, Encoding] = field(default_factory=dict)
     read_encoded: Reader | None = None  # gives a shard of one of those as its flat tensor of bytes
     findings: tuple[Finding, ...] = ()  # what a plan should say about how the weights were loaded
+    processor: Mapping[str, object] | None = None  # the saved settings for its images or its sound

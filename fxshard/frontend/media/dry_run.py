@@ -1,28 +1,114 @@
-"""Runs parts of a model for the shapes of their results, without its weights."""
+"""Asks a model how many tokens it makes of images or sounds, by running it without its weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import inspect
+from contextlib import ExitStack, suppress
+from itertools import product
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from fxshard.core import torch_private
+from fxshard.frontend.media.prompts import PREFIXES, attends_across, has_places, least_seq, tied_to_text
+from fxshard.frontend.signatures import forward_parameters
+from fxshard.frontend.trace.aliases import Tree
 from fxshard.frontend.trace.prepare_model import copy_without_tensors
 
+_FEW_TOKENS = 2
+_FIND_PLACES = "get_placeholder_mask"
 
-@contextmanager
-def with_fake_weights(meta_model: nn.Module) -> Iterator[nn.Module]:
-    """Give a throwaway copy of a model whose weights are fake tensors on the CPU.
+
+class _ReadingZeros(torch_private.TorchDispatchMode):
+    """Puts zeros for the fake operands of an op that needs values, such as indexing by a mask."""
+
+    def __torch_dispatch__(self, op: Tree, types: Tree, args: Tree = (), kwargs: Tree = None) -> Tree:
+        try:
+            return op(*args, **kwargs or {})
+        except torch_private.FAKE_VALUE_ERRORS:
+            args, kwargs = torch_private.tree_map_only(
+                torch_private.FakeTensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs or {})
+            )
+            return op(*args, **kwargs)
+
+
+class DryRun:
+    """A copy of a model whose weights are fake tensors on the CPU.
 
     Only ops that meet a fake tensor are faked. So grids and masks keep their values, and the model can read
-    them, while all that follows from a weight costs neither time nor memory.
+    them, while all that follows from a weight takes no memory and next to no time.
     """
-    model = copy_without_tensors(meta_model).eval()
-    mode = torch_private.FakeTensorMode(allow_non_fake_inputs=True)
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            with mode:
-                fake = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-            torch_private.set_parameter(module, name, fake)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch_private.quiet_fake_tensors():
-        yield model
+
+    def __init__(self, meta_model: PreTrainedModel, kind: str) -> None:
+        self.model, self._kind = cast(PreTrainedModel, copy_without_tensors(meta_model).eval()), kind
+        with suppress(ValueError):  # it has no experts
+            self.model.set_experts_implementation("batched_mm")  # whose shapes do not depend on the routing
+        mode = torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+        for module in self.model.modules():
+            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                with mode:
+                    fake = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
+                torch_private.set_parameter(module, name, fake)
+
+    @torch.no_grad()
+    def tokens(self, media: dict[str, Tensor], per_row: int) -> int:
+        """Return the positions that each of a row's `media` takes, or raise if the model refuses them."""
+        with torch.random.fork_rng(devices=[]), torch_private.quiet_fake_tensors(), _ReadingZeros():
+            if not has_places(self.model, self._kind):
+                if per_row > 1 and not attends_across(self.model):
+                    raise ValueError("it takes one for each row")
+                self._forward(media, 0, per_row)
+                return 0
+            features = self._encoded(media)
+            count = _vectors_in(features) if features is not None else self._watched(media, per_row)
+        if count == 0 or count % per_row:
+            raise ValueError(f"it makes {count} tokens of {per_row} such inputs")
+        return count // per_row
+
+    def _encoded(self, media: dict[str, Tensor]) -> object:
+        """Return what a method such as `get_image_features` gives, or None if the model has none."""
+        for prefix, module in product(PREFIXES[self._kind], (self.model.base_model, *self.model.modules())):
+            if encode := getattr(module, f"get_{prefix}_features", None):
+                names = inspect.signature(encode).parameters
+                if "input_ids" in names:  # it needs the places that are yet to be counted
+                    return None
+                result = encode(**{name: x for name, x in media.items() if name in names})
+                pooled = getattr(result, "pooler_output", None)
+                return getattr(result, "last_hidden_state", result) if pooled is None else pooled
+        return None
+
+    def _watched(self, media: dict[str, Tensor], per_row: int) -> int:
+        """Return the vectors that `forward` makes for the text, before it finds too few places for them.
+
+        They are those that it looks for places for, or else the last that have the width of the text's.
+        """
+        model, counts = self.model, [0]
+        width = model.get_input_embeddings().weight.shape[1]
+
+        def note(_module: nn.Module, _args: object, result: object) -> None:
+            if isinstance(result, Tensor) and result.shape[-1:] == (width,):
+                counts.append(_vectors_in(result))
+
+        def find_places(*_args: object, **kwargs: object) -> None:
+            note(model, (), kwargs.get(f"{self._kind}_features"))
+            raise ValueError("The vectors are counted.")
+
+        with ExitStack() as watching, suppress(Exception):
+            for module in set(model.modules()) - set(model.get_decoder().modules()):
+                watching.enter_context(module.register_forward_hook(note))
+            vars(model.base_model)[_FIND_PLACES] = find_places
+            watching.callback(vars(model.base_model).pop, _FIND_PLACES)
+            self._forward(media, _FEW_TOKENS, per_row)
+        self._forward(media, counts[-1] // per_row, per_row)
+        return counts[-1]
+
+    def _forward(self, media: dict[str, Tensor], tokens: int, per_row: int) -> None:
+        ids = torch.ones(1, max(least_seq(tokens, per_row), _FEW_TOKENS), dtype=torch.long)
+        inputs, _ = tied_to_text(self.model, self._kind, media, tokens, per_row, ids)
+        if "decoder_input_ids" in forward_parameters(self.model):
+            inputs["decoder_input_ids"] = ids
+        self.model(**inputs)
+
+
+def _vectors_in(features: object) -> int:
+    return sum(x.shape[:-1].numel() for x in torch_private.tree_leaves(features))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+FRAMES_PER_SECOND = 100
+
 
 @dataclass(frozen=True)
 class Amount:
@@ -13,7 +15,7 @@ class Amount:
 
     rows: int
     per_row: int
-    size: int  # an image's side in pixels, or a sound's length in frames of 10 ms
+    size: int  # an image's side in pixels, or a sound's length in frames
 
     @property
     def total(self) -> int:

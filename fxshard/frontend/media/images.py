@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 from transformers.image_processing_utils import select_best_resolution
 
 from fxshard.frontend.media.form import Amount, Form
-from fxshard.frontend.signatures import forward_parameters, tower_setting
+from fxshard.frontend.signatures import first_widths, forward_parameters, tower_setting
 
 DEFAULT_SIDE = 448
-_TOWERS = ("vision_config", "encoder", "encoder_config")
+_DEFAULT_PATCH = 16
+_TOWERS = ("vision_config", "encoder", "encoder_config", "vq_config")
 _MERGE_SIZES = (
     "spatial_merge_size",
     "merge_size",
@@ -26,6 +27,9 @@ _MERGE_SIZES = (
     "downsample_factor",
 )
 _GRIDS = {"image_grid_thw", "image_grid_hw"}
+_PATCH_PLACES = {"image_position_ids", "spatial_shapes"}
+_POOLED_SIDE = 2  # of the squares of patches that a pooling table joins
+_QUESTION_LENGTH = 4
 
 
 class ImageForms:
@@ -35,46 +39,55 @@ class ImageForms:
         self._config, self._names = model.config, forward_parameters(model).keys()
         self._setting = partial(tower_setting, model.config, _TOWERS)
         self._channels = self._setting("num_channels", "in_channels") or 3
-        self._patch = self._setting("patch_size", "spatial_patch_size") or 1
+        self._first_widths = first_widths(model)
+        self._patch = self._setting("patch_size", "spatial_patch_size") or _DEFAULT_PATCH
         self._merge = self._setting(*_MERGE_SIZES) or 1
-        self.own_size = self._setting("image_size")
+        self.own_size = self._setting("image_size", "resolution")
         self.step = self._patch * self._merge  # a side is a multiple of this
 
     @property
     def default_size(self) -> int:
         return self.own_size or DEFAULT_SIDE
 
+    def size_for(self, tokens: int) -> int:
+        """Return the side that gives at most so many tokens, if each square of merged patches gives one."""
+        return self.own_size or math.isqrt(tokens) * self.step
+
     def candidates(self) -> Iterator[Form]:
         """Yield the forms that suit the model's arguments, the likeliest first."""
-        patch, channels = self._patch, self._channels
-        frames = self._setting("temporal_patch_size") or 1
         if "flattened_patches" in self._names:
             yield self._numbered_patches
         elif self._names & _GRIDS:
-            for shape in dict.fromkeys(
-                [
-                    (channels * frames * patch**2,),
-                    (channels * patch**2,),
-                    (channels, patch, patch),
-                    (frames, patch, patch, channels),
-                ]
-            ):
-                yield partial(self._packed_patches, shape)
+            yield from self._packed_forms()
         elif "target_sizes" in self._names:
             yield self._strip
         elif "aspect_ratio_ids" in self._names:
             yield self._padded_tiles
+        elif "image_token_pooling" in self._names:
+            yield self._pooled_patches
         elif getattr(self._config, "image_grid_pinpoints", None):
             yield self._tiles
         else:
-            yield self._whole
-            if "image_sizes" in self._names:
-                yield self._with_sizes
-            yield from (self._by_row, self._patches)
+            if not self._names & _PATCH_PLACES:
+                yield self._whole
+                if "image_sizes" in self._names:
+                    yield self._with_sizes
+                yield from (self._by_row, self._masked_by_row)
+            yield from (partial(self._patches, side) for side in dict.fromkeys((self._patch, self.step)))
+            yield from self._packed_forms()
 
-    def _grid_side(self, amount: Amount) -> int:
+    def _packed_forms(self) -> Iterator[Form]:
+        """Yield a form for each layout of a patch. Some models take a square of merged patches as one."""
+        channels, frames = self._channels, self._setting("temporal_patch_size") or 1
+        for side in dict.fromkeys((self._patch, self.step)):
+            values = channels * side**2
+            shapes = [(frames * values,), (values,), (channels, side, side), (frames, side, side, channels)]
+            yield from (partial(self._packed_patches, side, shape) for shape in dict.fromkeys(shapes))
+        yield from (partial(self._packed_patches, self._patch, (width,)) for width in self._first_widths)
+
+    def _grid_side(self, amount: Amount, patch: int | None = None) -> int:
         """Return the patches along an image's side, rounded up to whole squares of those that are merged."""
-        return math.ceil(amount.size / self.step) * self._merge
+        return math.ceil(amount.size / self.step) * self.step // (patch or self._patch)
 
     def _side(self, amount: Amount) -> int:
         return amount.size if amount.size == self.own_size else self._grid_side(amount) * self._patch
@@ -89,7 +102,11 @@ class ImageForms:
         if high_side := tower_setting(self._config, ("high_res_vision_config",), "image_size"):
             shape = (amount.total, self._channels, high_side, high_side)
             inputs |= self._taken(high_res_pixel_values=torch.randn(shape, generator=rng))
-        return inputs
+        return inputs | self._questions(amount.total)
+
+    def _questions(self, count: int) -> dict[str, Tensor]:
+        """Return the text with which a Q-Former picks an image's features, if the model has one."""
+        return self._taken(qformer_input_ids=torch.ones(count, _QUESTION_LENGTH, dtype=torch.long))
 
     def _with_sizes(self, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
         return self._whole(amount, rng) | {"image_sizes": torch.full((amount.total, 2), self._side(amount))}
@@ -97,7 +114,13 @@ class ImageForms:
     def _by_row(self, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
         """Return [rows, images, channels, height, width]."""
         pixels = self._whole(amount, rng)["pixel_values"]
-        return {"pixel_values": pixels.unflatten(0, (amount.rows, amount.per_row))}
+        return {"pixel_values": pixels.unflatten(0, (amount.rows, amount.per_row))} | self._questions(
+            amount.rows
+        )
+
+    def _masked_by_row(self, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
+        is_image = torch.ones(amount.rows, amount.per_row, dtype=torch.bool)
+        return self._by_row(amount, rng) | self._taken(pixel_attention_mask=is_image)
 
     def _tiles(self, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
         """Return [images, tiles, channels, height, width]: a small view of each image, and its tiles."""
@@ -120,10 +143,10 @@ class ImageForms:
         }
 
     def _packed_patches(
-        self, patch_shape: tuple[int, ...], amount: Amount, rng: torch.Generator
+        self, patch: int, patch_shape: tuple[int, ...], amount: Amount, rng: torch.Generator
     ) -> dict[str, Tensor]:
         """Return the patches of all images one after another, with each image's grid."""
-        side, count = self._grid_side(amount), amount.total
+        side, count = self._grid_side(amount, patch), amount.total
         return self._taken(
             pixel_values=torch.randn(count * side**2, *patch_shape, generator=rng),
             image_grid_thw=torch.tensor([1, side, side]).repeat(count, 1),
@@ -140,15 +163,31 @@ class ImageForms:
             "target_sizes": torch.full((amount.total, 2), side, dtype=torch.int32),
         }
 
-    def _patches(self, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
+    def _patches(self, patch: int, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
         """Return [images, patches, values], with what says where each patch lies."""
-        side, count = self._grid_side(amount), amount.total
+        side, count = self._grid_side(amount, patch), amount.total
         positions = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1)  # (x, y)
         return self._taken(
-            pixel_values=torch.randn(count, side**2, self._channels * self._patch**2, generator=rng),
+            pixel_values=torch.randn(count, side**2, self._channels * patch**2, generator=rng),
             image_position_ids=positions.repeat(count, 1, 1),
             spatial_shapes=torch.full((count, 2), side),
             pixel_attention_mask=torch.ones(count, side**2, dtype=torch.int32),
+        )
+
+    def _pooled_patches(self, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
+        """Return `_patches`, with a table of those that make up each token. In it -1 stands for none."""
+        side, count = self._grid_side(amount), amount.total
+        pooled, spare = math.ceil(side / _POOLED_SIDE), -side % _POOLED_SIDE
+        numbers = torch.nn.functional.pad(
+            torch.arange(side**2).view(side, side), (0, spare, 0, spare), value=-1
+        )
+        table = (
+            numbers.view(pooled, _POOLED_SIDE, pooled, _POOLED_SIDE).transpose(1, 2).reshape(pooled**2, -1)
+        )
+        return self._patches(self._patch, amount, rng) | self._taken(
+            image_token_pooling=table.repeat(count, 1),
+            image_grids=torch.tensor([pooled, pooled, 0, 0]).repeat(count, 1),
+            image_num_crops=torch.ones(count, dtype=torch.long),
         )
 
     def _numbered_patches(self, amount: Amount, rng: torch.Generator) -> dict[str, Tensor]:
