@@ -33,6 +33,7 @@ from fxshard.core.graph import (
 from fxshard.core.sizes import Size, concrete, evaluate, plain
 from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Dim, Function, Number, SymbolicNumber, Tree
+from fxshard.frontend.trace.quick_shapes import Operand, quick_result
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 CPU = torch.device("cpu")
@@ -218,12 +219,20 @@ class Recorder:
         with torch_private.untraced(), self.fake_mode:
             return torch.empty_strided(size, stride, dtype=fake.dtype)
 
-    def spec_of(self, size: Sequence[Dim], dtype: torch.dtype) -> Spec:
-        """Return the spec of a contiguous tensor."""
-        key = (tuple(symbolic(size)), dtype)
+    def spec_of(self, size: Sequence[Dim], dtype: torch.dtype, order: tuple[int, ...] | None = None) -> Spec:
+        """Return the spec of a contiguous tensor, or of one whose dims lie in memory in another `order`."""
+        key = (tuple(symbolic(size)), dtype, order)
         if key not in self._specs:
             with torch_private.untraced(), self.fake_mode:
-                self._specs[key] = self.spec(torch.empty(size, dtype=dtype))
+                if order is None:
+                    fake = torch.empty(size, dtype=dtype)
+                else:
+                    strides = [
+                        math.prod(size[inner] for inner in order[at + 1 :]) for at in range(len(order))
+                    ]
+                    by_dim = [strides[order.index(dim)] for dim in range(len(order))]
+                    fake = torch.empty_strided(size, by_dim, dtype=dtype)
+                self._specs[key] = self.spec(fake)
         return self._specs[key]
 
     def add(
@@ -351,6 +360,8 @@ class Recorder:
         infer: Function | None = None,
     ) -> _Inferred | list[_Inferred]:
         """Run an op on fake tensors, or `infer` in its place."""
+        if infer is None and (quick := quick_result(op, [_as_operand(arg) for arg in args], kwargs)):
+            return _Inferred(self.spec_of(quick.size, quick.dtype, quick.order), 0 if quick.is_view else None)
         try:
             with torch_private.inferring_shapes(self.fake_mode), torch.autocast("cpu", enabled=False):
                 fakes = (infer or op)(*substitute(tuple(args), lambda node: node_spec(node).fake), **kwargs)
@@ -414,6 +425,13 @@ class Recorder:
         else:
             self.measured[torch_private.expression(size).name] = (node, dim)
         return size
+
+
+def _as_operand(arg: Tree) -> Tree:
+    if not isinstance(arg, Node):
+        return arg
+    spec = node_spec(arg)
+    return Operand(spec.size, spec.stride, spec.value.dtype)
 
 
 def _declared_view(op: Function) -> int | None:
