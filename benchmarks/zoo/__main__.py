@@ -1,12 +1,13 @@
 """python -m benchmarks.zoo [TYPE ...]
 
-Without types this sweeps all of them and rewrites docs/models.md. Run again on the same code, it goes on where
-it stopped. With types it only prints. JOBS sets how many run at a time, and TRACEBACKS=1 prints those too.
-It exits with 1 if a result is wrong or anything crashes.
+Without types this sweeps all of them and rewrites docs/models.md. Run again on the same code, it goes on
+where it stopped. With types it only prints. JOBS sets how many run at a time, and TRACEBACKS=1 prints those
+too. It exits with 1 if a result is wrong or anything crashes.
 """
 
 import os
 import sys
+import tempfile
 import warnings
 
 import torch
@@ -41,7 +42,7 @@ def main(only: list[str]) -> int:
     if journal and rows:
         print(f"{len(rows)} rows are kept in {journal.path}. Delete it to start anew.", flush=True)
     left = {name: tasks[name] for name in only or tasks if name not in rows}
-    if len(left) > 1:
+    if len(left) > 10:
         trial("llama", "causal-lm")  # loads and works out what every fork would
     for row in run_trials(left, jobs=int(os.environ.get("JOBS", 2))):
         show(row)
@@ -58,4 +59,6 @@ def main(only: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    with tempfile.TemporaryDirectory() as cache:  # or the sweep's traces would push out the user's own
+        os.environ["FXSHARD_CACHE"] = cache
+        sys.exit(main(sys.argv[1:]))

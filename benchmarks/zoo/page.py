@@ -24,8 +24,8 @@ def headline(rows: list[Row]) -> str:
     matching = sum(row.matches for row in rows)
     return (
         f"**{matching} of all {len(rows)} model types ({matching / len(rows):.1%})** that transformers "
-        f"{transformers.__version__} has a head for give the unsplit model's outputs, gradients and tokens in "
-        f"[the sweep](#the-sweep): among them {count(IMAGE_TEXT)} that read images beside text, and "
+        f"{transformers.__version__} has a head for give the unsplit model's outputs, gradients and tokens "
+        f"in [the sweep](#the-sweep): among them {count(IMAGE_TEXT)} that read images beside text, and "
         f"{count(AUDIO_TEXT)} that read sound."
     )
 

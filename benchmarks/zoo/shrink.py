@@ -17,8 +17,8 @@ LIMITS = {
     r"qk_(nope|rope)_head_dim|rotary_dim": HEAD_WIDTH // 2,
     r"head_?dim|d_kv|d_head|dim_head|head_size|query_pre_attn_scalar": HEAD_WIDTH,
     r"rank|hidden_size_per_layer_input": 16,
-    r"intermediate_size(_mlp)?|ffn_dim|mlp_dim|d_ff|dim_ff|d_inner|dff|ffn_hidden_size|expert_dim": INNER_WIDTH,
-    r"feed_forward_size": INNER_WIDTH,
+    r"intermediate_size(_mlp)?|ffn_dim|mlp_dim|d_ff|dim_ff|d_inner|dff": INNER_WIDTH,
+    r"ffn_hidden_size|expert_dim|feed_forward_size": INNER_WIDTH,
     r"hidden_size|d_model|n_embd|embedding_size|emb(ed|edding)?_dim|emb_size|proj(ection)?_(dim|size)": WIDTH,
     r"hidden_dim|^dim|(output|out|_in)_dim|lru_width|d_latents": WIDTH,
     r"(output|latent|base|conv|initial)_channels?": 32,
@@ -28,12 +28,13 @@ LIMITS = {
     r"state_size|d_state": 8,
     r"^(mamba_|attention_)?chunk_size|attention_window|^block_size|^sliding_window(_size)?": 8,
     r"sinkhorn_iters": 2,
-    r"max_position_embeddings|n_positions": 128,
+    r"max_position_embeddings|n_positions": 256,
     r"query_tokens|latent_query_num|_latents|mm_tokens_per_image": 4,
     r"^(num_patches|num_position_embeddings|image_seq_length|num_image_tokens)": (IMAGE // PATCH) ** 2,
     r"pos_emb_(height|width)|posemb_grid_size": IMAGE // PATCH,
     r"^patch_size": PATCH,
     r"num_filters": 4,
+    r"max_(image|img)_size": 2 * IMAGE,
     r"max_source_positions": 16,
 }
 # Some default configs leave these out, though their models need them.
@@ -43,7 +44,7 @@ _UNSET = {
     "indexer_head_dim": HEAD_WIDTH, "indexer_budget": 8, "indexer_compress_ratio": 4,
 }  # fmt: skip
 _LAYER_COUNT = re.compile(
-    r"(hidden_|num_|coder_|n_|global_|^)layers$|n_layer$|depth$|num_blocks$|layers_per_stack$|attends_per_block$"
+    r"(hidden_|num_|coder_|n_|global_|prediction_|^)layers$|n_layer$|depth$|num_blocks$|layers_per_stack$|attends_per_block$"
 )
 _LAYER_INDICES = re.compile(r"(_indexes|_layer_ids|cross_attention_layers|layers_indices|target_layers)$")
 _DERIVED = ("out_features", "out_indices", "stage_names", "qk_head_dim")  # a config works them out again
@@ -58,9 +59,7 @@ def shrunk(settings: Settings, tokens: dict[object, int] | None = None) -> Setti
     small = {name: _small_value(name, x, tokens) for name, x in settings.items() if name not in _DERIVED}
     small |= _fewer_layers(settings, small)
     if isinstance(size := settings.get("image_size"), int | list | tuple):
-        side = (
-            IMAGE if "patch_size" in settings else 2 * IMAGE
-        )  # a convolutional network halves it five times
+        side = IMAGE if "patch_size" in settings else 2 * IMAGE  # a CNN halves it five times
         small["image_size"] = side if isinstance(size, int) else [side, side]
     if settings.get("kv_lora_rank"):  # latent attention has no groups of heads
         small["num_key_value_heads"] = small["num_attention_heads"]

@@ -18,10 +18,11 @@ from benchmarks.zoo.small_models import small_model
 from fxshard.frontend.example_inputs import example_length
 from fxshard.frontend.load.open_model import open_model
 from fxshard.frontend.load.tasks import MEDIA_TASKS
+from fxshard.frontend.media.medium import kind_of
 from fxshard.runtime.model import ShardedModel
 from fxshard.verify import Check, compare
 
-LAYOUT = {"gpus": 6, "tp": 3, "pp": 2, "microbatches": 2, "objective": "memory"}
+LAYOUT = {"gpus": 6, "tp": 3, "pp": 2, "microbatches": 2, "objective": "memory", "loop": "backward"}
 _LONGEST_CAUSE = 300
 
 
@@ -56,7 +57,7 @@ def _trial_in(model_type: str, task: str, dtype: torch.dtype) -> Row:
         options = {"seq": SEQ}
         if task in MEDIA_TASKS:  # asked for, a tower that can't be traced is refused and not left out
             options["seq"] = example_length(source, batches.plain)
-            options |= {"images": 1} if any("pixel" in x or "patches" in x for x in batches.plain) else {}
+            options |= {"images": 1} if kind_of(source) == "image" else {}
     try:
         sharded = fxshard.compile(model, batch=BATCH, **LAYOUT, **options)
     except Exception as error:
@@ -71,7 +72,7 @@ def _tokens(sharded: ShardedModel, model: Any, batches: Batches) -> Outcome:
     if not model.can_generate():
         return Outcome(rows.NOT_DONE)
     prompt = {name: x for name, x in batches.plain.items() if name != "decoder_input_ids"}
-    if cause := _failure(lambda: model.generate(**prompt, max_new_tokens=2)):
+    if cause := _failure(lambda: _generate(model, prompt)):
         return Outcome(rows.NOT_DONE, cause)
     return _outcome(lambda: compare(sharded, model, batches.plain, "generate"))
 
@@ -88,6 +89,12 @@ def _gradients(sharded: ShardedModel, model: nn.Module, batches: Batches) -> Out
 def _infer(model: nn.Module, batch: dict[str, Any]) -> None:
     if not model(**batch)[0].isfinite().all():
         raise ValueError("Its outputs are not finite.")
+
+
+def _generate(model: Any, prompt: dict[str, Any]) -> None:
+    first, second = (model.generate(**prompt, max_new_tokens=2, do_sample=False) for _ in range(2))
+    if not torch.equal(*(getattr(result, "sequences", result) for result in (first, second))):
+        raise ValueError("Its tokens are random even without sampling.")
 
 
 def _train(model: nn.Module, batch: dict[str, Any]) -> None:
