@@ -17,7 +17,7 @@ from benchmarks.zoo.rows import Outcome, Row, failed_row
 from benchmarks.zoo.small_models import small_model
 from fxshard.frontend.example_inputs import example_length
 from fxshard.frontend.load.open_model import open_model
-from fxshard.frontend.load.tasks import MEDIA_TASKS
+from fxshard.frontend.load.tasks import IMAGE_TEXT, MEDIA_TASKS
 from fxshard.frontend.media.medium import kind_of
 from fxshard.runtime.model import ShardedModel
 from fxshard.verify import Check, compare
@@ -45,7 +45,9 @@ def _trial_in(model_type: str, task: str, dtype: torch.dtype) -> Row:
     except Exception as error:
         return failed_row(model_type, task, rows.NOT_BUILT, _cause(error))
     try:
-        source = open_model(model, task=None, dtype=None, trust_remote_code=False, weights=False)
+        # Only the model's class tells whether it takes sound, so fxshard finds the other tasks.
+        named_task = task if task == IMAGE_TEXT else None
+        source = open_model(model, task=named_task, dtype=None, trust_remote_code=False, weights=False)
         task = source.task or task
         batches = batches_for(model_type, source, dtype)
     except Exception as error:
@@ -59,7 +61,7 @@ def _trial_in(model_type: str, task: str, dtype: torch.dtype) -> Row:
             options["seq"] = example_length(source, batches.plain)
             options |= {"images": 1} if kind_of(source) == "image" else {}
     try:
-        sharded = fxshard.compile(model, batch=BATCH, **LAYOUT, **options)
+        sharded = fxshard.compile(model, task=named_task, batch=BATCH, **LAYOUT, **options)
     except Exception as error:
         return failed_row(model_type, task, _word_for(error), _cause(error))
     outputs = _outcome(lambda: compare(sharded, model, batches.plain))
