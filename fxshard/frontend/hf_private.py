@@ -309,10 +309,15 @@ def post_expert_norm(experts: nn.Module, x: Tensor, expert_indices: Tensor) -> T
 
 
 def install_capturing_hooks(model: nn.Module) -> None:
-    """Add the hooks that transformers adds when a model is first asked for its hidden states."""
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and module._can_record_outputs:
-            output_capturing.maybe_install_capturing_hooks(module)
+    """Add the hooks that transformers adds when a model is first asked for its hidden states.
+
+    That hooks the models inside it too, so one that has them already would get them twice.
+    """
+    if not isinstance(model, PreTrainedModel) or not model._can_record_outputs:
+        for child in model.children():
+            install_capturing_hooks(child)
+    elif not any(getattr(module, "_output_capturing_hooks_installed", False) for module in model.modules()):
+        output_capturing.maybe_install_capturing_hooks(model)
 
 
 def is_capturing_outputs() -> bool:
