@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cache
+from functools import cache, lru_cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, Protocol, TypeGuard, runtime_checkable
 
@@ -176,7 +176,7 @@ def leaf_of(placeholder: Node) -> int:
     return leaf
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def nominal_elements(size: tuple[Size, ...]) -> int:
     """Return a shape's number of elements for a batch of two long rows.
 
@@ -278,7 +278,7 @@ def named(node: Node) -> dict[str, Arg]:
     return arguments(node.target, node.args, node.kwargs)
 
 
-@cache
+@lru_cache(maxsize=1 << 10)
 def op_name(target: Target) -> str:
     """Return the name that tables of ops use. Outside ATen it has its namespace, as in `mylib::mm`."""
     if not isinstance(target, OpOverload):

@@ -6,8 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
-import sympy
+import sympyimport functools
+import linecache
+import types
+import weakref
+
 import torch
+from torch.fx.experimental import symbolic_shapes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._ops import OpOverload
@@ -437,3 +442,22 @@ def zero_optimizer_class(
                 broadcast([x.data for group in groups for x in group["params"] if not is_piece(x)], replica)
 
     return ZeroForAnyDtypes
+
+
+# Caches that torch never empties.
+
+
+def mortal_graph_module(root: Any, graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """Return a GraphModule whose source goes when it does. torch keeps every source, for tracebacks."""
+    module = torch.fx.GraphModule(root, graph)
+    name = module.forward.__code__.co_filename
+    for sources in (torch.fx.graph_module._loader.eval_cache, linecache.cache):
+        weakref.finalize(module, sources.pop, name, None)
+    return module
+
+
+def forget_shape_reasoning() -> None:
+    """Empty the caches of torch's reasoning on symbols, which keep the shapes of every trace."""
+    for cached in (*vars(symbolic_shapes).values(), *vars(symbolic_shapes.ShapeEnv).values()):
+        if isinstance(cached, functools._lru_cache_wrapper | types.FunctionType):
+            getattr(cached, "cache_clear", lambda: None)()

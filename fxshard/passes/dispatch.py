@@ -23,6 +23,7 @@ from fxshard.core.plan import Placement
 from fxshard.core.ranges import count
 from fxshard.core.sharding import Shard, sharding_of
 from fxshard.core.sizes import product
+from fxshard.core.torch_private import mortal_graph_module
 from fxshard.passes.experts import stored_weight, way_to_next_layer
 from fxshard.passes.fetching import Places
 from fxshard.passes.pipeline import StageGraph
@@ -68,7 +69,7 @@ class Dispatched:
                 args = substitute(node.args, copies.__getitem__)
                 copies[node] = graph.create_node("call_function", node.target, args, dict(node.kwargs))
         graph.output(copies[self.nodes[-1]])
-        return GraphModule(nn.Module(), graph)
+        return mortal_graph_module(nn.Module(), graph)
 
 
 def plan_dispatches(stage: StageGraph, weights: Mapping[str, Placement], dp: int) -> tuple[Dispatched, ...]:

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxshard.core import ops
 from fxshard.core.local_graph import CallableFeed, LocalInfo, local_info, set_local_info
+from fxshard.core.torch_private import mortal_graph_module
 from fxshard.passes.to_local import RankGraph
 
 
@@ -54,4 +55,4 @@ def _outline(region: list[Node]) -> _Outlined:
     for node in region:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[x] for x in outputs))
-    return _Outlined(GraphModule(nn.Module(), graph), inputs, outputs)
+    return _Outlined(mortal_graph_module(nn.Module(), graph), inputs, outputs)

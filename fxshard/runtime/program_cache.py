@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxshard.core import torch_private
 from fxshard.core.batch_rows import replica_rows
 from fxshard.core.errors import FxshardWarning
 from fxshard.core.graph import BATCH, ResultRole, Stored, Trace, info
@@ -33,6 +34,8 @@ from fxshard.runtime.program import Program
 
 log = logging.getLogger("fxshard")
 MOST_TRACES = 64  # that are kept for each module that is called
+# And the nodes in all of those but the last few. A tower may have some for each window of each image.
+MOST_NODES, LEAST_TRACES = 200_000, 4
 
 Kind = tuple[Hashable, ...]  # of a call; it starts with the path of the module
 
@@ -201,16 +204,23 @@ class ProgramCache:
                 "traces a call, and does not follow it."
             )
         self._entries.setdefault(self._kind(call), []).append(entry)
-        of_module = [kind for kind in self._entries if kind[0] == call.entry]
-        if sum(len(self._entries[kind]) for kind in of_module) > MOST_TRACES:
-            self._drop_oldest(of_module[0])
+        while kind := self._kind_to_drop(call.entry):
+            self._drop_oldest(kind)
         return entry, entry.traced.trace.sizes
+
+    def _kind_to_drop(self, path: str) -> Kind | None:
+        """Return the kind of call that was used longest ago, if too much is kept for a module."""
+        kinds = [kind for kind in self._entries if kind[0] == path]
+        nodes = [len(entry.traced.trace.graph.nodes) for kind in kinds for entry in self._entries[kind]]
+        is_too_much = len(nodes) > MOST_TRACES or (len(nodes) > LEAST_TRACES and sum(nodes) > MOST_NODES)
+        return kinds[0] if is_too_much else None
 
     def _drop_oldest(self, kind: Kind) -> None:
         entries = self._entries[kind]
         del entries[0]
         if not entries:
             del self._entries[kind]
+        torch_private.forget_shape_reasoning()
         self.warn_once(
             "The model branches on its inputs' sizes or values, or on state that keeps changing, so most "
             "calls are traced anew, which is slow."

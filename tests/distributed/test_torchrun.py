@@ -94,6 +94,7 @@ JOBS = {
             "overflow_on_one_rank",
             "master_weights_under_zero",
             "more_heads_and_rows",
+            "rows_with_and_without_images",
             "stages_with_their_own_shards",
         ],
     ),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import sympy
@@ -53,7 +53,7 @@ class Span(NamedTuple):
 Spans = Mapping[int, Span]  # by dim; any other dim is as it was traced
 
 
-@cache
+@lru_cache(maxsize=1 << 12)
 def _in_chunk(traced: Value, length: Size, spans: tuple[tuple[int, Span], ...]) -> Value:
     lengths = {Extent.CHUNK: CHUNK, Extent.SO_FAR: STOP, Extent.FILLED: length}
     sizes = list(traced.shape)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import networkx as nx
@@ -84,7 +84,7 @@ def of_whole_batch(size: Size) -> Size:
     return size.xreplace({ROWS: TOTAL_ROWS}) if isinstance(size, sympy.Basic) else size
 
 
-@cache
+@lru_cache(maxsize=1 << 12)
 def in_microbatch(traced: Value, dim: int | None) -> Value:
     """Return a value with a microbatch's rows in `dim`. Wherever else the batch counts, it is the whole."""
     sizes = [of_whole_batch(size) for size in traced.shape]

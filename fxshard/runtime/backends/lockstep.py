@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from fxshard.core import collectives, ops
 from fxshard.core.graph import aten, drop_dead, results
@@ -22,6 +22,7 @@ from fxshard.core.local_graph import (
     local_info,
     set_local_info,
 )
+from fxshard.core.torch_private import mortal_graph_module
 from fxshard.passes.recompute import outline_regions
 from fxshard.passes.to_local import RankGraph
 from fxshard.runtime.backends import joint_collectives, peer_copies
@@ -83,7 +84,7 @@ def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], 
                 )
             call.replace_all_uses_with(joint)
             joined.graph.erase_node(call)
-    run, feeds = GraphModule(joined.callables, joined.graph).forward, tuple(interleaver.feeds)
+    run, feeds = mortal_graph_module(joined.callables, joined.graph).forward, tuple(interleaver.feeds)
     return StageFunction(run, feeds, joined.graph, grad and any(isinstance(x, KeepingFeed) for _, x in feeds))
 
 
