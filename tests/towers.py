@@ -20,7 +20,7 @@ class WithTower(nn.Module):
     def forward(self, input_ids, pixels=None, sizes=None):
         x, features = self.embed(input_ids), None
         if pixels is not None:
-            features = self.tower(self.patches(pixels), sizes)
+            features = self.tower(pixels, sizes)
             x = self.merged(x, input_ids == IMAGE_TOKEN, features)
         x = self.down(self.up(x.cumsum(1)).tanh())
         return {"loss": x.square().mean(), "x": x, "features": features}
@@ -29,8 +29,8 @@ class WithTower(nn.Module):
         query, key, value = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
         return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
 
-    def tower(self, x, sizes):
-        x = x.view(-1, 4, WIDTH)
+    def tower(self, pixels, sizes):
+        x = self.patches(pixels.view(-1, 4, PATCH))
         return self.project(x + self.attend(x))
 
     def merged(self, x, mask, features):
@@ -40,7 +40,8 @@ class WithTower(nn.Module):
 class Windows(WithTower):
     """Each image's patches are reversed, attend in a loop, and are put back. The rows are looped over."""
 
-    def tower(self, x, sizes):
+    def tower(self, pixels, sizes):
+        x = self.patches(pixels)
         order = torch.cat([part.flip(0) for part in torch.arange(len(x)).split(sizes.tolist())])
         windows = [self.attend(part) for part in x[order][None].split(sizes.tolist(), 1)]
         return self.project(torch.cat(windows, 1)[0])[order.argsort()]
@@ -57,8 +58,8 @@ class Windows(WithTower):
 class Masked(WithTower):
     """All patches are one sequence, in which a mask keeps the images apart."""
 
-    def tower(self, x, sizes):
-        image = torch.arange(len(sizes)).repeat_interleave(sizes)
+    def tower(self, pixels, sizes):
+        x, image = self.patches(pixels), torch.arange(len(sizes)).repeat_interleave(sizes)
         return self.project(self.attend(x[None], image[:, None] == image)[0])
 
     def merged(self, x, mask, features):
@@ -68,8 +69,8 @@ class Masked(WithTower):
 class Mixing(WithTower):
     """Every image's features depend on all images."""
 
-    def tower(self, x, sizes):
-        return self.project(x).softmax(0)
+    def tower(self, pixels, sizes):
+        return self.patches(pixels).softmax(0)
 
 
 def with_images(*rows):

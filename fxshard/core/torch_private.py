@@ -1,18 +1,17 @@
 """Every private torch API that fxshard uses, so that a new release breaks one file."""
 
+import functools
+import linecache
 import logging
+import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
-import sympyimport functools
-import linecache
-import types
-import weakref
-
+import sympy
 import torch
-from torch.fx.experimental import symbolic_shapes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._ops import OpOverload
@@ -22,6 +21,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only

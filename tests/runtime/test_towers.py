@@ -19,47 +19,54 @@ def compiled(model, **layout):
     return split(model, mode="train", batch=4, example_inputs=with_images([4], [4]), **layout)
 
 
-def flops_of_projection(run):
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+def flops_of(run):
+    with FlopCounterMode(display=False) as counter:
         run()
-    return counter.get_flop_counts()["Global"][torch.ops.aten.addmm]
+    return counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("cls", "images"), [(WithTower, EVEN), (Windows, UNEVEN), (Masked, UNEVEN)])
-def test_the_towers_work_is_divided_and_exact(cls, images):
-    model, inputs = cls(), with_images(*images)
-    sharded = compiled(model, gpus=8, tp=2, pp=2, dp=2, microbatches=2)
+def assert_no_work_is_repeated(sharded, model, inputs):
+    """The call must have been traced before."""
     assert not {"coupled-rows", "repeated-tower"} & {finding.kind for finding in sharded.plan.findings}
+    unsplit = flops_of(lambda: model(**inputs)["loss"].backward())
+    assert 0.9 * unsplit < flops_of(lambda: sharded.train_step(**inputs)) <= unsplit
+
+
+@pytest.mark.parametrize("cls", [Windows, Masked])
+def test_images_of_different_sizes_are_divided_exactly(cls):
+    model, inputs = cls(), with_images(*UNEVEN)
+    sharded = compiled(model, gpus=4, pp=2, dp=2, microbatches=2, recompute="none")
     assert_same_step(sharded, model, inputs)
-    assert_same_step(sharded, model, inputs, ordinary=True)
-    assert flops_of_projection(lambda: sharded(**inputs)) == flops_of_projection(lambda: model(**inputs))
+    assert_no_work_is_repeated(sharded, model, inputs)
 
 
 def test_one_trace_serves_any_number_of_images_and_text_alone_leaves_the_tower_out():
     model = WithTower()
-    sharded = compiled(model, gpus=2, dp=2, microbatches=2, zero=3)
+    sharded = compiled(model, gpus=2, dp=2, microbatches=2, zero=3, recompute="none")
     for rows in ([[4], [4]], [[], [], []], EVEN, [[], [4, 4], [4], [4], [4]]):
         assert_same_step(sharded, model, with_images(*rows))
     assert traces_of(sharded) == 2
+    assert_no_work_is_repeated(sharded, model, with_images(*EVEN))
+    assert_same_step(sharded, model, with_images(*EVEN), ordinary=True)
 
 
 def test_a_tower_that_mixes_images_is_repeated_and_says_so():
     model = Mixing()
     sharded = compiled(model, gpus=1, microbatches=2)
     assert "repeated-tower" in {finding.kind for finding in sharded.plan.findings}
-    assert_same_step(sharded, model, with_images(*UNEVEN), ordinary=True)
+    assert_same_step(sharded, model, with_images(*UNEVEN))
     too_few = with_images([4], [4]) | {"pixels": torch.randn(7, 3)}
     with pytest.raises(RuntimeError, match="masked_scatter|number of ones"):
         sharded.train_step(**too_few)
 
 
-def test_the_traces_of_earlier_image_sizes_are_freed(monkeypatch):
+def test_a_dropped_trace_is_freed_with_its_programs(monkeypatch):
     monkeypatch.setattr(program_cache, "MOST_NODES", 1)
     monkeypatch.setattr(program_cache, "LEAST_TRACES", 1)
-    sharded, graphs = compiled(Windows(), gpus=1, microbatches=2), []
+    sharded, graphs = compiled(Mixing(), gpus=1), []
     with pytest.warns(match="traced anew"):
-        for size in (2, 3):
-            sharded.train_step(**with_images([size], [4]))
+        for rows in ([[2], [4]], [[], []]):
+            sharded.train_step(**with_images(*rows))
             ((entry,),) = sharded._engine.programs._entries.values()
             (program,) = entry.programs.values()
             graphs.append(

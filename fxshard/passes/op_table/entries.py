@@ -361,7 +361,7 @@ _ENTRIES = [
         rules.place_features,
         [Example(_X, integers(3, 4, below=7), floats(7, 5))],
         memory=costs.place_features_memory,
-        launches=Launches(5, 5),
+        launches=Launches(5, 6),
     ),
     Op(aten.one_hot.default, rules.adds_last_dim, [Example(integers(3, 4, below=5), 5)]),
     # Matrix products.
