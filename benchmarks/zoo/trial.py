@@ -94,7 +94,7 @@ def _infer(model: nn.Module, batch: dict[str, Any]) -> None:
 
 
 def _generate(model: Any, prompt: dict[str, Any]) -> None:
-    first, second = (model.generate(**prompt, max_new_tokens=2, do_sample=False) for _ in range(2))
+    first, second = (model.generate(**prompt, max_new_tokens=4, do_sample=False) for _ in range(2))
     if not torch.equal(*(getattr(result, "sequences", result) for result in (first, second))):
         raise ValueError("Its tokens are random even without sampling.")
 
