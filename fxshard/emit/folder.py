@@ -56,6 +56,11 @@ def emit(
         call = call_for(example, workload, plan.request.cluster.gpu.kind)
         programs = ProgramCache(source.meta_model, with_plain_weights(plan), range(plan.tp))
         compiled = programs.compile(call, least_rows=1, divides_cache=False)
+    if rescalings := compiled.traced.rescalings:
+        raise FxshardError(
+            f"The model rescales {rescalings[0].weight} as it runs, which emitted code does not. "
+            "Call the module once in this mode, and pass it."
+        )
     with staging(folder) as draft:
         plan.save(draft / "plan.json")
         (draft / "run.py").write_bytes(Path(__file__).with_name("run.py").read_bytes())

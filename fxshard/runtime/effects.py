@@ -66,8 +66,13 @@ class Effects:
                 else:
                     path, _, name = write.key.rpartition(".")
                     torch_private.set_buffer(self._state.meta_model.get_submodule(path), name, kept)
-        self._state.assign({at: evaluate(value, sizes) for at, value in self._traced.assignments.items()})
+        assign_attributes(self._traced, self._state, sizes)
         self._state.drop(self._traced.unkept)
+
+
+def assign_attributes(traced: TracedCall, state: ModelState, sizes: Mapping[str, Any]) -> None:
+    """Set the flags and numbers that a call sets."""
+    state.assign({at: evaluate(value, sizes) for at, value in traced.assignments.items()})
 
 
 def _check_apart(written: Sequence[Tensor], read: Sequence[Any]) -> None:

@@ -36,7 +36,7 @@ from fxshard.frontend.trace.pytree import Dropped, Leaf, flatten, rebuild
 from fxshard.frontend.trace.results import SourceKind
 from fxshard.runtime.backends.base import Backend
 from fxshard.runtime.call_checks import CallChecks
-from fxshard.runtime.effects import DeviceConstants, Effects
+from fxshard.runtime.effects import DeviceConstants, Effects, assign_attributes
 from fxshard.runtime.generation.kv_cache import CacheHandle, shards_to_read
 from fxshard.runtime.generation.replicas import Replicas
 from fxshard.runtime.generation.steps import Generating
@@ -45,6 +45,7 @@ from fxshard.runtime.model_state import NumberHistory
 from fxshard.runtime.params import changes
 from fxshard.runtime.params.last_gathered import LastGathered
 from fxshard.runtime.params.lost_writes import LostWrites
+from fxshard.runtime.params.rescaling import rescale
 from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.program_cache import CompiledCall, ProgramCache
 
@@ -201,7 +202,11 @@ class Engine:
                 within = Generating(self._replicas.search.beams, self.backend.device) if generating else None
                 compiled = self.programs.compile(call, within, host=host)
                 self._checks.check_call(compiled, mode, has_scaler=scaler is not None)
-                if not generating:
+                if compiled.traced.rescalings:
+                    rescale(compiled.traced.rescalings, self.plan, self.store)
+                    # At once, or a call that fails would leave the model unaware, and be rescaled again.
+                    assign_attributes(compiled.traced, self.programs.state, compiled.sizes)
+                if not generating or compiled.traced.rescalings:
                     self.refresh()
                 if mode is not Mode.NO_GRAD:
                     self.store.narrow_gradients()

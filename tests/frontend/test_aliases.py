@@ -50,6 +50,28 @@ def test_a_write_behind_autograds_back_is_refused(write):
         compiled(Small(lambda self, x: (y := self.mlp(x), write(y))[0].sum()))
 
 
+def halves_a_weight_for_evaluation(self, x):
+    if self.is_halved == self.training:
+        with torch.no_grad():
+            self.mlp[0].weight.mul_(2) if self.training else self.mlp[0].weight.div_(2)
+        self.is_halved = not self.training
+    return self.mlp(x)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2, "dp": 2}, {"dp": 2, "zero": 2}], ids=str)
+def test_a_weight_that_is_rescaled_before_its_use(layout):
+    model = Small(halves_a_weight_for_evaluation, is_halved=False)
+    sharded = compiled(model, **layout)
+    for training in (False, False, True, False):
+        assert_same_calls(model.train(training), sharded=sharded.train(training))
+
+
+def test_a_weight_that_is_rescaled_after_its_use_is_refused():
+    model = Small(lambda self, x: self.mlp(x) + halves_a_weight_for_evaluation(self, x), is_halved=True)
+    with pytest.raises(fxshard.FxshardError, match="writes under no_grad"):
+        compiled(model)
+
+
 def replaces(self, x):
     y = self.mlp(x) * self.table
     self.table = self.table * 0.5 + y.detach().mean((0, 1))

@@ -30,6 +30,7 @@ from fxshard.frontend.trace.opaque.host_tensors import is_on_host, placed, recor
 from fxshard.frontend.trace.proxy_ops import as_nodes, cast, record
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, root_of, view, wrap, write
 from fxshard.frontend.trace.recorder import NeedsValues, Recorder, node_spec, run_node, symbolic
+from fxshard.frontend.trace.rescaling import Rescaling, as_rescaling
 from fxshard.frontend.trace.source_lines import model_line
 
 # These ops turn a tensor's values into a Python number or flag.
@@ -78,6 +79,7 @@ class TracingMode(AutocastMode):
         self.recorder, self.grad = recorder, grad
         self.checks: list[Node] = []  # of values that the trace assumed
         self.notes: dict[tuple[str, str], None] = {}  # an ordered set of findings, as (kind, message)
+        self.rescalings: list[Rescaling] = []  # of weights, which come before the graph runs
         self._lifted: dict[int, tuple[torch.Tensor, ProxyTensor]] = {}
 
     def lift(self, arg: object) -> Tree:
@@ -119,6 +121,9 @@ class TracingMode(AutocastMode):
         if "out" in kwargs or any(argument.is_write for argument in signature.arguments[1:]):
             raise NeedsValues(f"{op} writes to an argument")
         if op is aten.set_.source_Tensor and args[0] is args[1]:  # as registering a parametrization does
+            return args[0]
+        if rescaling := as_rescaling(op, args, kwargs):
+            self.rescalings += [rescaling] if rescaling.number != 1 else []
             return args[0]
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise NeedsValues(f"{op} changes a tensor's shape in place")

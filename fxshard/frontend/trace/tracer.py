@@ -30,6 +30,7 @@ from fxshard.frontend.trace.guards import Guards
 from fxshard.frontend.trace.python_state import Address, dotted
 from fxshard.frontend.trace.pytree import Leaf, Template, flatten
 from fxshard.frontend.trace.recorder import NeedsValues, Recorder
+from fxshard.frontend.trace.rescaling import Rescaling
 from fxshard.frontend.trace.results import LeafSource, SourceKind, graph_results, loss_of
 from fxshard.frontend.trace.run_model import Run, run_model
 
@@ -48,6 +49,7 @@ class TracedCall:
     writes: tuple[Write, ...]
     assignments: dict[Address, object]  # the attributes that the call sets, to constants or expressions
     unkept: tuple[Address, ...]  # the attributes in which the model would have stored tensors
+    rescalings: tuple[Rescaling, ...]
 
 
 def describe_call(
@@ -144,6 +146,8 @@ def _attempt(
     run = run_with(recorder)
     changed = effects.changed_attributes(run)
     are_kept, frozen = _judge_changes(run, changed, run_with)
+    if run.tracing.rescalings and changed and not are_kept:  # among them may be the flag that it is done
+        raise Untraceable(f"The model rescales weights and changes {dotted(changed[0])}, which is not kept.")
     notes = list(run.tracing.notes)
     if frozen:
         message = f"{dotted(frozen)} changes with each call. In the split model every call is the first."
@@ -171,6 +175,7 @@ def _attempt(
         tuple(writes),
         {address: renamed(value) for address, value in updates.assignments.items()},
         tuple(dict.fromkeys(updates.unkept)),
+        tuple(run.tracing.rescalings),
     )
 
 
