@@ -183,7 +183,10 @@ def nominal_elements(size: tuple[Size, ...]) -> int:
     Choices that compare tensors use this, so that they come out alike for every call.
     """
     sizes = defaultdict(lambda: _NOMINAL_LENGTH, {BATCH: _NOMINAL_ROWS, ALL_ROWS: _NOMINAL_ROWS})
-    return product(max(n, 0) for n in concrete(size, sizes))
+    try:
+        return product(max(n, 0) for n in concrete(size, sizes))
+    except ZeroDivisionError:  # The rows are taken in groups, as patches are.
+        return product(max(n, 0) for n in concrete(size, defaultdict(lambda: _NOMINAL_LENGTH)))
 
 
 # Building and walking graphs.

@@ -37,6 +37,9 @@ class _InputBuilder:
         self._recorder, self._call = recorder, call
         self._symbols: dict[Hashable, Number] = {}
         self._with_rows = _leaves_with_rows(call)
+        with_rows = (call.leaves[index] for index in self._with_rows if not call.leaves[index].cached)
+        has_tokens = any(name in _TOKEN_INPUTS or not x.is_floating_point() for x, name, _ in with_rows)
+        recorder.keeps_batch_symbol = call.has_ragged_inputs and has_tokens  # A tower alone has none.
         self.symbol_sources: list[SymbolSource] = []
 
     def build(self) -> list[Tree]:
@@ -225,7 +228,6 @@ def run_model(
     """Run the call, as the model's first or with the attributes that an earlier call has `left`."""
     model = copy_without_tensors(meta_model)
     inputs = _InputBuilder(recorder, call)
-    recorder.keeps_batch_symbol = call.has_ragged_inputs
     twins = inputs.build()
     if call.attributes:
         _set_varying_attributes(
