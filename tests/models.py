@@ -65,10 +65,22 @@ SPECS = {
     ),
 }
 
+# Their traces are slow, so they are not among the kinds that every test tries.
+RECURRENT = {
+    "mamba2": _IDS
+    | {"hidden_size": 24, "num_hidden_layers": 1, "num_heads": 6, "head_dim": 8, "n_groups": 1}
+    | {"state_size": 5, "chunk_size": 4},
+    "qwen3_5_text": _USUAL
+    | {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "num_key_value_heads": 2, "head_dim": 8}
+    | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    | {"linear_key_head_dim": 6, "linear_value_head_dim": 5, "use_cache": False},
+}
+_KINDS = SPECS | {kind: ("causal-lm", settings) for kind, settings in RECURRENT.items()}
+
 
 def build(kind, task=None, quiet=True, **changes):
     """With large weights and biases, under which a wrong split can't pass for rounding."""
-    task, settings = task or SPECS[kind][0], SPECS[kind][1] | changes
+    task, settings = task or _KINDS[kind][0], _KINDS[kind][1] | changes
     torch.manual_seed(0)
     model = getattr(transformers, TASKS[task].auto).from_config(
         transformers.AutoConfig.for_model(kind, **settings)
@@ -81,7 +93,7 @@ def build(kind, task=None, quiet=True, **changes):
 
 def batch(kind, rows=4, length=9, labels=False, task=None):
     """Row `i` has `i` padded positions, as far as its length allows."""
-    rng, task = torch.Generator().manual_seed(100 * rows + length), task or SPECS[kind][0]
+    rng, task = torch.Generator().manual_seed(100 * rows + length), task or _KINDS[kind][0]
     ids = torch.randint(3, VOCAB, (rows, length), generator=rng)
     mask = (torch.arange(length) < (length - torch.arange(rows)).clamp(min=1)[:, None]).long()
     targets = ids.roll(1, 1).masked_fill(mask == 0, -100)

@@ -104,6 +104,7 @@ class Info:
     alias: bool = False  # shares its first operand's memory
     stored: Stored | None = None  # for `get_attr`
     leaf: int | None = None  # for a placeholder: its position among the call's tensors and numbers
+    repeats: Size = 1  # how often it runs; only a trace for planning has loops that are not unrolled
 
 
 @dataclass(frozen=True, eq=False)

@@ -234,4 +234,13 @@ def through_reshape(
         new_inner = ratio(stride, product(after[new_dim + 1 :]))
         if new_inner is not None and size != 1 and ratio(size, product((n, new_inner))):
             return new_dim, new_inner
+    # Sizes further in may be equal only by a guard, as a length is to its chunks' count times their length.
+    # Both shapes have as many elements, so the sizes further out tell the same.
+    outer = ratio(product(before[: dim + 1]), product((n, inner)))
+    if outer is None or 0 in after:
+        return None
+    for new_dim, size in enumerate(after):
+        new_outer = ratio(outer, product(after[:new_dim]))
+        if new_outer is not None and size != 1 and (new_inner := ratio(size, product((n, new_outer)))):
+            return new_dim, new_inner
     return None

@@ -13,6 +13,7 @@ from fxshard.core.cluster import Gpu, weakest
 from fxshard.core.graph import (
     ResultRole,
     Trace,
+    aten,
     info,
     op_name,
     operands,
@@ -102,6 +103,8 @@ class GraphArrays:
     flags: NodeFlags
     amounts: NodeAmounts
     launches: NodeLaunches
+    repeats: SymbolicAmounts  # how often a node runs, in one column: once, unless it is in a folded loop
+    outlives_its_turn: Array  # a mask of the results that a loop saves, or collects to be joined
     operands_read: Uses  # the operands that a node reads in full
     differentiated_matrices: Uses  # the operands of a matrix product whose gradients are products too
     gathered: Uses  # the shard that an all-gather takes
@@ -142,7 +145,7 @@ def unsharded_matmul_seconds(trace: Trace, trainable: Collection[str], sizes: Si
     for node in trace.graph.nodes:
         if node.op == "call_function" and (matmul := products(node, context)):
             dims, constant = _matmul_seconds(matmul, gpu)
-            seconds.add(0, (dims, constant * (1 + matmul.backward)))
+            seconds.add(0, ((*dims, info(node).repeats), constant * (1 + matmul.backward)))
     return seconds.at(sizes).item()
 
 
@@ -165,6 +168,8 @@ class _GraphWalk:
         self.last_use = list(range(len(nodes)))
         self.itemsize = np.ones(len(nodes))
         self.launches = NodeLaunches(*(SymbolicAmounts(len(nodes), tp=1) for _ in NodeLaunches._fields))
+        self.repeats = SymbolicAmounts(len(nodes), tp=1)
+        self.joined: list[int] = []
         self.backward_matmuls = np.zeros(len(nodes))
         self.matmul_speedup = np.ones((len(nodes), len(gpus)))
         self.differentiated_matrices: list[tuple[int, int]] = []
@@ -201,6 +206,8 @@ class _GraphWalk:
             flags=self.flags,
             amounts=self.amounts,
             launches=self.launches,
+            repeats=self.repeats,
+            outlives_its_turn=np.isin(range(len(self.position)), [*self.joined, *dict(self.saved)]),
             operands_read=Uses.from_pairs(self.operands_read),
             differentiated_matrices=Uses.from_pairs(self.differentiated_matrices),
             gathered=Uses.from_pairs(self.gathered),
@@ -226,6 +233,7 @@ class _GraphWalk:
             self.amounts.result_bytes.add(position, _result_bytes(node), sharding_of(node))
             self.itemsize[position] = value(node).dtype.itemsize
         self.flags.is_stored[position] = info(node).stored is not None
+        self.repeats.add(position, ((info(node).repeats,), 1))
         self.flags.is_input[position] = node.op == "placeholder"
         self.flags.crosses_stages[position] = crosses_stages(node)
         self.flags.is_replicated[position] = sharding_of(node) == REPLICATE
@@ -270,6 +278,8 @@ class _GraphWalk:
             self.flags.is_lookup[position] = True
         else:
             self.operands_read += [(self.position[operand], position) for operand in node.all_input_nodes]
+        if node.target is aten.cat.default and info(node).repeats == 1:
+            self.joined += map(self._storage_of, node.all_input_nodes)
         if node.target is ops.expert_linear:
             _tokens, chosen_experts, weight = operands(node)
             routed = (*shape(chosen_experts), *shape(weight)[1:]), value(weight).dtype.itemsize

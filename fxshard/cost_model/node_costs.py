@@ -68,18 +68,21 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
 
     is_activation = (graph.storage == graph.positions) & ~flags.is_stored & ~flags.is_cache
     boundary_bytes = crossing_bytes(graph, result_bytes)
+    reducing_bytes = (reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(tp)
+    repeats = graph.repeats.at(sizes)
+    copies = np.where(graph.outlives_its_turn[:, None], repeats, 1)
     return NodeCosts(
         result_bytes=result_bytes,
-        allocated_bytes=masked(is_activation, result_bytes),
-        internal_saved_bytes=amounts.internal_saved_bytes.at(sizes),
+        allocated_bytes=masked(is_activation, result_bytes * copies),
+        internal_saved_bytes=amounts.internal_saved_bytes.at(sizes) * repeats,
         forward_scratch_bytes=forward_scratch,
         backward_scratch_bytes=amounts.backward_scratch_bytes.at(sizes) + reduced_gradient_bytes,
         cache_bytes=masked(flags.is_cache, result_bytes),
-        collective_bytes=(reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(tp) + gathering_bytes,
+        collective_bytes=repeats * (reducing_bytes + gathering_bytes),
         boundary_bytes=boundary_bytes,
         boundary_gradient_bytes=crossing_bytes(graph, masked(flags.requires_grad, result_bytes)),
         boundary_traffic_bytes=boundary_bytes,
-        times=node_times(graph, sizes, config, forward, backward),
+        times=node_times(graph, sizes, config, forward, backward).scaled(repeats[:, 0]),
     )
 
 

@@ -39,6 +39,7 @@ Loaded = TypeVar("Loaded")  # a tensor, or something that stands for one until i
 Built = TypeVar("Built")  # a list of logits processors or of stopping criteria
 
 ORIGIN_ATTRIBUTES = ("_name_or_path", "name_or_path")  # where a config and a model note their files' place
+_HAD_HUB_KERNELS = "_fxshard_had_hub_kernels"
 _QUANTISER_MARKS = (
     "hf_quantizer",
     "is_quantized",
@@ -189,10 +190,19 @@ def drop_hub_kernels(model: nn.Module) -> None:
     """Undo the downloaded kernels that `from_pretrained` swapped in, and `train()` would again."""
     if any(vars(module).get("_use_kernels") for module in model.modules()):
         for module in model.modules():
-            vars(module).pop("_use_kernels", None)
+            if vars(module).pop("_use_kernels", None):
+                vars(module)[_HAD_HUB_KERNELS] = True
             vars(module).pop("_kernels_mode", None)
-            if hasattr(type(module), "kernel_layer_name"):
-                vars(module).pop("forward", None)
+            # A layer's functions, such as its scan, are modules too, but not its children.
+            for layer in (module, *vars(module).get("_kernel_funcs", {}).values()):
+                if hasattr(type(layer), "kernel_layer_name"):
+                    vars(layer).pop("forward", None)
+                    vars(layer).pop("_kernel_repo", None)
+
+
+def had_hub_kernels(model: nn.Module) -> bool:
+    """Return whether `drop_hub_kernels` found any in the model that this one is a copy of."""
+    return any(_HAD_HUB_KERNELS in vars(module) for module in model.modules())
 
 
 def frame_counter(model: nn.Module) -> Callable[[int], int] | None:

@@ -35,6 +35,7 @@ from fxshard.passes.factors import (
     find,
     product_of,
     regroup,
+    reshaped,
     section,
     terms,
     unify,
@@ -46,6 +47,7 @@ from fxshard.passes.op_table.rules import EXPERT, TABLE_ROW
 # gradient takes an all-reduce.
 _ALL_GATHER, _ALL_REDUCE = 1, 2
 _GATHER_AND_SHARD_AGAIN = _ALL_GATHER + _ALL_REDUCE
+_BATCHED_PRODUCTS = (aten.matmul.default, aten.einsum.default)
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,11 @@ def analyse_factors(trace: Trace) -> FactorAnalysis:
     return FactorAnalysis(tuple(shardable.values()), walk.weights)
 
 
+def _elements(node: Node) -> int:
+    """Return the elements that a node gives in a call of nominal size, over all turns of its loop."""
+    return nominal_elements((*shape(node), info(node).repeats))
+
+
 class _Walk:
     """What the walk over a trace has learned so far."""
 
@@ -128,15 +135,27 @@ class _Walk:
         """Note that a dim of a tensor would have to be gathered if it were sharded."""
         if info(x).stored is Stored.WEIGHT:
             self.unshardable.add((str(x.target), dim))
+        elif weight_dim := self._viewed_weight_dim(x, dim):
+            self.unshardable.add(weight_dim)
         elif x in self.dims and info(x).value and shape(x)[dim] != 1:
-            self.traffic.append(_Traffic(self.dims[x][dim], cost * nominal_elements(shape(x))))
+            self.traffic.append(_Traffic(self.dims[x][dim], cost * _elements(x)))
+
+    def _viewed_weight_dim(self, x: Node, dim: int) -> tuple[str, int] | None:
+        """Return the weight and its dim, if `x` only reshapes that weight and leaves the dim as it is."""
+        read = x
+        while read.target is aten.reshape.default:
+            (read,) = operands(read)
+        if info(read).stored is not Stored.WEIGHT or self.dims[x][dim].size == 1:
+            return None
+        same = (index for index, own in enumerate(self.dims[read]) if find(own) is find(self.dims[x][dim]))
+        return next(((str(read.target), index) for index in same), None)
 
     def restructure(self, node: Node) -> list[Dim] | None:
         """Return the dims of an op that makes a dim out of others, and None for any other op."""
         if node.target is aten.reshape.default and 0 not in shape(node):
             (source,) = operands(node)
-            new_dims, mixed = regroup(self.classes, self.dims_of(source), shape(node))
-            elements = _GATHER_AND_SHARD_AGAIN * nominal_elements(shape(source))
+            new_dims, mixed = reshaped(self.classes, self.dims_of(source), shape(node))
+            elements = _GATHER_AND_SHARD_AGAIN * _elements(source)
             self.traffic += [_Traffic(factor, elements) for factor in mixed]
             return new_dims
         if node.target is aten.cross_entropy_loss.default and len(shape(operands(node)[0])) == 2:
@@ -146,6 +165,8 @@ class _Walk:
         dim = named(node)["dim"]
         if not all(isinstance(shape(x)[dim], int) for x in operands(node)):
             return None
+        if node.target is aten.cat.default and sum(shape(x)[dim] for x in operands(node)) != shape(node)[dim]:
+            return None  # It joins the results of a folded loop.
         parts = [self.dims_of(x)[dim] for x in operands(node) if shape(x)[dim] != 0]
         if not parts:
             return None
@@ -189,7 +210,7 @@ class _Walk:
         self._note_kind(node, by_label)
         for label, dim in by_label.items():
             if label in rule.summed and not (label == EXPERT and self._rows_stay_routed(node)):
-                elements = _ALL_REDUCE * nominal_elements(shape(node))
+                elements = _ALL_REDUCE * _elements(node)
                 self.traffic.append(_Traffic(dim, elements, is_matrix_product=len(operands(node)) > 1))
         return [
             by_label.get(label) or self.classes.new(n) for label, n in zip(rule.result, result_shape(node))
@@ -212,10 +233,20 @@ class _Walk:
             label, kind = TABLE_ROW, "rows"
         elif node.target in (aten.scaled_dot_product_attention.default, aten.softmax.int):
             label, kind = len(shape(node)) - 3, "heads"
+        elif node.target in _BATCHED_PRODUCTS:
+            self._note_heads_of_product(node, by_label)
+            return
         else:
             return
         if label in by_label:
             self.kinds.append((by_label[label], kind))
+
+    def _note_heads_of_product(self, node: Node, by_label: dict[Label | None, Dim]) -> None:
+        """Linear attention has no softmax. Its heads are what a product of activations is batched over."""
+        rule = rule_of(node)
+        if rule and len(shape(node)) > 3 and not any(map(stored_weight, operands(node))):
+            shared = [label for label in by_label if all(label in x for x in (*rule.operands, rule.result))]
+            self.kinds += [(by_label[label], "heads") for label in shared]
 
 
 def _shardable_factors(walk: _Walk) -> dict[Dim, ShardableFactor]:

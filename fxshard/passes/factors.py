@@ -129,6 +129,18 @@ def regroup(classes: DimClasses, dims: Sequence[Dim], sizes: Sequence[Size]) -> 
     return new_dims, mixed
 
 
+def reshaped(classes: DimClasses, dims: Sequence[Dim], sizes: Sequence[Size]) -> tuple[list[Dim], list[Dim]]:
+    """This is `regroup`, except that the last dims stay as they are if their sizes do.
+
+    `regroup` would lose them after sizes that are equal only by a guard.
+    """
+    kept = 0
+    while kept < min(len(dims), len(sizes)) and dims[-1 - kept].size == sizes[-1 - kept]:
+        kept += 1
+    new_dims, mixed = regroup(classes, dims[: len(dims) - kept], sizes[: len(sizes) - kept])
+    return [*new_dims, *dims[len(dims) - kept :]], mixed
+
+
 def section(dim: Dim, start: int, stop: int) -> Dim | None:
     """Return the part of a dim that a slice takes, or None if the slice cuts through an inner factor."""
     dim = find(dim)

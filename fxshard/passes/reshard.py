@@ -106,7 +106,9 @@ class Resharder:
         return self.add(
             target,
             (x, *args),
-            Info(node_info.value, node_info.module, node_info.parameter_free, alias),
+            Info(
+                node_info.value, node_info.module, node_info.parameter_free, alias, repeats=node_info.repeats
+            ),
             sharding,
         )
 

@@ -231,6 +231,14 @@ def test_a_plan_says_when_installed_kernels_go_unused(monkeypatch, traces):
     assert "kernels of mamba_ssm on a GPU" in kinds(mamba)["reference-kernels"]
     assert "reference-kernels" not in kinds(mamba, gpu="cpu") | kinds(build("llama"))
 
+    def hub_kernel(*args, **kwargs):
+        raise AssertionError("It takes only tensors on a GPU.")
+
+    scan = mamba.backbone.layers[0].mixer._kernel_funcs["mamba_scan_forward"]
+    mamba._use_kernels, scan.forward = True, types.MethodType(hub_kernel, scan)
+    findings = kinds(mamba)
+    assert "mamba_ssm and the Hugging Face hub" in findings["reference-kernels"] and "opaque" not in findings
+
 
 @pytest.mark.parametrize(
     ("mask", "op"), [(lambda x: x[0] > 0, aten.nonzero_static), (lambda x: x.sum(0) > 0, aten.nonzero)]

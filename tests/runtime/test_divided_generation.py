@@ -85,3 +85,22 @@ def test_a_prompt_stays_whole_if_its_mask_shows_later_positions(chunks):
     with pytest.warns(fxshard.FxshardWarning, match="depend on later ones"):
         assert_same_logits(in_three_chunks(model), model, prompts("gpt2", (11, 6)))
     assert chunks == [(), ()]
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 4.0, 8.0, 16.0]}
+        | {"original_max_position_embeddings": 8, "factor": 2.0},
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_the_longest_position_of_the_whole_batch_decides_the_rotary_frequencies(rope, chunks):
+    """The trained length is 8. One replica's rows stay below it, and so does each prompt's first chunk."""
+    settings = {"max_position_embeddings": 8, "rope_parameters": rope | {"rope_theta": 100.0}}
+    model = build("llama", num_hidden_layers=1, **settings)
+    sharded = split(model, gpus=4, pp=2, dp=2, mode="generate", batch=2, seq=8, new_tokens=1, microbatches=2)
+    for lengths in [(11, 3), (8, 3)]:
+        assert_same_logits(sharded, model, prompts("llama", lengths))
+    assert chunks[::2] == [(range(6), range(6, 11)), (range(4), range(4, 8))]

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -35,7 +36,11 @@ def cache_folder() -> Path:
 
 
 def cached_trace(meta_model: nn.Module, call: Call) -> Trace:
-    """Return a call's trace from the cache, or trace it and store it there if it can be stored."""
+    """Return a call's trace from the cache, or trace it and store it there if it can be stored.
+
+    It is only for planning: its loops are folded.
+    """
+    call = replace(call, folds_loops=True)
     try:
         path = cache_folder() / f"trace-{FORMAT}-{_key(meta_model, call)}.json"
     except NotStorable:

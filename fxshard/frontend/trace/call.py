@@ -35,5 +35,6 @@ class Call:
     symbols: Symbols = Symbols.ALL
     # Inputs such as images have a count of their own, which may equal that of the rows only by chance.
     has_ragged_inputs: bool = False
+    folds_loops: bool = False  # the trace is only priced, so a loop over positions need not be unrolled
     skips_entry_hooks: bool = False  # the caller runs the hooks of the module that is called
     trainable: frozenset[str] | None = None  # the weights that require grad now; None if they are the model's

@@ -25,8 +25,10 @@ from fxshard.core.graph import (
 )
 from fxshard.core.sizes import Size, compiled, concrete, plain, product, symbol, symbols
 from fxshard.frontend.trace.aliases import Tree
+from fxshard.frontend.trace.filled_by_loops import join_writes
 from fxshard.frontend.trace.guards import Guards, SymbolSource
 from fxshard.frontend.trace.recorder import Recorder
+from fxshard.frontend.trace.whole_chunks import define_arguments, defined, with_definitions
 
 
 def _readable_symbols(recorder: Recorder, batch_symbol: str | None) -> dict[sympy.Symbol, sympy.Symbol]:
@@ -119,6 +121,7 @@ def finish(
     new_symbols = _readable_symbols(recorder, batch_symbol)
     trace_names = {old.name: new.name for old, new in new_symbols.items()}
     solved = _equal_symbols(recorder) | _sizes_fixed_by_guards(recorder) | _sizes_fixed_by_reshapes(recorder)
+    solved |= {chunks: solved[count] for chunks, count in recorder.definitions.items() if count in solved}
 
     @cache
     def renamed(size: Size) -> Size:
@@ -127,7 +130,7 @@ def finish(
         size = recorder.shapes.simplify(size)
         while (simpler := sympy.sympify(size.xreplace(solved))) != size:
             size = simpler
-        size = size.xreplace(new_symbols)
+        size = defined(recorder, size).xreplace(new_symbols)
         _check_computable([size])
         return plain(size)
 
@@ -138,10 +141,12 @@ def finish(
     graph = Graph()
     copies = _copy_nodes([node for node in recorder.graph.nodes if node in live], graph, renamed)
     graph.output(tuple(copies[node] for node, _ in results))
+    join_writes(graph)
+    counts = {chunks.name for chunks in recorder.definitions}
     trace = Trace(
         graph,
         tuple(role for _, role in results),
-        {trace_names[name]: size for name, size in recorder.sizes.items()},
+        {trace_names[name]: size for name, size in recorder.sizes.items() if name not in counts},
         recorder.constants,
         {trace_names[name]: (copies[node], dim) for name, (node, dim) in measured.items()},
     )
@@ -177,6 +182,8 @@ def _copy_nodes(nodes: Sequence[Node], graph: Graph, renamed: Callable[[Size], S
             copies[node] = copies[operands(node)[0]]
         else:
             node_info = replace(info(node), value=renamed_value(info(node).value))
+            if node_info.repeats != 1:
+                node_info = replace(node_info, repeats=renamed(node_info.repeats))
             kwargs = {key: copied(arg) for key, arg in node.kwargs.items()}
             copies[node] = add_node(graph, node.target, tuple(copied(node.args)), node_info, **kwargs)
     return copies
@@ -197,6 +204,7 @@ def _guards(
     equations = [*torch_private.replacements_of(recorder.shapes).items(), *solved.items()]
     conditions += [sympy.Eq(old, new, evaluate=False) for old, new in equations]
     conditions += [_is_like_example(sympy.Symbol(name), recorder.sizes[name]) for name in recorder.measured]
+    conditions = [with_definitions(recorder, condition) for condition in conditions]
     _check_computable(conditions)
     on_inputs, on_measured = [], []
     for condition in dict.fromkeys(conditions):
@@ -205,12 +213,15 @@ def _guards(
         else:
             on_inputs.append(condition)
     probed = [node for node, _ in (*recorder.expected, *recorder.measured.values())]
+    probes = tuple(sorted(ancestors(probed)))
+    for probe in probes:
+        define_arguments(recorder, probe)
     return Guards(
         tuple(symbol_sources),
         tuple(on_inputs),
         tuple(on_measured),
         dict(recorder.expected),
-        tuple(sorted(ancestors(probed))),
+        probes,
         recorder.measured,
         trace_names,
         recorder.trainable if recorder.depends_on_trainable else None,

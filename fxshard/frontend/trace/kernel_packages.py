@@ -10,7 +10,10 @@ import sys
 
 from torch import nn
 
-_PACKAGES = ("causal_conv1d", "fla", "mamba_ssm")
+from fxshard.frontend.hf_private import had_hub_kernels
+
+_HUB = "kernels"  # the package that downloads them
+_PACKAGES = ("causal_conv1d", "fla", "mamba_ssm", _HUB)
 
 
 def installed_packages() -> list[str]:
@@ -18,17 +21,18 @@ def installed_packages() -> list[str]:
 
 
 def unused_kernels(model: nn.Module) -> list[tuple[str, str]]:
-    """Return a finding if the model's code can call an installed package's kernels."""
+    """Return a finding if the model's code can call an installed package's kernels, or has the hub's."""
     installed = installed_packages()
-    if not installed:
-        return []
     files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
-    sources = [_source_of(file) for file in files if not file.startswith("torch.")]
+    sources = [_source_of(file) for file in files if installed and not file.startswith("torch.")]
     used = [package for package in installed if any(_names(source, package) for source in sources)]
-    if not used:
+    names = [package for package in used if package != _HUB]
+    if _HUB in used or had_hub_kernels(model):
+        names.append("the Hugging Face hub")
+    if not names:
         return []
     message = (
-        f"The unsplit model can use the kernels of {' and '.join(used)} on a GPU. The split model runs the "
+        f"The unsplit model can use the kernels of {' and '.join(names)} on a GPU. The split model runs the "
         "reference code in plain torch instead, which is slower and needs more memory."
     )
     return [("reference-kernels", message)]
@@ -43,4 +47,6 @@ def _source_of(python_module: str) -> str:
 
 def _names(source: str, package: str) -> bool:
     """Return whether code imports a package, or passes its name as a string, as transformers' does."""
+    if package == _HUB:  # Most files use it only if asked to. A few fetch a kernel of their own accord.
+        return bool(re.search(r"(?<!def )\bget_kernel\(", source))
     return bool(re.search(rf"""(?m)^\s*(from|import)\s+{package}\b|["']{package}["']""", source))

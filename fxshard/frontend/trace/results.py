@@ -52,7 +52,7 @@ def graph_results(
         else:
             tensor = run.tracing.lift(item)
             if cached and not info(node := read(tensor)).parameter_free:
-                result = node, ResultRole.CACHE
+                result = memory.cache_entry_for(tensor, node), ResultRole.CACHE
             else:
                 role = ResultRole.LOSS if name == "loss" or call.loss_only else ResultRole.OUTPUT
                 result = memory.node_for(tensor), role
@@ -82,6 +82,15 @@ class _ResultMemory:
                 )
             self._nodes[id(tensor)] = tensor, node
         return self._nodes[id(tensor)][1]
+
+    def cache_entry_for(self, tensor: ProxyTensor, node: Node) -> Node:
+        """Return a cache entry's node. A copy of a part of a tensor must not keep all of that alive."""
+        source = node
+        while _may_be_view(source) and source.target not in (aten.slice.Tensor, aten.select.int):
+            source = operands(source)[0]
+        if tensor.root is not None or not _may_be_view(source):
+            return node
+        return self._recorder.call(aten.clone.default, (node,), {"memory_format": torch.contiguous_format})
 
     def _needs_copy(self, root: ProxyTensor, node: Node) -> bool:
         while _may_be_view(node):

@@ -20,6 +20,7 @@ from fxshard.frontend.trace.call import Call, Symbols
 from fxshard.frontend.trace.dispatch_mode import TracingMode
 from fxshard.frontend.trace.guards import SymbolSource
 from fxshard.frontend.trace.kernel_packages import unused_kernels
+from fxshard.frontend.trace.loops import folded_loops
 from fxshard.frontend.trace.opaque.trace_call import call_opaque
 from fxshard.frontend.trace.prepare_model import copy_without_tensors, prepare
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, wrap
@@ -54,6 +55,11 @@ class _InputBuilder:
             else:
                 twins.append(self._placeholder(index, leaf.value, leaf.name))
         return twins
+
+    @property
+    def lengths(self) -> frozenset[str]:
+        """The symbols of the inputs' sizes after their first."""
+        return frozenset(source.symbol for source in self.symbol_sources if source.dim)
 
     def _number(self, index: int, dim: int | None, example: int | float) -> Tree:
         """Return what the model sees of a leaf's size along `dim`, or with None of the leaf itself."""
@@ -260,6 +266,7 @@ def run_model(
     with (
         _no_host_randomness(),
         patches.patched(),
+        folded_loops(model, recorder, inputs.lengths) if call.folds_loops else contextlib.nullcontext(),
         torch.inference_mode(False),
         torch.set_grad_enabled(call.grad),
         tracing.running(call.autocast.dtype),

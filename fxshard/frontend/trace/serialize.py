@@ -1,6 +1,7 @@
 """A trace as JSON's types, for planning: its constants' values and its guards are left out."""
 
 import operator
+from dataclasses import replace
 from functools import cache
 
 import sympy
@@ -19,6 +20,7 @@ from fxshard.core.graph import (
     info,
     op_name,
     results,
+    set_info,
 )
 from fxshard.core.sizes import FUNCTIONS, symbol
 from fxshard.core.torch_private import OpOverload, size_functions
@@ -54,15 +56,18 @@ def to_data(trace: Trace) -> dict[str, Json]:
             return arg
         raise NotStorable
 
-    rows = []
+    rows, repeats = [], []
     for node in nodes:
         node_info = info(node)
         kwargs = {key: encoded(arg) for key, arg in node.kwargs.items()}
         value_index = values.setdefault(node_info.value, len(values))
         facts = node_info.module, node_info.parameter_free, node_info.alias, node_info.stored, node_info.leaf
         rows.append([node.op, _target_name(node.target), encoded(node.args), kwargs, value_index, facts])
+        if node_info.repeats != 1:
+            repeats.append(encoded([node, node_info.repeats]))
     return {
         "nodes": rows,
+        "repeats": repeats,
         "values": [None if value is None else encoded([value.shape, value.dtype]) for value in values],
         "expressions": [_expression_to_data(size) for size in sizes],
         "results": encoded(results(trace.graph)),
@@ -102,6 +107,8 @@ def from_data(data: dict[str, Json]) -> Trace:
         module, parameter_free, alias, stored, leaf = facts
         node_info = Info(values[value_index], module, parameter_free, alias, stored and Stored(stored), leaf)
         nodes.append(add_node(graph, target, tuple(decoded(args)), node_info, **named))
+    for node, repeats in decoded(data.get("repeats", [])):
+        set_info(node, replace(info(node), repeats=repeats))
     graph.output(tuple(decoded(data["results"])))
     notes = tuple((kind, message) for kind, message in data["notes"])
     return Trace(graph, tuple(map(ResultRole, data["roles"])), data["sizes"], grad=data["grad"], notes=notes)

@@ -114,6 +114,8 @@ def _around_opaque_modules(meta_model: nn.Module, call: Call) -> TracedCall:
             if used_cache:
                 default_cache = False
                 continue
+            if recorder.has_folded_loops:
+                return _around_opaque_modules(meta_model, replace(call, folds_loops=False))
             first_failure = first_failure or explained(error, meta_model, call, recorder)
             culprit = _module_to_make_opaque(meta_model, call, recorder.modules, opaque)
             if culprit is None:

@@ -208,8 +208,11 @@ _ENTRIES = [
     Op(aten.triu.default, rules.along_last_two_dims, _UNARY, memory=saves_nothing),
     Op(
         aten.linalg_solve_triangular.default,
-        rules.along_last_two_dims,
-        [Example(positive(3, 4, 4), floats(2, 3, 4, 5), upper=True)],
+        rules.solve,
+        [
+            Example(positive(3, 4, 4), floats(2, 3, 4, 5), upper=True),
+            Example(positive(2, 3, 4, 4), floats(3, 5, 4), upper=False, left=False),
+        ],
         memory=costs.solve_memory,
     ),
     # Norms.

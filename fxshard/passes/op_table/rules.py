@@ -267,6 +267,14 @@ def matmul(node: Node) -> Rule:
     return Rule(labels, result, frozenset({"k"}), added=(0,) if bias else ())
 
 
+def solve(node: Node) -> Rule:
+    """Each column of the right-hand side is a system of its own, or each row unless `left` is set."""
+    matrix, right_side = operands(node)
+    batch = range(ndim(node) - 2)
+    result: Labels = (*batch, None, "system") if named(node)["left"] else (*batch, "system", None)
+    return Rule((_broadcast((*batch, None, None), matrix), _broadcast(result, right_side)), result)
+
+
 def einsum(node: Node) -> Rule | None:
     inputs, arrow, output = named(node)["equation"].replace(" ", "").partition("->")
 

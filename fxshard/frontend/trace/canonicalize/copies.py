@@ -1,11 +1,14 @@
 """Rewrites of the ops that make new tensors without arithmetic: joins, repeats, copies, casts and fills."""
 
+from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 
 from fxshard.core import torch_private
-from fxshard.core.graph import aten, op_name
+from fxshard.core.graph import aten, info, op_name, set_info
+from fxshard.core.sizes import concrete
 from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Dim
 from fxshard.frontend.trace.canonicalize.features import put_under_mask
@@ -22,6 +25,7 @@ from fxshard.frontend.trace.proxy_ops import (
 )
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, wrap
 from fxshard.frontend.trace.recorder import CPU, Recorder, symbolic
+from fxshard.frontend.trace.whole_chunks import in_whole_chunks
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
@@ -30,14 +34,30 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 def _cat(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     # A cache starts as a one-dimensional empty tensor, which `cat` ignores.
     parts = [x for x in named["tensors"] if symbolic(x.shape) != [0]] or named["tensors"]
-    return record(recorder, aten.cat.default, parts, named["dim"] % parts[0].dim())
+    return _joined(recorder, parts, named["dim"] % parts[0].dim(), parts)
 
 
 @rewrites("stack")
 def _stack(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     dim = named["dim"] % (named["tensors"][0].dim() + 1)
     parts = [reshape(x, [*x.shape[:dim], 1, *x.shape[dim:]]) for x in named["tensors"]]
-    return record(recorder, aten.cat.default, parts, dim)
+    return _joined(recorder, parts, dim, named["tensors"])
+
+
+def _joined(recorder: Recorder, parts: list[ProxyTensor], dim: int, listed: list[ProxyTensor]) -> ProxyTensor:
+    """Record a `cat`. A tensor that a folded loop has `listed` counts for all turns that it stands for."""
+    counts = [recorder.collected.get(x.node) if x.node else None for x in listed]
+    if all(count is None for count in counts):
+        return record(recorder, aten.cat.default, parts, dim)
+    size = list(parts[0].shape)
+    size[dim] = sum(x.shape[dim] * (1 if count is None else count) for x, count in zip(parts, counts))
+    spec = recorder.spec_of(size, reduce(torch.promote_types, (x.dtype for x in parts)))
+    nodes = [read(x) for x in parts]
+    for node, x in zip(nodes, listed):  # `stack` makes a view of each
+        set_info(node, replace(info(node), repeats=info(read(x)).repeats))
+    parameter_free = all(info(node).parameter_free for node in nodes)
+    joined = recorder.add(aten.cat.default, (nodes, dim), {}, spec, parameter_free=parameter_free)
+    return wrap(recorder, joined)
 
 
 class _Factor(NamedTuple):
@@ -69,6 +89,30 @@ def _repeat_interleave(recorder: Recorder, op: OpOverload, named: Arguments) -> 
     x, dim = named["self"], named["dim"] % named["self"].dim()
     times = [named["repeats"] if other == dim else 1 for other in range(x.dim())]
     return _repeated(x, [(_Factor(n, n), _Factor(1, count)) for count, n in zip(times, x.shape)])
+
+
+@rewrites("pad constant_pad_nd")
+def _pad(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
+    """Give a length that is padded to whole chunks as a multiple of their length."""
+    x, amounts = named["self"], named["pad"]
+    if named.get("mode", "constant") != "constant" or len(amounts) % 2 or len(amounts) > 2 * x.dim():
+        return NotImplemented
+    size = list(x.shape)
+    for from_end, (before, after) in enumerate(zip(amounts[::2], amounts[1::2]), 1):
+        size[-from_end] += before + after
+    in_chunks = [in_whole_chunks(recorder, length) for length in size]
+    if all(length is None for length in in_chunks):
+        return NotImplemented
+    size = [length if chunked is None else chunked for length, chunked in zip(size, in_chunks)]
+    sizes, strides, amounts = (
+        concrete(symbolic(n), recorder.sizes) for n in (x.shape, x.spec.stride, amounts)
+    )
+    with torch_private.untraced():
+        example = aten.constant_pad_nd(torch.empty_strided(sizes, strides, device="meta"), amounts)
+        order = sorted(range(x.dim()), key=lambda dim: -example.stride(dim))
+    return record(
+        recorder, op, *named.values(), infer=lambda *_: torch.empty_permuted(size, order, dtype=x.dtype)
+    )
 
 
 @rewrites("index")

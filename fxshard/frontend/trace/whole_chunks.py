@@ -1,0 +1,89 @@
+"""Gives a length that is padded to whole chunks a symbol for its count of chunks.
+
+Code that works in chunks of 64 pads a length `s` to `s + (64 - s % 64) % 64`. sympy is slow with that, and
+can't see that 64 divides it. So the model sees `64 * chunks`, and `finish` puts in what `chunks` stands for.
+"""
+
+import sympy
+import torch
+from torch.fx.node import Node, map_aggregate
+
+from fxshard.core import torch_private
+from fxshard.core.sizes import Size, evaluate
+from fxshard.frontend.trace.aliases import Dim
+from fxshard.frontend.trace.recorder import Recorder, symbolic
+
+_REMAINDERS = ("Mod", "PythonMod")
+
+
+def in_whole_chunks(recorder: Recorder, length: Dim) -> Dim | None:
+    """Return a length as a multiple of its chunks' length, or None if it need not be one."""
+    padded = symbolic(length)
+    chunk_length = _chunk_length(padded)
+    if chunk_length is None or evaluate(padded, recorder.sizes) <= 0:
+        return None
+    count = torch_private.size_functions.FloorDiv(padded, chunk_length)
+    if count not in recorder.chunk_counts:
+        chunks = recorder.chunk_counts[count] = recorder.symbol(evaluate(count, recorder.sizes))
+        is_like_example = sympy.Ge(count, 2) if isinstance(chunks, torch.SymInt) else sympy.Eq(count, chunks)
+        recorder.conditions.append(is_like_example)
+        if isinstance(chunks, torch.SymInt):
+            recorder.definitions[torch_private.expression(chunks)] = count
+    return chunk_length * recorder.chunk_counts[count]
+
+
+def _chunk_length(size: Size) -> int | None:
+    """Return the `c` of a size's remainders `x % c`, if it divides the size for all values of the symbols.
+
+    `x % c` and `x` differ by a multiple of `c`, so one can stand for the other in a sum.
+    """
+    terms = sympy.Add.make_args(size) if isinstance(size, sympy.Basic) else ()
+    divisors = {factor.args[1] for term in terms if _is_remainder(factor := term.as_coeff_Mul()[1])}
+    if len(divisors) != 1 or not (divisor := divisors.pop()).is_Integer or divisor < 2:
+        return None
+
+    def congruent(expression: Size) -> Size:
+        summands = []
+        for term in sympy.Add.make_args(expression):
+            coefficient, factor = term.as_coeff_Mul()
+            is_replaced = coefficient.is_Integer and _is_remainder(factor) and factor.args[1] == divisor
+            summands.append(coefficient * congruent(factor.args[0]) if is_replaced else term)
+        return sympy.Add(*summands)
+
+    rest = congruent(size)
+    return int(divisor) if rest.is_Integer and rest % divisor == 0 else None
+
+
+def _is_remainder(expression: Size) -> bool:
+    return type(expression).__name__ in _REMAINDERS
+
+
+def defined(recorder: Recorder, size: Size) -> Size:
+    """Return a size without the symbols for counts of chunks.
+
+    Where a guard has found that no padding was needed, `64 * chunks` is the input's own length again.
+    """
+    if not recorder.definitions or size.free_symbols.isdisjoint(recorder.definitions):
+        return size
+    for length, replacement in torch_private.replacements_of(recorder.shapes).items():
+        chunk_length, chunks = replacement.as_coeff_Mul()
+        if chunks in recorder.definitions and length not in recorder.definitions:
+            unpadded = size.xreplace({chunks: length / chunk_length})
+            size = unpadded if unpadded.is_integer else size
+    return with_definitions(recorder, size)
+
+
+def define_arguments(recorder: Recorder, node: Node) -> None:
+    """Let a recorded node run without values for the counts of chunks, as a guard's probe has to."""
+    if recorder.definitions:
+        node.args, node.kwargs = map_aggregate(
+            (node.args, node.kwargs),
+            lambda arg: with_definitions(recorder, arg) if isinstance(arg, sympy.Basic) else arg,
+        )
+
+
+def with_definitions(recorder: Recorder, expression: Size) -> Size:
+    """Put in the definitions of the counts of chunks. A later one may use an earlier one's symbol."""
+    for chunks, definition in reversed(recorder.definitions.items()):
+        expression = expression.xreplace({chunks: definition})
+    return expression
