@@ -1,6 +1,7 @@
 """The time that planning takes, whole process against whole process.
 
 python benchmarks/planning.py
+python benchmarks/planning.py --mixtures
 """
 
 import os
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import transformers
 
@@ -37,6 +39,14 @@ SIZES = {
 ROUNDS = 3
 
 
+class Usage(NamedTuple):
+    """What a process took."""
+
+    wall_s: float
+    cpu_s: float
+    peak_bytes: int  # resident
+
+
 def export(folder: str) -> None:
     import torch
 
@@ -48,8 +58,7 @@ def export(folder: str) -> None:
     torch.export.export(model, (ids, mask), dynamic_shapes=(dims, dims), strict=False)
 
 
-def timed(*args: object, cache: str) -> tuple[float, int]:
-    """Seconds, and the most resident bytes."""
+def timed(*args: object, cache: str) -> Usage:
     start = time.perf_counter()
     quiet = subprocess.DEVNULL
     job = subprocess.Popen(
@@ -60,7 +69,32 @@ def timed(*args: object, cache: str) -> tuple[float, int]:
     )
     _, status, usage = os.wait4(job.pid, 0)
     assert status == 0, args
-    return time.perf_counter() - start, usage.ru_maxrss * 1024
+    return Usage(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+
+
+def mixtures() -> None:
+    """Time the largest mixtures of experts beside Llama-405B, each with an empty trace cache.
+
+    Their published sizes are the defaults of their configs.
+    """
+    configs = {
+        "Llama-3.1-405B": transformers.LlamaConfig(**SHARED, **SIZES["405b"]),
+        "DeepSeek-V3": transformers.DeepseekV3Config(dtype="bfloat16", max_position_embeddings=163840),
+        "GLM-5": transformers.GlmMoeDsaConfig(dtype="bfloat16"),
+    }
+    for mode in ("train", "generate"):
+        found = {}
+        for name, config in configs.items():
+            with tempfile.TemporaryDirectory() as work:
+                config.save_pretrained(Path(work, name))
+                flags = "--gpus", 256, "--gpu", "h100-80gb", "--mode", mode, "--batch", 32
+                found[name] = usage = timed("-m", "fxshard", "plan", Path(work, name), *flags, cache=work)
+            ratio = usage.cpu_s / found["Llama-3.1-405B"].cpu_s
+            print(
+                f"{name} on 256 GPUs, to {mode}: {usage.cpu_s:.0f} CPU-seconds, {ratio:.2f} times the "
+                f"405B's, in {usage.peak_bytes / 2**30:.2f} GiB",
+                flush=True,
+            )
 
 
 def main() -> None:
@@ -87,7 +121,7 @@ def main() -> None:
                         cache=work,
                     )
                 )
-        (bare, _), (cold, _), (warm, _), (large, peak) = found
+        (bare, cold, warm, large), peak = (usage.wall_s for usage in found), found[-1].peak_bytes
         rounds.append((bare, cold / bare, warm / bare, large / cold, peak / 2**30))
     bare, cold, warm, large, peak = map(statistics.median, zip(*rounds))
     print(f"70B on 64 GPUs: {cold:.2f} of a bare export ({bare:.0f} s); again on 48 GPUs: {warm:.2f}")
@@ -95,4 +129,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    export(sys.argv[1]) if sys.argv[1:] else main()
+    match sys.argv[1:]:
+        case []:
+            main()
+        case ["--mixtures"]:
+            mixtures()
+        case [folder]:
+            export(folder)

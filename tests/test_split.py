@@ -119,10 +119,13 @@ def test_equal_but_untied_tables_stay_untied():
     assert_same_gradients(split(model, gpus=2, pp=2, mode="train"), model, batch("llama", labels=True))
 
 
-@pytest.mark.parametrize(("width", "dim"), [(72, 0), (768, 1)], ids=["across", "inside"])
-def test_experts_are_split_by_cost_and_routing_is_not_frozen(width, dim):
+@pytest.mark.parametrize(
+    ("width", "gpu", "dim"), [(72, "a100-80gb", 0), (768, "cpu", 1)], ids=["across", "inside"]
+)
+def test_experts_are_split_by_cost_and_routing_is_not_frozen(width, gpu, dim):
+    """Whole experts take fewer launches. Where the work counts, waiting for the busiest rank costs more."""
     model = build("mixtral", intermediate_size=width)
-    sharded = split(model, gpus=3, tp=3, mode="train")
+    sharded = split(model, gpus=3, tp=3, mode="train", gpu=gpu, batch=256, microbatches=1)
     assert sharded.plan.weights["model.layers.0.mlp.experts.gate_up_proj"].dim == dim
     for token in (5, 77):
         assert_same_outputs(sharded, model, {"input_ids": torch.tensor([[token]])})

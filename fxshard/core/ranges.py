@@ -1,5 +1,6 @@
 """Sets of indices, written as sorted, disjoint, half-open ranges."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -27,11 +28,12 @@ def count(ranges: Ranges) -> int:
 
 def common(a: Ranges, b: Ranges) -> Ranges:
     """Return the indices that are in both `a` and `b`."""
+    b = merged(b)
+    starts, stops = [start for start, _ in b], [stop for _, stop in b]
     return merged(
         (max(a_start, b_start), min(a_stop, b_stop))
         for a_start, a_stop in a
-        for b_start, b_stop in b
-        if a_start < b_stop and b_start < a_stop
+        for b_start, b_stop in b[bisect_right(stops, a_start) : bisect_left(starts, a_stop)]
     )
 
 

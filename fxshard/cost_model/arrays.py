@@ -1,4 +1,8 @@
-"""The array operations that the whole cost model uses. A position is a node's index in running order."""
+"""The array operations that the whole cost model uses. A position is a node's index in running order.
+
+A table by [position, tp_rank] is stored rank by rank, in Fortran's order. NumPy is several times slower where
+the few ranks are its innermost loop.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,7 +37,17 @@ class Uses(NamedTuple):
 
 def sum_by_index(index: Array, rows: Array, length: int) -> Array:
     """Return a table of `length` rows, in which `rows[i]` has been added to row `index[i]`."""
-    return np.stack([np.bincount(index, column, length) for column in rows.T], 1).astype(float)
+    return np.array([np.bincount(index, column, length) for column in rows.T], float).T
+
+
+def rows_at(table: Array, index: Array) -> Array:
+    """Return `table[index]`, stored rank by rank."""
+    return table.T.take(index, 1).T
+
+
+def filled(tables: int, rows: int, ranks: int, entry: float = 0.0) -> Array:
+    """Return so many tables by [row, tp_rank], each stored rank by rank."""
+    return np.full((tables, ranks, rows), entry).transpose(0, 2, 1)
 
 
 def live_bytes(first: Array, last: Array, nbytes: Array) -> Array:

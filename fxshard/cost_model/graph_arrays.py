@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from fxshard.core.ranges import count, owned
 from fxshard.core.sharding import REPLICATE, Shard, Sharding, sharding_of, work_sharding
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, Uses
+from fxshard.cost_model.expert_layers import ExpertLayers, expert_layers
 from fxshard.cost_model.group_gpus import GroupGpus
 from fxshard.cost_model.symbolic_amounts import SymbolicAmounts
 from fxshard.passes.op_table import LOOKUPS, Amount, Context, Products, launches, needs, products
@@ -110,6 +112,7 @@ class GraphArrays:
     gathered: Uses  # the shard that an all-gather takes
     saved: Uses  # the storages that a node saves for the backward pass
     region_inputs: Uses  # the storages that are saved in their place, if the node's region is recomputed
+    experts: tuple[ExpertLayers, ...]
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -119,14 +122,23 @@ class GraphArrays:
     def positions(self) -> Array:
         return np.arange(len(self.nodes))
 
-    @property
+    @cached_property
     def block_count(self) -> int:
         return int(self.block.max()) + 1
 
-    @property
+    @cached_property
     def start_of_read(self) -> Array:
         """For each read of a weight or a cache entry, the first position of a stage that begins with it."""
         return np.array(self.boundaries.starts or (0,))
+
+    @cached_property
+    def is_inside_experts(self) -> Array:
+        """A mask of the reads before which a boundary would part the projections of a layer of experts."""
+        is_inside = np.zeros(len(self.nodes), bool)
+        for layers in self.experts:
+            for first, last in zip(layers.first, layers.last):
+                is_inside[first + 1 : last + 1] = True
+        return is_inside[self.start_of_read]
 
     def recomputed_nodes(self, recomputed_blocks: Array) -> Array:
         """Return the mask over the positions that goes with a mask over the blocks."""
@@ -213,6 +225,7 @@ class _GraphWalk:
             gathered=Uses.from_pairs(self.gathered),
             saved=Uses.from_pairs(self.saved),
             region_inputs=Uses.from_pairs(self.region_inputs),
+            experts=expert_layers(self.boundaries.nodes, self.tp),
         )
 
     def _find_what_only_first_rank_needs(self) -> None:

@@ -24,9 +24,11 @@ from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.kernel_time import KERNEL_START_S
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.passes.op_table.expert_costs import MOST_FIXED_LAUNCHES
 
 _VIEW_S = 3e-6  # of a call that launches nothing: 1 to 5 us on one x86 core, with torch 2.13
 _COLLECTIVE_LAUNCHES = 3  # under torchrun: the autograd function, a copy of the tensor, and the collective
+_ALL_TO_ALL_LAUNCHES = 8  # assumed: to count the rows and put them in order, and the collective
 _LAUNCHES_PER_MIRROR = 3  # of a weight in one process: copy its gradient, add it, and copy the new value back
 
 
@@ -46,7 +48,7 @@ class Seconds(NamedTuple):
     @property
     def limiting(self) -> Array:
         """The times of whichever of the two takes longer over the whole graph."""
-        return max(self, key=np.sum)
+        return self.device if self.device.sum() >= self.host.sum() else self.host
 
 
 class NodeTimes(NamedTuple):
@@ -54,7 +56,7 @@ class NodeTimes(NamedTuple):
 
     forward: Seconds
     backward: Seconds
-    recompute: Seconds  # the forward pass without its collectives
+    recompute: Seconds  # the forward pass without its tensor group's collectives
     decode: Seconds | None = None  # a generation's passes after its prefill, each over all rows of a replica
 
     def scaled(self, factor: Array) -> "NodeTimes":
@@ -76,12 +78,33 @@ class Work(NamedTuple):
     collectives_s: Array
 
 
+class AllToAlls(NamedTuple):
+    """Those of expert parallelism, by position. Their seconds are by tp_rank too."""
+
+    forward: Array  # how many there are
+    backward: Array
+    forward_s: Array
+    backward_s: Array
+    host_reads: Array  # of the counts of rows
+    owned_experts: Array  # of a projection's, by the rank with the most; infinite at other nodes
+
+
 def node_times(
-    graph: GraphArrays, sizes: Sizes, config: ParallelConfig, forward: Work, backward: Work
+    graph: GraphArrays,
+    sizes: Sizes,
+    config: ParallelConfig,
+    forward: Work,
+    backward: Work,
+    all_to_alls: AllToAlls | None = None,
 ) -> NodeTimes:
     """Add the host's calls to the devices' work."""
     flags, gpu = graph.flags, config.gpu
     launches, backward_launches, host_reads = (counts.at(sizes)[:, 0] for counts in graph.launches)
+    if all_to_alls:
+        launches, backward_launches = _on_owners(config, all_to_alls, launches, backward_launches)
+        host_reads = host_reads + all_to_alls.host_reads * (gpu.kind == "cuda")
+        forward = forward._replace(kernels_s=forward.kernels_s + all_to_alls.forward_s)  # recomputed too
+        backward = backward._replace(kernels_s=backward.kernels_s + all_to_alls.backward_s)
     backward_launches = (backward_launches + flags.is_stored) * flags.requires_grad  # a weight accumulates
     views_s = flags.is_view * (min(_VIEW_S, gpu.launch_s) if gpu.kind == "cuda" else gpu.launch_s)
     per_all_reduce, per_all_gather, per_backward_all_reduce = _collective_launches(config)
@@ -99,6 +122,21 @@ def node_times(
         forward=_with_waits(config, kernels.plus(collectives), host_reads),
         backward=backward_kernels.plus(backward_collectives),
         recompute=_with_waits(config, kernels, host_reads),
+    )
+
+
+def _on_owners(
+    config: ParallelConfig, all_to_alls: AllToAlls, forward: Array, backward: Array
+) -> tuple[Array, Array]:
+    """Return the launches of both passes under expert parallelism, from those without it.
+
+    A rank launches for its own experts only. But one process makes a replica's calls on every owner.
+    """
+    most = MOST_FIXED_LAUNCHES + all_to_alls.owned_experts
+    owners = np.where(np.isfinite(most), config.dp if config.is_one_process else 1, 1)
+    return (
+        owners * (np.minimum(forward, most) + _ALL_TO_ALL_LAUNCHES * all_to_alls.forward),
+        owners * (np.minimum(backward, 2 * most) + _ALL_TO_ALL_LAUNCHES * all_to_alls.backward),
     )
 
 
@@ -141,14 +179,15 @@ def turn_taking_seconds(
     """Return the least that a step takes in one process, where a copy joins the streams of its two devices.
 
     Replicas that copy each other's pieces run one after the other: under ZeRO-3 in both passes, and under
-    ZeRO-2 in the backward pass. Where the host waits for gradients, the stages' backward passes do too.
+    ZeRO-2 in the backward pass. So do those that copy rows to each other's experts, in both. Where the host
+    waits for gradients, the stages' backward passes do too.
     """
     forward_s = times.forward_passes(config.microbatches).device.sum() / config.pp
     backward_s = times.backward.device.sum() + times.recompute.device[is_recomputed].sum()
     if not has_host_gradients:
         backward_s /= config.pp
-    forward_turns = config.dp if config.zero == 3 else 1
-    backward_turns = config.dp if config.divides_weights or has_host_gradients else 1
+    forward_turns = config.dp if config.zero == 3 or config.expert_parallel else 1
+    backward_turns = config.dp if config.runs_in_step or has_host_gradients else 1
     return float(forward_turns * forward_s + backward_turns * config.microbatches * backward_s)
 
 

@@ -14,11 +14,13 @@ So narrow shards and small microbatches are slower for each FLOP, and a larger m
 the waves are full.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fxshard.core.cluster import MATMUL_EFFICIENCY, Gpu
 from fxshard.core.sizes import Sizes
-from fxshard.cost_model.arrays import Array, masked, sum_by_index
+from fxshard.cost_model.arrays import Array, masked, rows_at, sum_by_index
 from fxshard.cost_model.graph_arrays import GraphArrays
 
 KERNEL_START_S = 2e-6  # assumed: a GPU drains one kernel, and fills with the next
@@ -28,12 +30,24 @@ _BACKWARD_TRAFFIC = 2  # an op's backward pass moves this many times the bytes o
 _ACCUMULATION_PASSES = 3  # adding a weight's new gradient to its old one reads both and writes one
 
 
+class KernelScales(NamedTuple):
+    """Factors by [position, tp_rank], for work that depends on where the tokens are routed."""
+
+    matmul: Array
+    result: Array
+    routed: Array  # of the rows that may each read another expert's matrix
+
+
 def kernel_seconds(
-    graph: GraphArrays, sizes: Sizes, result_bytes: Array, scratch_bytes: Array
+    graph: GraphArrays, sizes: Sizes, result_bytes: Array, scratch_bytes: Array, scales: KernelScales | None
 ) -> tuple[Array, Array]:
     """Return the seconds of the forward and of the backward pass, by [position, tp_rank]."""
     matmul_s = graph.amounts.matmul_s.at(sizes) / graph.matmul_speedup
-    moved_bytes = result_bytes + _bytes_read(graph, sizes, result_bytes) + 2 * scratch_bytes
+    routed_bytes = graph.amounts.routed_weight_bytes.at(sizes)
+    if scales:
+        matmul_s, result_bytes = matmul_s * scales.matmul, result_bytes * scales.result
+        routed_bytes = routed_bytes * scales.routed
+    moved_bytes = result_bytes + _bytes_read(graph, result_bytes, routed_bytes) + 2 * scratch_bytes
     if len(graph.gpus) == 1:
         return _seconds_on(graph.gpus[0], graph, matmul_s, moved_bytes, result_bytes)
     forward_s, backward_s = np.zeros((2, *result_bytes.shape))
@@ -80,9 +94,10 @@ def _roofline_seconds(gpu: Gpu, matmul_s: Array, moved_bytes: Array) -> Array:
     return matmul_s + memory_s
 
 
-def _bytes_read(graph: GraphArrays, sizes: Sizes, result_bytes: Array) -> Array:
+def _bytes_read(graph: GraphArrays, result_bytes: Array, routed_bytes: Array) -> Array:
     operand, reader = graph.operands_read
-    read = np.minimum(result_bytes[operand], result_bytes[graph.storage[operand]])  # a broadcast is read once
-    routed = graph.amounts.routed_weight_bytes.at(sizes)[reader]  # an expert without tokens is not read
+    stored = rows_at(result_bytes, graph.storage[operand])
+    read = np.minimum(rows_at(result_bytes, operand), stored)  # a broadcast is read once
+    routed = rows_at(routed_bytes, reader)  # an expert without tokens is not read
     read = np.where(routed > 0, np.minimum(read, routed), read)
     return masked(graph.flags.is_lookup, result_bytes) + sum_by_index(reader, read, len(result_bytes))

@@ -3,6 +3,7 @@
 graph_arrays, parameter_bytes   the lowered graph as arrays             given the tensor shards
 node_costs                      each node's seconds and bytes           and a microbatch's sizes
   kernel_time, host_time        its kernels, and their launches         and the executor
+  expert_work                   uneven routing, and all-to-alls         and the replicas that divide experts
   generation_costs              a prefill, decoding and the cache       and a replica's rows
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
   keeping/                      fetches, decoding, the host's share     and the ZeRO level, offload
@@ -12,7 +13,7 @@ estimate, step_time             its totals, and the critical path of its schedul
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -22,6 +23,7 @@ from fxshard.core.request import Workload
 from fxshard.core.sharding import make_shard
 from fxshard.cost_model import call_sizes
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.expert_layers import layer_of_expert_weights
 from fxshard.cost_model.generation_costs import generation_costs
 from fxshard.cost_model.graph_arrays import graph_arrays
 from fxshard.cost_model.group_gpus import GroupGpus
@@ -34,7 +36,13 @@ from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.network import Link
 from fxshard.cost_model.node_costs import NodeCosts, node_costs
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
-from fxshard.cost_model.parameter_bytes import WeightShard, parameter_bytes
+from fxshard.cost_model.parameter_bytes import (
+    ParameterBytes,
+    WeightShard,
+    expert_shares,
+    parameter_bytes,
+    with_own_experts,
+)
 from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs, with_replicas
 from fxshard.cost_model.segments import Segments
 from fxshard.frontend.workload import TracedWorkload
@@ -43,7 +51,8 @@ from fxshard.passes.lower import lower
 _MAX_CACHED_ENTRIES = 2**20  # of node costs, as positions times ranks; each is about 100 bytes
 _MAX_CACHED_RUNS = 2**19  # of the search's tables; each run is about 60 bytes
 
-_MicrobatchKey = tuple[Workload, tuple[int, ...], Link, str, float]  # all that node costs depend on
+# All that node costs depend on.
+_MicrobatchKey = tuple[Workload, tuple[int, ...], tuple[Link, ...], str, float]
 
 
 class CostModel:
@@ -68,20 +77,37 @@ class CostModel:
         self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
         self._node_costs: dict[_MicrobatchKey, NodeCosts] = {}
         self._tables: dict[tuple[_MicrobatchKey, bytes, bytes, int], SegmentCosts] = {}
+        self._least_seconds: dict[Hashable, tuple[Array, Array]] = {}
         self.graph = graph_arrays(self._trace, tp, traced.trainable, gpus)
         self.parameters = parameter_bytes(traced, shards, self.graph)
+        self._pieces: dict[int, tuple[Array, ParameterBytes]] = {}
 
     def on_gpus(self, gpus: GroupGpus) -> "CostModel":
         """Return the model of the same shards on other GPUs, without lowering the graph again."""
         model = copy.copy(self)
-        model._node_costs, model._tables = {}, {}
+        model._node_costs, model._tables, model._least_seconds = {}, {}, {}
         model.graph = graph_arrays(self._trace, self.graph.tp, self._traced.trainable, gpus)
         return model
 
     def kept_weights(self, config: ParallelConfig, offload: Offload) -> KeptWeights:
-        if config.divides_weights:
-            return _kept_weights(self.parameters, config.dp, config.zero, offload)
-        return _kept_weights(self.parameters, 1, 0, offload)
+        zero = config.zero if config.divides_weights else 0
+        return _kept_weights(
+            self._computed_with(config), config.dp if config.runs_in_step else 1, zero, offload
+        )
+
+    def _computed_with(self, config: ParallelConfig) -> ParameterBytes:
+        """Return the shards, of which under expert parallelism a rank has only its own experts."""
+        return self._with_own_experts(config.dp)[1] if config.expert_parallel else self.parameters
+
+    def _with_own_experts(self, dp: int) -> tuple[Array, ParameterBytes]:
+        if dp not in self._pieces:
+            shares = expert_shares(self._traced, self.shards, self._expert_layer, self.graph.tp, dp)
+            self._pieces[dp] = shares, with_own_experts(self.parameters, self._expert_layer, shares)
+        return self._pieces[dp]
+
+    @cached_property
+    def _expert_layer(self) -> dict[str, int]:
+        return layer_of_expert_weights(self.graph.nodes)
 
     def keeps_plainly(self, config: ParallelConfig, offload: Offload) -> bool:
         return not (config.divides_weights or offload or self.parameters.encodings)
@@ -91,8 +117,10 @@ class CostModel:
         if self.keeps_plainly(config, offload):
             return None
         runs_per_token = self._runs_per_token if config.workload.mode == "generate" else None
-        kept = self.kept_weights(config, offload)
-        return Fetching.of(config, self.graph, kept, self._weight_reads, recomputed, runs_per_token)
+        kept, reads = self.kept_weights(config, offload), self._weight_reads
+        if config.expert_parallel:
+            reads = reads.of_pieces(self._with_own_experts(config.dp)[0])
+        return Fetching.of(config, self.graph, kept, reads, recomputed, runs_per_token)
 
     @cached_property
     def _weight_reads(self) -> WeightReads:
@@ -102,6 +130,27 @@ class CostModel:
         """Return the nodes' times, with those of fetching and decoding their weights."""
         times, fetching = self.node_costs(config).times, self.fetching(config, recomputed, offload)
         return fetching.added_to_times(times) if fetching else times
+
+    def least_seconds_by_read(
+        self, config: ParallelConfig, recomputed: Array, offload: Offload
+    ) -> tuple[Array, Array]:
+        """Return from each read to the next the least time of a microbatch, and of a generation's decoding.
+
+        A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
+        """
+        fetches = (config.zero, config.dp, config.links.replica_group) if config.divides_weights else ()
+        key = _microbatch_key(config), recomputed.tobytes(), fetches, offload, config.gpu
+        if key not in self._least_seconds:
+            times, starts = self.node_times(config, recomputed, offload), self.graph.start_of_read
+            backward = times.backward.plus(times.recompute.scaled(self.graph.recomputed_nodes(recomputed)))
+            decode_s = (
+                np.add.reduceat(times.decode.limiting, starts) if times.decode else np.zeros(len(starts))
+            )
+            self._least_seconds[key] = (
+                np.add.reduceat(times.forward.limiting + backward.limiting, starts),
+                decode_s,
+            )
+        return self._least_seconds[key]
 
     def segment_costs(
         self,
@@ -123,15 +172,16 @@ class CostModel:
             return kept_segment_costs(
                 config, self.graph, costs, kept, fetching, starts, recomputed, offloaded, tp_rank
             )
+        parameters = self._computed_with(config)
         if tp_rank is None:
-            return segment_costs(self.graph, costs, self.parameters, starts, recomputed, config.dp)
+            return segment_costs(self.graph, costs, parameters, starts, recomputed, config.dp)
         key = _microbatch_key(config), starts.tobytes(), recomputed.tobytes(), tp_rank
         if key in self._tables:
             segments = Segments(starts, len(self.graph.nodes))
-            return with_replicas(self._tables[key], segments, self.parameters, config.dp, tp_rank)
+            return with_replicas(self._tables[key], segments, parameters, config.dp, tp_rank)
         while self._tables and len(self._tables) * len(starts) ** 2 > _MAX_CACHED_RUNS:
             del self._tables[next(iter(self._tables))]
-        tables = segment_costs(self.graph, costs, self.parameters, starts, recomputed, config.dp, tp_rank)
+        tables = segment_costs(self.graph, costs, parameters, starts, recomputed, config.dp, tp_rank)
         self._tables[key] = tables
         return tables
 
@@ -171,12 +221,17 @@ class CostModel:
         return np.array([node in dependent for node in self.graph.nodes])
 
 
-_kept_weights = lru_cache(maxsize=16)(KeptWeights.chosen)
+_kept_weights = lru_cache(maxsize=64)(KeptWeights.chosen)
 
 
 def _microbatch_key(config: ParallelConfig) -> _MicrobatchKey:
-    link, executor = config.links.tensor_group, config.request.executor
+    links: tuple[Link, ...] = (config.links.tensor_group,)
     rows: tuple[int, ...] = (config.microbatch_rows,)
     if config.workload.mode == "generate":
         rows += config.replica_rows, config.chunks
-    return config.workload, rows, link, executor, config.gpu.launch_s
+    if config.expert_parallel:
+        rows += (config.dp,)
+        if config.dp_rank is not None:  # it may have fewer rows than those that send it theirs
+            rows += max(config.rows_by_replica), config.replica_rows
+        links += config.links.replica_group, config.all_to_all_link
+    return config.workload, rows, links, config.request.executor, config.gpu.launch_s

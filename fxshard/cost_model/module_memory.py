@@ -73,7 +73,14 @@ class MemoryByModule:
         positions = slice(self._segments.starts[stage], self._segments.stops[stage])
         gradients = parameters.gradient_bytes[rows, tp_rank]
         half_gradients = parameters.half_gradient_bytes[rows, tp_rank]
-        state, _ = optimizer_bytes(self._layout.config, gradients, np.zeros_like(gradients), half_gradients)
+        expert_bytes = parameters.expert_gradient_bytes[rows, tp_rank]
+        state, _ = optimizer_bytes(
+            self._layout.config,
+            gradients,
+            np.zeros_like(gradients),
+            half_gradients,
+            expert_bytes=expert_bytes,
+        )
         shares = {
             "weights": _summed(
                 [*weight_paths, ""], [*parameters.weight_bytes[rows, tp_rank], parameters.buffer_bytes]

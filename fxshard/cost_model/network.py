@@ -1,5 +1,6 @@
 """The links between ranks. A collective runs on a ring, at the speed of the ring's slowest link."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -50,7 +51,6 @@ def all_reduce_hops(ranks: int) -> int:
     return 2 * (ranks - 1)
 
 
-@lru_cache(maxsize=256)
 def find_links(
     cluster: Cluster, pipeline: Pipeline, tp: int | None = None, gpus: GroupGpus | None = None
 ) -> Links:
@@ -71,7 +71,7 @@ def find_links(
         replica_group=ring_link(cluster, [mesh.replica_group(end) for mesh in meshes for end in ends]),
         pipeline_group=ring_link(cluster, through_stages),
         tied_weights=ring_link(cluster, through_all),
-        boundaries=tuple(_boundary_link(cluster, *neighbours) for neighbours in pairwise(meshes)),
+        boundaries=_boundary_links(cluster, pipeline),
     )
 
 
@@ -93,10 +93,34 @@ def ring_link(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Link:
     return Link(min(gpu.link_bytes_per_s, gpu.network_bytes_per_s * pooled), mean_latency_s)
 
 
+def all_to_all_link(cluster: Cluster, pipeline: Pipeline) -> Link:
+    """Return the link over which a rank sends every other replica as much, directly and at once.
+
+    What goes to other nodes takes the rank's own share of the network, which nothing pools here.
+    """
+    groups = [mesh.replica_group(end) for mesh in pipeline.meshes for end in (0, -1)]
+    gpu, dp = cluster.weakest_of(chain(*groups)), len(groups[0])
+    fewest_in_node = min(
+        min(Counter(rank // cluster.gpus_per_node for rank in group).values()) for group in groups
+    )
+    if fewest_in_node == dp:
+        return Link(gpu.link_bytes_per_s, gpu.link_latency_s)
+    remote_share = (dp - fewest_in_node) / (dp - 1)
+    return Link(min(gpu.link_bytes_per_s, gpu.network_bytes_per_s / remote_share), gpu.network_latency_s)
+
+
+@lru_cache(maxsize=4)  # each width of a pipeline asks for the same
+def _boundary_links(cluster: Cluster, pipeline: Pipeline) -> tuple[Link, ...]:
+    return tuple(_boundary_link(cluster, *neighbours) for neighbours in pairwise(pipeline.meshes))
+
+
 def _boundary_link(cluster: Cluster, sender: Mesh, receiver: Mesh) -> Link:
     """Return the network if the two stages span nodes in any replica, and otherwise the link in a node."""
     gpu = cluster.weakest_of(chain(*sender.ranks, *receiver.ranks))
     for senders, receivers in zip(sender.ranks, receiver.ranks):
         if senders[0] // cluster.gpus_per_node != receivers[-1] // cluster.gpus_per_node:
-            return Link(gpu.network_bytes_per_s, gpu.network_latency_s)
-    return Link(gpu.link_bytes_per_s, gpu.link_latency_s)
+            return _shared_link(gpu.network_bytes_per_s, gpu.network_latency_s)
+    return _shared_link(gpu.link_bytes_per_s, gpu.link_latency_s)
+
+
+_shared_link = lru_cache(maxsize=64)(Link)

@@ -12,6 +12,7 @@ import numpy as np
 
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, live_bytes, masked, sum_by_index
+from fxshard.cost_model.expert_work import dispatches, kernel_scales
 from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.group_gpus import memory_rates
 from fxshard.cost_model.host_time import NodeTimes, Work, node_times
@@ -33,6 +34,7 @@ class NodeCosts:
     backward_scratch_bytes: Array
     cache_bytes: Array
     collective_bytes: Array  # sent in both passes
+    resent_bytes: Array  # and once more, if the node is recomputed
     boundary_bytes: Array
     boundary_gradient_bytes: Array
     boundary_traffic_bytes: Array  # `boundary_bytes`, summed over all tokens of a generation
@@ -42,6 +44,10 @@ class NodeCosts:
     def least_held_bytes(self) -> Array:
         """By tp_rank, what all stages together hold at least: the cache, and the largest activation."""
         return self.cache_bytes.sum(0) + self.allocated_bytes.max(0)
+
+    @cached_property
+    def all_collective_bytes(self) -> float:
+        return float(self.collective_bytes.sum())
 
     def for_ranks(self, tp_ranks: slice) -> "NodeCosts":
         tables = (field.name for field in fields(self) if field.name != "times")
@@ -53,7 +59,8 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
     flags, amounts, tp = graph.flags, graph.amounts, graph.tp
     result_bytes = amounts.result_bytes.at(sizes)
     forward_scratch = amounts.forward_scratch_bytes.at(sizes)
-    forward_s, backward_s = kernel_seconds(graph, sizes, result_bytes, forward_scratch)
+    scales = kernel_scales(graph, sizes, config)
+    forward_s, backward_s = kernel_seconds(graph, sizes, result_bytes, forward_scratch, scales)
 
     reduced_bytes = masked(flags.is_all_reduce, result_bytes)
     reduced_gradient_bytes = amounts.gradient_all_reduce_bytes.at(sizes)
@@ -66,23 +73,35 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
         backward_s, _all_reduce_seconds(config, flags.all_reduces_gradient, reduced_gradient_bytes)
     )
 
+    internal_saved = amounts.internal_saved_bytes.at(sizes)
+    backward_scratch = amounts.backward_scratch_bytes.at(sizes)
+    collective_bytes = (reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(tp) + gathering_bytes
+    resent_bytes, all_to_alls = np.zeros_like(result_bytes), None
+    if config.expert_parallel:
+        routed = dispatches(graph, sizes, config, result_bytes)
+        result_bytes, internal_saved = result_bytes * routed.result_scale, internal_saved + routed.saved_bytes
+        forward_scratch = forward_scratch * routed.scratch_scale + routed.buffer_bytes
+        backward_scratch = backward_scratch * routed.scratch_scale + routed.buffer_bytes
+        collective_bytes = collective_bytes + routed.forward_bytes + routed.backward_bytes
+        resent_bytes, all_to_alls = routed.forward_bytes, routed.all_to_alls
+
     is_activation = (graph.storage == graph.positions) & ~flags.is_stored & ~flags.is_cache
     boundary_bytes = crossing_bytes(graph, result_bytes)
-    reducing_bytes = (reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(tp)
     repeats = graph.repeats.at(sizes)
     copies = np.where(graph.outlives_its_turn[:, None], repeats, 1)
     return NodeCosts(
         result_bytes=result_bytes,
         allocated_bytes=masked(is_activation, result_bytes * copies),
-        internal_saved_bytes=amounts.internal_saved_bytes.at(sizes) * repeats,
+        internal_saved_bytes=internal_saved * repeats,
         forward_scratch_bytes=forward_scratch,
-        backward_scratch_bytes=amounts.backward_scratch_bytes.at(sizes) + reduced_gradient_bytes,
+        backward_scratch_bytes=backward_scratch + reduced_gradient_bytes,
         cache_bytes=masked(flags.is_cache, result_bytes),
-        collective_bytes=repeats * (reducing_bytes + gathering_bytes),
+        collective_bytes=collective_bytes * repeats,
+        resent_bytes=resent_bytes * repeats,
         boundary_bytes=boundary_bytes,
         boundary_gradient_bytes=crossing_bytes(graph, masked(flags.requires_grad, result_bytes)),
         boundary_traffic_bytes=boundary_bytes,
-        times=node_times(graph, sizes, config, forward, backward).scaled(repeats[:, 0]),
+        times=node_times(graph, sizes, config, forward, backward, all_to_alls).scaled(repeats[:, 0]),
     )
 
 

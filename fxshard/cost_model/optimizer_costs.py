@@ -38,6 +38,7 @@ def optimizer_bytes(
     half_bytes: Array | float = 0.0,
     float16_bytes: Array | float = 0.0,
     on_host: bool = False,
+    expert_bytes: Array | float = 0.0,
 ) -> tuple[Array, Array]:
     """Return the bytes of the state, and of a step's temporaries.
 
@@ -50,6 +51,7 @@ def optimizer_bytes(
         temporaries = those of updating plain + max(bucket, unscaled) + those of updating bucket
 
     The temporaries are also at least what it takes to merge the largest weight into its master.
+    `expert_bytes` are the gradients of experts that no other replica has, and so none shares in updating.
     """
     traits = OPTIMIZERS[config.workload.optimizer]
     all_at_once = traits.uses_foreach and config.gpu.kind == "cuda" and not on_host
@@ -57,7 +59,7 @@ def optimizer_bytes(
     def update_bytes(updated: Array, largest_updated: Array) -> Array:
         return updated if all_at_once else traits.temporaries * np.minimum(largest_updated, updated)
 
-    share = _share_updated(config, gradient_bytes, largest)
+    share = _share_updated(config, gradient_bytes, largest, expert_bytes)
     if not config.workload.master_weights:
         plain = share * gradient_bytes
         return traits.state * plain, update_bytes(plain, largest)
@@ -71,22 +73,29 @@ def optimizer_bytes(
     return state, np.maximum(updating, merging)
 
 
-def _share_updated(config: ParallelConfig, gradient_bytes: Array, largest: Array) -> Array:
+def _share_updated(
+    config: ParallelConfig, gradient_bytes: Array, largest: Array, expert_bytes: Array | float
+) -> Array | float:
     """Return the largest share of its weights that a replica updates.
 
     ZeRO-1 (Rajbhandari et al. 2020) gives each whole tensor to the replica that has the least so far. So no
     replica gets more than `gradient_bytes / dp + largest * (1 - 1 / dp)`, which is Graham's bound.
     Under the higher levels a replica has only the gradients of its pieces, and updates them all.
     """
-    owners = config.dp if config.zero == 1 else 1
-    return np.minimum(1 / owners + largest / np.maximum(gradient_bytes, 1) * (1 - 1 / owners), 1)
+    if config.zero != 1:
+        return 1.0
+    alone_bytes = largest + expert_bytes
+    return np.minimum(1 / config.dp + alone_bytes / np.maximum(gradient_bytes, 1) * (1 - 1 / config.dp), 1)
 
 
-def optimizer_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool = False) -> Array:
+def optimizer_seconds(
+    config: ParallelConfig, gradient_bytes: Array, expert_bytes: Array | float, on_host: bool = False
+) -> Array:
     """Return the time of an update. With master weights, all weights are taken to be in half precision."""
     passes = OPTIMIZERS[config.workload.optimizer].memory_passes
     if config.workload.master_weights:
         passes = _WIDENING * passes + _MASTER_COPY_PASSES
-    owners = config.dp if config.zero == 1 else 1
+    # Replicas in one process always divide the update.
+    owners = config.dp if config.zero == 1 or (config.is_one_process and not config.zero) else 1
     bytes_per_s = config.gpu.host_memory_bytes_per_s if on_host else memory_rates(config.gpus)
-    return gradient_bytes * passes / owners / bytes_per_s
+    return ((gradient_bytes - expert_bytes) / owners + expert_bytes) * passes / bytes_per_s

@@ -14,7 +14,13 @@ from fxshard.cost_model.keeping.reads import weight_reads
 from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.node_costs import node_costs
 from fxshard.cost_model.parallel_config import ParallelConfig
-from fxshard.cost_model.parameter_bytes import ParameterBytes, WeightShard, parameter_bytes
+from fxshard.cost_model.parameter_bytes import (
+    ParameterBytes,
+    WeightShard,
+    expert_shares,
+    parameter_bytes,
+    with_own_experts,
+)
 from fxshard.cost_model.segment_costs import segment_costs
 from fxshard.cost_model.stage_memory import stage_memory
 from fxshard.frontend.workload import TracedWorkload
@@ -39,7 +45,13 @@ def ordinary_loop_peak_bytes(
     workload = replace(plan.request.workload, mode="train", loop="backward")
     request, gpu = replace(plan.request, workload=workload), plan.request.cluster.gpu
     config = ParallelConfig(
-        request, plan.widths, plan.dp, microbatches, plan.zero, idle_ranks=plan.idle_ranks
+        request,
+        plan.widths,
+        plan.dp,
+        microbatches,
+        plan.zero,
+        idle_ranks=plan.idle_ranks,
+        expert_parallel=plan.expert_parallel,
     )
     graph = graph_arrays(trace, plan.tp, trainable, (gpu,))
     costs = node_costs(graph, sizes, config)
@@ -78,8 +90,9 @@ def _planned_fetching(
     }
     encodings = {name: each.keeping.encoding for name, each in placed.items() if each.keeping.encoding}
     traced = TracedWorkload(trace, weights, frozenset(trainable), 0, frozenset(), "", encodings)
-    kept = KeptWeights.planned(
-        parameter_bytes(traced, shards, graph), plan.dp, [each.keeping for each in placed.values()]
-    )
-    reads = weight_reads(traced, shards, graph, plan.request.cluster.gpu.kind == "cpu")
+    experts = {name: 0 for name, each in placed.items() if each.keeping.expert_parallel}
+    shares = expert_shares(traced, shards, experts, plan.tp, plan.dp)
+    parameters = with_own_experts(parameter_bytes(traced, shards, graph), experts, shares)
+    kept = KeptWeights.planned(parameters, plan.dp, [each.keeping for each in placed.values()])
+    reads = weight_reads(traced, shards, graph, plan.request.cluster.gpu.kind == "cpu").of_pieces(shares)
     return Fetching.of(config, graph, kept, reads, np.isin(np.arange(graph.block_count), plan.recomputed))

@@ -13,7 +13,7 @@ from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request, Workload
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.group_gpus import GroupGpus, group_gpus
-from fxshard.cost_model.network import Links, find_links, links_in_memory
+from fxshard.cost_model.network import Link, Links, all_to_all_link, find_links, links_in_memory
 
 Capacities = tuple[float, ...]  # of each rank of a tensor group, relative to the largest
 
@@ -48,6 +48,8 @@ class ParallelConfig:
     capacities: tuple[Capacities, ...] = ()  # of each stage, if they are chosen for unlike GPUs
     dp_rank: int | None = None  # the replica that is priced; None for the first with the most rows
     tp_rank: int | None = None  # the rank that `gpus` speaks of, where tables have only one; None for all
+    whole_experts: bool = False  # a tensor group divides a layer's experts, and does not split each of them
+    expert_parallel: bool = False  # the replicas divide each rank's experts, and the rows travel to them
 
     @staticmethod
     def uniform(
@@ -57,14 +59,20 @@ class ParallelConfig:
         return ParallelConfig(request, (tp,) * pp, dp, microbatches, zero)
 
     def at_stage(self, stage: int) -> "ParallelConfig":
-        return replace(self, stage=stage)
+        if stage not in self._at_stages:
+            self._at_stages[stage] = replace(self, stage=stage)
+        return self._at_stages[stage]
+
+    @cached_property
+    def _at_stages(self) -> dict[int, "ParallelConfig"]:
+        return {}
 
     def at_tp_rank(self, tp_rank: int) -> "ParallelConfig":
         return self if len(self.gpus) == 1 else replace(self, tp_rank=tp_rank)
 
     def at_replica(self, dp_rank: int) -> "ParallelConfig":
         """A replica has no more microbatches than rows, unless they are chunks or it must keep in step."""
-        most = self.microbatches if self.divides_weights or self.chunks > 1 else self.rows_by_replica[dp_rank]
+        most = self.microbatches if self.runs_in_step or self.chunks > 1 else self.rows_by_replica[dp_rank]
         return replace(self, dp_rank=dp_rank, microbatches=min(self.microbatches, most))
 
     @cached_property
@@ -170,13 +178,25 @@ class ParallelConfig:
         """Whether each replica owns a piece of the weights, as under ZeRO-2 and 3."""
         return self.zero >= 2
 
+    @property
+    def runs_in_step(self) -> bool:
+        """Whether all replicas take part in collectives of each microbatch."""
+        return self.divides_weights or self.expert_parallel
+
+    @cached_property
+    def all_to_all_link(self) -> Link:
+        cluster = self.request.cluster
+        if self.is_one_process and cluster.gpu.kind == "cpu":
+            return self.links.replica_group
+        return _all_to_all_link(cluster, self.degrees)
+
     @cached_property
     def links(self) -> Links:
         cluster = self.request.cluster
         if self.is_one_process and cluster.gpu.kind == "cpu":
             return links_in_memory(cluster.gpu, self.pp)
         gpus = group_gpus(cluster, self.tensor_group) if cluster.is_mixed else None
-        return find_links(cluster, self.pipeline, self.tp, gpus)
+        return _links(cluster, self.degrees, self.tp, gpus)
 
     @cached_property
     def limits_bytes(self) -> Array:
@@ -184,7 +204,10 @@ class ParallelConfig:
 
         Beyond a stage's width they are infinite.
         """
-        return _limits_bytes(self.request.cluster.limits_bytes, self.pipeline, self.like_replicas)
+        by_rank = self.request.cluster.limits_bytes
+        if by_rank.count(by_rank[0]) == len(by_rank):
+            return np.where(np.arange(max(self.widths)) < np.array(self.widths)[:, None], by_rank[0], np.inf)
+        return _limits_bytes(by_rank, self.pipeline, self.like_replicas)
 
     @property
     def replica_rows(self) -> int:
@@ -199,7 +222,7 @@ class ParallelConfig:
     def full_microbatches(self) -> Array:
         """Each replica's rows, in units of the largest microbatch. Traffic is in proportion to this."""
         by_replica = np.array(self.rows_by_replica)
-        if self.divides_weights:  # all replicas take part in each gather, so one that is short repeats a row
+        if self.runs_in_step:  # one that is short repeats a row
             by_replica = np.maximum(by_replica, self.row_parts)
         return by_replica / self.microbatch_rows
 
@@ -222,7 +245,7 @@ class ParallelConfig:
 
     def on_one_gpu(self) -> "ParallelConfig":
         """Return the same microbatches, for replicas of a single GPU."""
-        return replace(self, widths=(1,), stage=None, capacities=())
+        return replace(self, widths=(1,), stage=None, capacities=(), expert_parallel=False)
 
     def with_new_tokens(self, new_tokens: int) -> "ParallelConfig":
         workload = replace(self.workload, new_tokens=new_tokens)
@@ -239,6 +262,17 @@ def rows_per_input(workload: Workload) -> int:
 def is_one_f_one_b(workload: Workload) -> bool:
     """Return whether a step is a `train_step`. Every other kind returns the whole batch's outputs."""
     return workload.mode == "train" and workload.loop == "train_step"
+
+
+# A search comes back to thousands of arrangements, whose degrees take far less room than their meshes.
+@lru_cache(maxsize=1 << 14)
+def _links(cluster: Cluster, degrees: Degrees, tp: int, gpus: GroupGpus | None) -> Links:
+    return find_links(cluster, Pipeline.of(*degrees), tp, gpus)
+
+
+@lru_cache(maxsize=1 << 12)
+def _all_to_all_link(cluster: Cluster, degrees: Degrees) -> Link:
+    return all_to_all_link(cluster, Pipeline.of(*degrees))
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """The bytes of the weights and of their gradients on each rank, and where the graph reads them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fxshard.core.encoding import Encoding, encoded_bytes
+from fxshard.core.expert_parallel import EXPERTS_DIM
 from fxshard.core.keeping import divided_dim
 from fxshard.core.ranges import Ranges, count, overlap
 from fxshard.core.sharding import RankRanges
@@ -26,6 +27,14 @@ class WeightShard(NamedTuple):
     ranges: RankRanges
 
 
+class Totals(NamedTuple):
+    """Sums over all weights, by tp_rank."""
+
+    weight_bytes: Array
+    gradient_bytes: Array
+    expert_gradient_bytes: Array
+
+
 @dataclass(frozen=True, eq=False)
 class ParameterBytes:
     """Arrays of bytes are by [weight, tp_rank], with the weights in the order of `reads`."""
@@ -37,17 +46,50 @@ class ParameterBytes:
     half_gradient_bytes: Array  # those of the weights in half precision, which may have master weights
     float16_gradient_bytes: Array  # of those, the ones that need a loss scale
     replicated_gradient_bytes: Array  # those of the weights that are not sharded
+    expert_gradient_bytes: Array  # those of experts that no other replica has
     overlap_bytes: Array  # the part of the gradient that a tensor group sums, because shards overlap
     divisible_length: Array  # of the dim that replicas would divide; 0 for a weight of no dims
     encodings: Mapping[str, Encoding]
     buffer_bytes: int
+    # Under expert parallelism, the layer of each weight whose bytes are those of a replica's piece.
+    expert_layer: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def empty(tp: int) -> "ParameterBytes":
         nothing = np.zeros((0, tp))
         return ParameterBytes(
-            {}, Uses.from_pairs([]), nothing, nothing, nothing, nothing, nothing, nothing, nothing, {}, 0
+            {},
+            Uses.from_pairs([]),
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            {},
+            0,
         )
+
+    def scaled(self, factor: Array) -> "ParameterBytes":
+        """Return a share of each weight and of its gradient. What a tensor group sums stays as it is."""
+        return replace(
+            self,
+            weight_bytes=factor * self.weight_bytes,
+            gradient_bytes=factor * self.gradient_bytes,
+            half_gradient_bytes=factor * self.half_gradient_bytes,
+            float16_gradient_bytes=factor * self.float16_gradient_bytes,
+            expert_gradient_bytes=factor * self.expert_gradient_bytes,
+        )
+
+    @cached_property
+    def totals(self) -> Totals:
+        return Totals(self.weight_bytes.sum(0), self.gradient_bytes.sum(0), self.expert_gradient_bytes.sum(0))
+
+    @cached_property
+    def is_expert_parallel(self) -> Array:
+        return np.array([name in self.expert_layer for name in self.reads], bool)
 
     @cached_property
     def is_trained(self) -> Array:
@@ -56,6 +98,36 @@ class ParameterBytes:
     @cached_property
     def is_encoded(self) -> Array:
         return np.array([name in self.encodings for name in self.reads], bool)
+
+
+def expert_shares(
+    traced: TracedWorkload, shards: Mapping[str, WeightShard], experts: Collection[str], tp: int, dp: int
+) -> Array:
+    """Return by [weight, tp_rank] the share of a shard that is the largest of the replicas' pieces."""
+    shares = np.ones((len(traced.weights), tp))
+    for row, (name, weight) in enumerate(traced.weights.items()):
+        if name in experts:
+            cuts = cuts_of(shards.get(name))
+            held = [
+                count(ranges) if dim == EXPERTS_DIM else weight.shape[EXPERTS_DIM] for dim, ranges in cuts
+            ]
+            shares[row] = np.ceil(np.divide(held, dp)) / np.maximum(held, 1)
+    return shares
+
+
+def with_own_experts(
+    shards: ParameterBytes, expert_layer: Mapping[str, int], shares: Array
+) -> ParameterBytes:
+    """Return the bytes of a rank that has only its piece of the experts, which ZeRO can't divide again."""
+    is_expert = np.array([name in expert_layer for name in shards.reads], bool)
+    return replace(
+        shards.scaled(shares),
+        replicated_gradient_bytes=shares * shards.replicated_gradient_bytes,
+        expert_gradient_bytes=masked(is_expert, shares * shards.gradient_bytes),
+        overlap_bytes=shares * shards.overlap_bytes,
+        divisible_length=masked(~is_expert, shards.divisible_length),
+        expert_layer=expert_layer,
+    )
 
 
 def cuts_of(shard: WeightShard | None) -> list[tuple[int | None, Ranges]]:
@@ -107,6 +179,7 @@ def parameter_bytes(
         half_gradient_bytes=gradients_in(*HALF_PRECISION),
         float16_gradient_bytes=gradients_in(torch.float16),
         replicated_gradient_bytes=masked(is_replicated, gradient_bytes),
+        expert_gradient_bytes=np.zeros_like(gradient_bytes),
         overlap_bytes=overlap_bytes,
         divisible_length=lengths,
         encodings=traced.encodings,

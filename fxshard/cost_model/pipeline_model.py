@@ -205,7 +205,7 @@ class PipelineModel:
         if longer and workload.mode == "generate":
             shorter = self.estimate_as(layout, config.at_replica(longer))
             return [layout] * longer + [shorter] * (config.dp - longer)
-        if not (longer and config.divides_weights and is_one_f_one_b(workload)):
+        if not (longer and config.runs_in_step and is_one_f_one_b(workload)):
             return [layout] * config.dp
         request = replace(config.request, workload=replace(workload, batch=rows * config.dp))
         shorter = self.estimate_as(layout, replace(config, request=request))
@@ -276,9 +276,12 @@ def _thread_seconds(
         times = times.scaled(is_run)
         is_held = is_held & is_run[model.parameters.uses.first_of_each_item().position]
     is_recomputed = model.graph.recomputed_nodes(recomputed)
-    once_s = least_once_seconds(config, kept.owners.gradient_bytes[is_held].sum(0)).sum()
+    held_bytes = (
+        nbytes[is_held].sum(0) for nbytes in (kept.owners.gradient_bytes, kept.owners.expert_gradient_bytes)
+    )
+    once_s = least_once_seconds(config, *held_bytes).sum()
     launching_s = one_thread_seconds(config, times, is_recomputed, int(is_held.sum()), once_s)
     has_host_gradients = bool(kept.on_host.gradient_bytes.any())
-    if not (config.divides_weights or has_host_gradients):
+    if not (config.runs_in_step or has_host_gradients):
         return _ThreadSeconds(launching_s, 0.0)
     return _ThreadSeconds(launching_s, turn_taking_seconds(config, times, is_recomputed, has_host_gradients))

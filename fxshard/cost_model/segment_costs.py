@@ -25,6 +25,7 @@ class KeptCosts(NamedTuple):
 
     pinned_bytes: Array  # the owners on the host, and their gradients
     host_gradient_bytes: Array
+    host_expert_gradient_bytes: Array
     host_half_gradient_bytes: Array
     host_float16_gradient_bytes: Array
     host_largest_gradient_bytes: Array
@@ -50,6 +51,7 @@ class SegmentCosts:
     largest_gradient_bytes: Array
     gradient_buckets: Array
     overlap_bytes: Array
+    expert_gradient_bytes: Array
     tied_traffic_bytes: Array  # sent to sum the gradients of weights that other stages hold too
     cache_bytes: Array
     saved_bytes: Array  # until the backward pass
@@ -114,7 +116,7 @@ def segment_costs(
         forward_s=np.broadcast_to(forward_s, table_shape),
         backward_s=np.broadcast_to(backward_s, table_shape),
         decode_s=np.broadcast_to(decode_s, table_shape),
-        collective_bytes=segments.total(costs.collective_bytes),
+        collective_bytes=segments.total(costs.collective_bytes + masked(is_recomputed, costs.resent_bytes)),
         inbound_bytes=segments.at_start(costs.boundary_bytes),
         inbound_gradient_bytes=segments.at_start(costs.boundary_gradient_bytes),
         inbound_traffic_bytes=segments.at_start(costs.boundary_traffic_bytes),
@@ -147,6 +149,7 @@ class _ParameterTables(NamedTuple):
     largest_gradient_bytes: Array
     gradient_buckets: Array
     overlap_bytes: Array
+    expert_gradient_bytes: Array
 
 
 @lru_cache(maxsize=16)
@@ -154,7 +157,10 @@ def _parameter_tables(
     parameters: ParameterBytes, starts: tuple[int, ...], positions: int, tp_rank: int | None
 ) -> _ParameterTables:
     segments, ranks, uses = Segments(np.array(starts), positions), columns(tp_rank), parameters.uses
-    gradient_bytes = parameters.gradient_bytes[:, ranks]
+    gradient_bytes, expert_bytes = (
+        parameters.gradient_bytes[:, ranks],
+        parameters.expert_gradient_bytes[:, ranks],
+    )
     return _ParameterTables(
         weight_bytes=segments.total_used(uses, parameters.weight_bytes[:, ranks]) + parameters.buffer_bytes,
         gradient_bytes=segments.total_used(uses, gradient_bytes),
@@ -162,8 +168,11 @@ def _parameter_tables(
         float16_gradient_bytes=segments.total_used(uses, parameters.float16_gradient_bytes[:, ranks]),
         replicated_gradient_bytes=segments.total_used(uses, parameters.replicated_gradient_bytes[:, ranks]),
         largest_gradient_bytes=largest_used(segments, uses, gradient_bytes),
-        gradient_buckets=segments.total_used(uses, np.minimum(gradient_bytes / BUCKET_BYTES, 1)),
+        gradient_buckets=segments.total_used(
+            uses, np.minimum((gradient_bytes - expert_bytes) / BUCKET_BYTES, 1)
+        ),
         overlap_bytes=segments.total_used(uses, parameters.overlap_bytes[:, ranks]),
+        expert_gradient_bytes=segments.total_used(uses, expert_bytes),
     )
 
 
@@ -182,6 +191,8 @@ def tied_traffic(segments: Segments, parameters: ParameterBytes, dp: int, tp_ran
     """
     gradient_bytes = parameters.gradient_bytes[:, columns(tp_rank)]
     weights = len(gradient_bytes)
+    if len(parameters.uses.item) == weights:  # none is tied
+        return segments.zeros(gradient_bytes.shape[1])
     weight, position = segments.first_uses(parameters.uses)
     first_segment, last_segment = np.full(weights, segments.count - 1), np.zeros(weights, int)
     np.minimum.at(first_segment, weight, segments.of_position[position])

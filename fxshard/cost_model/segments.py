@@ -6,7 +6,7 @@ them. A table is by [first segment, last segment, tp_rank]. Its entries below th
 
 import numpy as np
 
-from fxshard.cost_model.arrays import Array, Uses, sum_by_index
+from fxshard.cost_model.arrays import Array, Uses, rows_at, sum_by_index
 
 
 class Segments:
@@ -15,13 +15,13 @@ class Segments:
     def __init__(self, starts: Array, positions: int) -> None:
         self.starts, self.count = starts, len(starts)
         self.stops = np.append(starts[1:], positions)
-        self.of_position = np.searchsorted(starts, np.arange(positions), "right") - 1
+        self.of_position = np.cumsum(np.bincount(starts, minlength=positions)[:positions]) - 1
 
     def total(self, by_position: Array) -> Array:
         """Return the table of each run's sum, as a difference of prefix sums."""
         by_segment = np.add.reduceat(by_position, self.starts, 0)
         if not by_segment.any():
-            return self._zeros(by_segment.shape[1])
+            return self.zeros(by_segment.shape[1])
         through = np.cumsum(by_segment, 0)
         return through[None] - (through - by_segment)[:, None]
 
@@ -40,9 +40,10 @@ class Segments:
 
     def first_uses(self, uses: Uses) -> Uses:
         """Return each item's first use in each segment, sorted by item and then by position."""
-        uses = uses.select(np.lexsort((uses.position, uses.item)))
+        positions = len(self.of_position)
+        uses = Uses(*np.divmod(np.sort(uses.item * positions + uses.position), positions))
         item_and_segment = uses.item * self.count + self.of_position[uses.position]
-        return uses.select(np.unique(item_and_segment, return_index=True)[1])
+        return uses.select(np.diff(item_and_segment, prepend=-1) != 0)
 
     def total_used(self, uses: Uses, by_item: Array) -> Array:
         """Return the table of the sum over the items that a run uses, each counted once.
@@ -53,7 +54,7 @@ class Segments:
         segment = self.of_position[position]
         was_used_before = np.diff(item, prepend=-1) == 0
         earliest_first = np.where(was_used_before, np.roll(segment, 1) + 1, 0)
-        return self._sum_rectangles(earliest_first, segment, segment, by_item[item])
+        return self._sum_rectangles(earliest_first, segment, segment, rows_at(by_item, item))
 
     def total_contained(self, first_segment: Array, last_segment: Array, by_item: Array) -> Array:
         """Return the table of the sum over the items whose first and last uses are both in a run."""
@@ -64,7 +65,7 @@ class Segments:
     ) -> Array:
         """Add each amount to a rectangle of the table, by marking its corners and taking prefix sums."""
         if not amounts.any():
-            return self._zeros(amounts.shape[1])
+            return self.zeros(amounts.shape[1])
         side = self.count
         entries = (side + 1) * side
         corners = sum_by_index(earliest_first * side + earliest_last, amounts, entries)
@@ -74,5 +75,5 @@ class Segments:
     def _spread(self, table: Array) -> Array:
         return np.broadcast_to(table, (self.count, self.count, table.shape[-1]))
 
-    def _zeros(self, ranks: int) -> Array:
+    def zeros(self, ranks: int) -> Array:
         return self._spread(np.zeros(ranks))

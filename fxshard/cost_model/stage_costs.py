@@ -1,7 +1,7 @@
 """A stage's memory, time and traffic in one step, from the costs of its run of segments."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -101,6 +101,13 @@ def costs_as_stages(
         )
 
 
+def surroundings(config: ParallelConfig, stage: int) -> Hashable:
+    """Return all by which time and traffic differ among stages of one width: their neighbours and links."""
+    boundaries, widths = config.links.boundaries, config.widths
+    before = (widths[stage - 1], boundaries[stage - 1]) if stage else None
+    return before, (widths[stage + 1], boundaries[stage]) if stage < config.pp - 1 else None
+
+
 def replica_traffic_bytes(config: ParallelConfig, gradient_bytes: Array) -> Array:
     """Return what a rank sends to all-reduce its gradients, and under ZeRO-1 to broadcast its new weights.
 
@@ -113,22 +120,18 @@ def replica_traffic_bytes(config: ParallelConfig, gradient_bytes: Array) -> Arra
     return gradient_bytes * (all_reduce_factor(config.dp) + broadcast)
 
 
-def least_once_seconds(config: ParallelConfig, gradient_bytes: Array) -> Array:
+def least_once_seconds(
+    config: ParallelConfig, gradient_bytes: Array, expert_bytes: Array | float = 0.0
+) -> Array:
     """Return the time to sum gradients over the replicas and to update their weights, without latencies."""
-    sum_s = config.links.replica_group.seconds(replica_traffic_bytes(config, gradient_bytes))
-    return sum_s + update_seconds(config, gradient_bytes)
+    sum_s = config.links.replica_group.seconds(replica_traffic_bytes(config, gradient_bytes - expert_bytes))
+    return sum_s + optimizer_seconds(config, gradient_bytes, expert_bytes)
 
 
 def boundary_latency_seconds(config: ParallelConfig) -> float:
     """Return what the boundaries add to a microbatch's way through the pipeline, even if nothing crosses."""
     messages = _pipeline_passes(config) * (2 if config.workload.mode == "train" else 1)
     return messages * sum(link.latency_s for link in config.links.boundaries)
-
-
-def update_seconds(config: ParallelConfig, gradient_bytes: Array, on_host: bool = False) -> Array:
-    """Return the time of the optimizer's step, which replicas in one process always divide."""
-    as_updated = replace(config, zero=1) if config.is_one_process and not config.zero else config
-    return optimizer_seconds(as_updated, gradient_bytes, on_host)
 
 
 def _boundaries(
@@ -182,7 +185,7 @@ def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
     Under torchrun a tensor group also sums its unsharded weights' gradients, so that no copy drifts.
     """
     links = config.links
-    among_replicas = replica_traffic_bytes(config, run.gradient_bytes)
+    among_replicas = replica_traffic_bytes(config, run.gradient_bytes - run.expert_gradient_bytes)
     shared_bytes = run.overlap_bytes + (0 if config.is_one_process else run.replicated_gradient_bytes)
     in_tensor_group = shared_bytes * all_reduce_factor(config.tp)
     hops = 0 if config.divides_weights else all_reduce_hops(config.dp) * np.ceil(run.gradient_buckets)
@@ -190,7 +193,7 @@ def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
         links.replica_group.seconds(among_replicas, hops)
         + links.tied_weights.seconds(run.tied_traffic_bytes)
         + links.tensor_group.seconds(in_tensor_group)
-        + update_seconds(config, run.gradient_bytes)
+        + optimizer_seconds(config, run.gradient_bytes, run.expert_gradient_bytes)
     )
     sent_bytes = among_replicas + run.tied_traffic_bytes + in_tensor_group
     if run.kept is None:
@@ -206,11 +209,13 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
     """
     sent_bytes = run.sent_bytes_per_step
     if not config.is_one_process:
-        sent_bytes = sent_bytes + replica_traffic_bytes(config, run.host_gradient_bytes)
+        sent_bytes = sent_bytes + replica_traffic_bytes(
+            config, run.host_gradient_bytes - run.host_expert_gradient_bytes
+        )
     seconds = (
         config.links.replica_group.seconds(sent_bytes)
         + run.copied_bytes_per_step / config.gpu.host_link_bytes_per_s
-        + update_seconds(config, run.host_gradient_bytes, on_host=True)
+        + optimizer_seconds(config, run.host_gradient_bytes, run.host_expert_gradient_bytes, on_host=True)
     )
     return _Transfer(seconds, sent_bytes)
 

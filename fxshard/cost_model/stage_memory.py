@@ -59,6 +59,7 @@ def stage_memory(
             run.largest_gradient_bytes,
             run.half_gradient_bytes,
             run.float16_gradient_bytes,
+            expert_bytes=run.expert_gradient_bytes,
         )
         optimizer = state + np.maximum(np.maximum(temporaries, run.overlap_bytes) - activations, 0)
     else:
@@ -86,11 +87,16 @@ def host_bytes(config: ParallelConfig, run: KeptCosts, stage: int) -> Array:
         run.host_half_gradient_bytes,
         run.host_float16_gradient_bytes,
         on_host=True,
+        expert_bytes=run.host_expert_gradient_bytes,
     )
     bucket_bytes = np.maximum(FETCH_BUCKET_BYTES / (config.dp if config.divides_weights else 1), largest)
     arriving = np.minimum(2 * bucket_bytes, gradients) + (_gradient_copies(config) - 1) * gradients
     return (
-        run.pinned_bytes + arriving + state + temporaries + _in_flight(config, stage) * run.host_saved_bytes
+        run.pinned_bytes
+        + arriving
+        + state
+        + temporaries
+        + microbatches_held(config, stage) * run.host_saved_bytes
     )
 
 
@@ -99,7 +105,10 @@ def _gradient_copies(config: ParallelConfig) -> int:
     return 2 if config.dp > 1 and not is_one_f_one_b(config.workload) else 1
 
 
-def _in_flight(config: ParallelConfig, stage: int) -> int:
+def microbatches_held(config: ParallelConfig, stage: int) -> int:
+    """Return how many are in flight. Among stages of one width, memory differs by nothing else."""
+    if config.workload.mode != "train":
+        return 1
     if is_one_f_one_b(config.workload):
         return microbatches_in_flight(stage, config.pp, config.microbatches)
     return config.microbatches
@@ -120,7 +129,7 @@ def _communicators(config: ParallelConfig, run: SegmentCosts, stage: int) -> Arr
 def _training_activations(
     config: ParallelConfig, run: SegmentCosts, stage: int, batch_output_bytes: float
 ) -> Array:
-    peak, in_flight = run.peak_activation_bytes, _in_flight(config, stage)
+    peak, in_flight = run.peak_activation_bytes, microbatches_held(config, stage)
     if not is_one_f_one_b(config.workload):
         peak = peak + _gathering_bytes(config, run, batch_output_bytes)
     boundaries = run.inbound_bytes + run.outbound_bytes

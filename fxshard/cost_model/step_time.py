@@ -87,13 +87,17 @@ def imbalance_factor(config: ParallelConfig) -> float:
     """Return how much longer a pipeline's passes take, because its stages are not as equal as forecast.
 
     Boundaries balance the forecast times, and each stage's true time is off by some error. While microbatches
-    queue, the pipeline goes at the pace of the stage whose error is the worst. If the errors are normal, that
-    one is expected at the quantile `(pp - 3/8) / (pp + 1/4)` (Blom's approximation). Of a step's
-    `m + pp - 1` rounds, `m - 1` queue.
+    queue, the pipeline goes at the pace of the stage whose error is the worst. The errors are taken to be
+    normal. Of a step's `m + pp - 1` rounds, `m - 1` queue.
     """
     pp, queueing_rounds = config.pp, config.microbatches - 1
-    worst_error = NormalDist(0, STAGE_ERROR).inv_cdf((pp - 3 / 8) / (pp + 1 / 4))
-    return 1 + worst_error * queueing_rounds / (queueing_rounds + pp)
+    return 1 + STAGE_ERROR * expected_largest(pp) * queueing_rounds / (queueing_rounds + pp)
+
+
+@lru_cache(maxsize=1024)
+def expected_largest(count: int) -> float:
+    """Return the expected largest of so many standard normal numbers, by Blom's approximation."""
+    return NormalDist().inv_cdf((count - 3 / 8) / (count + 1 / 4))
 
 
 def path_seconds(total_s: Array | float, stage_s: Array, rounds: float, tail_s: Array | float = 0.0) -> Array:

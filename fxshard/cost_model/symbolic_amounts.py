@@ -7,7 +7,7 @@ import numpy as np
 from fxshard.core.ranges import count
 from fxshard.core.sharding import RankRanges, Shard, Sharding
 from fxshard.core.sizes import Size, Sizes, evaluate
-from fxshard.cost_model.arrays import Array, sum_by_index
+from fxshard.cost_model.arrays import Array, rows_at, sum_by_index
 from fxshard.passes.op_table import Amount
 
 
@@ -52,6 +52,6 @@ class SymbolicAmounts:
         unsharded = elements[shape_id] * self._table[:, 3]
         if len(self._fractions) == 1:  # nothing is sharded, so all ranks have the same
             of_one_rank = np.bincount(position, unsharded, self._positions).astype(float)
-            return np.repeat(of_one_rank[:, None], len(self._fractions[0]), 1)
-        by_rank = unsharded[:, None] * np.array(self._fractions)[shard_id]
+            return np.repeat(of_one_rank[None], len(self._fractions[0]), 0).T
+        by_rank = unsharded[:, None] * rows_at(np.array(self._fractions), shard_id)
         return sum_by_index(position, by_rank, self._positions)

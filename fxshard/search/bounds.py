@@ -9,7 +9,7 @@ import numpy as np
 
 from fxshard.cost_model.arrays import Array, masked
 from fxshard.cost_model.keeping.offload import Offload
-from fxshard.cost_model.optimizer_costs import optimizer_bytes
+from fxshard.cost_model.optimizer_costs import optimizer_bytes, optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.parameter_bytes import ParameterBytes
 from fxshard.cost_model.pipeline_model import PipelineModel, StageKind
@@ -17,7 +17,6 @@ from fxshard.cost_model.stage_costs import (
     boundary_latency_seconds,
     least_once_seconds,
     replica_traffic_bytes,
-    update_seconds,
 )
 from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds, least_unlike_seconds
 from fxshard.search import recomputation
@@ -59,8 +58,10 @@ def _least_traffic_bytes(kind: StageKind, config: ParallelConfig, offload: Offlo
     model, config = kind.model, kind.config(config)
     leanest = model.kept_weights(config, kind.offload(offload))
     summed = leanest.on_device if config.is_one_process else leanest.owners
-    reduced_bytes = replica_traffic_bytes(config, summed.gradient_bytes.sum(0))
-    collective_bytes = model.node_costs(config).collective_bytes.sum()
+    reduced_bytes = replica_traffic_bytes(
+        config, summed.totals.gradient_bytes - summed.totals.expert_gradient_bytes
+    )
+    collective_bytes = model.node_costs(config).all_collective_bytes
     return float(collective_bytes * config.full_microbatches.sum() + config.dp * reduced_bytes.sum())
 
 
@@ -84,9 +85,11 @@ def _least_overhead_bytes(config: ParallelConfig) -> int:
 
 def _lasting_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
     """Return by tp_rank the least that all stages together hold from one step to the next."""
-    gradient_bytes = on_device.gradient_bytes.sum(0)
-    state_bytes, _ = optimizer_bytes(config, gradient_bytes, largest=np.zeros_like(gradient_bytes))
-    return on_device.weight_bytes.sum(0) + gradient_bytes + state_bytes
+    weight_bytes, gradient_bytes, expert_bytes = on_device.totals
+    state_bytes, _ = optimizer_bytes(
+        config, gradient_bytes, np.zeros_like(gradient_bytes), expert_bytes=expert_bytes
+    )
+    return weight_bytes + gradient_bytes + state_bytes
 
 
 def _least_host_gradient_bytes(config: ParallelConfig, on_device: ParameterBytes) -> Array:
@@ -108,21 +111,17 @@ class _Work(NamedTuple):
 def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offload: Offload) -> _Work:
     model, config = kind.model, kind.config(config)
     recomputed, offload = recomputed[kind.blocks], kind.offload(offload)
-    kept, times = model.kept_weights(config, offload), model.node_times(config, recomputed, offload)
-    once_s = least_once_seconds(config, kept.on_device.gradient_bytes.sum(0))
+    kept = model.kept_weights(config, offload)
+    once_s = least_once_seconds(config, *kept.on_device.totals[1:])
     if offload:
-        once_s = once_s + update_seconds(config, kept.on_host.gradient_bytes.sum(0), on_host=True)
+        once_s = once_s + optimizer_seconds(config, *kept.on_host.totals[1:], on_host=True)
     if config.offloads_to_fit and len(kind.stages) == config.pp:
-        on_host_s = update_seconds(config, _least_host_gradient_bytes(config, kept.on_device), on_host=True)
+        on_host_s = optimizer_seconds(
+            config, _least_host_gradient_bytes(config, kept.on_device), 0, on_host=True
+        )
         once_s = np.maximum(once_s, on_host_s)
 
-    # A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
-    backward = times.backward
-    if recomputed.any():
-        backward = backward.plus(times.recompute.scaled(model.graph.recomputed_nodes(recomputed)))
-    starts = model.graph.start_of_read
-    by_read_s = np.add.reduceat(times.forward.limiting + backward.limiting, starts)
-    decode_s = np.add.reduceat(times.decode.limiting, starts) if times.decode else np.zeros(len(starts))
+    by_read_s, decode_s = model.least_seconds_by_read(config, recomputed, offload)
     return _Work(imbalance_factor(config) * by_read_s, float(once_s.max()), decode_s)
 
 

@@ -82,21 +82,36 @@ def fastest(
     return None
 
 
+def fastest_like(space: SearchSpace, config: ParallelConfig) -> Estimate | None:
+    """Return the fastest layout that fits, of the configurations that differ only in their microbatches."""
+    request, tier = config.request, Tier((config.zero,), config.offloads_to_fit)
+    alike = configs_with(request, space.traits(request), tier, config.degrees)
+    bounds = [lower_bound(space, each) for each in alike if _kind(each) == _kind(config)]
+    solved = _branch_and_bound(
+        [bound for bound in bounds if bound.may_fit],
+        cost=lambda layout: layout.step_s,
+        solve=space.least_time,
+    )
+    return solved[0] if solved else None
+
+
 def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
     """Return some layout that fits. It tries only the likeliest configurations, plain ones first."""
     floors = Floors(space, request)
     for idle in _roomy_idle_counts(request):
         for tier in tiers(request):
-            by_rarity: dict[tuple[bool, bool], list[ParallelConfig]] = {}
+            by_rarity: dict[tuple[int, ...], list[ParallelConfig]] = {}
             for config in _leanest(Scope(request, tier, (idle,)).configs(space)):
                 if request.pins.tp or floors.utilisation(config) <= 1:
-                    by_rarity.setdefault((not config.has_equal_widths, config.divides_weights), []).append(
-                        config
-                    )
+                    by_rarity.setdefault(_rarity(config), []).append(config)
             for _, configs in sorted(by_rarity.items()):
                 if estimate := _first_that_fits(space, configs):
                     return estimate
     return None
+
+
+def _rarity(config: ParallelConfig) -> tuple[int, ...]:
+    return not config.has_equal_widths, config.divides_weights, config.whole_experts, config.expert_parallel
 
 
 def _first_that_fits(space: SearchSpace, configs: Iterable[ParallelConfig]) -> Estimate | None:
@@ -195,7 +210,8 @@ def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
 
 
 def _kind(config: ParallelConfig) -> Hashable:
-    return config.degrees, config.capacities, config.row_shares, max(config.zero, 1)
+    experts = config.whole_experts, config.expert_parallel
+    return config.degrees, config.capacities, config.row_shares, max(config.zero, 1), experts
 
 
 def _least_full(configs: Sequence[ParallelConfig]) -> list[ParallelConfig]:
@@ -233,7 +249,7 @@ def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> l
     )
 
 
-def _oddness(estimate: Estimate) -> tuple[int, bool, bool, bool]:
+def _oddness(estimate: Estimate) -> tuple[int, ...]:
     """Of layouts that are equally good, one that uses all GPUs in equal stages is the easiest to follow."""
     config = estimate.config
     return (
@@ -241,6 +257,7 @@ def _oddness(estimate: Estimate) -> tuple[int, bool, bool, bool]:
         not config.has_equal_widths,
         bool(config.capacities),
         bool(config.row_shares),
+        config.expert_parallel,
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from fxshard.search.widths import unequal_widths
 from fxshard.search.work_shares import WorkShares, work_shares
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
+MAX_NODES_PARTLY_USED = 8  # a larger cluster is searched and advised in whole nodes
 _SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading the weights
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
@@ -28,11 +30,19 @@ class Tier(NamedTuple):
     offloads_to_fit: bool = False
 
 
+def _updates_elementwise(request: Request) -> bool:
+    """Return whether a piece of a weight gets the same update as it would in the whole."""
+    return request.workload.mode != "train" or request.workload.optimizer != "adafactor"
+
+
+def may_divide_weights(request: Request) -> bool:
+    """Return whether the search may choose ZeRO-2 and 3."""
+    return request.pins.zero is None and _updates_elementwise(request)
+
+
 def tiers(request: Request) -> list[Tier]:
     """Return the tiers that a request allows, in the order in which they are searched."""
-    workload = request.workload
-    has_level = request.pins.zero is not None
-    if has_level or (workload.mode == "train" and workload.optimizer == "adafactor"):  # not elementwise
+    if not may_divide_weights(request):
         levels: tuple[int, ...] = _WHOLE_LEVELS
         without_offload = [Tier(levels)]
     else:
@@ -49,14 +59,26 @@ class ModelTraits(NamedTuple):
     heads: int  # the greatest common divisor of its attentions' heads, or 1
     speeds: tuple[float, ...] = ()  # at which each rank runs it, if their profiles differ
     allows_chunks: bool = False  # its prompts can go through in chunks of positions
+    has_two_expert_shardings: bool = False  # a tensor group can divide its experts, or split each
+    allows_expert_parallel: bool = False
 
 
-def optional_idle_counts(request: Request) -> range:
-    """Return how many GPUs the search may leave unused, besides those that the request pins."""
-    pins, gpus = request.pins, request.cluster.gpus
+def optional_idle_counts(request: Request) -> Sequence[int]:
+    """Return how many GPUs the search may leave unused, besides those that the request pins.
+
+    Under `time` any count may be, so that one more GPU is never slower. Under `comm` fewer than half are, and
+    a large cluster is left with whole nodes.
+    """
+    pins, gpus, node_size = request.pins, request.cluster.gpus, request.cluster.gpus_per_node
     if pins.idle is not None or pins.has_degrees or request.objective == "memory":
         return range(0)
-    return range(1, gpus if request.objective == "time" else math.ceil(gpus / 2))
+    if request.objective == "time":
+        return range(1, gpus)
+    return [
+        idle
+        for idle in range(1, math.ceil(gpus / 2))
+        if (gpus - idle) % node_size == 0 or gpus - idle <= MAX_NODES_PARTLY_USED * node_size
+    ]
 
 
 def idle_choices(cluster: Cluster, idle: int, speeds: Sequence[float] = ()) -> list[tuple[int, ...]]:
@@ -83,10 +105,34 @@ def configs_with(
     widths, dp, idle_ranks = degrees
     for capacities, row_shares in _work_shares(request, traits, degrees):
         rows = max(rows_by_replica(request.workload.batch, dp, row_shares)) * rows_per_input(request.workload)
-        for microbatches in _microbatch_counts(request, rows, len(widths), traits):
-            for zero in _zero_levels(request, dp, tier):
-                chosen = widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks
-                yield ParallelConfig(request, *chosen, row_shares=row_shares, capacities=capacities)
+        for (whole_experts, expert_parallel), microbatches, zero in product(
+            expert_choices(request, traits, degrees),
+            _microbatch_counts(request, rows, len(widths), traits),
+            _zero_levels(request, dp, tier),
+        ):
+            yield ParallelConfig(
+                request,
+                *(widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks),
+                row_shares=row_shares,
+                capacities=capacities,
+                whole_experts=whole_experts,
+                expert_parallel=expert_parallel,
+            )
+
+
+def expert_choices(request: Request, traits: ModelTraits, degrees: Degrees) -> list[tuple[bool, bool]]:
+    """Return each pair of `whole_experts` and `expert_parallel` that makes a difference, and is allowed."""
+    in_tensor_group = (
+        (False, True) if traits.has_two_expert_shardings and max(degrees.widths) > 1 else (False,)
+    )
+    pinned = request.pins.expert_parallel
+    among_replicas: tuple[bool, ...] = (False,)
+    if traits.allows_expert_parallel and degrees.dp > 1:
+        if pinned is not None:
+            among_replicas = (pinned,)
+        elif _updates_elementwise(request):
+            among_replicas = (False, True)
+    return list(product(in_tensor_group, among_replicas))
 
 
 def _work_shares(request: Request, traits: ModelTraits, degrees: Degrees) -> Iterable[WorkShares]:
@@ -122,8 +168,10 @@ def allowed_degrees(
         is_pinned = pins.tp in (None, widths[0]) and pins.pp in (None, len(widths)) and pins.dp in (None, dp)
         if is_pinned and not left and dp <= max_dp:
             allowed.append(Degrees(widths, dp, idle_ranks))
-    if workload.mode == "train" and workload.optimizer == "adafactor":  # its update is not elementwise
+    if not _updates_elementwise(request):
         allowed = _preferring(allowed, lambda degrees: max(degrees.widths) == 1)
+    if pins.expert_parallel and traits.allows_expert_parallel:
+        allowed = _preferring(allowed, lambda degrees: degrees.dp > 1)
     if not across_nodes:
         allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees))
     return allowed

@@ -12,6 +12,8 @@ is the weight elements that the fullest rank is spared, for each element of acti
 3. While too much of the model is still replicated, add more of them.
 
 The thresholds are relative to the median matrix and the median pair, so no architecture is assumed.
+
+Whether ranks get whole experts or a part of each is not chosen here. The search prices both.
 """
 
 import math
@@ -27,17 +29,14 @@ _MIN_WORTH = 1 / 8  # of the median pair's
 _MAX_REPLICATED_FRACTION = 0.08  # of all weights; beyond it, step 3 adds factors...
 _MIN_ADDED_SIZE = 1 / 4  # ...of at least this much of the median matrix
 
-_TILE_WIDTH = 128  # a narrower matrix leaves part of a GPU's tiles empty
-_ROUTING_SPREAD = 0.5  # the assumed standard deviation of an expert's tokens, over their mean
 
-
-def choose_factors(analysis: FactorAnalysis, tp: int) -> list[ShardableFactor]:
+def choose_factors(analysis: FactorAnalysis, tp: int, whole_experts: bool) -> list[ShardableFactor]:
     elements = {name: math.prod(dim.size for dim in dims) for name, dims in analysis.dims.items()}
     matrices = {name for name, dims in analysis.dims.items() if len(dims) > 1}
     all_elements = sum(elements.values())
     median_matrix = statistics.median_low([elements[name] for name in matrices] or [1])
 
-    rejected = _slower_ways_to_shard_experts(analysis.factors, tp)
+    rejected = {width if whole_experts else experts for experts, width in ways_to_shard_experts(analysis)}
     factors = [factor for factor in analysis.factors if factor not in rejected]
     candidates = _compatible(sorted(factors, key=lambda factor: -_worth(factor, tp)))
 
@@ -92,23 +91,13 @@ def _compatible(factors: Sequence[ShardableFactor]) -> list[ShardableFactor]:
     return kept
 
 
-def _slower_ways_to_shard_experts(factors: Sequence[ShardableFactor], tp: int) -> set[ShardableFactor]:
-    """Compare giving ranks whole experts with sharding every expert's width, and return the losers.
-
-    Both send the same bytes. Whole experts lose time to uneven routing, and narrow shards to empty tiles.
-    """
+def ways_to_shard_experts(analysis: FactorAnalysis) -> list[tuple[ShardableFactor, ShardableFactor]]:
+    """Return each factor of experts with a width inside them that sends no more, and so is its rival."""
+    factors = analysis.factors
     experts_of = {use.weight: factor for factor in factors if factor.kind == "experts" for use in factor.uses}
-    losers = set()
+    ways = []
     for width in factors:
         experts = next((experts_of[use.weight] for use in width.uses if use.weight in experts_of), None)
-        if experts is None or experts is width or width.traffic > experts.traffic:
-            continue
-        # The busiest rank gets about one standard deviation more tokens than its experts' mean.
-        experts_per_rank = math.ceil(experts.size / tp)
-        routing_slowdown = (
-            experts_per_rank * tp / experts.size * (1 + _ROUTING_SPREAD / math.sqrt(experts_per_rank))
-        )
-        tiles = math.ceil(math.ceil(width.size / tp) / _TILE_WIDTH)
-        padding_slowdown = tiles * _TILE_WIDTH * tp / width.size
-        losers.add(width if routing_slowdown < padding_slowdown and experts.size >= tp else experts)
-    return losers
+        if experts is not None and experts is not width and width.traffic <= experts.traffic:
+            ways.append((experts, width))
+    return ways

@@ -16,6 +16,7 @@ import numpy as np
 from fxshard.core.cluster import Cluster, Gpu
 from fxshard.core.request import Request
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.expert_layers import layer_of_expert_weights
 from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.optimizer_costs import OPTIMIZERS
 from fxshard.cost_model.parallel_config import ParallelConfig
@@ -34,6 +35,8 @@ class Floors:
     def __init__(self, space: SearchSpace, request: Request) -> None:
         self._space, self._request = space, request
         self._row_s: dict[Hashable, Array] = {}
+        self._last_spread: tuple[Hashable, float] = None, 0.0
+        self._limits_bytes: dict[tuple[int, ...], float] = {}  # of the working GPUs, by the idle ones
         # A generation's steps are bound by the weights and the launches, which no number of rows tells.
         self._grows_with_rows = space.divides_batch and request.workload.mode != "generate"
 
@@ -61,21 +64,31 @@ class Floors:
         kinds: tuple[Hashable, ...] = tensor_groups(config)
         if config.request.cluster.is_mixed:
             kinds = tuple(zip(kinds, config.gpus_by_stage))
-        by_kind = {kind: self._row_seconds(config.at_stage(kinds.index(kind))) for kind in set(kinds)}
-        return config.microbatch_rows * spread_seconds(config, [by_kind[kind] for kind in kinds])
+        by_kind = {
+            kind: self._row_seconds(config.at_stage(kinds.index(kind))) for kind in dict.fromkeys(kinds)
+        }
+        # Configurations that differ in nothing that a floor sees are listed one after another.
+        key = config.widths, config.microbatches, tuple(map(id, by_kind.values())), kinds
+        if key != self._last_spread[0]:
+            self._last_spread = key, spread_seconds(config, [by_kind[kind] for kind in kinds])
+        return config.microbatch_rows * self._last_spread[1]
 
     def utilisation(self, config: ParallelConfig) -> float:
         """Return the share of the working GPUs' memory that weights, gradients, state and overhead take."""
         cluster, (weight_bytes, gradient_bytes) = self._request.cluster, self._unsharded_bytes
         if config.offloads_to_fit or self._request.offload == "full":
             return 0.0
-        state_bytes = OPTIMIZERS[config.workload.optimizer].state * gradient_bytes
-        divided_by_level = state_bytes, gradient_bytes, weight_bytes
-        nbytes = sum(divided_by_level[: config.zero]) + config.dp * sum(divided_by_level[config.zero :])
-        limits_bytes = sum(cluster.limits_bytes) - sum(
-            cluster.limits_bytes[rank] for rank in config.idle_ranks
-        )
-        working = cluster.gpus - len(config.idle_ranks)
+        state = OPTIMIZERS[config.workload.optimizer].state
+        by_level = np.array([state * gradient_bytes, gradient_bytes, weight_bytes])
+        others, experts = by_level.T.tolist()
+        nbytes = sum(others[: config.zero]) + config.dp * sum(others[config.zero :])
+        copies = 1 if config.expert_parallel else config.dp
+        nbytes += sum(experts[: config.zero]) + copies * sum(experts[config.zero :])
+        if config.idle_ranks not in self._limits_bytes:
+            self._limits_bytes[config.idle_ranks] = float(
+                np.delete(cluster.limits_bytes, config.idle_ranks).sum()
+            )
+        limits_bytes, working = self._limits_bytes[config.idle_ranks], cluster.gpus - len(config.idle_ranks)
         overhead_bytes = min(
             gpu.overhead_bytes + (working > 1) * gpu.communicator_bytes
             for gpu in cluster.profiles or (cluster.gpu,)
@@ -83,9 +96,15 @@ class Floors:
         return (nbytes + working * overhead_bytes) / limits_bytes
 
     @cached_property
-    def _unsharded_bytes(self) -> tuple[float, float]:
-        parameters = self._space.unsharded().parameters
-        return float(parameters.weight_bytes.sum()), float(parameters.gradient_bytes.sum())
+    def _unsharded_bytes(self) -> tuple[Array, Array]:
+        """The weights and the gradients, each of all but the experts, and of the experts."""
+        model = self._space.unsharded()
+        experts, parameters = layer_of_expert_weights(model.graph.nodes), model.parameters
+        is_expert = np.array([name in experts for name in parameters.reads], int)
+        return (
+            np.bincount(is_expert, parameters.weight_bytes[:, 0], 2),
+            np.bincount(is_expert, parameters.gradient_bytes[:, 0], 2),
+        )
 
     def _unsharded_row_s(self, gpu: Gpu) -> Array:
         """Return a row's time at each node, on one GPU."""
@@ -101,11 +120,11 @@ class Floors:
             if model not in self._row_s:
                 self._row_s[model] = _by_read(model, self._priced_for_endless_rows(model))
             return self._row_s[model]
-        gpus = at_stage.gpus
-        if gpus not in self._row_s:
+        gpus, tp = at_stage.gpus, at_stage.tp
+        if (gpus, tp) not in self._row_s:
             rates = sum(1 / np.maximum(self._unsharded_row_s(gpu), _TINY_S) for gpu in gpus)
-            self._row_s[gpus] = _by_read(self._space.unsharded(), len(gpus) / np.asarray(rates))
-        return self._row_s[gpus] / at_stage.tp
+            self._row_s[gpus, tp] = _by_read(self._space.unsharded(), len(gpus) / np.asarray(rates) / tp)
+        return self._row_s[gpus, tp]
 
     def _priced_for_endless_rows(self, model: CostModel) -> Array:
         """Return a row's time at each node, if the tensor group is within a node of the cluster."""

@@ -15,13 +15,17 @@ Pareto front of partial partitions, and prunes it with `rest`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from fxshard.cost_model.arrays import Array
 
 Partition = list[int]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _ROUNDING = 1 + 1e-9  # costs within this factor are equal
 _SUM_ROUNDING = 1 + 1e-12  # the same numbers, added in another order
@@ -40,6 +44,12 @@ class StageTables:
     def only(self, allowed: Array) -> "StageTables":
         """Return the tables with the runs outside a mask forbidden."""
         return StageTables(*(np.where(allowed, table, np.inf) for table in vars(self).values()))
+
+
+def each_once(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Apply a function to each stage's item. Like stages have the same object, and get the same result."""
+    results = {key: function(item) for key, item in {id(item): item for item in items}.items()}
+    return [results[id(item)] for item in items]
 
 
 def least_maximum(tables: Sequence[Array]) -> float:
@@ -61,44 +71,49 @@ def _nominal_seconds(stages: Sequence[StageTables], partition: Partition) -> flo
 
 def least_time(stages: Sequence[StageTables]) -> Partition | None:
     """Return the partition with the least nominal step time. Of equals, the most even leaves most memory."""
-    pace = least_maximum([stage.pace for stage in stages])
-    if not np.isfinite(pace):
+    rest_pace = _cost_to_go([stage.pace for stage in stages], np.maximum)
+    if not np.isfinite(pace := rest_pace[0][0]):
         return None
-    even = _most_even_least_sum([np.where(stage.pace <= pace, stage.seconds, np.inf) for stage in stages])
+    even = _most_even_least_sum(
+        each_once(lambda stage: np.where(stage.pace <= pace, stage.seconds, np.inf), stages)
+    )
     even_s = _nominal_seconds(stages, even)
-    ignoring_bytes = [
-        replace(stage, sent_bytes=np.where(np.isfinite(stage.pace), 0, np.inf)) for stage in stages
-    ]
-    rival = _label_search(ignoring_bytes, even_s)
+    rival = _label_search(stages, rest_pace, even_s / _ROUNDING, counts_bytes=False)
     return rival if rival and _nominal_seconds(stages, rival) * _ROUNDING < even_s else even
 
 
 def balanced(stages: Sequence[StageTables], slack: float) -> list[StageTables]:
     """Return tables that allow only the partitions whose slowest stage is within `slack` of its least."""
     max_seconds = least_maximum([stage.seconds for stage in stages]) * (1 + slack) * _ROUNDING
-    return [stage.only(stage.seconds <= max_seconds) for stage in stages]
+    return each_once(lambda stage: stage.only(stage.seconds <= max_seconds), stages)
 
 
 def least_traffic(stages: Sequence[StageTables], max_seconds: float) -> Partition | None:
     """Return the partition that sends the fewest bytes, of those with at most this nominal step time."""
-    if not np.isfinite(least_maximum([stage.seconds for stage in stages])):
+    rest_pace = _cost_to_go([stage.pace for stage in stages], np.maximum)
+    if not np.isfinite(rest_pace[0][0]):
         return None
-    return _label_search(stages, max_seconds)
+    return _label_search(stages, rest_pace, max_seconds * _ROUNDING, counts_bytes=True)
 
 
 def _next_first(table: Array) -> Array:
     """Return, for each of a table's runs, the segment at which the next stage starts."""
     segments, longest_run = table.shape
-    return np.minimum(np.arange(segments)[:, None] + np.arange(longest_run) + 1, segments)
+    return np.minimum(np.arange(longest_run)[:, None] + np.arange(segments) + 1, segments).T
 
 
-def _cost_to_go(tables: Sequence[Array], combine: Callable[[Array, Array], Array]) -> list[Array]:
-    """Return `rest`. After the last stage, it is 0 if no segment is left and otherwise infinite."""
-    rest = [np.append(np.full(len(tables[0]), np.inf), 0)]
-    next_first = _next_first(tables[0])
-    for table in reversed(tables):
-        rest.append(np.append(combine(table, rest[-1][next_first]).min(1), np.inf))
-    return rest[::-1]
+def _cost_to_go(tables: Sequence[Array], combine: np.ufunc) -> Array:
+    """Return `rest`. After the last stage, it is 0 if no segment is left and otherwise infinite.
+
+    Tables are stored column by column, so that the minimum over a row's few runs is taken for all at once.
+    """
+    segments, longest_run = tables[0].shape
+    rest = np.full((len(tables) + 1, segments + longest_run), np.inf)
+    rest[-1, segments] = 0
+    after_run = sliding_window_view(rest[:, 1:], segments, axis=1)  # by [stage, length of the run, first]
+    for stage in reversed(range(len(tables))):
+        combine(tables[stage].T, after_run[stage + 1]).min(0, out=rest[stage, :segments])
+    return rest[:, : segments + 1]
 
 
 def _least_sum(tables: Sequence[Array]) -> Partition:
@@ -121,19 +136,24 @@ def _most_even_least_sum(tables: Sequence[Array]) -> Partition:
     return _least_sum([np.where(table <= maximum, table, np.inf) for table in optimal])
 
 
-def _label_search(stages: Sequence[StageTables], max_seconds: float) -> Partition | None:
+def _label_search(
+    stages: Sequence[StageTables], rest_pace: Array, max_seconds: float, counts_bytes: bool
+) -> Partition | None:
     """Return the partition with the fewest bytes and then the least time, of those within `max_seconds`.
 
     A label is a partial partition's (bytes, seconds, pace). Each stage extends every label by every run, and
     drops the results that can't finish in time, or that another one at the same boundary beats on all three.
     """
-    sent_tables = [stage.sent_bytes for stage in stages]
-    rest_sent = _cost_to_go(sent_tables, np.add)
     rest_seconds = _cost_to_go([stage.seconds for stage in stages], np.add)
-    rest_pace = _cost_to_go([stage.pace for stage in stages], np.maximum)
-    max_sent = np.inf
-    if _nominal_seconds(stages, _least_sum(sent_tables)) <= max_seconds:
-        max_sent = rest_sent[0][0] * _ROUNDING + len(stages)  # each stage rounds to whole bytes
+    if rest_seconds[0][0] + rest_pace[0][0] > max_seconds:
+        return None
+    sent_tables = [np.zeros_like(stages[0].seconds)] * len(stages)
+    rest_sent, max_sent = np.zeros_like(rest_seconds), np.inf
+    if counts_bytes:
+        sent_tables = [stage.sent_bytes for stage in stages]
+        rest_sent = _cost_to_go(sent_tables, np.add)
+        if _nominal_seconds(stages, _least_sum(sent_tables)) <= max_seconds:
+            max_sent = rest_sent[0][0] * _ROUNDING + len(stages)  # each stage rounds to whole bytes
 
     labels = np.array([[0.0, 0.0, rest_pace[0][0]]])
     partitions, next_first = np.zeros((1, 1), int), _next_first(sent_tables[0])
@@ -141,11 +161,11 @@ def _label_search(stages: Sequence[StageTables], max_seconds: float) -> Partitio
         # These arrays are by [label, length of the run].
         first = partitions[:, -1]
         stops = next_first[first]
-        sent = np.round(labels[:, _SENT, None] + stage.sent_bytes[first])
+        sent = np.round(labels[:, _SENT, None] + sent_tables[following - 1][first])
         seconds = labels[:, _SECONDS, None] + stage.seconds[first]
         pace = np.maximum(np.maximum(labels[:, _PACE, None], stage.pace[first]), rest_pace[following][stops])
         least_step = seconds + pace + rest_seconds[following][stops]
-        is_in_time = np.isfinite(least_step) & (least_step <= max_seconds * _ROUNDING)
+        is_in_time = np.isfinite(least_step) & (least_step <= max_seconds)
         parent, length = np.nonzero(is_in_time & (sent + rest_sent[following][stops] <= max_sent))
         if not len(parent):
             return None
@@ -161,6 +181,8 @@ def _label_search(stages: Sequence[StageTables], max_seconds: float) -> Partitio
 
 def _pareto_front(labels: Array, rows: Array) -> Array:
     """Return those of `rows`, which come best first, whose labels no earlier one beats or equals."""
+    if len(rows) == 1:
+        return rows
     front: list[int] = []
     while len(rows) and len(front) < _MAX_LABELS:
         front.append(rows[0])

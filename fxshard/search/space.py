@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fxshard.core import ops
 from fxshard.core.cluster import Cluster
 from fxshard.core.graph import Trace
 from fxshard.core.request import Request
 from fxshard.cost_model.estimate import Estimate
+from fxshard.cost_model.expert_layers import why_experts_stay
 from fxshard.cost_model.group_gpus import GroupGpus, per_rank, without_overheads
 from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.parallel_config import Capacities, ParallelConfig
@@ -24,6 +26,7 @@ from fxshard.passes.factor_analysis import FactorAnalysis, analyse_factors
 from fxshard.passes.microbatch import batch_coupling, divide_batch
 from fxshard.search import stage_partition
 from fxshard.search.configs import ModelTraits
+from fxshard.search.factor_choice import ways_to_shard_experts
 from fxshard.search.tensor_shards import TensorShards, choose_shards
 
 log = logging.getLogger("fxshard")
@@ -35,6 +38,7 @@ class TensorGroup(NamedTuple):
     capacities: Capacities
     # A plan has one set of ranges for a weight at each width. So on stages, tied ones ignore the capacities.
     ties_evenly: bool = False
+    whole_experts: bool = False
 
 
 _ONE_GPU = TensorGroup((1.0,))
@@ -52,6 +56,14 @@ class Known:
 
 
 _first_gpus = lru_cache(maxsize=4096)(Cluster.with_gpus)
+
+
+@lru_cache(maxsize=4096)
+def _without_last_idle(gpus: int, idle_ranks: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    """Return the count of GPUs up to the last that works, and the idle ones among them."""
+    while idle_ranks and idle_ranks[-1] == gpus - 1:
+        gpus, idle_ranks = gpus - 1, idle_ranks[:-1]
+    return gpus, idle_ranks
 
 
 class SearchSpace:
@@ -84,7 +96,28 @@ class SearchSpace:
         chooses_widths = request.cluster.gpus > 1 and not request.pins.has_degrees
         heads = math.gcd(*self.head_counts) if chooses_widths else 1
         may_chunk = request.workload.mode == "generate" and position_coupling(self.traced.trace) is None
-        return ModelTraits(self.batch_coupling is None, heads or 1, self._speeds(request), may_chunk)
+        has_two_ways = request.cluster.gpus > 1 and request.pins.tp != 1 and self._shards_experts_in_two_ways
+        return ModelTraits(
+            self.batch_coupling is None,
+            heads or 1,
+            self._speeds(request),
+            may_chunk,
+            has_two_ways,
+            self.why_experts_stay is None,
+        )
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(node.target is ops.expert_linear for node in self.traced.trace.graph.nodes)
+
+    @cached_property
+    def why_experts_stay(self) -> str | None:
+        """Why replicas can't divide the experts, or None if they can."""
+        return why_experts_stay(self.traced.trace, self.traced.encodings)
+
+    @cached_property
+    def _shards_experts_in_two_ways(self) -> bool:
+        return self.has_experts and bool(ways_to_shard_experts(self._factors))
 
     def _speeds(self, request: Request) -> tuple[float, ...]:
         """Return how often a second each rank would run the workload alone, if their profiles differ."""
@@ -104,9 +137,7 @@ class SearchSpace:
     def known(self, config: ParallelConfig) -> Known:
         """Return what was learned of a configuration, which holds however many idle GPUs follow its last."""
         request, idle_ranks = config.request, config.idle_ranks
-        gpus = request.cluster.gpus
-        while idle_ranks and idle_ranks[-1] == gpus - 1:
-            gpus, idle_ranks = gpus - 1, idle_ranks[:-1]
+        gpus, idle_ranks = _without_last_idle(request.cluster.gpus, idle_ranks)
         priced_by = (
             _first_gpus(request.cluster, gpus),
             request.workload,
@@ -123,6 +154,8 @@ class SearchSpace:
             config.offloads_to_fit,
             config.capacities,
             config.row_shares,
+            config.whole_experts,
+            config.expert_parallel,
         )
         return self._known[priced_by, chosen]
 
@@ -151,7 +184,9 @@ class SearchSpace:
     def _shards_for(self, group: TensorGroup) -> TensorShards:
         if group not in self._shards:
             evenly = self._tied_weights if group.ties_evenly else ()
-            self._shards[group] = choose_shards(self._factors, self.traced.weights, group.capacities, evenly)
+            self._shards[group] = choose_shards(
+                self._factors, self.traced.weights, group.capacities, evenly, group.whole_experts
+            )
         return self._shards[group]
 
     def cost_model(self, config: ParallelConfig) -> CostModel:
@@ -227,13 +262,22 @@ def tensor_groups(config: ParallelConfig) -> tuple[TensorGroup, ...]:
     GPUs of different sizes. In a single stage they follow the memory.
     """
     if config.capacities:
-        return tuple(TensorGroup(each, config.pp > 1 and min(each) < 1) for each in config.capacities)
-    return (TensorGroup(_by_memory(config)),) if config.pp == 1 else _even_groups(config.widths)
+        return tuple(
+            _group(each, config.pp > 1 and min(each) < 1, config.whole_experts) for each in config.capacities
+        )
+    if config.pp == 1:
+        return (_group(_by_memory(config), False, config.whole_experts),)
+    return _even_groups(config.widths, config.whole_experts)
+
+
+def _group(capacities: Capacities, ties_evenly: bool, whole_experts: bool) -> TensorGroup:
+    return TensorGroup(capacities, ties_evenly, whole_experts and len(capacities) > 1)
 
 
 @lru_cache(maxsize=4096)
-def _even_groups(widths: tuple[int, ...]) -> tuple[TensorGroup, ...]:
-    return tuple(TensorGroup((1.0,) * tp) for tp in widths)
+def _even_groups(widths: tuple[int, ...], whole_experts: bool) -> tuple[TensorGroup, ...]:
+    by_width = {tp: _group((1.0,) * tp, False, whole_experts) for tp in set(widths)}
+    return tuple(map(by_width.__getitem__, widths))
 
 
 def _by_memory(config: ParallelConfig) -> Capacities:

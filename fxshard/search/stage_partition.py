@@ -20,7 +20,7 @@ every rank and in whole blocks, and its step is simulated.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -31,11 +31,13 @@ from fxshard.cost_model import step_time
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.keeping.offload import Offload
+from fxshard.cost_model.optimizer_costs import optimizer_bytes
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.pipeline_model import PipelineModel, StageKind
 from fxshard.cost_model.reshards import Reshards
 from fxshard.cost_model.segment_costs import SegmentCosts
-from fxshard.cost_model.stage_costs import costs_as_stages
+from fxshard.cost_model.stage_costs import StageCosts, costs_as_stages, surroundings
+from fxshard.cost_model.stage_memory import microbatches_held, stage_memory
 from fxshard.passes.pipeline import NEVER
 from fxshard.search import offloading, partition_dp, recomputation
 from fxshard.search.partition_dp import Partition, StageTables
@@ -82,10 +84,16 @@ def allowed_beginnings(model: PipelineModel, config: ParallelConfig, candidates:
     """Return for each stage a mask of the candidates that it may begin with.
 
     The width, or the ranks' capacities, change only at plain boundaries, if there are enough for all stages.
+    Under expert parallelism no stage begins inside a layer of experts, whose rows would travel twice.
     """
     groups: Sequence[object] = config.capacities or config.widths
     anywhere = np.ones(len(candidates), bool)
-    if len(set(groups)) == 1 or (is_plain := model.is_plain_boundary[candidates]).sum() < config.pp:
+    if config.expert_parallel:
+        anywhere = ~model.widest.graph.is_inside_experts[candidates]
+    if (
+        len(set(groups)) == 1
+        or (is_plain := anywhere & model.is_plain_boundary[candidates]).sum() < config.pp
+    ):
         return [anywhere] * config.pp
     return [anywhere, *(anywhere if before == after else is_plain for before, after in pairwise(groups))]
 
@@ -204,6 +212,15 @@ class _RunsAsStage:
     def least_utilisation(self) -> Array:
         return np.minimum(self.utilisation, self.lean_utilisation)
 
+    def beginning_with(self, may_begin: Array) -> "_RunsAsStage":
+        """Return the tables without the runs whose first segment is outside a mask."""
+        if may_begin.all():
+            return self
+        ruled_out = np.where(may_begin, 0, np.inf)[:, None]
+        return replace(
+            self, utilisation=self.utilisation + ruled_out, lean_utilisation=self.lean_utilisation + ruled_out
+        )
+
     def or_worse(self, other: "_RunsAsStage", rounds: float) -> "_RunsAsStage":
         """Return the larger of each cost here and in a replica whose step has `rounds` times as many."""
         longest_run = min(self.seconds.shape[1], other.seconds.shape[1])
@@ -247,7 +264,8 @@ class _PricedRuns:
     stages: list[_RunsAsStage]
 
     def tables(self, max_utilisation: float) -> list[StageTables]:
-        return [stage.tables(max_utilisation, self.config.microbatches) for stage in self.stages]
+        microbatches = self.config.microbatches
+        return partition_dp.each_once(lambda stage: stage.tables(max_utilisation, microbatches), self.stages)
 
     def estimate(
         self, partition: Partition, max_utilisation: float = 1.0, max_seconds: float = math.inf
@@ -310,6 +328,10 @@ def _price_in_replica(
         for kind in model.kinds
     }
     plausible = _plausible_runs({kind: runs[0] for kind, runs in all_runs.items()}, config, may_be_in_time)
+    if may_be_in_time:  # a layout must then fit too
+        plausible = {
+            kind: mask & _may_fit(kind, config, all_runs[kind][-1]) for kind, mask in plausible.items()
+        }
     if not _can_cover([plausible[kind] for kind in model.kind_of_stage]):
         return None
     entries = {kind: np.nonzero(is_plausible) for kind, is_plausible in plausible.items()}
@@ -319,12 +341,15 @@ def _price_in_replica(
     for kind, (first, last) in entries.items():
         selected = [runs.select(first, last, 0) for runs in all_runs[kind]]
         reshards = Reshards.around(crossings, candidates[first], next_reads[last])
-        in_table = np.ravel_multi_index((first, last - first), table_shape)
+        in_table = np.ravel_multi_index((first, last - first), table_shape, order="F")
         stages.update(zip(kind.stages, _as_stages(kind, config, selected, reshards, table_shape, in_table)))
-    in_order = [stages[stage] for stage in range(config.pp)]
-    for stage, may_begin in enumerate(allowed_beginnings(model, config, candidates)):
-        in_order[stage].utilisation[~may_begin] = in_order[stage].lean_utilisation[~may_begin] = np.inf
-    return _PricedRuns(model, config, candidates, in_order)
+    beginnings = allowed_beginnings(model, config, candidates)
+    pairs = [(stages[stage], may_begin) for stage, may_begin in enumerate(beginnings)]
+    unlike = {(id(runs), id(may_begin)): (runs, may_begin) for runs, may_begin in pairs}
+    allowed = {key: runs.beginning_with(may_begin) for key, (runs, may_begin) in unlike.items()}
+    return _PricedRuns(
+        model, config, candidates, [allowed[id(runs), id(may_begin)] for runs, may_begin in pairs]
+    )
 
 
 def _has_even_shards(kind: StageKind, config: ParallelConfig) -> bool:
@@ -355,12 +380,11 @@ def _as_stages(
     weight = config.tp / max(config.widths)  # a stage's traffic is that of all of its ranks
 
     def as_table(by_run: Array, elsewhere: float = 0.0) -> Array:
-        table = np.full(table_shape, elsewhere)
-        table.ravel()[entries] = by_run
+        table = np.full(table_shape, elsewhere, order="F")
+        table.T.ravel()[entries] = by_run
         return table
 
-    by_stage = [costs_as_stages(config, runs, kind.stages, output_bytes, reshards) for runs in extremes]
-    for limit_bytes, *costs in zip(limits[list(kind.stages)], *by_stage):
+    def timed(costs: Sequence[StageCosts]) -> _RunsAsStage:
         plain, lean = costs[0], costs[-1]
         sent_bytes = plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
         queueing_share: Array | float = 1.0
@@ -369,9 +393,9 @@ def _as_stages(
                 each.microbatch_s / np.maximum(each.microbatch_s + each.decode_s, _TINY) for each in costs
             ]
             queueing_share = as_table(np.min(shares, 0), 1.0)
-        yield _RunsAsStage(
-            utilisation=as_table(plain.memory.peak_bytes / limit_bytes, np.inf),
-            lean_utilisation=as_table(lean.memory.peak_bytes / limit_bytes, np.inf),
+        return _RunsAsStage(
+            utilisation=np.empty(0),
+            lean_utilisation=np.empty(0),
             seconds=as_table(plain.microbatch_s + plain.decode_s),
             lean_seconds=as_table(lean.microbatch_s + lean.decode_s),
             once_s=as_table(plain.once_s),
@@ -379,6 +403,23 @@ def _as_stages(
             sent_bytes=as_table(weight * sent_bytes),
             queueing_share=queueing_share,
         )
+
+    # A deep pipeline has few stages that differ in their times, and few that differ in their memory.
+    places = [surroundings(config, stage) for stage in kind.stages]
+    unlike = dict(zip(places, kind.stages))
+    by_extreme = [costs_as_stages(config, runs, unlike.values(), output_bytes, reshards) for runs in extremes]
+    times = dict(zip(unlike, map(timed, zip(*by_extreme))))
+    utilisations: dict[Hashable, list[Array]] = {}
+    tables: dict[Hashable, _RunsAsStage] = {}
+    for stage, place in zip(kind.stages, places):
+        room = microbatches_held(config, stage), limits[stage]
+        if room not in utilisations:
+            peaks = (stage_memory(config, runs, stage, output_bytes).peak_bytes for runs in extremes)
+            utilisations[room] = [as_table(peak_bytes / limits[stage], np.inf) for peak_bytes in peaks]
+        if (place, room) not in tables:
+            plain, lean = utilisations[room][0], utilisations[room][-1]
+            tables[place, room] = replace(times[place], utilisation=plain, lean_utilisation=lean)
+        yield tables[place, room]
 
 
 def _extremes(model: PipelineModel, config: ParallelConfig) -> list[tuple[Array, Offload]]:
@@ -419,12 +460,24 @@ def _plausible_runs(
     return plausible
 
 
+def _may_fit(kind: StageKind, config: ParallelConfig, leanest: SegmentCosts) -> Array:
+    """Return a mask of the runs for whose weights, gradients, state and cache some stage has room."""
+    limits_bytes = config.limits_bytes[list(kind.stages), : kind.model.graph.tp]
+    gradient_bytes, expert_bytes = leanest.gradient_bytes, leanest.expert_gradient_bytes
+    state_bytes, _ = optimizer_bytes(config, gradient_bytes, np.zeros(1), expert_bytes=expert_bytes)
+    least_bytes = leanest.weight_bytes + gradient_bytes + state_bytes + leanest.cache_bytes
+    return np.asarray(least_bytes[..., 0] <= limits_bytes.max())
+
+
 def _can_cover(allowed_by_stage: list[Array]) -> bool:
     """Return whether one allowed run of each stage can reach from the first segment to the last."""
     segments, reached = len(allowed_by_stage[0]), 0
-    for is_allowed in allowed_by_stage:
-        lasts = np.flatnonzero(is_allowed[: reached + 1].any(0))
-        if not len(lasts):
+
+    def furthest_stops(is_allowed: Array) -> list[int]:
+        return list(np.maximum.accumulate((is_allowed * np.arange(1, segments + 1)).max(1)))
+
+    for stops in partition_dp.each_once(furthest_stops, allowed_by_stage):
+        if not (stop := stops[min(reached, segments - 1)]):
             return False
-        reached = max(reached, lasts[-1] + 1)
+        reached = max(reached, stop)
     return reached == segments

@@ -51,12 +51,14 @@ def choose_shards(
     weights: Mapping[str, Value],
     capacities: Sequence[float],
     evenly: Collection[str] = (),
+    whole_experts: bool = False,
 ) -> TensorShards:
     """Shard the weights over one rank for each of `capacities`, in proportion to them.
 
     The factors of the weights in `evenly` are divided in the same way whatever the capacities.
     """
-    factors = _divide_factors(analysis, capacities, evenly)
+    chosen = choose_factors(analysis, len(capacities), whole_experts)
+    factors = _divide_factors(analysis, chosen, capacities, evenly)
     shards: dict[str, WeightShard] = {}
     for sharded in factors:
         edges = list(pairwise((0, *accumulate(sharded.sizes))))
@@ -82,17 +84,18 @@ def apportion(units: int, capacities: Sequence[float], loads: Sequence[float]) -
 
 
 def _divide_factors(
-    analysis: FactorAnalysis, capacities: Sequence[float], evenly: Collection[str]
+    analysis: FactorAnalysis,
+    chosen: Sequence[ShardableFactor],
+    capacities: Sequence[float],
+    evenly: Collection[str],
 ) -> tuple[ShardedFactor, ...]:
     """Divide the factors in running order, so that the remainders are spread within every stage."""
     tp = len(capacities)
     running_order = {name: index for index, name in enumerate(analysis.dims)}
     loads = [0.0] * tp
-    even = _divide_factors(analysis, [1.0] * tp, ()) if evenly else ()
+    even = _divide_factors(analysis, chosen, [1.0] * tp, ()) if evenly else ()
     divided: list[ShardedFactor] = []
-    for factor in sorted(
-        choose_factors(analysis, tp), key=lambda factor: running_order[factor.uses[0].weight]
-    ):
+    for factor in sorted(chosen, key=lambda factor: running_order[factor.uses[0].weight]):
         unit = _unit(factor, tp)
         counts = apportion(math.ceil(factor.size / unit), capacities, loads)
         edges = [min(edge * unit, factor.size) for edge in (0, *accumulate(counts))]

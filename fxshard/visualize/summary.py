@@ -24,7 +24,15 @@ MEMORY_LABELS = {
 STEP_NAMES = {"train": "A training step", "generate": "Generating", "infer": "A forward pass"}
 NO_ADVICE = "None of the settings that were tried fits."
 # The findings that together explain a layout. They stand in a section of their own, near the top.
-_EXPLAINING = ("uneven-count", "uneven-layout", "idle-gpus", "mixed-gpus", "uneven-heads", "even-count")
+_EXPLAINING = (
+    "uneven-count",
+    "uneven-layout",
+    "idle-gpus",
+    "mixed-gpus",
+    "uneven-heads",
+    "even-count",
+    "experts",
+)
 _EXECUTORS = {"torchrun": "under torchrun", "one-process": "in one process"}
 
 

@@ -323,7 +323,7 @@ class Fetching:
         return waiting_s[::ahead]
 
     def _waiting(self, bucket_s: Array) -> Seconds:
-        by_rank = np.repeat(bucket_s[:, None], self.graph.tp, 1)
+        by_rank = np.repeat(bucket_s[None], self.graph.tp, 0).T
         return self._work(self._starts, by_rank, np.zeros(len(bucket_s)))
 
     def _less_while_waiting(self, recompute: Seconds, waiting_s: Array) -> Seconds:

@@ -1,7 +1,7 @@
 """Where a graph reads its weights, and what each read gives the nodes that use it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch.fx import Node
@@ -26,6 +26,10 @@ class WeightReads:
     is_saved: Array  # for the backward pass
     result_bytes: Array
     decoding_bytes: Array  # the temporaries of decoding, besides the result
+
+    def of_pieces(self, shares: Array) -> "WeightReads":
+        """Return the reads of a share of each shard, by [weight, tp_rank]. Decoding may take as much room."""
+        return replace(self, result_bytes=self.result_bytes * shares[self.weight])
 
 
 def weight_reads(

@@ -55,6 +55,7 @@ def kept_segment_costs(
             pinned_bytes(gpu, host.weight_bytes) + pinned_bytes(gpu, host.gradient_bytes)
         ),
         host_gradient_bytes=of_weights(host.gradient_bytes),
+        host_expert_gradient_bytes=of_weights(host.expert_gradient_bytes),
         host_half_gradient_bytes=of_weights(host.half_gradient_bytes),
         host_float16_gradient_bytes=of_weights(host.float16_gradient_bytes),
         host_largest_gradient_bytes=largest_used(segments, host.uses, host.gradient_bytes[:, ranks]),
@@ -90,7 +91,9 @@ def _once_a_step(config: ParallelConfig, kept: KeptWeights) -> tuple[Array, Arra
     shards, host = kept.shards, kept.on_host
     copied_bytes = masked(kept.is_resident & shards.is_trained, kept.copied_bytes(config.is_one_process))
     if not config.is_one_process:
-        among_replicas = masked(~kept.is_divided & (config.dp > 1), host.gradient_bytes)
+        among_replicas = masked(
+            ~kept.is_divided & (config.dp > 1), host.gradient_bytes - host.expert_gradient_bytes
+        )
         in_tensor_group = (config.tp > 1) * (host.replicated_gradient_bytes + host.overlap_bytes)
         summed_bytes = among_replicas + masked(kept.is_on_host, in_tensor_group)
         copied_bytes = copied_bytes + 2 * summed_bytes + (config.zero == 1) * among_replicas

@@ -14,7 +14,10 @@ from fxshard.cost_model.parameter_bytes import ParameterBytes
 
 @dataclass(frozen=True, eq=False)
 class KeptWeights:
-    """The masks are over the weights of `shards`, and arrays of bytes are by [weight, tp_rank]."""
+    """The masks are over the weights of `shards`, and arrays of bytes are by [weight, tp_rank].
+
+    Under expert parallelism a rank's piece of the experts is its shard here, and does not count as divided.
+    """
 
     shards: ParameterBytes
     dp: int
@@ -33,7 +36,10 @@ class KeptWeights:
     @staticmethod
     def planned(shards: ParameterBytes, dp: int, keepings: Sequence[Keeping]) -> "KeptWeights":
         """Return what `keepings` gave, from one entry for each weight."""
-        flags = np.array([(each.divided, each.on_host, each.resident) for each in keepings], bool)
+        flags = np.array(
+            [(each.divided and not each.expert_parallel, each.on_host, each.resident) for each in keepings],
+            bool,
+        )
         return KeptWeights(shards, dp, *flags.reshape(-1, 3).T)
 
     @property
@@ -45,14 +51,19 @@ class KeptWeights:
         return self.is_resident & (self.is_divided | self.is_on_host)
 
     def keepings(self) -> dict[str, Keeping]:
-        """Return each weight's keeping by name. The replicas take turns at the larger of uneven pieces."""
+        """Return each weight's keeping by name. The replicas take turns at the larger of uneven pieces.
+
+        A layer's projections take the same turn, so that its rows stay with their owner between them.
+        """
+        expert_layer, is_divided = self.shards.expert_layer, self.is_divided | self.shards.is_expert_parallel
         return {
             name: Keeping(
-                divided=bool(self.is_divided[row]),
+                divided=bool(is_divided[row]),
                 on_host=bool(self.is_on_host[row]),
                 resident=bool(self.is_resident[row]),
                 encoding=self.shards.encodings.get(name),
-                first_replica=row % self.dp if self.is_divided[row] else 0,
+                first_replica=expert_layer.get(name, row) % self.dp if is_divided[row] else 0,
+                expert_parallel=name in expert_layer,
             )
             for row, name in enumerate(self.shards.reads)
         }
@@ -68,7 +79,7 @@ class KeptWeights:
         """The bytes of the owners, wherever they are."""
         shards, share = self.shards, self.owned_share
         return replace(
-            _scaled_owners(shards, share),
+            shards.scaled(share),
             replicated_gradient_bytes=share * shards.replicated_gradient_bytes,
             overlap_bytes=share * shards.overlap_bytes,
         )
@@ -76,13 +87,13 @@ class KeptWeights:
     @cached_property
     def on_device(self) -> ParameterBytes:
         """The owners on the device and the working copies, with the gradients that any owners sum."""
-        owners = _scaled_owners(self.owners, ~self.is_on_host[:, None])
+        owners = self.owners.scaled(~self.is_on_host[:, None])
         working_bytes = masked(self.has_working_copy, self.shards.weight_bytes)
         return replace(owners, weight_bytes=owners.weight_bytes + working_bytes)
 
     @cached_property
     def on_host(self) -> ParameterBytes:
-        return replace(_scaled_owners(self.owners, self.is_on_host[:, None]), buffer_bytes=0)
+        return replace(self.owners.scaled(self.is_on_host[:, None]), buffer_bytes=0)
 
     def gathered_share(self, is_one_process: bool) -> Array:
         """Return the share of each shard that a rank sends when the replicas gather or reduce-scatter it.
@@ -95,13 +106,3 @@ class KeptWeights:
     def copied_bytes(self, is_one_process: bool) -> Array:
         """Return what it takes to copy each weight from the host, or its gradient to the host."""
         return masked(self.is_on_host, (self.shards if is_one_process else self.owners).weight_bytes)
-
-
-def _scaled_owners(parameters: ParameterBytes, factor: Array) -> ParameterBytes:
-    return replace(
-        parameters,
-        weight_bytes=factor * parameters.weight_bytes,
-        gradient_bytes=factor * parameters.gradient_bytes,
-        half_gradient_bytes=factor * parameters.half_gradient_bytes,
-        float16_gradient_bytes=factor * parameters.float16_gradient_bytes,
-    )

@@ -30,7 +30,7 @@ from fxshard.passes.op_table.costs import (
     saves_positions,
     saves_result,
 )
-from fxshard.passes.op_table.examples import Example, flags, floats, integers, positive
+from fxshard.passes.op_table.examples import Example, flags, floats, integers, positive, rising
 from fxshard.passes.op_table.rules import Rule
 
 _ONE_KERNEL = Launches()
@@ -194,6 +194,11 @@ _ENTRIES = [
     Op(aten.logcumsumexp.default, rules.along_dims, _ALONG_A_DIM, memory=saves_operands_and_result),
     Op(aten.sort.default, rules.along_dims, [*_UNARY, *_ALONG_A_DIM], memory=saves_positions),
     Op(aten.argsort.default, rules.along_dims, [*_UNARY, *_ALONG_A_DIM]),
+    Op(
+        aten.searchsorted.Tensor,
+        rules.search_sorted,
+        [Example(rising(3, 4, 7), integers(3, 4, 5, below=9)), Example(rising(7), integers(3, 4, below=9))],
+    ),
     Op(aten.topk.default, rules.along_dims, [Example(_X, 2), Example(_X, 2, 0)], memory=saves_positions),
     Op(aten.glu.default, rules.along_dims, [Example(_X, 1)]),
     Op(

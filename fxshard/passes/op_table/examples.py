@@ -40,5 +40,9 @@ def integers(*shape: int, below: int, dtype: torch.dtype = torch.long) -> Operan
     return Operand(lambda: torch.randint(below, shape).to(dtype))
 
 
+def rising(*shape: int) -> Operand:
+    return Operand(lambda: torch.randint(3, shape).cumsum(-1))
+
+
 def flags(*shape: int) -> Operand:
     return integers(*shape, below=2, dtype=torch.bool)

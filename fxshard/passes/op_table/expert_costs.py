@@ -20,6 +20,7 @@ from fxshard.passes.op_table.costs import INDEX_BYTES, Buffer, Context, Launches
 _GROUPED_ROUTING, _GROUPED_PRODUCT, _GROUPED_WEIGHT_GRADIENT = 8, 4, 4
 _GATHERED_ROUTING, _GATHERED_PRODUCT = 6, 3
 _LOOPED_ROUTING, _LOOPED_PRODUCT, _LOOPED_WEIGHT_GRADIENT = 7, 3, 3  # and one for each expert that has rows
+MOST_FIXED_LAUNCHES = _GROUPED_ROUTING + _GROUPED_PRODUCT  # of a forward pass, whatever the experts
 _FINDING_IDLE_EXPERTS = 2
 _INDICES_PER_ROW = 4  # what a `Routing` keeps
 

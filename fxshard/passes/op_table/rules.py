@@ -94,6 +94,14 @@ def along_last_two_dims(node: Node) -> Rule:
     return _same_labels(node, _all_dims_but(node, (-2, -1)))
 
 
+def search_sorted(node: Node) -> Rule | None:
+    """Each value is looked up in its own row of the sorted sequence, or all in one that has a single dim."""
+    if len(operands(node)) != 2:  # a sorter comes too
+        return None
+    labels = _all_dims(node)
+    return Rule(((*labels[: ndim(operands(node)[0]) - 1], None), labels), labels)
+
+
 def pad(node: Node) -> Rule:
     padded = [-1 - side // 2 for side, amount in enumerate(named(node)["pad"]) if amount != 0]
     return _same_labels(node, _all_dims_but(node, padded))

@@ -18,6 +18,7 @@ from fxshard.cost_model.optimizer_costs import OPTIMIZERS
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.branch_and_bound import any_that_fits
 from fxshard.search.budgets import needs_master_weights
+from fxshard.search.configs import MAX_NODES_PARTLY_USED
 from fxshard.search.explain.comparison import with_gpus
 from fxshard.search.explain.keeping_advice import frozen_weights, higher_zero, least_bytes, offloading
 from fxshard.search.space import SearchSpace
@@ -27,7 +28,6 @@ log = logging.getLogger("fxshard")
 _GPU_COUNTS_TRIED = 24
 _CONSECUTIVE_GPU_COUNTS = 12  # after these, the count grows geometrically and in whole nodes
 _GPU_COUNT_GROWTH = 1.25
-_MAX_NODES_PARTLY_USED = 8  # a larger cluster is advised in whole nodes
 _MIN_SEQ = 16
 
 
@@ -112,7 +112,7 @@ def _gpu_counts(traced: TracedWorkload, request: Request) -> Iterator[int]:
         gpus += 1
         if tried >= _CONSECUTIVE_GPU_COUNTS:
             gpus = _round_up(gpus * _GPU_COUNT_GROWTH, cluster.gpus_per_node)
-        elif gpus > _MAX_NODES_PARTLY_USED * cluster.gpus_per_node:
+        elif gpus > MAX_NODES_PARTLY_USED * cluster.gpus_per_node:
             gpus = _round_up(gpus, cluster.gpus_per_node)
 
 

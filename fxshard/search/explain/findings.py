@@ -23,6 +23,7 @@ from fxshard.passes.op_table import rule_of
 from fxshard.search.branch_and_bound import SearchResult, fastest
 from fxshard.search.configs import divisors, spans_nodes
 from fxshard.search.explain.comparison import with_gpus
+from fxshard.search.explain.experts import expert_findings
 from fxshard.search.explain.risks import loss_scale_advice
 from fxshard.search.space import SearchSpace
 
@@ -43,6 +44,7 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
         if is_divided or note[0] not in (BALANCING[0], REPEATED_TOWER)
     )
     yield from _heads(space, config)
+    yield from expert_findings(space, best)
     yield from _ops_without_a_rule(space, config)
     yield from _replicated_weights(space, config)
     yield from _workload(space, config)
@@ -123,6 +125,10 @@ def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
             "adafactor",
             f"Under ZeRO-{config.zero} each replica updates a piece of a weight, and Adafactor's update of "
             "a piece differs from that of the whole. Use zero=1 or less.",
+        )
+    if workload.mode == "train" and workload.optimizer == "adafactor" and config.expert_parallel:
+        yield Finding(
+            "adafactor", "Adafactor's update of some of a layer's experts differs from that of all together."
         )
     if (pinned := config.request.pins.zero) and pinned >= 2 and config.zero != pinned:
         cause = "there is one replica" if config.dp == 1 else "there are no gradients outside training"
@@ -220,7 +226,10 @@ def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
     best, request = result.best, result.best.config.request
     if request.cluster.gpus == 1:
         return
-    unpinned = replace(request, pins=Pins(recompute=request.pins.recompute, idle=0))
+    pins = request.pins
+    unpinned = replace(
+        request, pins=Pins(recompute=pins.recompute, idle=0, expert_parallel=pins.expert_parallel)
+    )
     trace = space.microbatch_trace
     sizes = whole_batch_sizes(microbatch_sizes(space.traced, trace, best.config))
     matmul_s = unsharded_matmul_seconds(trace, space.traced.trainable, sizes, space.gpu)
