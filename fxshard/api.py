@@ -183,6 +183,7 @@ def open_source(
         remembered=request.loading.chosen.keys() - given.keys(),
         access=access_of(given),
         training=request.workload.mode == "train",
+        planned_task=request.workload.task,
     )
 
 

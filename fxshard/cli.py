@@ -267,7 +267,10 @@ def _verify(model: Model, plan_file: PlanFile = None, verbose: Verbose = False, 
     word = ("MATCHES", "bold green") if verdict.ok else ("DOES NOT MATCH", "bold red")
     console = Console()
     console.print(Text.assemble(word, (f"  {printable(summary.headline(verdict.plan)[1])}", "bold")))
-    console.print(Text(f"{summary.facts(verdict.plan)['Layout']}\n"))
+    console.print(Text(summary.facts(verdict.plan)["Layout"]))
+    if verdict.inputs:
+        console.print(Text(f"Compared on {verdict.inputs}"))
+    console.print()
     console.print(table)
     if not verdict.ok:
         raise typer.Exit(FAILED)

@@ -16,11 +16,14 @@ from transformers import LogitsProcessorList
 from fxshard import api
 from fxshard.core.errors import FxshardError
 from fxshard.core.plan import Plan
+from fxshard.core.request import Workload
 from fxshard.core.torch_private import tree_map_only
+from fxshard.core.words import counted
 from fxshard.frontend.example_inputs import example_inputs as inputs_for
 from fxshard.frontend.hf_private import has_adapter
 from fxshard.frontend.host import cpu_as_default
 from fxshard.frontend.load.reference_model import reference_model, without_randomness
+from fxshard.frontend.load.tasks import MEDIA_TASKS
 from fxshard.frontend.trace.aliases import Tree
 from fxshard.frontend.trace.pytree import Leaf, flatten
 from fxshard.frontend.workload import Example, as_example
@@ -70,6 +73,7 @@ class Verdict:
 
     plan: Plan
     checks: tuple[Check, ...]
+    inputs: str = ""  # what the batch had beside text, for a model that takes images or sound
 
     @property
     def ok(self) -> bool:
@@ -96,7 +100,17 @@ def verify(
     without_randomness(sharded.source.meta_model)
     _fill_zero_adapters(sharded, reference)
     log.info("Comparing")
-    return Verdict(sharded.plan, tuple(compare(sharded, reference, example_inputs)))
+    checks = tuple(compare(sharded, reference, example_inputs))
+    is_media_known = example_inputs is None and sharded.source.task in MEDIA_TASKS
+    return Verdict(
+        sharded.plan, checks, _media_tried(sharded.plan.request.workload) if is_media_known else ""
+    )
+
+
+def _media_tried(workload: Workload) -> str:
+    if not workload.media_per_row:
+        return "text alone"
+    return f"text and {counted(workload.media_per_row, 'image' if workload.images else 'sound')} in each row"
 
 
 @cpu_as_default()
@@ -154,7 +168,14 @@ def compare(
     batch = min(workload.batch, max(plan.dp * plan.microbatches, 2))
     seq = min(workload.seq, _DEFAULT_SEQ) if "seq" in plan.request.assumed else workload.seq
     if example_inputs is None:
-        example_inputs = inputs_for(sharded.source, batch=batch, seq=seq, labels=training)
+        example_inputs = inputs_for(
+            sharded.source,
+            batch=batch,
+            seq=seq,
+            labels=training,
+            images=workload.media_per_row,
+            image_size=None if "image_size" in plan.request.assumed else workload.image_size,
+        )
     example = tree_map_only(Tensor, _on_cpu, as_example(example_inputs))
     sharded.train(training)
     reference.train(training)

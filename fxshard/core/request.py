@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fxshard.core.cluster import Cluster
 
 ALL_LINEAR = "all-linear"  # PEFT's word for every linear module but the output head
+FRAMES_PER_SECOND = 100  # in which a sound's length is counted
 FILE_OPTIONS = ("revision", "subfolder", "variant")  # those of `Loading` that choose among a model's files
 
 
@@ -28,7 +29,15 @@ class Workload:
     images: int | None = None
     image_size: int | None = None  # a side, in pixels
     sounds: int | None = None
-    sound_frames: int | None = None  # of 10 ms
+    sound_frames: int | None = None
+
+    @property
+    def media_per_row(self) -> int:
+        return self.images or self.sounds or 0
+
+    @property
+    def media_size(self) -> int | None:
+        return self.image_size or self.sound_frames
 
 
 @dataclass(frozen=True)
@@ -93,8 +102,8 @@ class Request:
     objective: str = "comm"  # comm, time, memory
     slack: float = 0.1  # how much slower than the fastest a plan for `comm` may be
     trust_remote_code: bool = False
-    # The options that were left to their defaults, of: gpu, batch, seq, dtype, task, master_weights, images,
-    # image_size.
+    # The options that were left to their defaults, of: gpu, batch, seq, dtype, task, master_weights, and the
+    # fields for images and sounds.
     assumed: tuple[str, ...] = ()
     executor: str = "torchrun"  # what the plan is priced for: torchrun, one-process
     headroom: float = 0.0  # the share of each memory limit to leave free; a stored plan without it left none

@@ -19,8 +19,8 @@ from fxshard.frontend.dense import check_dense
 from fxshard.frontend.example_inputs import continues_text, example_inputs, example_length, length_limit
 from fxshard.frontend.host import cpu_as_default
 from fxshard.frontend.load.source import Source
-from fxshard.frontend.load.tasks import transformers_model
-from fxshard.frontend.media.budget import has_default_media, text_alone, with_media
+from fxshard.frontend.load.tasks import MEDIA_TASKS, transformers_model
+from fxshard.frontend.media.budget import budgeted_medium, has_default_media, text_alone, with_media
 from fxshard.frontend.trace.aliases import Arguments, Tree
 from fxshard.frontend.trace.autocast import Autocast
 from fxshard.frontend.trace.cache import cached_trace
@@ -44,6 +44,7 @@ class TracedWorkload:
     lengths: frozenset[str]  # the symbols that stand for `seq`
     decoder_input: str  # the placeholder of the tokens that generation feeds back
     encodings: dict[str, Encoding] = field(default_factory=dict)  # of the weights that are stored quantised
+    least_seq: int = 1  # that holds a row's images or its sound
 
 
 def as_example(user_inputs: object) -> Example:
@@ -132,8 +133,8 @@ def example_for(source: Source, workload: Workload, user_inputs: object, rows: i
             batch=rows,
             seq=max(workload.seq, 2),
             labels=workload.mode == "train",
-            images=workload.images or workload.sounds or 0,
-            image_size=workload.image_size or workload.sound_frames,
+            images=workload.media_per_row,
+            image_size=workload.media_size,
         )
         args, kwargs = (), Arguments(inputs)
     else:
@@ -205,6 +206,7 @@ def _trace_workload(source: Source, request: Request, user_inputs: object) -> tu
     if workload.mode == "generate" and decoder_input == "decoder_input_ids":
         lengths -= input_lengths(trace, decoder_input)  # that length counts new tokens, not the prompt
     weights = dict(source.meta_model.named_parameters())
+    medium = budgeted_medium(source, workload)
     traced = TracedWorkload(
         trace,
         {name: Value(tuple(weight.shape), weight.dtype) for name, weight in weights.items()},
@@ -213,6 +215,7 @@ def _trace_workload(source: Source, request: Request, user_inputs: object) -> tu
         frozenset(lengths),
         decoder_input,
         dict(source.encodings),
+        medium.least_seq(workload.media_per_row) if medium else 1,
     )
     if (
         user_inputs is not None
@@ -238,14 +241,14 @@ def _trace(source: Source, request: Request, example: Example, user_inputs: obje
     """Trace an example with a symbolic batch size, or at the budgeted one if the model's code fixes it."""
     workload, kind = request.workload, request.cluster.gpu.kind
     if _batch_size_of(example) == 1 and workload.batch > 1:
-        example = _with_rows(example, 2)
+        example = _with_rows(source, example, 2)
     trace = cached_trace(source.meta_model, call_for(example, workload, kind))
     if BATCH in trace.sizes or _batch_size_of(example) in (workload.batch, None):
         return trace
     if user_inputs is None:
         example = example_for(source, workload, None, workload.batch)
     else:
-        example = _with_rows(example, workload.batch)
+        example = _with_rows(source, example, workload.batch)
     try:
         return cached_trace(source.meta_model, call_for(example, workload, kind))
     except FxshardError as error:
@@ -256,9 +259,13 @@ def _trace(source: Source, request: Request, example: Example, user_inputs: obje
         ) from error
 
 
-def _with_rows(example: Example, rows: int) -> Example:
+def _with_rows(source: Source, example: Example, rows: int) -> Example:
     """Return an example whose batch has some number of rows, which repeat those that it has."""
-    given_rows = _batch_size_of(example)
+    given_rows = _batch_size_of(example) or rows
+    if source.task in MEDIA_TASKS and rows % given_rows == 0:  # images and patches are not counted in rows
+        return tree_map_only(
+            Tensor, lambda x: torch.cat([x] * (rows // given_rows)) if x.dim() else x, example
+        )
 
     def repeated(x: Tensor) -> Tensor:
         return x[torch.arange(rows) % len(x)] if x.shape[:1] == (given_rows,) else x

@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from fxshard.core.module_paths import largest_modules
 from fxshard.core.plan import Advice, Alternative, Crossing, Finding, Plan, Rank, fullest
+from fxshard.core.request import FRAMES_PER_SECOND, Workload
 from fxshard.core.units import format_bytes, format_count, format_seconds, format_widths
 from fxshard.core.words import counted, fold_ranks, span
 from fxshard.visualize import kept
@@ -193,6 +194,8 @@ def _workload(plan: Plan) -> str:
         f"batch {workload.batch:,}{_assumed(plan, 'batch')}",
         f"seq {workload.seq:,}{_assumed(plan, 'seq')}",
     ]
+    if media := _media(workload):
+        parts.append(media + _assumed(plan, "sounds" if workload.images is None else "images"))
     if dtypes := workload.dtype or " and ".join(plan.model.dtypes):
         parts.append(dtypes + (" (the model's own)" if "dtype" in plan.request.assumed else ""))
     if workload.autocast:
@@ -202,6 +205,15 @@ def _workload(plan: Plan) -> str:
     if workload.task:
         parts.append(f"task {workload.task}{_assumed(plan, 'task')}")
     return ", ".join(parts)
+
+
+def _media(workload: Workload) -> str:
+    """Return what each row has beside text, or nothing for a model that takes only text."""
+    if workload.images:
+        return f"{counted(workload.images, 'image')} of {workload.image_size} pixels in each row"
+    if workload.sounds and workload.sound_frames:
+        return f"a sound of {workload.sound_frames / FRAMES_PER_SECOND:g} s in each row"
+    return "text alone" if 0 in (workload.images, workload.sounds) else ""
 
 
 def explanation_title(plan: Plan) -> str:

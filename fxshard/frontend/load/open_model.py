@@ -68,6 +68,7 @@ class _Wishes:
     seed: int
     loading: Loading
     training: bool
+    planned_task: str | None
 
     @property
     def trains_base(self) -> bool:
@@ -88,20 +89,22 @@ def open_model(
     remembered: Collection[str] = (),
     access: Access | None = None,
     training: bool = False,
+    planned_task: str | None = None,
 ) -> Source:
     """Return a model's structure and, with `weights`, a way to read them.
 
     Without `weights`, no weight data is read or downloaded. `seed` makes the weights that the checkpoint
     lacks, and new adapters. `remembered` names those of the loading options that only a plan gives. They say
     how its model came about, so a model that is past that step, such as a loaded one, does without them.
-    For `training` without adapters, a quantised checkpoint is decoded.
+    For `training` without adapters, a quantised checkpoint is decoded. `planned_task` is the one that
+    an earlier planning has found, where `task` was left open.
     """
     check_task(task)
     if dtype is not None and dtype not in DTYPES:
         raise FxshardError(f"Unknown dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
     loading, access = loading or Loading(), access or Access()
     wanted_dtype = DTYPES[dtype] if dtype else None
-    wishes = _Wishes(task, wanted_dtype, trust_remote_code, weights, seed, loading, training)
+    wishes = _Wishes(task, wanted_dtype, trust_remote_code, weights, seed, loading, training, planned_task)
     if isinstance(model, str | os.PathLike):
         with access.hiding_token():
             base, adapter = locate_with_adapter(model, loading.revision, loading.subfolder, access)
@@ -204,7 +207,7 @@ def _open_config(original: PreTrainedConfig, wishes: _Wishes) -> Source:
         )
     quantisation = take_quantisation(name, config)
     apply_loading(config, wishes.loading)
-    task, cls = choose_class(name, config, wishes.task, wishes.trust_remote_code)
+    task, cls = choose_class(name, config, wishes.task, wishes.trust_remote_code, wishes.planned_task)
     dtype = wishes.dtype or stated_dtype(config) or dtype_of_parts(config) or torch.float32
     meta_model = build(name, cls, config, dtype, wishes.trust_remote_code)
     _rebuild_buffers(name, meta_model, wishes.seed, warn=False)
@@ -221,7 +224,7 @@ def _open_named(location: Location, adapter: Location | None, wishes: _Wishes) -
     quantisation = take_quantisation(name, config)
     apply_loading(config, wishes.loading)
     task = wishes.task or (task_of_adapter(config, read_json(adapter.config)) if adapter else None)
-    task, cls = choose_class(name, config, task, wishes.trust_remote_code)
+    task, cls = choose_class(name, config, task, wishes.trust_remote_code, wishes.planned_task)
     if wishes.trust_remote_code:
         cls = with_own_code(name, location, config, cls)
     checkpoint = open_checkpoint(location, variant) if weights else peek_checkpoint(location, variant)

@@ -87,9 +87,12 @@ def task_of_module(module: nn.Module, task: str | None) -> str | None:
 
 
 def choose_class(
-    name: str, config: PreTrainedConfig, task: str | None, trust_remote_code: bool
+    name: str, config: PreTrainedConfig, task: str | None, trust_remote_code: bool, planned: str | None
 ) -> tuple[str, ModelClass]:
-    """Return the task and the class to build: the model's own if that is known, or an Auto class."""
+    """Return the task and the class to build: the model's own if that is known, or an Auto class.
+
+    Where the config names no class, the task that a saved plan has found, `planned`, comes first.
+    """
     remote = getattr(config, "auto_map", None) or {}
     architecture = str(next(iter(config.architectures or ()), ""))
     suited = _tasks_of(architecture, config)
@@ -102,7 +105,7 @@ def choose_class(
     offered = [key for key, entry in TASKS.items() if entry.auto in remote or _is_built_in(key, config)]
     if {"text_config", "vision_config"} <= config.sub_configs.keys() and "image" in offered:
         suited.append("base")  # a model with two towers, of which the image classifier has only one
-    task = task or next((key for key in [*suited, *offered] if key in offered), None)
+    task = task or next((key for key in [planned, *suited, *offered] if key in offered), None)
     if task is None or task not in offered:
         fix = f"Its tasks are: {', '.join(sorted(offered))}." if offered else "Build it and pass the module."
         raise FxshardError(f"{name} ({config.model_type}) has no model for the task {task or 'base'}. {fix}")

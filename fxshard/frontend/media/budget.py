@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import replace
+from typing import Any
 
 from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.request import Request, Workload
@@ -10,7 +11,7 @@ from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import IMAGE_TEXT
 from fxshard.frontend.media.medium import Medium, NoForm, find_medium, kind_of
 
-_OPTIONS = ("images", "image_size")
+_FIELDS = {"image": ("images", "image_size"), "audio": ("sounds", "sound_frames")}  # a count and a size
 _LEAST_TEXT = 128  # the positions that a default `seq` leaves beside the images
 
 
@@ -30,7 +31,7 @@ def with_media(source: Source, request: Request, has_example: bool, limit: int |
         raise FxshardError("example_inputs settles the images. Leave images and image_size out.")
     if kind is None or has_example or workload.images == 0:
         return request
-    left_open = tuple(name for name in _OPTIONS if kind == "image" and getattr(workload, name) is None)
+    left_open = tuple(name for name in _FIELDS[kind] if getattr(workload, name) is None)
     request = replace(request, assumed=request.assumed + left_open)
     per_row, can_grow = workload.images or 1, "seq" in request.assumed
     longest = limit if can_grow else workload.seq
@@ -67,19 +68,23 @@ def with_media(source: Source, request: Request, has_example: bool, limit: int |
 def has_default_media(request: Request) -> bool:
     """Return whether a request budgets images or sound that the user has not asked for."""
     workload = request.workload
-    return bool(workload.sounds or (workload.images and set(_OPTIONS) <= set(request.assumed)))
+    return bool(workload.sounds or (workload.images and set(_FIELDS["image"]) <= set(request.assumed)))
 
 
 def text_alone(source: Source, request: Request, reason: str | None) -> Request:
     """Return a request without images or sound, and warn of a `reason` that the user can't know."""
     if reason:
         warnings.warn(f"The plan budgets text alone. {reason}", FxshardWarning, stacklevel=2)
-    counts = (
-        {"images": 0, "image_size": None}
-        if kind_of(source) == "image"
-        else {"sounds": 0, "sound_frames": None}
-    )
-    return replace(request, workload=replace(request.workload, **counts))
+    count, size = _FIELDS[kind_of(source) or "image"]
+    fields: dict[str, Any] = {count: 0, size: None}
+    return replace(request, workload=replace(request.workload, **fields))
+
+
+def budgeted_medium(source: Source, workload: Workload) -> Medium | None:
+    """Return the image or the sound that a settled workload has in each row, if it has any."""
+    if not workload.media_per_row:
+        return None
+    return find_medium(source, workload.media_size, workload.media_per_row, workload.seq)
 
 
 def _grown(seq: int, tokens: int, limit: int | None) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fxshard.core import torch_private
+from fxshard.frontend.hf_private import is_experts_module
 from fxshard.frontend.media.prompts import PREFIXES, attends_across, has_places, least_seq, tied_to_text
 from fxshard.frontend.signatures import forward_parameters
 from fxshard.frontend.trace.aliases import Tree
@@ -41,10 +42,10 @@ class DryRun:
 
     def __init__(self, meta_model: PreTrainedModel, kind: str) -> None:
         self.model, self._kind = cast(PreTrainedModel, copy_without_tensors(meta_model).eval()), kind
-        with suppress(ValueError):  # it has no experts
-            self.model.set_experts_implementation("batched_mm")  # whose shapes do not depend on the routing
         mode = torch_private.FakeTensorMode(allow_non_fake_inputs=True)
         for module in self.model.modules():
+            if is_experts_module(module):  # whose result has the shape of its input, however that is routed
+                vars(module)["forward"] = lambda hidden_states, *_args, **_kwargs: hidden_states
             for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 with mode:
                     fake = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-FRAMES_PER_SECOND = 100
-
 
 @dataclass(frozen=True)
 class Amount:

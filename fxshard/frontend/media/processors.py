@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fxshard.frontend.media.form import FRAMES_PER_SECOND, Amount, Form
+from fxshard.core.request import FRAMES_PER_SECOND
+from fxshard.frontend.media.form import Amount, Form
 from fxshard.frontend.media.sounds import MASKS
 from fxshard.frontend.signatures import forward_parameters
 from fxshard.frontend.trace.aliases import Tree

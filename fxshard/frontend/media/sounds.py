@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fxshard.frontend.media.form import FRAMES_PER_SECOND, Amount, Form
+from fxshard.core.request import FRAMES_PER_SECOND
+from fxshard.frontend.media.form import Amount, Form
 from fxshard.frontend.signatures import first_widths, forward_parameters, tower_setting
 
 _DEFAULT_FRAMES = 30 * FRAMES_PER_SECOND

@@ -122,7 +122,7 @@ def _smaller_inputs(space: SearchSpace, request: Request) -> Iterator[Advice]:
     if batch := _largest(batches, lambda batch: _fits(space, request, replace(workload, batch=batch))):
         yield Advice("the largest batch", f"--batch {batch}")
     if space.traced.lengths:
-        lengths = range(_MIN_SEQ, workload.seq)
+        lengths = range(max(_MIN_SEQ, space.traced.least_seq), workload.seq)
         if seq := _largest(lengths, lambda seq: _fits(space, request, replace(workload, seq=seq))):
             yield Advice("the longest input", f"--seq {seq}")
 
