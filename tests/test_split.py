@@ -132,18 +132,12 @@ def test_experts_are_split_by_cost_and_routing_is_not_frozen(width, gpu, dim):
     assert_same_gradients(sharded, model, batch("mixtral", labels=True))
 
 
-def test_the_balancing_loss_is_exact_undivided_and_declared_otherwise():
-    model, inputs = (
-        build("mixtral", output_router_logits=True, router_aux_loss_coef=0.1),
-        batch("mixtral", labels=True),
-    )
-    assert_same_gradients(split(model, gpus=2, tp=2, microbatches=1, mode="train"), model, inputs)
-    sharded = split(model, gpus=2, pp=2, microbatches=2, mode="train").train()
+@pytest.mark.filterwarnings("error:This call's batch is not divided")
+def test_the_balancing_loss_is_exact_in_microbatches():
+    model = build("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    sharded, padded = split(model, gpus=2, pp=2, microbatches=2, mode="train"), batch("mixtral", labels=True)
     assert "balancing-loss" in {finding.kind for finding in sharded.plan.findings}
-    with pytest.warns(fxshard.FxshardWarning, match="balancing"):
-        loss = sharded.train_step(**inputs)
-    whole, halves = model(**inputs), [model(**{k: x[i : i + 2] for k, x in inputs.items()}) for i in (0, 2)]
-    assert_near(loss, whole.loss + 0.1 * (sum(half.aux_loss for half in halves) / 2 - whole.aux_loss))
+    assert_same_gradients(sharded, model, padded, {key: padded[key] for key in ("input_ids", "labels")})
 
 
 @settings(max_examples=8)

@@ -65,6 +65,16 @@ class Filling:
 FILLING = Filling()
 
 
+class Totals:
+    """As an argument, this stands for what gives a microbatch the sums over its whole batch."""
+
+    def __repr__(self) -> str:
+        return "totals"
+
+
+TOTALS = Totals()
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """A tensor's unsharded shape and dtype. Equal ones are mostly one object, so they hash by identity."""

@@ -51,6 +51,14 @@ class FillingFeed:
 
 
 @dataclass(frozen=True)
+class TotalsFeed:
+    """What gives a microbatch the sums over its whole batch."""
+
+    def __str__(self) -> str:
+        return "totals"
+
+
+@dataclass(frozen=True)
 class SizeFeed:
     """The value of a symbol."""
 
@@ -159,6 +167,7 @@ PlaceholderFeed = (
     | ReceivedFeed
     | CacheFeed
     | FillingFeed
+    | TotalsFeed
     | SizeFeed
     | SeedFeed
     | GroupFeed

@@ -45,7 +45,7 @@ def run(plan: Plan, world: World, inputs_file: str, outputs_file: str) -> None:
         return
     dp_rank, stage, tp_rank = plan.pipeline.coordinates[rank]
     graph = runpy.run_path(str(HERE / f"rank_{rank}.py"))
-    feed: dict[str, object] = {"group": groups.tensor, "device": device, "seed": seed}
+    feed: dict[str, object] = {"group": groups.tensor, "device": device, "seed": seed, "totals": None}
     feed |= {f"input:{index}": x.to(device) for index, x in enumerate(inputs)}
     feed |= {f"size:{name}": size for name, size in sizes.items()}
     weights = read_weights(plan.pipeline.rank_at(0, stage, tp_rank))  # replicas share the first one's files

@@ -24,6 +24,7 @@ from fxshard.core.graph import (
     FIRST_ROW,
     HELD,
     TAKE_A_SHAPE,
+    TOTALS,
     Arg,
     OpaqueTarget,
     Stored,
@@ -58,6 +59,7 @@ from fxshard.core.local_graph import (
     ReceivedFeed,
     SeedFeed,
     SizeFeed,
+    TotalsFeed,
     WeightFeed,
     set_local_info,
 )
@@ -343,6 +345,8 @@ class _LocalBuilder:
             return self.feed(GroupFeed())
         if arg is FILLING:
             return self.feed(FillingFeed())
+        if arg is TOTALS:
+            return self.feed(TotalsFeed())
         if arg is DEVICE:
             return self.feed(DeviceFeed())
         return arg

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,7 @@ from fxshard.core.local_graph import (
     ReceivedFeed,
     SeedFeed,
     SizeFeed,
+    TotalsFeed,
     WeightFeed,
 )
 from fxshard.core.ops.decoded_weights import EncodedShard, decoding_again
@@ -43,14 +46,16 @@ from fxshard.core.schedule import (
     forward_only,
     one_f_one_b,
 )
+from fxshard.passes.microbatch import needs_first_pass
 from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
+from fxshard.runtime.batch_totals import BatchTotals
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.merging import Merger, joined_cache_shards
 from fxshard.runtime.offloaded_activations import Offloader
 
 # These feeds differ from one microbatch to the next, or are handed over once.
-_FED_PER_MICROBATCH = (SizeFeed, ReceivedFeed, CacheFeed, OffloaderFeed)
+_FED_PER_MICROBATCH = (SizeFeed, ReceivedFeed, CacheFeed, OffloaderFeed, TotalsFeed)
 
 
 class Task(NamedTuple):
@@ -102,16 +107,27 @@ class Interpreter:
         self._streams = list(itertools.product(transport.dp_ranks, stages))
         self._streams_running = len(self._streams)
         self._results: list[Any] = []
+        # By stage and `tp_rank`.
+        self._totals: dict[tuple[int, int], BatchTotals] = defaultdict(
+            lambda: BatchTotals(transport.sum_over_processes)
+        )
 
     def run(self) -> list[Any]:
         """Return the graph's results: tensors for the whole batch, or a cache entry's shards by rank."""
-        # Inputs go out first. Later, a copy would wait for the work that is queued on the device they are on.
-        self._per_call_feeds = {stream: self._feeds_per_call(*stream) for stream in self._streams}
+        job, transport = self.job, self.transport
+        if needs_first_pass(job.program.trace, job.division.most_microbatches, len(transport.dp_ranks)):
+            forward = replace(job, mode=Mode.NO_GRAD, cache_shards=dict(job.cache_shards))
+            self._totals = _FirstPass(forward, transport, self.devices, self.constants).totals()
+        self._send_inputs()
         if (scale := self.job.loss_scale) is not None:
             self._loss_scales = {device: scale.to(device) for device in self.devices.values()}
         self._run_stream(one_f_one_b if self.is_train_step else forward_only)
         results, self._results = self._results, []
         return results
+
+    def _send_inputs(self) -> None:
+        """Inputs go out first. Later, a copy would wait for the work that is queued on their device."""
+        self._per_call_feeds = {stream: self._feeds_per_call(*stream) for stream in self._streams}
 
     def _run_stream(self, make_stream: StreamMaker) -> None:
         for dp_rank, instruction in self.transport.instructions(make_stream):
@@ -226,7 +242,12 @@ class Interpreter:
                 values[index] = Dispatcher(values[index], feed.dispatches)
             elif isinstance(feed, OffloaderFeed):
                 values[index] = offloader = offloader or Offloader()
+            elif isinstance(feed, TotalsFeed):
+                values[index] = self._totals_for(at, self._totals[at.stage, tp_rank])
         return values
+
+    def _totals_for(self, at: Task, totals: BatchTotals) -> Callable[[int, Tensor], Tensor] | None:
+        return totals.total
 
     def _feeds_per_call(self, dp_rank: int, stage: int) -> list[Any]:
         """Return a stage's feeds, with None for those that each microbatch has of its own."""
@@ -296,3 +317,22 @@ class Interpreter:
         for dp_rank in sorted(by_replica):
             merger.add(self.job.rows_of(dp_rank), by_replica.pop(dp_rank).merged())
         return merger.merged()
+
+
+class _FirstPass(Interpreter):
+    """Runs a job's graph forward only to add up its sums over the batch. Random ops draw alike in both."""
+
+    def totals(self) -> dict[tuple[int, int], BatchTotals]:
+        with torch.no_grad():
+            self._send_inputs()
+            self._run_stream(forward_only)
+        return self._totals
+
+    def _totals_for(self, at: Task, totals: BatchTotals) -> Callable[[int, Tensor], Tensor] | None:
+        return None if self.job.is_filler(at.dp_rank, at.microbatch) else totals.add
+
+    def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
+        return
+
+    def _gather_results(self) -> None:
+        return

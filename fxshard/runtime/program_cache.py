@@ -24,7 +24,7 @@ from fxshard.frontend.trace.python_state import dotted
 from fxshard.frontend.trace.pytree import Leaf
 from fxshard.frontend.trace.tracer import TracedCall, trace
 from fxshard.passes.lower import StageAssignment, lower
-from fxshard.passes.microbatch import REPEATED_TOWER, batch_coupling
+from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling
 from fxshard.passes.microbatch.spans import SpanSolver
 from fxshard.runtime.division import Division, warning_of_coupling
 from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
@@ -243,7 +243,7 @@ class ProgramCache:
         assignment = StageAssignment(plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.dp)
         lowered = lower(whole, plan.tp, stored, divides_batch, assignment)
         for kind, message in lowered.trace.notes:
-            if kind not in ("opaque", REPEATED_TOWER):  # which cost speed, but change no result
+            if kind not in ("opaque", REPEATED_TOWER, BALANCING[0]):  # which cost speed, but change no result
                 self.warn_once(message)
         if any(info(node).stored is Stored.WEIGHT for stage in lowered.stages for node in stage.sent):
             self.warn_once(

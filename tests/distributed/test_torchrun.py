@@ -93,6 +93,8 @@ JOBS = {
             "as_on_nccl",
             "overflow_on_one_rank",
             "master_weights_under_zero",
+            "divided_experts",
+            "experts_for_one_prompt",
             "more_heads_and_rows",
             "rows_with_and_without_images",
             "stages_with_their_own_shards",

@@ -148,6 +148,6 @@ class Centred(nn.Module):
         return first[1].mean(0).square().sum() + first[-1].mean()
 
 
-def test_only_the_balancing_loss_is_estimated_in_a_mixture_of_experts():
+def test_a_product_of_two_means_with_gradients_is_not_taken_for_a_balancing_loss():
     model, ids = Centred(), torch.randint(50, (4, 5))
     assert_near(compiled(model, ids, gpus=1, microbatches=2).train_step(ids), model(ids))

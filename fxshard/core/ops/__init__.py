@@ -14,7 +14,7 @@ from fxshard.core.ops.experts import expert_linear, route, routed_linear
 from fxshard.core.ops.features import index_from, place_features, unless_empty
 from fxshard.core.ops.fetching import fetch
 from fxshard.core.ops.norms import batch_norm_step
-from fxshard.core.ops.rows import among_rows, ctc_targets, label_weight, nearest_row
+from fxshard.core.ops.rows import among_rows, batch_total, ctc_targets, label_weight, nearest_row
 from fxshard.core.ops.seeding import recompute, reseed, restore
 from fxshard.core.ops.shards import select_ranges, take, zeros_after
 from fxshard.core.ops.vocabulary import class_statistics, cross_entropy_of, embedding_range
@@ -23,6 +23,7 @@ __all__ = [
     "aligned_mask",
     "among_rows",
     "batch_norm_step",
+    "batch_total",
     "class_statistics",
     "cross_entropy_of",
     "ctc_targets",

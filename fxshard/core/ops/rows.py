@@ -1,5 +1,7 @@
 """What a microbatch needs to take its rows of labels and indices that are given for the whole batch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -31,3 +33,8 @@ def ctc_targets(targets: Tensor, lengths: Tensor, start: int, rows: int) -> Tens
     beginnings = (lengths.cumsum(0) - lengths).narrow(0, start, rows)
     steps = torch.arange(len(targets), device=targets.device)
     return targets[(beginnings + steps) * (steps < lengths.narrow(0, start, rows))]
+
+
+def batch_total(summand: Tensor, totals: Callable[[int, Tensor], Tensor] | None, number: int) -> Tensor:
+    """Return the sum of all microbatches' summands, which have no gradient. Without `totals` there is one."""
+    return summand if totals is None else totals(number, summand)

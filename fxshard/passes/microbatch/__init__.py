@@ -28,7 +28,12 @@ from fxshard.core.graph import (
 )
 from fxshard.core.sharding import BatchShard
 from fxshard.core.sizes import symbols
-from fxshard.passes.microbatch.balancing import balancing_nodes, estimate
+from fxshard.passes.microbatch.balancing import (
+    counts_of_rows,
+    needs_first_pass,
+    product_of_sums,
+    takes_totals,
+)
 from fxshard.passes.microbatch.builder import (
     ROWS,
     BatchCoupled,
@@ -38,7 +43,6 @@ from fxshard.passes.microbatch.builder import (
     Rewritten,
     State,
     batch_dim,
-    has_rows,
     of_whole_batch,
 )
 from fxshard.passes.microbatch.by_rule import along_label, first_meeting_with_rows, reshape_rows
@@ -59,12 +63,13 @@ __all__ = [
     "Microbatched",
     "batch_coupling",
     "divide_batch",
+    "needs_first_pass",
 ]
 
 BALANCING = (
     "balancing-loss",
-    "The experts' balancing loss is taken in each microbatch and averaged, so it differs a little from the "
-    "whole batch's. With microbatches=1 and dp=1 it is exact.",
+    "The experts' balancing loss needs the whole batch's counts of tokens, so each call first runs forward "
+    "to take them. It does not with microbatches=1, under torchrun or with dp=1.",
 )
 _CACHE_ROWS = BatchShard(dim=0, inner=1)
 
@@ -108,7 +113,7 @@ def _outcome(trace: Trace) -> Microbatched | str:
 def _rewrite_graph(trace: Trace) -> Microbatched:
     if BATCH not in trace.sizes:
         raise BatchCoupled("the model's code fixes the size of the batch")
-    builder, balancing = MicrobatchBuilder(trace.graph), balancing_nodes(trace.graph)
+    builder = MicrobatchBuilder(trace.graph)
     tower = find_tower(trace)
     tower_builder = tower and TowerBuilder(builder, tower)
     for node in trace.graph.nodes:
@@ -123,9 +128,7 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
         if tower_builder and node in tower_builder.tower.parts:
             builder.record(node, tower_builder.add(node))
             continue
-        rewritten = _rewrite(builder, node)
-        if node in balancing and (rewritten is None or rewritten.state is Merge.SUM):
-            rewritten = estimate(builder, node) or rewritten
+        rewritten = _rewrite(builder, node) or counts_of_rows(builder, node) or product_of_sums(builder, node)
         if rewritten is None:
             verb = "mixes" if rule_of(node) else "may mix"
             raise BatchCoupled(
@@ -143,9 +146,10 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
     ]
     builder.graph.output(tuple(node for node, _ in returned))
     drop_dead(builder.graph)
-    notes = (*trace.notes, BALANCING) if builder.has_estimates else trace.notes
     sizes = trace.sizes | {ALL_ROWS: trace.sizes[BATCH], FIRST_ROW: 0}
-    microbatch = replace(trace, graph=builder.graph, sizes=sizes, measured={}, notes=notes)
+    microbatch = replace(trace, graph=builder.graph, sizes=sizes, measured={})
+    if takes_totals(microbatch):
+        microbatch = replace(microbatch, notes=(*trace.notes, BALANCING))
     merges = tuple(merge for _, merge in returned)
     if tower is None:
         return Microbatched(microbatch, merges)
@@ -158,8 +162,6 @@ def _rewrite(builder: MicrobatchBuilder, node: Node) -> Rewritten | None:
     states = [builder.state_of(x) for x in inputs]
     if Merge.SUM in states:
         return on_summands(builder, node)
-    if Merge.ESTIMATE in states:
-        return None
     with_rows = [(position, state) for position, state in enumerate(states) if not isinstance(state, Merge)]
     if not with_rows:
         rewritten = first_meeting_with_rows(builder, node)
@@ -202,10 +204,7 @@ def _result(builder: MicrobatchBuilder, node: Node, role: ResultRole) -> tuple[N
         _check_cache_entry(node, state)
     if isinstance(state, BatchShard):
         return builder.copy_of(node), replace(state, inner=of_whole_batch(state.inner))
-    if state is Merge.ESTIMATE and (has_rows(node) or role is ResultRole.EFFECT):
-        raise BatchCoupled("the model returns or stores a statistic of its routers' scores")
     # Every microbatch runs a backward pass, so each must have only its fraction of a loss.
-    is_loss = role is ResultRole.LOSS and value(node).dtype.is_floating_point
-    if is_loss or state is Merge.ESTIMATE:
+    if role is ResultRole.LOSS and value(node).dtype.is_floating_point:
         return builder.summand_of(node), Merge.SUM
     return builder.copy_of(node), state

@@ -1,6 +1,6 @@
 """Builds a microbatch's graph. What is parameter-free is taken from the whole batch, so that it is exact."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
@@ -47,7 +47,6 @@ class Merge(Enum):
 
     SAME = "the same in every microbatch"
     SUM = "the microbatches' values add up to it"
-    ESTIMATE = "computed as if the microbatch were the batch"
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,6 @@ class MicrobatchBuilder:
         self._copies: dict[Node, Node] = {}
         self._states: dict[Node, State] = {}
         self._rows: dict[tuple[Node, BatchShard], Node] = {}
-        self._as_if_whole: dict[Node, Node] = {}
         self._uncopied = dependency_graph(
             node
             for node in traced.nodes
@@ -121,10 +119,6 @@ class MicrobatchBuilder:
     def state_of(self, node: Node) -> State:
         return self._states.get(node, Merge.SAME)
 
-    @property
-    def has_estimates(self) -> bool:
-        return Merge.ESTIMATE in self._states.values()
-
     # Adding nodes.
 
     def copy(self, node: Node, inputs: Sequence[Node], dim: int | None = None) -> Node:
@@ -132,25 +126,19 @@ class MicrobatchBuilder:
         node_info = info(node)
         if node_info.value:
             node_info = replace(node_info, value=in_microbatch(node_info.value, dim))
-        return self._copy(node, inputs, node_info, of_whole_batch)
+        return self._copy(node, inputs, node_info)
 
     def copy_with_value(self, node: Node, inputs: Sequence[Node], result: Value) -> Node:
         """Add a traced node's op with other operands, on which its result has another shape."""
-        return self._copy(node, inputs, replace(info(node), value=result), of_whole_batch)
+        return self._copy(node, inputs, replace(info(node), value=result))
 
-    def copy_as_if_whole(self, node: Node, inputs: Sequence[Node]) -> Node:
-        """Add a traced node's op with other operands, as if the microbatch were the whole batch."""
-        return self._copy(node, inputs, info(node), lambda size: size)
-
-    def _copy(
-        self, node: Node, inputs: Sequence[Node], node_info: Info, resize: Callable[[Size], Size]
-    ) -> Node:
+    def _copy(self, node: Node, inputs: Sequence[Node], node_info: Info) -> Node:
         remaining = iter(inputs)
 
         def changed(arg: Arg) -> Arg:
             if isinstance(arg, list | tuple):
                 return [changed(item) for item in arg]
-            return next(remaining) if isinstance(arg, Node) else resize(arg)
+            return next(remaining) if isinstance(arg, Node) else of_whole_batch(arg)
 
         args = changed(node.args)
         if node_info.value and node.target in TAKE_A_SHAPE:
@@ -186,18 +174,6 @@ class MicrobatchBuilder:
         """Return a tensor without rows so that the microbatches' values add up to it."""
         copy = self.copy_of(node)
         return copy if self.state_of(node) is Merge.SUM else self.times_fraction(copy)
-
-    def as_if_whole(self, node: Node) -> Node:
-        """Return a traced node as it would be if the microbatch were the whole batch."""
-        if not info(node).parameter_free:
-            return self._copies[node]
-        if node.op != "call_function":
-            return self.rows_of(node, BatchShard(0, 1)) if shape(node)[:1] == (ROWS,) else self.copy_of(node)
-        if node not in self._as_if_whole:
-            self._as_if_whole[node] = self.copy_as_if_whole(
-                node, [self.as_if_whole(x) for x in operands(node)]
-            )
-        return self._as_if_whole[node]
 
     def rows_of(self, node: Node, rows: BatchShard) -> Node:
         """Return the microbatch's rows of a tensor that is the same in every microbatch."""

@@ -4,17 +4,15 @@ from torch.fx import Node
 
 from fxshard.core.graph import aten, is_differentiable, op_name, operands, value
 from fxshard.core.mesh import MeshAxis
-from fxshard.passes.microbatch.builder import FRACTION, Merge, MicrobatchBuilder, Rewritten, has_rows
+from fxshard.passes.microbatch.builder import FRACTION, Merge, MicrobatchBuilder, Rewritten
 from fxshard.passes.op_table import is_linear
 
 
 def on_summands(builder: MicrobatchBuilder, node: Node) -> Rewritten | None:
     """Add an op of which an operand is a summand, if the op's result is then a summand too."""
     inputs, name = operands(node), op_name(node.target)
-    for x in inputs:
-        state = builder.state_of(x)
-        if not isinstance(state, Merge) or (state is Merge.ESTIMATE and has_rows(x)):
-            return None
+    if not all(isinstance(builder.state_of(x), Merge) for x in inputs):
+        return None
     if name == "cat" or (node.target in (aten.add.Tensor, aten.sub.Tensor) and len(inputs) == 2):
         summand = _combine(builder, node)
     elif name in ("add", "sub", "rsub") and len(inputs) == 1 and node.args[0] is inputs[0]:

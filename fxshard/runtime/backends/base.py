@@ -48,6 +48,10 @@ class Transport(ABC):
     def exchange(self, rank: int) -> Exchange:
         """Return what takes a rank's rows to the replicas that own their experts."""
 
+    def sum_over_processes(self, x: Tensor) -> Tensor:
+        """Return a tensor's sum with those of the same rank in the replicas that other processes run."""
+        return x
+
     def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
         """After a stage's forward pass, see to it that the replicas' backward passes gather alike."""
         return

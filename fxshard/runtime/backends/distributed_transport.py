@@ -74,6 +74,9 @@ class DistributedTransport(Transport):
         assert self.groups.replicas is not None
         return DistributedExchange({self.dp_rank: self._own_experts}, self.groups.replicas)
 
+    def sum_over_processes(self, x: Tensor) -> Tensor:
+        return x if self.groups.replicas is None else collectives.all_reduce(x, self.groups.replicas)
+
     def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
         """Replicas with as many rows save alike. Others compare on the host, with no wait for the device."""
         job, group = self.job, self.groups.replicas_on_host

@@ -84,9 +84,9 @@ def _repeat(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
 
 @rewrites("repeat_interleave")
 def _repeat_interleave(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
-    if isinstance(named["repeats"], torch.Tensor) or named["dim"] is None:
+    if isinstance(named["repeats"], torch.Tensor) or (named["dim"] is None and named["self"].dim() != 1):
         return NotImplemented
-    x, dim = named["self"], named["dim"] % named["self"].dim()
+    x, dim = named["self"], (named["dim"] or 0) % named["self"].dim()
     times = [named["repeats"] if other == dim else 1 for other in range(x.dim())]
     return _repeated(x, [(_Factor(n, n), _Factor(1, count)) for count, n in zip(times, x.shape)])
 
