@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -32,8 +33,6 @@ from fxshard.runtime.program_cache import ProgramCache
 
 log = logging.getLogger("fxshard")
 
-_WHOLE_EXPERTS: dict[str, object] = {"expert_parallel": False}  # an emitted rank talks to no other replica
-
 
 def emit(
     model: api.ModelLike,
@@ -46,10 +45,13 @@ def emit(
 ) -> list[Path]:
     """Write each rank's graph for the plan's mode, and with `weights` its shard. Return the files."""
     plan = api.as_plan(plan)
-    given = {name: option for name, option in options.items() if option is not None}
-    request = parse_options(**_WHOLE_EXPERTS | given) if plan is None else api.request_of(plan, options)
+    request = parse_options(**options) if plan is None else api.request_of(plan, options)
     source = api.open_source(model, request, weights, options)
+    may_choose = plan is None and request.pins.expert_parallel is None
     plan = api.plan_for(model, source, request, example_inputs, plan, options)
+    if may_choose and plan.expert_parallel:  # An emitted rank talks to no other replica.
+        request = replace(request, pins=replace(request.pins, expert_parallel=False))
+        plan = api.plan_for(model, source, request, example_inputs, None, options)
     workload, folder = plan.request.workload, as_path(folder, "folder")
     with in_mode(source.meta_model, workload.mode == "train"):
         example = example_for(source, workload, example_inputs)
