@@ -47,6 +47,13 @@ class Cut(NamedTuple):
     makes: bool = False
 
 
+class Reads(NamedTuple):
+    """Any element of a dim takes a span of one unit."""
+
+    piece: int
+    reader: Dim
+
+
 class Gathers(NamedTuple):
     """Element `i` of a dim is element `index[i]` of another."""
 
@@ -62,7 +69,7 @@ class Attends(NamedTuple):
     mask: Node
 
 
-Link = Cut | Gathers | Attends
+Link = Cut | Reads | Gathers | Attends
 
 
 class Symbols(NamedTuple):
@@ -151,6 +158,8 @@ class SpanSolver:
                     held[piece] = range(1)
                 if held[piece]:
                     self._hold(held, whole, cut)
+            case Reads(piece, reader) if held[reader.span]:
+                held[piece] = range(1)
             case Gathers(result, index, source) if elements := self._elements(held, result):
                 size = self._number(source.size)
                 if self._values is None:

@@ -34,7 +34,7 @@ from fxshard.core.graph import (
 from fxshard.core.sharding import BatchShard
 from fxshard.core.sizes import Size, plain, product, ratio, symbol, symbols
 from fxshard.core.torch_private import OpOverload
-from fxshard.passes.microbatch.spans import Attends, Cut, Dim, Gathers, Link, Spans, Takes
+from fxshard.passes.microbatch.spans import Attends, Cut, Dim, Gathers, Link, Reads, Spans, Takes
 from fxshard.passes.op_table import rule_of
 
 
@@ -172,7 +172,7 @@ class _Search:
                 if isinstance(item, Dim)
             }
             return link._replace(
-                **changes, **({"piece": number[link.piece]} if isinstance(link, Cut) else {})
+                **changes, **({"piece": number[link.piece]} if isinstance(link, Cut | Reads) else {})
             )
 
         parts = {node: Part(number[span], dim) for node, (span, dim) in self._parts.items()}
@@ -257,9 +257,12 @@ class _Search:
             if self._ask_through_index(node, part) or self._ask_through_attention(node, part):
                 return None
         dims = _dims_of_operands(node, dim)
-        if dims is None:  # The op mixes the elements of this dim.
-            self._fit(span, 1)
-            dims = [None] * len(inputs)
+        if not self._is_piece(span) and not self._can_pass_on(span, inputs, dims):
+            # The op mixes the elements of this dim. It runs whole, and its users take their span of it.
+            piece = self._new_span(1, self._is_taken[self._root(span)])
+            self._links.append(Reads(piece, Dim(span, shape(node)[dim])))
+            span, self._parts[node] = piece, Part(piece, dim)
+        dims = dims or [None for _ in inputs]
         for x, x_dim in zip(inputs, dims):
             if x_dim is not None:
                 self._fit(span, shape(x)[x_dim])
@@ -276,6 +279,13 @@ class _Search:
             else:
                 self._uses[x].append(_Use(node, Part(span, x_dim)))
         return None
+
+    def _can_pass_on(self, span: int, inputs: list[Node], dims: list[int | None] | None) -> bool:
+        """Return whether an op's operands can be divided as its result is."""
+        units = self._units[self._root(span)]
+        return dims is not None and all(
+            dim is None or _common_divisor(units, shape(x)[dim]) != 1 for x, dim in zip(inputs, dims)
+        )
 
     def _ask_for_pieces(self, node: Node, part: Part) -> None:
         span, dim = part

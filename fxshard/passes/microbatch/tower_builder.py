@@ -82,15 +82,16 @@ class TowerBuilder:
     def _operand(self, x: Node, span: int, dims: tuple[int, ...]) -> Node:
         """Return what an op takes of an operand. Of one that is whole, it takes its own span."""
         copy = self._builder.copy_of(x)
-        if x in self.tower.parts or self.tower.spans.units[span] == 1:
+        part_of_x = self.tower.parts.get(x)
+        if self.tower.spans.units[span] == 1 or (part_of_x and part_of_x.span == span):
             return copy
+        held = value(x if part_of_x else copy)
         for dim in dims:
             part, names = Part(span, dim), held_symbols(span)
+            start = symbol(names.first) * self._unit(span, held.shape[dim])
+            held = self._value(held, part, names)
             if (copy, part) not in self._narrowed:
-                start = symbol(names.first) * self._unit(span, shape(copy)[dim])
-                self._narrowed[copy, part] = self._slice(
-                    copy, dim, start, self._value(value(copy), part, names)
-                )
+                self._narrowed[copy, part] = self._slice(copy, dim, start, held)
             copy = self._narrowed[copy, part]
         return copy
 
