@@ -29,7 +29,9 @@ from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, Uses
 from fxshard.cost_model.expert_layers import ExpertLayers, expert_layers
 from fxshard.cost_model.group_gpus import GroupGpus
+from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.symbolic_amounts import SymbolicAmounts
+from fxshard.passes.microbatch.balancing import takes_totals
 from fxshard.passes.op_table import LOOKUPS, Amount, Context, Products, launches, needs, products
 from fxshard.passes.pipeline import (
     Boundaries,
@@ -93,6 +95,7 @@ class GraphArrays:
     tp: int
     gpus: GroupGpus
     has_backward: bool
+    takes_totals: bool  # of the whole batch, as a balancing loss does
     boundaries: Boundaries
     block_of_read: Array  # by index in `boundaries.reads`
     block: Array
@@ -139,6 +142,11 @@ class GraphArrays:
             for first, last in zip(layers.first, layers.last):
                 is_inside[first + 1 : last + 1] = True
         return is_inside[self.start_of_read]
+
+    def forward_passes(self, config: ParallelConfig) -> int:
+        """Return how often each microbatch runs forward, which is twice if `needs_first_pass`."""
+        in_turn = config.microbatches * (config.dp if config.is_one_process else 1)
+        return 2 if self.takes_totals and in_turn > 1 else 1
 
     def recomputed_nodes(self, recomputed_blocks: Array) -> Array:
         """Return the mask over the positions that goes with a mask over the blocks."""
@@ -206,6 +214,7 @@ class _GraphWalk:
             tp=self.tp,
             gpus=self.gpus,
             has_backward=self.trace.grad,
+            takes_totals=takes_totals(self.trace),
             boundaries=self.boundaries,
             block_of_read=np.array(self.block_of_read, int),
             block=np.array(self.block),

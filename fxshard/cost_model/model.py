@@ -23,6 +23,7 @@ from fxshard.core.request import Workload
 from fxshard.core.sharding import make_shard
 from fxshard.cost_model import call_sizes
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.caches import Caches
 from fxshard.cost_model.expert_layers import layer_of_expert_weights
 from fxshard.cost_model.generation_costs import generation_costs
 from fxshard.cost_model.graph_arrays import graph_arrays
@@ -34,7 +35,7 @@ from fxshard.cost_model.keeping.reads import WeightReads, weight_reads
 from fxshard.cost_model.keeping.tables import kept_segment_costs
 from fxshard.cost_model.keeping.weights import KeptWeights
 from fxshard.cost_model.network import Link
-from fxshard.cost_model.node_costs import NodeCosts, node_costs
+from fxshard.cost_model.node_costs import NodeCosts, NodeTotals, node_costs
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.parameter_bytes import (
     ParameterBytes,
@@ -47,9 +48,6 @@ from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs, with_r
 from fxshard.cost_model.segments import Segments
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.passes.lower import lower
-
-_MAX_CACHED_ENTRIES = 2**20  # of node costs, as positions times ranks; each is about 100 bytes
-_MAX_CACHED_RUNS = 2**19  # of the search's tables; each run is about 60 bytes
 
 # All that node costs depend on.
 _MicrobatchKey = tuple[Workload, tuple[int, ...], tuple[Link, ...], str, float]
@@ -68,6 +66,7 @@ class CostModel:
         shards: Mapping[str, WeightShard],
         divides_batch: bool,
         gpus: GroupGpus,
+        caches: Caches | None = None,
     ) -> None:
         shardings = {
             name: make_shard(dim, traced.weights[name].shape[dim], 1, ranges)
@@ -75,8 +74,8 @@ class CostModel:
         }
         self._traced, self.shards = traced, shards
         self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
-        self._node_costs: dict[_MicrobatchKey, NodeCosts] = {}
-        self._tables: dict[tuple[_MicrobatchKey, bytes, bytes, int], SegmentCosts] = {}
+        self._caches = caches or Caches()
+        self._totals: dict[_MicrobatchKey, NodeTotals] = {}
         self._least_seconds: dict[Hashable, tuple[Array, Array]] = {}
         self.graph = graph_arrays(self._trace, tp, traced.trainable, gpus)
         self.parameters = parameter_bytes(traced, shards, self.graph)
@@ -85,7 +84,7 @@ class CostModel:
     def on_gpus(self, gpus: GroupGpus) -> "CostModel":
         """Return the model of the same shards on other GPUs, without lowering the graph again."""
         model = copy.copy(self)
-        model._node_costs, model._tables, model._least_seconds = {}, {}, {}
+        model._totals, model._least_seconds = {}, {}
         model.graph = graph_arrays(self._trace, self.graph.tp, self._traced.trainable, gpus)
         return model
 
@@ -139,7 +138,7 @@ class CostModel:
         A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
         """
         fetches = (config.zero, config.dp, config.links.replica_group) if config.divides_weights else ()
-        key = _microbatch_key(config), recomputed.tobytes(), fetches, offload, config.gpu
+        key = self._microbatch_key(config), recomputed.tobytes(), fetches, offload, config.gpu
         if key not in self._least_seconds:
             times, starts = self.node_times(config, recomputed, offload), self.graph.start_of_read
             backward = times.backward.plus(times.recompute.scaled(self.graph.recomputed_nodes(recomputed)))
@@ -165,39 +164,66 @@ class CostModel:
         One rank's tables of plain weights are cached, since the search asks for the same ones in many
         configurations.
         """
-        starts, costs = self.graph.start_of_read[first_reads], self.node_costs(config)
+        starts = self.graph.start_of_read[first_reads]
         if not self.keeps_plainly(config, offload):
             kept, fetching = self.kept_weights(config, offload), self.fetching(config, recomputed, offload)
             offloaded = as_mask(offload.activations, self.graph.block_count)
             return kept_segment_costs(
-                config, self.graph, costs, kept, fetching, starts, recomputed, offloaded, tp_rank
+                config,
+                self.graph,
+                self.node_costs(config),
+                kept,
+                fetching,
+                starts,
+                recomputed,
+                offloaded,
+                tp_rank,
             )
         parameters = self._computed_with(config)
         if tp_rank is None:
-            return segment_costs(self.graph, costs, parameters, starts, recomputed, config.dp)
-        key = _microbatch_key(config), starts.tobytes(), recomputed.tobytes(), tp_rank
-        if key in self._tables:
-            segments = Segments(starts, len(self.graph.nodes))
-            return with_replicas(self._tables[key], segments, parameters, config.dp, tp_rank)
-        while self._tables and len(self._tables) * len(starts) ** 2 > _MAX_CACHED_RUNS:
-            del self._tables[next(iter(self._tables))]
-        tables = segment_costs(self.graph, costs, parameters, starts, recomputed, config.dp, tp_rank)
-        self._tables[key] = tables
-        return tables
+            return segment_costs(
+                self.graph, self.node_costs(config), parameters, starts, recomputed, config.dp
+            )
+        key = self, self._microbatch_key(config), starts.tobytes(), recomputed.tobytes(), tp_rank
+        if tables := self._caches.tables.get(key):
+            return with_replicas(
+                tables, Segments(starts, len(self.graph.nodes)), parameters, config.dp, tp_rank
+            )
+        tables = segment_costs(
+            self.graph, self.node_costs(config), parameters, starts, recomputed, config.dp, tp_rank
+        )
+        return self._caches.tables.add(key, tables, len(starts) ** 2)
 
     def node_costs(self, config: ParallelConfig) -> NodeCosts:
         """Price every node, for one microbatch or for a whole generation."""
-        key = _microbatch_key(config)
-        if key not in self._node_costs:
-            if len(self._node_costs) * len(self.graph.nodes) * self.graph.tp > _MAX_CACHED_ENTRIES:
-                del self._node_costs[next(iter(self._node_costs))]
-            sizes = self.sizes(config)
-            if config.workload.mode == "generate":
-                costs = generation_costs(self._traced, self.graph, sizes, self._runs_per_token, config)
-            else:
-                costs = node_costs(self.graph, sizes, config)
-            self._node_costs[key] = costs
-        return self._node_costs[key]
+        key = self, self._microbatch_key(config)
+        if costs := self._caches.node_costs.get(key):
+            return costs
+        sizes = self.sizes(config)
+        if config.workload.mode == "generate":
+            costs = generation_costs(self._traced, self.graph, sizes, self._runs_per_token, config)
+        else:
+            costs = node_costs(self.graph, sizes, config)
+        return self._caches.node_costs.add(key, costs, len(self.graph.nodes) * self.graph.tp)
+
+    def node_totals(self, config: ParallelConfig) -> NodeTotals:
+        """Return what the lower bounds take from the nodes' costs. It is small, so it outlasts those."""
+        key = self._microbatch_key(config)
+        if key not in self._totals:
+            self._totals[key] = self.node_costs(config).totals()
+        return self._totals[key]
+
+    def _microbatch_key(self, config: ParallelConfig) -> _MicrobatchKey:
+        links: tuple[Link, ...] = (config.links.tensor_group,)
+        counts: tuple[int, ...] = config.microbatch_rows, self.graph.forward_passes(config)
+        if config.workload.mode == "generate":
+            counts += config.replica_rows, config.chunks
+        if config.expert_parallel:
+            counts += (config.dp,)
+            if config.dp_rank is not None:  # it may have fewer rows than those that send it theirs
+                counts += max(config.rows_by_replica), config.replica_rows
+            links += config.links.replica_group, config.all_to_all_link
+        return config.workload, counts, links, config.request.executor, config.gpu.launch_s
 
     def sizes(self, config: ParallelConfig) -> dict[str, int]:
         """Return the values of the graph's symbols for one microbatch."""
@@ -222,16 +248,3 @@ class CostModel:
 
 
 _kept_weights = lru_cache(maxsize=64)(KeptWeights.chosen)
-
-
-def _microbatch_key(config: ParallelConfig) -> _MicrobatchKey:
-    links: tuple[Link, ...] = (config.links.tensor_group,)
-    rows: tuple[int, ...] = (config.microbatch_rows,)
-    if config.workload.mode == "generate":
-        rows += config.replica_rows, config.chunks
-    if config.expert_parallel:
-        rows += (config.dp,)
-        if config.dp_rank is not None:  # it may have fewer rows than those that send it theirs
-            rows += max(config.rows_by_replica), config.replica_rows
-        links += config.links.replica_group, config.all_to_all_link
-    return config.workload, rows, links, config.request.executor, config.gpu.launch_s

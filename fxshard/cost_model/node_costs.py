@@ -6,7 +6,7 @@
 """
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,13 @@ from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.parallel_config import ParallelConfig
 
 _COPY_PASSES = 2  # under torchrun an all-reduce works in place on a copy, which is a read and a write
+
+
+class NodeTotals(NamedTuple):
+    """What holds for all stages together, wherever their boundaries are."""
+
+    least_held_bytes: Array  # by tp_rank: the cache, and the largest activation
+    collective_bytes: float
 
 
 @dataclass(frozen=True)
@@ -40,14 +47,9 @@ class NodeCosts:
     boundary_traffic_bytes: Array  # `boundary_bytes`, summed over all tokens of a generation
     times: NodeTimes  # of the tensor group as a whole
 
-    @cached_property
-    def least_held_bytes(self) -> Array:
-        """By tp_rank, what all stages together hold at least: the cache, and the largest activation."""
-        return self.cache_bytes.sum(0) + self.allocated_bytes.max(0)
-
-    @cached_property
-    def all_collective_bytes(self) -> float:
-        return float(self.collective_bytes.sum())
+    def totals(self) -> NodeTotals:
+        held_bytes = self.cache_bytes.sum(0) + self.allocated_bytes.max(0)
+        return NodeTotals(held_bytes, float(self.collective_bytes.sum()))
 
     def for_ranks(self, tp_ranks: slice) -> "NodeCosts":
         tables = (field.name for field in fields(self) if field.name != "times")
@@ -75,20 +77,24 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
 
     internal_saved = amounts.internal_saved_bytes.at(sizes)
     backward_scratch = amounts.backward_scratch_bytes.at(sizes)
-    collective_bytes = (reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(tp) + gathering_bytes
+    passes = graph.forward_passes(config)
+    collective_bytes = (passes * reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(
+        tp
+    ) + passes * gathering_bytes
     resent_bytes, all_to_alls = np.zeros_like(result_bytes), None
     if config.expert_parallel:
         routed = dispatches(graph, sizes, config, result_bytes)
         result_bytes, internal_saved = result_bytes * routed.result_scale, internal_saved + routed.saved_bytes
         forward_scratch = forward_scratch * routed.scratch_scale + routed.buffer_bytes
         backward_scratch = backward_scratch * routed.scratch_scale + routed.buffer_bytes
-        collective_bytes = collective_bytes + routed.forward_bytes + routed.backward_bytes
+        collective_bytes = collective_bytes + passes * routed.forward_bytes + routed.backward_bytes
         resent_bytes, all_to_alls = routed.forward_bytes, routed.all_to_alls
 
     is_activation = (graph.storage == graph.positions) & ~flags.is_stored & ~flags.is_cache
     boundary_bytes = crossing_bytes(graph, result_bytes)
     repeats = graph.repeats.at(sizes)
     copies = np.where(graph.outlives_its_turn[:, None], repeats, 1)
+    times = node_times(graph, sizes, config, forward, backward, all_to_alls).scaled(repeats[:, 0])
     return NodeCosts(
         result_bytes=result_bytes,
         allocated_bytes=masked(is_activation, result_bytes * copies),
@@ -100,8 +106,8 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
         resent_bytes=resent_bytes * repeats,
         boundary_bytes=boundary_bytes,
         boundary_gradient_bytes=crossing_bytes(graph, masked(flags.requires_grad, result_bytes)),
-        boundary_traffic_bytes=boundary_bytes,
-        times=node_times(graph, sizes, config, forward, backward, all_to_alls).scaled(repeats[:, 0]),
+        boundary_traffic_bytes=passes * boundary_bytes,
+        times=times._replace(forward=times.forward.scaled(passes)),
     )
 
 

@@ -152,7 +152,7 @@ class _ParameterTables(NamedTuple):
     expert_gradient_bytes: Array
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def _parameter_tables(
     parameters: ParameterBytes, starts: tuple[int, ...], positions: int, tp_rank: int | None
 ) -> _ParameterTables:

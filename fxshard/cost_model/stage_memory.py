@@ -72,7 +72,9 @@ def stage_memory(
         + per_rank(config.gpus, lambda gpu: gpu.communicator_bytes) * _communicators(config, run, stage)
         + per_rank(config.gpus, lambda gpu: gpu.allocator_slack) * (activations + gradients + run.cache_bytes)
     )
-    return StageMemory(run.weight_bytes, gradients, optimizer, activations, run.cache_bytes, overhead)
+    # A layout is kept for long, and a view would keep the tables of all runs with it.
+    weights, cache = run.weight_bytes.copy(), run.cache_bytes.copy()
+    return StageMemory(weights, gradients, optimizer, activations, cache, overhead)
 
 
 def host_bytes(config: ParallelConfig, run: KeptCosts, stage: int) -> Array:

@@ -61,7 +61,7 @@ def _least_traffic_bytes(kind: StageKind, config: ParallelConfig, offload: Offlo
     reduced_bytes = replica_traffic_bytes(
         config, summed.totals.gradient_bytes - summed.totals.expert_gradient_bytes
     )
-    collective_bytes = model.node_costs(config).all_collective_bytes
+    collective_bytes = model.node_totals(config).collective_bytes
     return float(collective_bytes * config.full_microbatches.sum() + config.dp * reduced_bytes.sum())
 
 
@@ -71,7 +71,9 @@ def _least_utilisation(model: PipelineModel, config: ParallelConfig, offload: Of
     for kind in model.kinds:
         at_stage = kind.config(config)
         on_device = kind.model.kept_weights(at_stage, kind.offload(offload)).on_device
-        by_kind.append(_lasting_bytes(at_stage, on_device) + kind.model.node_costs(at_stage).least_held_bytes)
+        by_kind.append(
+            _lasting_bytes(at_stage, on_device) + kind.model.node_totals(at_stage).least_held_bytes
+        )
     if len(by_kind) == 1:
         return float(((by_kind[0] + config.pp * overhead_bytes) / config.limits_bytes.sum(0)).max())
     limits_bytes = config.limits_bytes[np.isfinite(config.limits_bytes)]

@@ -14,6 +14,7 @@ from fxshard.core import ops
 from fxshard.core.cluster import Cluster
 from fxshard.core.graph import Trace
 from fxshard.core.request import Request
+from fxshard.cost_model.caches import Caches
 from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.expert_layers import why_experts_stay
 from fxshard.cost_model.group_gpus import GroupGpus, per_rank, without_overheads
@@ -78,6 +79,7 @@ class SearchSpace:
         self.divides_batch = self.batch_coupling is None
         self._shards: dict[TensorGroup, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
         self._cost_models: dict[tuple[TensorGroup, frozenset[str]], CostModel] = {}
+        self._caches = Caches()
         self._on_other_gpus: dict[tuple[CostModel, GroupGpus], CostModel] = {}
         self._pipeline_models: dict[Hashable, PipelineModel] = {}
         self._known: dict[Hashable, Known] = defaultdict(Known)
@@ -229,7 +231,7 @@ class SearchSpace:
             log.info("Splitting the graph for tp=%d", len(group.capacities))
             shards = {name: shard for name, shard in shards.items() if name not in replicated}
             self._cost_models[key] = CostModel(
-                self.traced, len(group.capacities), shards, self.divides_batch, (self.gpu,)
+                self.traced, len(group.capacities), shards, self.divides_batch, (self.gpu,), self._caches
             )
         return self._cost_models[key]
 

@@ -71,6 +71,20 @@ def test_zero_does_not_divide_a_replicas_own_experts_again():
     assert by_zero_3.weights - own_bytes == pytest.approx((whole.weights - own_bytes) / 4, rel=1e-3)
 
 
+def test_a_balancing_loss_in_microbatches_pays_for_its_first_pass():
+    config = mixture(4, 256)
+    config.output_router_logits = True
+    space, request = space_of(config, gpus=1, **OPTIONS)
+
+    def forward_seconds(batch, microbatches):
+        sized = replace(request, workload=replace(request.workload, batch=batch))
+        return space.least_time(ParallelConfig(sized, (1,), 1, microbatches, 0)).stages[0].forward_s
+
+    assert forward_seconds(4, microbatches=2) == pytest.approx(
+        2 * forward_seconds(2, microbatches=1), rel=0.01
+    )
+
+
 def test_the_search_finds_the_fastest_of_all_ways():
     space, request = on_four_gpus(10, 8192)
     request = replace(request, pins=replace(request.pins, idle=0))

@@ -87,7 +87,9 @@ class Fetching:
     def added_to_times(self, times: NodeTimes) -> NodeTimes:
         """Return the nodes' times with the fetches'. A recomputed block hides more of the backward pass's."""
         once, again = np.ones(len(self._bucket)), self._is_needed_again
-        forward = times.forward.plus(self._pass_seconds(once, times.forward))
+        forward = times.forward.plus(
+            self._pass_seconds(once * self.graph.forward_passes(self.config), times.forward)
+        )
         decode = times.decode
         if decode is not None:
             passes = self.decoding_passes[self.reads.last_use]
@@ -106,7 +108,10 @@ class Fetching:
 
     def transfers(self) -> Transfers:
         """Return what one microbatch moves, with its share of a generation's later passes."""
-        forward = 1 + self.decoding_passes[self.reads.last_use, None] / self.config.microbatches
+        forward = (
+            self.graph.forward_passes(self.config)
+            + self.decoding_passes[self.reads.last_use, None] / self.config.microbatches
+        )
         backward = self._is_needed_again[:, None]
         sent_bytes = self._gathered_bytes * (forward + backward) + self._scattered_bytes
         uploaded = self._uploaded_bytes

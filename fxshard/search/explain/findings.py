@@ -38,11 +38,11 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     """Yield the findings. `other_step_s` is the layout's step time under the executor not asked for."""
     best, config = result.best, result.best.config
     is_divided = config.microbatches * config.dp > 1
-    yield from (
-        Finding(*note)
-        for note in space.microbatch_trace.notes
-        if is_divided or note[0] not in (BALANCING[0], REPEATED_TOWER)
-    )
+    applies = {
+        REPEATED_TOWER: is_divided,
+        BALANCING[0]: space.cost_model(config).graph.forward_passes(config) > 1,
+    }
+    yield from (Finding(*note) for note in space.microbatch_trace.notes if applies.get(note[0], True))
     yield from _heads(space, config)
     yield from expert_findings(space, best)
     yield from _ops_without_a_rule(space, config)
