@@ -109,15 +109,10 @@ def test_relative_links_lead_somewhere(path):
 
 def test_the_readme_has_the_counts_of_the_sweep():
     models, readme = page("models.md"), " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
-    matched, tried = map(int, re.search(r"Outputs: (\d+) of (\d+)", models).groups())
-    untried = len(re.search(r"^Not tried.*?: (.*)", models, re.M)[1].split(","))
-    for phrase in (
-        f"Of {tried + untried} ",
-        f"{tried} were",
-        f"{matched} match",
-        f"{untried} were not tried",
-    ):
-        assert phrase in readme
+    count = re.match(r"# Models\n\n(\*\*(\d+) of all \d+ model types .*?\*\*)", models)
+    matching = re.findall(r"^\|.*% \| (?:yes|in float64) \|(?: (?:yes|in float64|-) \|){2}", models, re.M)
+    assert count[1] in readme
+    assert int(count[2]) == len(matching)
 
 
 def trimmed(code):

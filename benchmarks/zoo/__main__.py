@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.zoo.journal import Journal
 from benchmarks.zoo.model_types import model_types
-from benchmarks.zoo.page import PAGE, headline, with_results
+from benchmarks.zoo.page import headline, write_results
 from benchmarks.zoo.rows import Row
 from benchmarks.zoo.trial import trial
 from benchmarks.zoo.workers import run_trials
@@ -51,7 +51,7 @@ def main(only: list[str]) -> int:
             journal.add(row)
     table = [rows[name] for name in sorted(rows)]
     if not only:
-        PAGE.write_text(with_results(PAGE.read_text(), table))
+        write_results(table)
         print(headline(table))
         print("No match:", *(row.model_type for row in table if not row.matches))
     print(f"{sum(row.cpu_seconds for row in table) / 60:.1f} CPU-minutes")

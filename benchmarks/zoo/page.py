@@ -1,4 +1,4 @@
-"""Writes the sweep's count and its table into docs/models.md."""
+"""Writes the sweep's count and its table into docs/models.md, and the count into the README."""
 
 import re
 from collections import Counter
@@ -9,28 +9,39 @@ import transformers
 from benchmarks.zoo.rows import COLUMNS, NOT_DONE, Row
 from fxshard.frontend.load.tasks import AUDIO_TEXT, IMAGE_TEXT
 
-PAGE = Path(__file__).parents[2] / "docs/models.md"
+_ROOT = Path(__file__).parents[2]
 _TABLE_MARK = "<!-- The rest of this page is written by `make zoo`. -->"
+_COUNT = re.compile(r"\*\*\d+ of all \d+ model types .*?\*\*")
 _HEADLINE = re.compile(r"\A(# .*\n\n)(\*\*\d+ of .*\n\n)?")
+
+
+def write_results(rows: list[Row]) -> None:
+    page, readme = _ROOT / "docs/models.md", _ROOT / "README.md"
+    page.write_text(_with_results(page.read_text(encoding="utf-8"), rows), encoding="utf-8")
+    readme.write_text(_COUNT.sub(_count(rows), readme.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+def _count(rows: list[Row]) -> str:
+    matching = sum(row.matches for row in rows)
+    return f"**{matching} of all {len(rows)} model types ({matching / len(rows):.1%})**"
 
 
 def headline(rows: list[Row]) -> str:
     """Return the sentence that counts all types."""
 
-    def count(task: str) -> str:
+    def count_for(task: str) -> str:
         matches = [row.matches for row in rows if row.task == task]
         return f"{sum(matches)} of {len(matches)}"
 
-    matching = sum(row.matches for row in rows)
     return (
-        f"**{matching} of all {len(rows)} model types ({matching / len(rows):.1%})** that transformers "
+        f"{_count(rows)} that transformers "
         f"{transformers.__version__} has a head for give the unsplit model's outputs, gradients and tokens "
-        f"in [the sweep](#the-sweep): among them {count(IMAGE_TEXT)} that read images beside text, and "
-        f"{count(AUDIO_TEXT)} that read sound."
+        f"in [the sweep](#the-sweep): among them {count_for(IMAGE_TEXT)} that read images beside text, and "
+        f"{count_for(AUDIO_TEXT)} that read sound."
     )
 
 
-def with_results(page: str, rows: list[Row]) -> str:
+def _with_results(page: str, rows: list[Row]) -> str:
     """Return the page with a new first line and a new table."""
     text = _HEADLINE.sub(lambda old: f"{old[1]}{headline(rows)}\n\n", page.partition(_TABLE_MARK)[0])
     lines = [_TABLE_MARK, "", f"## Architectures in transformers {transformers.__version__}", ""]
