@@ -152,7 +152,9 @@ class _Finder:
         for x in operands(node):
             path = [x, *operands(x)] if x.target is aten.to.dtype else [x]
             table, *indices = operands(path[-1]) if path[-1].target is aten.index.Tensor else [x]
-            is_by_expert = indices == [chosen] and len(path[-1].args[1]) == 1 and len(shape(table)) == 2
+            is_by_expert = (
+                indices == [chosen] and len(named(path[-1])["indices"]) == 1 and len(shape(table)) == 2
+            )
             is_its_own = all(each in self.position and len(each.users) == 1 for each in path)
             if is_by_expert and is_its_own and _has_fixed_shape(table):
                 found += path
