@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import Target
 
 from fxshard.core import ops
-from fxshard.core.sizes import Size, Sizes, concrete, product
+from fxshard.core.sizes import Size, Sizes, concrete, product, symbols
 from fxshard.core.torch_private import OpOverload, schema, set_arguments
 
 aten = torch.ops.aten
@@ -178,6 +178,14 @@ def result_shape(node: Node) -> tuple[Size, ...]:
     """Return a node's shape or, if it has several results, that of the first one that is used."""
     result = info(node).value
     return result.shape if result else next((shape(user) for user in node.users), ())
+
+
+def may_be_empty(node: Node) -> bool:
+    """Return whether a node is part of a tower, of which a microbatch may hold nothing."""
+    tensor = info(node).value
+    return tensor is not None and any(
+        name.startswith(HELD) for size in tensor.shape for name in symbols(size)
+    )
 
 
 def leaf_of(placeholder: Node) -> int:

@@ -22,7 +22,6 @@ from fxshard.core.graph import (
     DEVICE,
     FILLING,
     FIRST_ROW,
-    HELD,
     TAKE_A_SHAPE,
     TOTALS,
     Arg,
@@ -33,6 +32,7 @@ from fxshard.core.graph import (
     info,
     is_opaque,
     leaf_of,
+    may_be_empty,
     may_draw,
     named,
     op_name,
@@ -212,7 +212,7 @@ class _LocalBuilder:
             call = _Call(
                 ops.zeros_after, (self._shape(node), value(node).dtype, *self._local(operands(node)))
             )
-        elif _may_be_empty(node) and _can_be_skipped(call.target):
+        elif may_be_empty(node) and _can_be_skipped(call.target):
             name = str(call.target) if isinstance(call.target, OpOverload) else op_name(call.target)
             args = name, self._shape(node), value(node).dtype, *call.args
             call = _Call(ops.unless_empty, args, call.kwargs)
@@ -264,7 +264,7 @@ class _LocalBuilder:
         """Return `ops.reseed`'s arguments. Ranks draw alike for a shared tensor, and apart for shards."""
         tensors = [node] if info(node).value else node.users
         has_rows = any(BATCH in symbols(size) for tensor in tensors for size in shape(tensor))
-        first_row = self.feed(SizeFeed(FIRST_ROW), FIRST_ROW) if has_rows or _may_be_empty(node) else 0
+        first_row = self.feed(SizeFeed(FIRST_ROW), FIRST_ROW) if has_rows or may_be_empty(node) else 0
         shard = self.tp_rank if isinstance(sharding_of(node), Shard) else 0
         return self.feed(DeviceFeed()), self.feed(SeedFeed()), position, shard, first_row
 
@@ -356,14 +356,6 @@ class _LocalBuilder:
         if key not in self._size_arithmetic:
             self._size_arithmetic[key] = self.graph.create_node("call_function", function, args)
         return self._size_arithmetic[key]
-
-
-def _may_be_empty(node: Node) -> bool:
-    """Return whether a node is part of a tower, of which a microbatch may hold nothing."""
-    tensor = info(node).value
-    return tensor is not None and any(
-        name.startswith(HELD) for size in tensor.shape for name in symbols(size)
-    )
 
 
 def _can_be_skipped(target: Target) -> bool:

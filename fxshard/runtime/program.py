@@ -11,10 +11,12 @@ from fxshard.core.graph import (
     ResultRole,
     Stored,
     Value,
+    ancestors,
     info,
     is_random,
     leaf_of,
     leaves,
+    may_be_empty,
     may_draw,
     op_name,
     requiring_grad,
@@ -114,6 +116,11 @@ class Program:
     @cached_property
     def weights_read(self) -> set[str]:
         return _weight_names(set(self.trace.graph.find_nodes(op="get_attr")))
+
+    @cached_property
+    def tower_weights(self) -> set[str]:
+        """The weights of ops that a microbatch skips where it has no image."""
+        return _weight_names(ancestors(filter(may_be_empty, self._calls())))
 
     @cached_property
     def weights_upstream_of_loss(self) -> set[str]:

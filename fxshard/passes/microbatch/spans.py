@@ -127,6 +127,11 @@ class SpanSolver:
             self._sizes[rows] |= {names.count: len(units) for names, units in named.items()}
         return self._sizes[rows]
 
+    def skipped_by(self, rows: range) -> frozenset[str]:
+        """Return the symbols of the spans of which a microbatch holds nothing."""
+        sizes = self.sizes_for(rows)
+        return frozenset(name for name, size in sizes.items() if name.startswith(HELD) and not size)
+
     def held_by(self, rows: range) -> dict[int, range]:
         """Return the units of each span that some rows need."""
         if rows not in self._held_by:

@@ -78,18 +78,25 @@ class DistributedTransport(Transport):
         return x if self.groups.replicas is None else collectives.all_reduce(x, self.groups.replicas)
 
     def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
-        """Replicas with as many rows save alike. Others compare on the host, with no wait for the device."""
+        """Replicas with as many rows save alike. Others compare on the host, with no wait for the device.
+
+        One that skips part of a tower saves nothing there, and so would not recompute it either.
+        """
         job, group = self.job, self.groups.replicas_on_host
         if group is None or not torch.is_grad_enabled():
             return
-        if len({len(job.microbatches(dp_rank)[microbatch]) for dp_rank in range(job.plan.dp)}) == 1:
+        by_replica = [job.microbatches(dp_rank)[microbatch] for dp_rank in range(job.plan.dp)]
+        if len(set(map(len, by_replica))) == 1 and job.spans is None:
             return
+        skip_alike = job.spans is None or len(set(map(job.spans.skipped_by, by_replica))) == 1
+        unevenly_used = set() if skip_alike else job.program.tower_weights
         for fetcher in fetchers:
             needs = [fetcher.needs[number] for number in range(len(fetcher.buckets))]
             bounds = torch.tensor([needs, [-count for count in needs]], device="cpu")
             dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
             for number, (most, negated_least) in enumerate(bounds.T.tolist()):
-                if most != -negated_least:
+                bucket = fetcher.buckets[number]
+                if most != -negated_least or (bucket.is_recomputed and unevenly_used & set(bucket.names)):
                     fetcher.hold(number)
 
     def replicate_input(self, x: Tensor, ranks: Sequence[int]) -> Sequence[Tensor]:
