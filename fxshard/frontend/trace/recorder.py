@@ -134,7 +134,7 @@ class Recorder:
         self.measured: dict[str, tuple[Node, int | None]] = {}  # as in `Trace`
         self.expected: list[tuple[Node, object]] = []  # values on which the model branched
         self.conditions: list[sympy.Basic] = []  # guards on sizes that leave their symbols in the graph
-        self.chunk_counts: dict[Size, Number] = {}  # what the model sees of each; see whole_chunks.py
+        self.chunk_counts: dict[Size, Size] = {}  # what the model sees of each; see whole_chunks.py
         self.definitions: dict[Size, Size] = {}  # of the symbols for those counts
         self.has_folded_loops = False  # see loops.py
         self.collected: dict[Node, Dim] = {}  # how many tensors a node of a folded loop stands for in a list

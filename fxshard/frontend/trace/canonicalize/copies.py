@@ -10,7 +10,7 @@ from fxshard.core import torch_private
 from fxshard.core.graph import aten, info, op_name, set_info
 from fxshard.core.sizes import concrete
 from fxshard.core.torch_private import OpOverload
-from fxshard.frontend.trace.aliases import Arguments, Dim
+from fxshard.frontend.trace.aliases import Arguments, Dim, Tree
 from fxshard.frontend.trace.canonicalize.features import put_under_mask
 from fxshard.frontend.trace.canonicalize.table import Rewritten, rewrites
 from fxshard.frontend.trace.canonicalize.views import sliced
@@ -50,7 +50,8 @@ def _joined(recorder: Recorder, parts: list[ProxyTensor], dim: int, listed: list
     if all(count is None for count in counts):
         return record(recorder, aten.cat.default, parts, dim)
     size = list(parts[0].shape)
-    size[dim] = sum(x.shape[dim] * (1 if count is None else count) for x, count in zip(parts, counts))
+    lengths: list[Tree] = [x.shape[dim] * (1 if count is None else count) for x, count in zip(parts, counts)]
+    size[dim] = sum(lengths)
     spec = recorder.spec_of(size, reduce(torch.promote_types, (x.dtype for x in parts)))
     nodes = [read(x) for x in parts]
     for node, x in zip(nodes, listed):  # `stack` makes a view of each
