@@ -135,18 +135,29 @@ def cuts_of(shard: WeightShard | None) -> list[tuple[int | None, Ranges]]:
     return [(shard.dim, ranges) for ranges in shard.ranges] if shard else [(None, ())]
 
 
+def _reads_of_tower(traced: TracedWorkload, actual_reads: Mapping[str, list[int]]) -> dict[str, int]:
+    """Return for each weight of a call with the tower the workload's latest read up to there."""
+    latest, reads = 0, {}
+    for node in traced.with_tower.graph.find_nodes(op="get_attr") if traced.with_tower else ():
+        latest = reads[str(node.target)] = max(latest, actual_reads.get(str(node.target), [0])[0])
+    return reads
+
+
 def parameter_bytes(
     traced: TracedWorkload, shards: Mapping[str, WeightShard], graph: GraphArrays
 ) -> ParameterBytes:
-    """Return each rank's bytes. A weight that is never read goes with the one before it in the model."""
+    """Return each rank's bytes. A weight that is never read goes with the one before it in the model.
+
+    A tower that the workload leaves out goes with what is read before it in a call that has it.
+    """
     actual_reads: dict[str, list[int]] = {}
     for index, node in enumerate(graph.boundaries.reads):
         actual_reads.setdefault(str(node.target), []).append(index)
     reads: dict[str, list[int]] = {}
-    previous_read = 0
+    previous_read, tower_reads = 0, _reads_of_tower(traced, actual_reads)
     weight_bytes, gradient_bytes, overlap_bytes, lengths = np.zeros((4, len(traced.weights), graph.tp))
     for row, (name, weight) in enumerate(traced.weights.items()):
-        reads[name] = actual_reads.get(name, [previous_read])
+        reads[name] = actual_reads.get(name) or [tower_reads.get(name, previous_read)]
         previous_read = reads[name][0]
         has_gradient = graph.has_backward and name in actual_reads and name in traced.trainable
         weight_bytes[row] = unsharded_bytes = weight.nbytes({})

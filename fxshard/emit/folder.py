@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +15,15 @@ from fxshard import api
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import ResultRole
 from fxshard.core.plan import Plan
+from fxshard.core.request import Request, Workload
 from fxshard.core.textfile import as_path
 from fxshard.emit.checks import guard_graph
 from fxshard.emit.kept_weights import decode_before_use, with_plain_weights
 from fxshard.emit.printer import HEADER, function_source, inputs_source
 from fxshard.emit.reshards import reshard_sources
 from fxshard.frontend.load.source import Source
+from fxshard.frontend.media.budget import has_default_media, text_alone
+from fxshard.frontend.trace.cache import cached_trace
 from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.pytree import leaf_names
 from fxshard.frontend.trace.results import SourceKind
@@ -54,8 +58,7 @@ def emit(
         plan = api.plan_for(model, source, request, example_inputs, None, options)
     workload, folder = plan.request.workload, as_path(folder, "folder")
     with in_mode(source.meta_model, workload.mode == "train"):
-        example = example_for(source, workload, example_inputs)
-        call = call_for(example, workload, plan.request.cluster.gpu.kind)
+        call = _call_to_emit(source, plan.request, example_inputs)
         programs = ProgramCache(source.meta_model, with_plain_weights(plan), range(plan.tp))
         compiled = programs.compile(call, least_rows=1, divides_cache=False)
     if rescalings := compiled.traced.rescalings:
@@ -69,6 +72,20 @@ def emit(
         _write_inputs_and_constants(draft, compiled.program, compiled.traced, call)
         _write_ranks(draft, plan, compiled.program, compiled.traced, source, weights)
         return _move_into(folder, draft)
+
+
+def _call_to_emit(source: Source, request: Request, example_inputs: object) -> Call:
+    """Return the budgeted call. Its graphs take no other images, so it has only those that were asked for."""
+
+    def call_of(workload: Workload) -> Call:
+        return call_for(example_for(source, workload, example_inputs), workload, request.cluster.gpu.kind)
+
+    if has_default_media(request):
+        with suppress(FxshardError):  # some models can't do without
+            call = call_of(text_alone(source, request, None).workload)
+            cached_trace(source.meta_model, call)
+            return call
+    return call_of(request.workload)
 
 
 def _write_inputs_and_constants(draft: Path, program: Program, traced: TracedCall, call: Call) -> None:

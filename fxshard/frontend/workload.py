@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -21,6 +21,7 @@ from fxshard.frontend.host import cpu_as_default
 from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import MEDIA_TASKS, transformers_model
 from fxshard.frontend.media.budget import budgeted_medium, has_default_media, text_alone, with_media
+from fxshard.frontend.media.medium import kind_of
 from fxshard.frontend.trace.aliases import Arguments, Tree
 from fxshard.frontend.trace.autocast import Autocast
 from fxshard.frontend.trace.cache import cached_trace
@@ -31,6 +32,7 @@ from fxshard.frontend.trace.tracer import describe_call
 
 Example = tuple[tuple[Tree, ...], Arguments]  # a call's args and kwargs
 log = logging.getLogger("fxshard")
+_SHORT_SEQ = 64
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class TracedWorkload:
     decoder_input: str  # the placeholder of the tokens that generation feeds back
     encodings: dict[str, Encoding] = field(default_factory=dict)  # of the weights that are stored quantised
     least_seq: int = 1  # that holds a row's images or its sound
+    # Of a workload of text alone, a call that has an image or a sound too. It shows how to place the tower.
+    with_tower: Trace | None = None
 
 
 def as_example(user_inputs: object) -> Example:
@@ -216,6 +220,7 @@ def _trace_workload(source: Source, request: Request, user_inputs: object) -> tu
         decoder_input,
         dict(source.encodings),
         medium.least_seq(workload.media_per_row) if medium else 1,
+        _trace_with_tower(source, request),
     )
     if (
         user_inputs is not None
@@ -229,6 +234,19 @@ def _trace_workload(source: Source, request: Request, user_inputs: object) -> tu
     if length and not traced.lengths and "seq" in request.assumed:  # such as a spectrogram of fixed length
         request = replace(request, workload=replace(request.workload, seq=length))
     return traced, request
+
+
+def _trace_with_tower(source: Source, request: Request) -> Trace | None:
+    """Trace a call with a small image or sound, if the workload has none and its weights are to be placed."""
+    workload = request.workload
+    if 0 not in (workload.images, workload.sounds) or request.cluster.gpus == 1 or not kind_of(source):
+        return None
+    is_training = workload.mode == "train"
+    small = replace(workload, seq=min(workload.seq, _SHORT_SEQ), images=1, image_size=None)
+    with suppress(FxshardError), in_mode(source.meta_model, is_training):  # the plan can do without it
+        call = call_for(example_for(source, small, None), small, request.cluster.gpu.kind)
+        return cached_trace(source.meta_model, call)
+    return None
 
 
 def input_lengths(trace: Trace, name: str) -> frozenset[str]:

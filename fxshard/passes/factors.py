@@ -156,6 +156,9 @@ def section(dim: Dim, start: int, stop: int) -> Dim | None:
     if not dim.parts:
         dim.parts = tuple(dim.classes.new(size) for size in (start, stop - start, dim.size - stop) if size)
     sections, offset = [], 0
+    last = find(dim.parts[-1])
+    if last.parts and not last.is_product:  # or each slice of a long split would nest them one level deeper
+        dim.parts = (*dim.parts[:-1], *last.parts)
     for part in dim.parts:
         part_start, part_stop = max(start - offset, 0), min(stop - offset, part.size)
         if part_start < part_stop:

@@ -91,7 +91,7 @@ class SearchSpace:
 
     @cached_property
     def _factors(self) -> FactorAnalysis:
-        return analyse_factors(self.traced.trace)
+        return analyse_factors(self.traced.with_tower or self.traced.trace)
 
     def traits(self, request: Request) -> ModelTraits:
         """The heads are found by an analysis that is left out where there is no width to choose."""
