@@ -8,6 +8,7 @@ import transformers
 import fxshard
 from benchmarks.zoo.small_models import small_config, small_model
 from fxshard import FxshardError, FxshardWarning, api
+from fxshard.emit import emit
 from fxshard.frontend.example_inputs import IGNORED, example_inputs
 from fxshard.frontend.load.open_model import open_model
 from fxshard.frontend.workload import resolve
@@ -72,23 +73,20 @@ def test_a_saved_processor_comes_before_the_config(tmp_path):
     assert small_model("qwen2_audio")(**inputs).logits.isfinite().all()
 
 
-def test_the_tower_is_budgeted_by_its_images_and_placed_alike_without_them():
-    options = {
-        "gpus": 4,
-        "tp": 2,
-        "pp": 2,
-        "mode": "train",
-        "recompute": "none",
-        "microbatches": 1,
-        "seq": 64,
-    }
+def test_a_tower_is_budgeted_by_its_images():
+    options = {"gpus": 1, "mode": "train", "recompute": "none", "microbatches": 2, "seq": 64}
     plans = [fxshard.plan(small_config("llava"), images=images, **options) for images in (0, 1, 3)]
-    none, one, three = (sum(rank.memory.activations for rank in plan.ranks) for plan in plans)
+    none, one, three = (plan.ranks[0].memory.activations for plan in plans)
     assert one > none and three - none == pytest.approx(3 * (one - none), rel=0.1)
-    tower = [name for name in plans[0].weights if "vision_tower" in name and "_proj" in name]
-    assert tower and all(plans[0].weights[name] == plans[1].weights[name] for name in tower)
     assert options_of(plans[2])["images"] == 3 and "image_size" not in options_of(plans[2])
     assert fxshard.Plan.from_dict(plans[2].to_dict()) == plans[2]
+
+
+def test_a_tower_that_is_not_budgeted_is_split_by_its_heads():
+    weights = fxshard.plan(small_config("llava"), gpus=4, tp=2, pp=2, images=0, seq=16).weights
+    layer = "model.vision_tower.encoder.layers.0.self_attn"
+    query, output = weights[f"{layer}.q_proj.weight"], weights[f"{layer}.out_proj.weight"]
+    assert (query.dim, output.dim) == (0, 1) and query.stages == output.stages == (0,)
 
 
 def test_what_opened_such_a_model_for_text_still_does(tmp_path):
@@ -100,7 +98,7 @@ def test_what_opened_such_a_model_for_text_still_does(tmp_path):
     document["request"]["assumed"].append("task")
     saved = fxshard.Plan.from_dict(json.loads(json.dumps(document)))
     assert api.open_source(config, saved.request, weights=False).task == "base"
-    fxshard.emit(small_model("llava"), None, tmp_path, gpus=1, seq=32)
+    emit(small_model("llava"), None, tmp_path, gpus=1, seq=32)
     assert "pixel_values" not in (tmp_path / "checks.py").read_text()
 
 

@@ -1,12 +1,12 @@
 """Asks a model how many tokens it makes of images or sounds, by running it without its weights."""
 
 import inspect
-from contextlib import ExitStack, suppress
+import re
 from itertools import product
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from fxshard.core import torch_private
@@ -17,7 +17,7 @@ from fxshard.frontend.trace.aliases import Tree
 from fxshard.frontend.trace.prepare_model import copy_without_tensors
 
 _FEW_TOKENS = 2
-_FIND_PLACES = "get_placeholder_mask"
+_FEATURES_NAMED = re.compile(r"features: (\d+)")  # in transformers' complaint that tokens do not match them
 
 
 class _ReadingZeros(torch_private.TorchDispatchMode):
@@ -61,7 +61,9 @@ class DryRun:
                 self._forward(media, 0, per_row)
                 return 0
             features = self._encoded(media)
-            count = _vectors_in(features) if features is not None else self._watched(media, per_row)
+            count = (
+                _vectors_in(features) if features is not None else self._counted_by_forward(media, per_row)
+            )
         if count == 0 or count % per_row:
             raise ValueError(f"it makes {count} tokens of {per_row} such inputs")
         return count // per_row
@@ -78,30 +80,16 @@ class DryRun:
                 return getattr(result, "last_hidden_state", result) if pooled is None else pooled
         return None
 
-    def _watched(self, media: dict[str, Tensor], per_row: int) -> int:
-        """Return the vectors that `forward` makes for the text, before it finds too few places for them.
-
-        They are those that it looks for places for, or else the last that have the width of the text's.
-        """
-        model, counts = self.model, [0]
-        width = model.get_input_embeddings().weight.shape[1]
-
-        def note(_module: nn.Module, _args: object, result: object) -> None:
-            if isinstance(result, Tensor) and result.shape[-1:] == (width,):
-                counts.append(_vectors_in(result))
-
-        def find_places(*_args: object, **kwargs: object) -> None:
-            note(model, (), kwargs.get(f"{self._kind}_features"))
-            raise ValueError("The vectors are counted.")
-
-        with ExitStack() as watching, suppress(Exception):
-            for module in set(model.modules()) - set(model.get_decoder().modules()):
-                watching.enter_context(module.register_forward_hook(note))
-            vars(model.base_model)[_FIND_PLACES] = find_places
-            watching.callback(vars(model.base_model).pop, _FIND_PLACES)
+    def _counted_by_forward(self, media: dict[str, Tensor], per_row: int) -> int:
+        """Return the vectors that `forward` makes for the text. It names them if they lack places."""
+        try:
             self._forward(media, _FEW_TOKENS, per_row)
-        self._forward(media, counts[-1] // per_row, per_row)
-        return counts[-1]
+        except ValueError as error:
+            if not (named := _FEATURES_NAMED.search(str(error))):
+                raise
+            self._forward(media, int(named[1]) // per_row, per_row)
+            return int(named[1])
+        return _FEW_TOKENS * per_row
 
     def _forward(self, media: dict[str, Tensor], tokens: int, per_row: int) -> None:
         ids = torch.ones(1, max(least_seq(tokens, per_row), _FEW_TOKENS), dtype=torch.long)

@@ -184,7 +184,10 @@ class ImageForms:
         table = (
             numbers.view(pooled, _POOLED_SIDE, pooled, _POOLED_SIDE).transpose(1, 2).reshape(pooled**2, -1)
         )
-        return self._patches(self._patch, amount, rng) | self._taken(
+        patches = self._patches(self._patch, amount, rng)
+        if "image_position_ids" in patches:  # beside such a table they have a time too
+            patches["image_position_ids"] = torch.nn.functional.pad(patches["image_position_ids"], (1, 0))
+        return patches | self._taken(
             image_token_pooling=table.repeat(count, 1),
             image_grids=torch.tensor([pooled, pooled, 0, 0]).repeat(count, 1),
             image_num_crops=torch.ones(count, dtype=torch.long),
