@@ -219,7 +219,7 @@ class Recorder:
         layout = fake.shape, fake.stride()
         if not any(map(is_fixed, leaves(layout))):
             return fake
-        size, stride = ([torch_private.example_of(n) if is_fixed(n) else n for n in part] for part in layout)
+        size, stride = ([int(n) if is_fixed(n) else n for n in part] for part in layout)
         with torch_private.untraced(), self.fake_mode:
             return torch.empty_strided(size, stride, dtype=fake.dtype)
 

@@ -32,7 +32,7 @@ class Dim(NamedTuple):
 class Takes(NamedTuple):
     """Each row takes the features that its part of an index names."""
 
-    index: Node
+    indices: Node
     rows_dim: int
     features: Dim
 
@@ -58,7 +58,7 @@ class Gathers(NamedTuple):
     """Element `i` of a dim is element `index[i]` of another."""
 
     result: Dim
-    index: Node
+    indices: Node
     source: Dim
 
 
@@ -76,7 +76,7 @@ class Symbols(NamedTuple):
     """The names of a range's start and of its length, both in units."""
 
     first: str
-    count: str
+    length: str
 
 
 def held_symbols(span: int) -> Symbols:
@@ -99,7 +99,7 @@ class Spans:
 
     @property
     def nodes_read(self) -> list[Node]:
-        indices = [link.index for link in (*self.takes, *self.links) if isinstance(link, Takes | Gathers)]
+        indices = [link.indices for link in (*self.takes, *self.links) if isinstance(link, Takes | Gathers)]
         return indices + [link.mask for link in self.links if isinstance(link, Attends)]
 
 
@@ -124,7 +124,7 @@ class SpanSolver:
             named = {held_symbols(span): units for span, units in held.items()}
             named |= {returned_symbols(span): units for span, units in returned.items()}
             self._sizes[rows] = {names.first: units.start for names, units in named.items()}
-            self._sizes[rows] |= {names.count: len(units) for names, units in named.items()}
+            self._sizes[rows] |= {names.length: len(units) for names, units in named.items()}
         return self._sizes[rows]
 
     def skipped_by(self, rows: range) -> frozenset[str]:
@@ -180,7 +180,7 @@ class SpanSolver:
     def _taken(self, takes: Takes, rows: range) -> range:
         if self._values is None:
             return _scaled(rows, self._number(takes.features.size), self._rows)
-        by_row = self._values[takes.index].unflatten(takes.rows_dim, (self._rows, -1))
+        by_row = self._values[takes.indices].unflatten(takes.rows_dim, (self._rows, -1))
         index = by_row.narrow(takes.rows_dim, rows.start, len(rows))
         return _hull(index[index >= 0])
 

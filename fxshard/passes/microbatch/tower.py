@@ -9,7 +9,7 @@ from one tensor, a wider span begins again. A tensor for which none is found is 
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 from torch.fx import Node
@@ -165,21 +165,16 @@ class _Search:
         """Return the tower, with one number for all spans that were joined."""
         number = {span: self._root(span) for span in range(len(self._units))}
 
-        def renumbered(link: Link | Takes) -> Link | Takes:
-            changes = {
-                name: item._replace(span=number[item.span])
-                for name, item in link._asdict().items()
-                if isinstance(item, Dim)
-            }
-            return link._replace(
-                **changes, **({"piece": number[link.piece]} if isinstance(link, Cut | Reads) else {})
-            )
+        def renumbered(link: Any) -> Any:
+            fields = link._asdict()
+            dims = {name: Dim(number[x.span], x.size) for name, x in fields.items() if isinstance(x, Dim)}
+            return link._replace(**dims, **({"piece": number[link.piece]} if "piece" in fields else {}))
 
         parts = {node: Part(number[span], dim) for node, (span, dim) in self._parts.items()}
         spans = Spans(
             {span: self._units[span] for span in sorted(set(number.values()))},
-            tuple(map(renumbered, self._takes)),  # type: ignore[arg-type]
-            tuple(dict.fromkeys(map(renumbered, self._links))),  # type: ignore[arg-type]
+            tuple(map(renumbered, self._takes)),
+            tuple(dict.fromkeys(map(renumbered, self._links))),
             frozenset(parts[node].span for node in returned if node in parts),
         )
         pieces = {node: [number[span] for span in each] for node, each in self._pieces.items()}

@@ -124,7 +124,7 @@ class TowerBuilder:
 
     def _value(self, whole: Value, part: Part, names: Symbols) -> Value:
         sizes = list(whole.shape)
-        sizes[part.dim] = product((symbol(names.count), self._unit(part.span, sizes[part.dim])))
+        sizes[part.dim] = product((symbol(names.length), self._unit(part.span, sizes[part.dim])))
         return replace(whole, shape=tuple(sizes))
 
 
@@ -151,7 +151,7 @@ def _estimated_sizes(tower: Tower, solver: SpanSolver, rows: int) -> dict[str, S
         is_shared = span in shared
         count = len(units) * (sympy.ceiling(symbol(ALL_ROWS) / rows) if is_shared else symbol(BATCH))
         for names in (held_symbols(span), *[returned_symbols(span)] * (span in tower.spans.returned)):
-            estimated |= {names.first: 0, names.count: count}
+            estimated |= {names.first: 0, names.length: count}
     return estimated
 
 
