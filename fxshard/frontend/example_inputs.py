@@ -244,11 +244,12 @@ def _ordinary_tokens(
     if not any(sizes):
         raise _cannot_infer(source, "its config gives no vocab_size")
     ordinary = torch.ones(min(filter(None, sizes)), dtype=torch.bool)
-    settings = [*vars(config).items()]
+    settings, endings = [*vars(config).items()], ("_token_id", "_token_index")
     if source.task in MEDIA_TASKS and (model := transformers_model(source.meta_model)) is not None:
         settings += [setting for part in parts_of(model.config) for setting in vars(part).items()]
+        endings = ("_id", "_token_index")  # not all that mark an image are called tokens
     for key, value in settings:
-        if key.endswith(("_token_id", "_token_index")):
+        if key.endswith(endings):
             for token in value if isinstance(value, list) else [value]:
                 if isinstance(token, int) and 0 <= token < len(ordinary):
                     ordinary[token] = False

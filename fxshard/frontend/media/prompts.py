@@ -69,7 +69,7 @@ def tied_to_text(
 
 def _placeholder_token(model: PreTrainedModel, kind: str) -> int | None:
     """Return the token whose embedding the features of an image or a sound replace."""
-    keys = [f"{prefix}_token_{end}" for prefix in PREFIXES[kind] for end in ("id", "index")]
+    keys = [f"{prefix}_{end}" for prefix in PREFIXES[kind] for end in ("patch_id", "token_id", "token_index")]
     holders = [*parts_of(model.config), getattr(model.base_model, "vocabulary_mapping", None)]
     tokens = (getattr(holder, key, None) for key in keys for holder in holders)
     return next((token for token in tokens if isinstance(token, int)), None)
