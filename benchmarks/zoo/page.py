@@ -59,8 +59,14 @@ def _with_results(page: str, rows: list[Row]) -> str:
 def _cells(row: Row) -> tuple[str, ...]:
     share = "" if row.fullest_share is None else f"{row.fullest_share:.0%}"
     notes = ["With `example_inputs`."] * row.has_given_inputs
-    notes += [re.sub(r"([\\|<>*\[\]])", r"\\\1", cause) for cause in row.causes]
+    notes += [_escaped(cause) for cause in row.causes]
     return row.model_type, row.task, share, *(outcome.word for outcome in row.outcomes), " ".join(notes)
+
+
+def _escaped(text: str) -> str:
+    """Return text that stays text in a cell. Within backticks only a bar means anything."""
+    escaped = re.sub(r"(`[^`]*`)|([\\<>*\[\]])", lambda found: found[1] or "\\" + found[2], text)
+    return escaped.replace("|", "\\|")
 
 
 def _table_line(cells: tuple[str, ...]) -> str:
