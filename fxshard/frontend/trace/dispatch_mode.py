@@ -215,6 +215,8 @@ class TracingMode(AutocastMode):
         recorder, name = self.recorder, op_name(op)
         graph_args = symbolic(as_nodes(args))
         inputs = [leaf for leaf in leaves(graph_args) if isinstance(leaf, Node)]
+        if name == "argwhere":
+            return self._sized_by_values(aten.nonzero.default, args, {})
         if name in ("nonzero_numpy", "where"):
             positions = self._sized_by_values(aten.nonzero.default, args, {})
             return [record(recorder, aten.select.int, positions, 1, dim) for dim in range(args[0].dim())]

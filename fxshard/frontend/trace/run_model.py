@@ -87,6 +87,10 @@ class _InputBuilder:
 
     def _spec(self, index: int, example: torch.Tensor) -> Spec:
         shape = [self._number(index, dim, size) for dim, size in enumerate(example.shape)]
+        is_image = example.dim() > 3 and "pixel_values" in self._call.leaves[index].name
+        if is_image and self._call.has_ragged_inputs:
+            # A tower's tables or windows fix an image's sides sooner or later, and symbols for them are slow.
+            shape[-3:] = map(_fixed, shape[-3:])
         return self._recorder.spec_of(shape, example.dtype)
 
     def _cache_entry(self, index: int, example: torch.Tensor) -> ProxyTensor:
