@@ -402,7 +402,8 @@ def zero_optimizer_class(
             return
 
         def _sync_params(self) -> None:
-            for replica, groups in enumerate(self._partition_parameters()):
+            partitions = self._partition_parameters()  # type: ignore[attr-defined]  # not in torch's stubs
+            for replica, groups in enumerate(partitions):
                 broadcast([weight.data for group in groups for weight in group["params"]], replica)
 
     return ZeroForAnyDtypes

@@ -67,10 +67,10 @@ def _check_hosts(plan: Plan, world: World, devices: Mapping[int, torch.device]) 
         by_process = world.from_all((socket.gethostname(), offloaded_bytes, _free_host_bytes()))
     needed_bytes: dict[str, int] = defaultdict(int)
     free_bytes: dict[str, int] = {}
-    for host, process_bytes, found_bytes in by_process:
-        needed_bytes[host] += process_bytes
+    for name, process_bytes, found_bytes in by_process:
+        needed_bytes[name] += process_bytes
         if found_bytes is not None:
-            free_bytes[host] = min(found_bytes, free_bytes.get(host, found_bytes))
+            free_bytes[name] = min(found_bytes, free_bytes.get(name, found_bytes))
     host = max(free_bytes, key=lambda host: needed_bytes[host] - free_bytes[host], default=None)
     if host is not None and needed_bytes[host] > free_bytes[host]:
         warnings.warn(

@@ -164,7 +164,7 @@ class Fetching:
 
     @cached_property
     def _downloaded_bytes(self) -> Array:
-        return masked(self._gradient_bytes.any(1), self._copied_bytes)
+        return masked(np.asarray(self._gradient_bytes.any(1)), self._copied_bytes)
 
     # Buckets.
 
@@ -231,7 +231,7 @@ class Fetching:
 
         # The graph's own costs have each gradient up to its read. It lasts until its bucket is complete.
         gradient_bytes = np.where(self._is_fetched[:, None], reads.result_bytes, self._gradient_bytes)
-        gradient_bytes = masked(self._gradient_bytes.any(1), gradient_bytes)
+        gradient_bytes = masked(np.asarray(self._gradient_bytes.any(1)), gradient_bytes)
         piece_bytes = self.kept.owners.gradient_bytes[reads.weight]
         leaving_bytes = masked(self.kept.is_on_host[reads.weight], piece_bytes)
         return (

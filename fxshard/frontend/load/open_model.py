@@ -137,7 +137,7 @@ def _open_module(module: nn.Module, wishes: _Wishes) -> Source:
     check_module(module)
     task = task_of_module(module, wishes.task)
     packed = packed_weights(name, module)
-    state = {}
+    state: dict[str, torch.Tensor] = {}
     if weights:  # saving its state can change a layer of bitsandbytes
         state = dict(module.named_parameters()) if packed else module.state_dict(keep_vars=True)
     on_meta = [key for key, value in state.items() if isinstance(value, torch.Tensor) and value.is_meta]

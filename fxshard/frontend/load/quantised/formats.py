@@ -156,14 +156,13 @@ def _eight_bit(group: _Group, tensors: Tensors, quantisation: Quantisation, tran
     codes, largest, order = tensors[group.key], tensors[group.keys[1]], tensors.get(group.keys[2])
     _require(order is None or not materialise(order).any(), "its codes are in a GPU's tiles, and not in rows")
     _require(len(codes.shape) == 2 and largest.shape == codes.shape[:1], "it has not one scale for each row")
-    order_of_dims = slice(None, None, -1 if transposed else 1)
 
     def in_models_order(x: Tensor) -> Tensor:
         return x.T if transposed else x
 
     return Packed(
-        Encoding("int8", (1, codes.shape[1])[order_of_dims]),
-        codes.shape[order_of_dims],
+        Encoding("int8", (codes.shape[1], 1) if transposed else (1, codes.shape[1])),
+        codes.shape[::-1] if transposed else codes.shape,
         lambda: in_models_order(materialise(codes).view(torch.uint8)),
         lambda: in_models_order(materialise(largest).float()[:, None] / INT8_MAX),
     )
