@@ -75,7 +75,8 @@ class Engine:
         self._numbers = NumberHistory()
         self._lock = threading.RLock()
         self._thread = _ThreadState()
-        self._replicas = Replicas(backend.plan, backend.devices, backend.replica_group, backend.watched)
+        peers = backend.world.peers if backend.is_distributed else None
+        self._replicas = Replicas(backend.plan, backend.devices, backend.replica_group, peers)
         self.note_weights()
         _LIVE[next(_NUMBERS)] = self
 

@@ -206,6 +206,9 @@ def tokens_follow_the_first_rank(folder):
         torch.manual_seed(RANK)
         assert torch.equal(sharded.generate(**search, **own_taste), wanted)
     assert_rows_move(sharded, model)
+    cache = sharded.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True).past_key_values
+    with pytest.raises(fxshard.FxshardError, match=r"disagree on the rows: \[1, 1\] against \[0, 0\]"):
+        cache.batch_select_indices(torch.tensor([RANK, RANK]))
     streamed, wanted = Streamer(), Streamer()
     sharded.generate(**searches[0], **own_taste, streamer=streamed)
     model.generate(**searches[0], streamer=wanted)

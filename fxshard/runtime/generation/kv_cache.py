@@ -63,6 +63,7 @@ class CacheHandle(Tensor):
             return self
         replicas, (count, *row_shape) = self.replicas, self.whole_shape
         chosen = range(count) if chosen is None else chosen
+        replicas.agree_on(chosen)
         held = replicas.holding(self.rows or (range(count),) * replicas.plan.dp)
         places = replicas.holding(rows or (range(len(chosen)),) * replicas.plan.dp)
         shards = replicas.moved(self.shards, held, [chosen[each.start : each.stop] for each in places])

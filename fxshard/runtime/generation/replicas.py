@@ -1,8 +1,7 @@
 """Moves rows of a cache entry between replicas. Only those that another replica needs are sent, each once."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxshard.core.plan import Plan
+from fxshard.runtime.torchrun.peers import THE_CALL, Peers
+from fxshard.runtime.torchrun.transfers import exchange
 
 Shards = dict[int, Tensor]  # by rank
 
@@ -25,11 +26,16 @@ class Replicas:
     plan: Plan
     devices: Mapping[int, torch.device]  # of this process's ranks
     group: dist.ProcessGroup | None  # this rank's replicas, under torchrun
-    watched: Callable[[], contextlib.AbstractContextManager[None]]
+    peers: Peers | None  # under torchrun
     search: _Search = field(default_factory=_Search)
 
     def dp_rank(self, rank: int) -> int:
         return self.plan.pipeline.coordinates[rank].dp_rank
+
+    def agree_on(self, chosen: Sequence[int]) -> None:
+        """Raise unless all ranks have come to choose these rows. Each works out by itself what it is sent."""
+        if self.peers is not None:
+            self.peers.meet({THE_CALL: "choosing rows of a cache", "the rows": str(list(chosen))})
 
     def moved(self, shards: Shards, held: Sequence[range], wanted: Sequence[Sequence[int]]) -> Shards:
         """Return an entry's shards with the `wanted` rows, given those that are `held`. Both are by replica.
@@ -72,10 +78,9 @@ class Replicas:
                 else:
                     continue
                 parts.setdefault(self.dp_rank(receiver), []).append(part)
-        if transfers := [transfer for transfer in transfers if transfer.tensor.numel()]:
-            with self.watched():
-                for work in dist.batch_isend_irecv(transfers):
-                    work.wait()
+        if self.peers is not None:
+            with self.peers.watchdog.call():
+                exchange(transfers, self.peers.watchdog)
         return parts
 
     def holding(self, rows: Sequence[range]) -> Sequence[range]:
