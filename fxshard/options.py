@@ -225,12 +225,13 @@ def _check_degrees(given: Options, gpus: int) -> None:
     pinned, working = _pinned_factors(given), gpus - idle
     product, spelled = math.prod(pinned.values()), " * ".join(pinned)
     available = f"gpus={gpus} less idle={idle}" if idle else f"gpus={gpus}"
+    working_name = "gpus less idle" if idle else "gpus"
     fixes_replica = "pp" in given and "tp" in given
     spare = gpus - product if fixes_replica and "dp" in given else gpus % product
     leave_idle = f" Or leave {spare} unused, with idle={spare}." if 0 < spare < gpus else ""
     if fixes_replica and "dp" in given and product != working:
         raise FxshardError(
-            f"{spelled} is {product}, but gpus{' less idle' * bool(idle)} is {working}. "
+            f"{spelled} is {product}, but {working_name} is {working}. "
             f"Set gpus to {product + idle}, or leave a degree open.{leave_idle}"
         )
     if working % product and _has_widths(given):
@@ -243,7 +244,7 @@ def _check_degrees(given: Options, gpus: int) -> None:
         names = " * ".join(name for name in _DEGREES if name in given)
         raise FxshardError(
             f"{spelled} does not divide {available}. Make {names} one of {divisors}, "
-            f"or gpus a multiple of {product}.{leave_idle}"
+            f"or {working_name} a multiple of {product}.{leave_idle}"
         )
     dp = _pins(given).replicas(gpus) or 1
     microbatches = least_replica_batch(given.get("mode", "infer"), given.get("microbatches"))
@@ -285,9 +286,9 @@ def _parse_gpus(name: str, value: object) -> int:
 
 
 def _parse_tp(name: str, value: object) -> int | tuple[int, ...]:
-    """Return one width for all stages, or one for each, which may be typed as `4,4,2` or `4+4+2`."""
-    if isinstance(value, str) and re.search(r"\d\s*[,+]", value):
-        value = re.split("[,+]", value.strip().strip("()[]").rstrip(", "))
+    """Return one width for all stages, or one for each, which may be typed as `4,4,2`, `4+4+2` or `4 4 2`."""
+    if isinstance(value, str) and re.search(r"\d\s*[,+]|\d\s+\d", value):
+        value = re.split(r"\s*[,+]\s*|\s+", value.strip().strip("()[] ").rstrip(", "))
     if not isinstance(value, list | tuple) or not value:
         return _parse_count(name, value, choices.MAX_GPUS)
     widths = tuple(_parse_count(f"Each width in {name}", width, choices.MAX_GPUS) for width in value)

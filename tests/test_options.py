@@ -42,7 +42,7 @@ def test_every_option_reaches_the_request():
 
 
 @pytest.mark.parametrize(
-    "typed", [(4, 4, 2), [4, 4, 2], "4,4,2", "4 + 4 + 2", "(4, 4, 2)", "[4,4,2,]"], ids=str
+    "typed", [(4, 4, 2), [4, 4, 2], "4,4,2", "4 + 4 + 2", "4 4 2", "(4, 4, 2)", "[4,4,2,]"], ids=str
 )
 def test_a_width_for_each_stage(typed):
     request = parse_options(**check_options(tp=typed, idle=1, gpu="t4"))
@@ -60,6 +60,7 @@ def test_equal_widths_are_one_degree():
         ({"tp": (4, 2), "pp": 3}, "widths for 2 stages, but pp is 3"),
         ({"tp": (4, 2), "gpus": 7}, "takes 6 GPUs, which does not divide gpus=7.* idle=1"),
         ({"tp": 4, "gpus": 10, "idle": 1}, "does not divide gpus=10 less idle=1.* idle=2"),
+        ({"tp": 4, "gpus": 8, "idle": 1}, "or gpus less idle a multiple of 4"),
         ({"gpus": 2, "idle": 2}, "leaves none of gpus=2"),
         ({"tp": (2, 1), "gpus": 6, "batch": 1}, "needs a batch of at least 2"),
     ],

@@ -45,6 +45,10 @@ def decode(document: object, cls: type[Decoded], name: str) -> Decoded:
     Unknown keys are ignored, so a field that older releases can do without needs no new format.
     """
     number = document.get("format") if isinstance(document, dict) else None
+    if isinstance(document, dict) and "sweep_format" in document:
+        raise FxshardError(
+            f"{name} is a sweep, which has no placements. Plan one count of GPUs, and save that."
+        )
     if type(number) is not int or number < 1:
         raise damaged(f"{name} has no format number, so it is not an fxshard plan")
     if number > NEWEST_FORMAT:

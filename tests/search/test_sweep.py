@@ -27,6 +27,8 @@ def test_each_count_has_the_plan_that_it_gets_alone_from_one_trace(monkeypatch):
     stages = tuple(replace(stage, memory_rank=None, memory_by_module=()) for stage in alone.stages)
     assert sweep.plans[3] == replace(alone, stages=stages, alternatives=())
     assert fxshard.Plan.from_dict(sweep.plans[3].to_dict()) == sweep.plans[3]
+    with pytest.raises(fxshard.FxshardError, match="is a sweep"):
+        fxshard.Plan.from_dict(sweep.to_dict())
 
 
 def test_pins_rule_counts_out_and_raise_the_default_batch_for_all():
