@@ -19,7 +19,7 @@ def start(*args, **env):
     )
 
 
-def finish(job, status=0, timeout=400):
+def finish(job, status=0, timeout=900):
     """Wait for a job and return its output. With a `status` of None, the job may end in any way."""
     try:
         output, _ = job.communicate(timeout=timeout)

@@ -100,7 +100,7 @@ def test_offloaded_activations_stay_for_two_blocks():
     offloaded = priced(1, 0, offload=Offload(activations=frozenset(range(len(plain.recomputed)))), length=512)
     result_bytes = 4 * ROWS * 512 * WIDTH
     assert plain.stages[0].memory.activations > MATRICES * result_bytes
-    assert offloaded.stages[0].memory.activations < 9 * result_bytes
+    assert offloaded.stages[0].memory.activations < (9 + 1) * result_bytes  # the caller's input stays too
     assert offloaded.stages[0].copied_bytes == 2 * (MATRICES - 1) * result_bytes  # all but the input
 
 

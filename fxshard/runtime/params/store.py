@@ -115,12 +115,14 @@ class ParameterStore:
         self.working: dict[int, dict[str, Tensor]] = {rank: {} for rank in devices}
         self.slices: dict[str, WeightSlice] = {}  # by the name that the model lists the parameter under
         self.slices_of: dict[str, list[WeightSlice]] = {name: [] for name in weights}
-        # All that an idle rank has, since stock optimizers refuse an empty list.
+        # All that a rank without weights has, such as an idle one: stock optimizers refuse an empty list.
+        stages_with_weights = {stage for placement in plan.weights.values() for stage in placement.stages}
         dtype = getattr(torch, plan.model.dtypes[0]) if plan.model.dtypes else None
         self.idle_parameters = {
             rank: nn.Parameter(torch.empty(0, dtype=dtype, device=device))
             for rank, device in devices.items()
             if rank in plan.idle_ranks
+            or (weights and plan.pipeline.coordinates[rank].stage not in stages_with_weights)
         }
         for name in weights:
             placement, holders = plan.weights[name], self._holders(name)

@@ -119,7 +119,10 @@ class Tree:
                     weight_slice.parameter
                 )
         engine = self.engine
-        if original is engine.meta_model and not engine.backend.working_devices:
+        if (
+            original is engine.meta_model
+            and engine.store.idle_parameters.keys() == engine.backend.devices.keys()
+        ):
             (wholes[IDLE_PARAMETER],) = engine.store.idle_parameters.values()
         return wholes | slices
 
