@@ -40,6 +40,9 @@ _ORDERS = (
 # If a layout overflows and is this many times slower than the best, none that offloads more is tried.
 _HOPELESS_SLOWDOWN = 1.05
 
+# Among more offloaded weights or blocks than this, a single one matters too little to price each.
+_MAX_TRIED_SINGLY = 32
+
 _Choice = Mapping[_Kind, Sequence[Array]]  # each stage's weights or blocks, in the order of their going
 
 
@@ -86,16 +89,35 @@ class _Trials:
 
     def least_in_order(self, choice: _Choice, order: Sequence[_Kind]) -> Estimate:
         """Return the layout that is left when each kind in turn has been taken back from one that fits."""
+        trained = choice[_Kind.OPTIMIZER]
         for kind in order:
             choice = self._shortened(choice, kind)
         for kind in order:  # the last one of a prefix may free so much that its first ones can stay
             choice = self._shortened({**choice, kind: [ranking[::-1] for ranking in choice[kind]]}, kind)
+        # A weight that is taken back may still leave its optimizer state on the host.
+        owners = list(_as_offload(choice).owners)
+        choice = {**choice, _Kind.OPTIMIZER: [ranking[np.isin(ranking, owners)] for ranking in trained]}
+        for kind in _ORDERS[0]:
+            choice = self._thinned(choice, kind)
         most = self.estimate(choice)
         fewest = recomputation.recompute_to_fit(
             self.model, self.config, self.first_reads, offload=most.offload
         )
         # An offloaded block sends more to the host if it is not recomputed.
         return fewest if fewest.host_bytes <= most.host_bytes * TIE else most
+
+    def _thinned(self, choice: _Choice, kind: _Kind) -> _Choice:
+        """Take back single items inside a kind's rankings, such as a weight that is fetched at the peak."""
+        items = np.concatenate(choice[kind])
+        if len(items) > _MAX_TRIED_SINGLY:
+            return choice
+        host_bytes = self.estimate(choice).host_bytes
+        for item in items:
+            lesser = {**choice, kind: [ranking[ranking != item] for ranking in choice[kind]]}
+            layout = self.estimate(lesser)
+            if layout.utilisation <= 1 and layout.host_bytes <= host_bytes:
+                choice = lesser
+        return choice
 
     def _shortened(self, choice: _Choice, kind: _Kind) -> _Choice:
         """Return the choice with the shortest prefixes of one kind's rankings that fit."""
