@@ -56,7 +56,7 @@ def test_a_tower_that_mixes_images_is_repeated_and_says_so():
     assert "repeated-tower" in {finding.kind for finding in sharded.plan.findings}
     assert_same_step(sharded, model, with_images(*UNEVEN))
     too_few = with_images([4], [4]) | {"pixels": torch.randn(7, 3)}
-    with pytest.raises(RuntimeError, match="masked_scatter|number of ones"):
+    with pytest.raises(RuntimeError, match=r"masked_scatter|number of ones"):
         sharded.train_step(**too_few)
 
 
