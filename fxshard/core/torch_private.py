@@ -418,7 +418,9 @@ def zero_optimizer_class(
     """
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    class ZeroForAnyDtypes(ZeroRedundancyOptimizer):
+    unstubbed: Any = ZeroRedundancyOptimizer  # torch's stubs leave out its private members
+
+    class ZeroForAnyDtypes(unstubbed):
         def _verify_same_dense_param_type(self) -> None:
             return
 
