@@ -421,6 +421,8 @@ def zero_optimizer_class(
     unstubbed: Any = ZeroRedundancyOptimizer  # torch's stubs leave out its private members
 
     class ZeroForAnyDtypes(unstubbed):
+        param_groups: list[dict[str, Any]]
+
         def _verify_same_dense_param_type(self) -> None:
             return
 
