@@ -68,8 +68,8 @@ class ProxyTensor(torch.Tensor):
         self.spec, self.is_copy = spec, False
         return self
 
-    def __init__(self, recorder: Recorder, spec: Spec, node: Node | None) -> None:
-        pass
+    def __init__(self, *_: object) -> None:
+        """Do nothing. `torch.Tensor(x)` calls this too, with its own argument, on what it returns."""
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
