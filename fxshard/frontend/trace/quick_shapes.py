@@ -113,7 +113,7 @@ def _elementwise(op: Function, args: Sequence[Tree], kwargs: Arguments) -> Resul
         return None
     if any(isinstance(arg, Tensor) and torch_private.share_storage(arg, tiny) for arg in tiny_args):
         return None
-    order = sorted(range(len(size)), key=lambda dim: (-tiny.stride(dim), -tiny.size(dim)))
+    order = sorted(range(len(size)), key=lambda dim: (-tiny.stride()[dim], -tiny.shape[dim]))
     return Result(size, tiny.dtype, None if tiny.is_contiguous() else tuple(order))
 
 
