@@ -514,7 +514,12 @@ _ENTRIES = [
     Op(ops.nearest_row, examples=[Example(_LABELS, 1, 2, 4)], launches=Launches(7, 0)),
     Op(ops.index_from, examples=[Example(_LABELS, 4, 1)], launches=Launches(4, 0)),
     Op(ops.among_rows, examples=[Example(_LABELS, 1, 2, 4)], launches=Launches(4, 0)),
-    Op(ops.batch_total, memory=saves_nothing, launches=Launches(1, 0)),
+    Op(
+        ops.batch_total,
+        examples=[Example(_LABELS, lambda number, summand: 2 * summand, 0)],  # two equal microbatches
+        memory=saves_nothing,
+        launches=Launches(1, 0),
+    ),
     Op(collectives.all_gather, memory=costs.all_gather_memory),
     Op(collectives.all_reduce, memory=saves_nothing),
     Op(collectives.copy_to_tensor_group, memory=saves_nothing),
