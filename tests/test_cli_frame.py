@@ -111,7 +111,7 @@ def test_bad_input_is_status_2_and_a_crash_is_3(run):
 def test_verify_reports_its_verdict(run, ok, status, word):
     def verify(model, plan, **options):
         check = SimpleNamespace(name="[logits]", error=0.5, tolerance=1e-4, ok=ok)
-        return SimpleNamespace(ok=ok, plan=plan, checks=(check,))
+        return SimpleNamespace(ok=ok, plan=plan, checks=(check,), inputs="")
 
     sample_plan().save("p.json")
     code, out, _ = run("verify m --plan p.json", verify)

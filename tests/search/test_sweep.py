@@ -76,5 +76,5 @@ def test_the_command_writes_json_and_a_page_and_advises_if_no_count_fits(tmp_pat
         (2, False, True),
     ]
     assert "What would fit" in page.read_text()
-    with pytest.raises(fxshard.FxshardError, match="not an fxshard plan"):
+    with pytest.raises(fxshard.FxshardError, match="is a sweep"):
         fxshard.Plan.load(saved)
