@@ -33,7 +33,7 @@ def test_every_option_reaches_the_request():
     rest = {"objective": "time", "slack": 0, "trust_remote_code": True}
     rest |= {"executor": "one-process", "headroom": 0.1}
     options = {"gpus": 12, "gpu": "t4", "memory": "1GiB", "gpus_per_node": 4} | vars(workload) | vars(pins)
-    del options["widths"]
+    del options["widths"], options["sounds"], options["sound_frames"]  # these are no options
     request = parse_options(**options, **rest)
     assert (request.workload, request.pins, request.assumed) == (workload, pins, ())
     assert {name: getattr(request, name) for name in rest} == rest
