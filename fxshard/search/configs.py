@@ -19,6 +19,7 @@ from fxshard.search.work_shares import WorkShares, work_shares
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
 MAX_NODES_PARTLY_USED = 8  # a larger cluster is searched and advised in whole nodes
+_MAX_GPUS_FOR_EVERY_COUNT = 256  # with more, searching every smaller count would take over ten minutes
 _SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading the weights
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
@@ -66,14 +67,15 @@ class ModelTraits(NamedTuple):
 def optional_idle_counts(request: Request) -> Sequence[int]:
     """Return how many GPUs the search may leave unused, besides those that the request pins.
 
-    Under `time` any count may be, so that one more GPU is never slower. Under `comm` fewer than half are, and
-    a large cluster is left with whole nodes.
+    Under `time` any count may be, so that one more GPU is never slower, but a very large cluster is left with
+    whole nodes. Under `comm` fewer than half are, and a large cluster is left with whole nodes.
     """
     pins, gpus, node_size = request.pins, request.cluster.gpus, request.cluster.gpus_per_node
     if pins.idle is not None or pins.has_degrees or request.objective == "memory":
         return range(0)
     if request.objective == "time":
-        return range(1, gpus)
+        step = 1 if gpus <= _MAX_GPUS_FOR_EVERY_COUNT else node_size
+        return [idle for idle in range(1, gpus) if (gpus - idle) % step == 0]
     return [
         idle
         for idle in range(1, math.ceil(gpus / 2))
