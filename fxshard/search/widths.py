@@ -53,7 +53,7 @@ def _filling_nodes(gpus: int, node_size: int, heads: int, any_width: bool) -> It
 
 
 def _of_even_widths(gpus: int, allowed: Collection[int]) -> Widths:
-    """7 of at most 4 is 4 + 2 + 1."""
+    """Return the widest allowed stages that fill the GPUs: 7 GPUs at widths up to 4 give 4 + 2 + 1."""
     widths: Widths = ()
     for width in sorted(allowed, reverse=True):
         stages, gpus = divmod(gpus, width)
@@ -62,12 +62,12 @@ def _of_even_widths(gpus: int, allowed: Collection[int]) -> Widths:
 
 
 def _with_one_rest(gpus: int, allowed: Collection[int]) -> Widths:
-    """7 of at most 4 is 4 + 3."""
+    """Return the widest stages, and the rest as one: 7 GPUs at widths up to 4 give 4 + 3."""
     stages, rest = divmod(gpus, max(allowed))
     return (max(allowed),) * stages + ((rest,) if rest else ())
 
 
 def _near_even(gpus: int, allowed: Collection[int]) -> Widths:
-    """9 of at most 4 is 3 + 3 + 3."""
+    """Return the fewest stages, as equal as can be: 9 GPUs at widths up to 4 give 3 + 3 + 3."""
     stages = math.ceil(gpus / max(allowed))
     return tuple((gpus + later) // stages for later in reversed(range(stages)))

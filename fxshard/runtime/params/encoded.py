@@ -17,7 +17,7 @@ def frozen_error(refused: str, name: str = "This weight") -> FxshardError:
 
 
 class EncodedParameter(nn.Parameter):
-    """It takes other such bytes through `copy_`, as from a checkpoint, and refuses any other change."""
+    """A quantised weight's bytes, which only `copy_` of other such bytes may change."""
 
     def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
         # Memory audits walk the live objects for exact tensor types, and would miss the bytes of a subclass.

@@ -91,7 +91,7 @@ class NewWeight(NamedTuple):
     counterpart: str | None  # the weight that it is placed like
 
 
-IDLE_PARAMETER = "fxshard_idle"  # the name under which a module lists an idle rank's parameter
+IDLE_PARAMETER = "fxshard_idle"  # the name under which a module lists the empty parameter
 
 # The user's parameters that were sliced, and so are no longer the model's, each with its weight's name.
 SUPERSEDED = WeakTensorKeyDictionary()
