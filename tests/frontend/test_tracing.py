@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import fxshard
 from fxshard.core.graph import aten
@@ -246,6 +247,15 @@ def test_a_plan_says_when_installed_kernels_go_unused(monkeypatch, traces):
 def test_a_length_from_the_cpu_is_trusted_only_where_no_rounding_can_change_it(mask, op):
     graph = traced_call(Between(lambda h, x: h * mask(x).nonzero().sum()), torch.ones(3, 4)).trace.graph
     assert any(node.users for node in graph.find_nodes(op="call_function", target=op.default))
+
+
+def test_an_output_keeps_the_order_of_items_that_were_set_later():
+    first, hidden, pooled, extra = torch.arange(4.0)
+    output = BaseModelOutputWithPooling(last_hidden_state=first, hidden_states=hidden)
+    output.pooler_output, output["extra"] = pooled, extra
+    rebuilt = rebuild(flatten(output, [], []), iter(output.values()), {})
+    assert list(rebuilt.items()) == list(output.items())
+    assert (rebuilt[2], rebuilt.pooler_output, rebuilt.extra) == (pooled, pooled, extra)
 
 
 def test_a_defaultdict_is_rebuilt_with_its_factory():

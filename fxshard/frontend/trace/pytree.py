@@ -5,7 +5,7 @@ Templates are named tuples, because every call builds, hashes and compares one.
 
 import dataclasses
 import enum
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
@@ -93,8 +93,22 @@ class _MappingTemplate(NamedTuple):
     def rebuild(self, values: Iterator[object], caches: dict[int, object]) -> Tree:
         fields = {key: item.rebuild(values, caches) for key, item in zip(self.keys, self.items)}
         if isinstance(self.construct, type) and dataclasses.is_dataclass(self.construct):
-            return self.construct(**fields)
+            return _output_of(self.construct, fields)
         return self.construct(fields)
+
+
+def _output_of(cls: type, items: dict[str, object]) -> object:
+    """Return an instance of an output class that has these items in this order, in which it is indexed.
+
+    Its constructor puts the fields in the class's order, but those that the model has set later come last.
+    """
+    declared = {field.name for field in dataclasses.fields(cls)}
+    output = cls(**{key: item for key, item in items.items() if key in declared})
+    if isinstance(output, OrderedDict) and list(output) != list(items):
+        for key, item in items.items():
+            output[key] = item
+            output.move_to_end(key)
+    return output
 
 
 class _ObjectTemplate(NamedTuple):
