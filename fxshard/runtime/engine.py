@@ -273,7 +273,7 @@ class Engine:
         generating: bool,
         scaler: torch.amp.GradScaler | None,
     ) -> list[Any]:
-        inputs = [leaf.value for leaf in compiled.call.leaves]
+        inputs = compiled.inputs
         returned = [inputs[leaf] for kind, leaf in compiled.traced.sources if kind is SourceKind.INPUT]
         with contextlib.ExitStack() as modes:
             modes.enter_context(torch.set_grad_enabled(mode is not Mode.NO_GRAD))

@@ -64,8 +64,11 @@ class ModelState:
         self._unkept: set[tuple[int, Hashable]] = set()  # the id of a module, and an attribute of it
         self._describe()
 
+    def is_current(self) -> bool:
+        return self._snapshot.is_current()
+
     def refresh(self) -> None:
-        if not self._snapshot.is_current():
+        if not self.is_current():
             self._describe()
 
     def ignore_changes_by_tracing(self) -> list[Address]:

@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fxshard.core import torch_private
 from fxshard.core.batch_rows import replica_rows
-from fxshard.core.errors import FxshardWarning
+from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.graph import BATCH, ResultRole, Stored, Trace, info
 from fxshard.core.plan import Plan
 from fxshard.core.sharding import Sharding, weight_sharding
@@ -20,8 +20,10 @@ from fxshard.frontend.host import HostCopies
 from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.effects import Target
 from fxshard.frontend.trace.guards import match, values_on_host
+from fxshard.frontend.trace.host_methods import HostResults
 from fxshard.frontend.trace.python_state import dotted
 from fxshard.frontend.trace.pytree import Leaf
+from fxshard.frontend.trace.source_lines import Method
 from fxshard.frontend.trace.tracer import TracedCall, trace
 from fxshard.passes.lower import StageAssignment, lower
 from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling
@@ -56,11 +58,20 @@ class Entry:
     programs: dict[tuple[Trace, bool, tuple[CachePlacement, ...]], Program] = field(default_factory=dict)
 
 
+class _Match(NamedTuple):
+    """A trace that stands for a call, with that call's `sizes` and `inputs` as in `CompiledCall`."""
+
+    entry: Entry
+    sizes: dict[str, int]
+    inputs: list[Any]
+
+
 @dataclass(frozen=True)
 class CompiledCall:
     """A call, with the trace whose guards it passes and the program that runs it."""
 
     call: Call  # with the model's varying attributes as further leaves
+    inputs: list[Any]  # the values of those leaves, and then the results of the trace's host calls
     traced: TracedCall
     program: Program
     division: Division
@@ -76,8 +87,7 @@ class CompiledCall:
         """Return what finds each microbatch's own images. It reads on the host which ones the rows take."""
         if (spans := self.program.lowered.spans) is None:
             return None
-        inputs = [leaf.value for leaf in self.call.leaves]
-        values = values_on_host(spans.nodes_read, inputs, self.constants, self.sizes, self.host)
+        values = values_on_host(spans.nodes_read, self.inputs, self.constants, self.sizes, self.host)
         return SpanSolver(spans, self.sizes, values)
 
 
@@ -90,6 +100,7 @@ class ProgramCache:
         self.traced = 0  # how many traces were made
         self.is_tracing = False
         self._warned: set[str] = set()
+        self._value_readers: frozenset[Method] = frozenset()  # that any trace has met
         self.start_anew(plan)
 
     def start_anew(self, plan: Plan) -> None:
@@ -120,23 +131,20 @@ class ProgramCache:
         A call with a cache is divided only if it has no gradients, and `divides_cache`.
         """
         call, host = self._with_attributes(call), host or HostCopies()
-        entry, sizes = self._matching(call, host) or self._traced(call)
+        entry, sizes, inputs = self._matching(call, host) or self._traced(call, host)
         written = [
             call.leaves[write.key].value for write in entry.traced.writes if write.target is Target.INPUT
         ]
         if not all(tensor.is_contiguous() for tensor in written):
             # Strides decide which of the model's writes reach the caller's tensor.
             call = replace(call, strided=True)
-            entry, sizes = self._matching(call, host) or self._traced(call)
+            entry, sizes, inputs = self._matching(call, host) or self._traced(call, host)
         handles = {leaf: call.leaves[leaf].value for leaf in call.cache_shard_dims}
         placements = tuple(CachePlacement(leaf, x.stage, x.sharding) for leaf, x in handles.items())
         whole, rows = entry.traced.trace, range(sizes.get(BATCH, 1))
         has_cache = bool(placements) or ResultRole.CACHE in whole.roles
         if not call.grad and divides_cache and (has_cache or generating):
-            inputs, constants = (
-                [leaf.value for leaf in call.leaves],
-                _constants(entry.traced, self.state.buffers),
-            )
+            constants = _constants(entry.traced, self.state.buffers)
             step = Step(whole, sizes, inputs, constants, has_cache, reads_cache=bool(placements))
             divided, division = divide_step(self.plan, step, generating, self.warn_once)
             divides_batch = division.microbatches > 1 or division.working_replicas > 1
@@ -148,7 +156,7 @@ class ProgramCache:
         if key not in entry.programs:
             entry.programs[key] = self._lowered(*key)
         return CompiledCall(
-            call, entry.traced, entry.programs[key], division, sizes, self.state.buffers, host
+            call, inputs, entry.traced, entry.programs[key], division, sizes, self.state.buffers, host
         )
 
     def _by_plan(self, rows: range) -> Division:
@@ -176,26 +184,41 @@ class ProgramCache:
             self.state.number,
         )
 
-    def _matching(self, call: Call, host: HostCopies) -> tuple[Entry, dict[str, int]] | None:
+    def _matching(self, call: Call, host: HostCopies) -> _Match | None:
         kind = self._kind(call)
         if kind not in self._entries:
             return None
         entries = self._entries[kind] = self._entries.pop(kind)
-        inputs = [leaf.value for leaf in call.leaves]
-        shapes = [x.whole_shape if isinstance(x, CacheHandle) else getattr(x, "shape", x) for x in inputs]
+        leaves = [leaf.value for leaf in call.leaves]
+        shapes = [x.whole_shape if isinstance(x, CacheHandle) else getattr(x, "shape", x) for x in leaves]
+        host_results = HostResults(self.meta_model, leaves, host)
         for entry in reversed(entries):
+            if (inputs := self._inputs_for(entry.traced, host_results)) is None:
+                continue
             constants = _constants(entry.traced, self.state.buffers)
             sizes = match(entry.traced.guards, inputs, shapes, constants, host, call.trainable)
             if sizes is not None:
-                return entry, sizes
+                entries.remove(entry)
+                entries.append(entry)
+                return _Match(entry, sizes, inputs)
         return None
 
-    def _traced(self, call: Call) -> tuple[Entry, dict[str, int]]:
+    def _inputs_for(self, traced: TracedCall, host_results: HostResults) -> list[Any] | None:
+        """Return what a trace takes for a call, or None if its host calls give results of another kind."""
+        inputs = host_results.inputs_with(traced.host_calls)
+        if traced.host_calls and not self.state.is_current():
+            raise FxshardError(
+                f"{traced.host_calls[0].name}() changes the model for some inputs and not for others, which "
+                "the split model can't follow. Return the value in place of storing it."
+            )
+        return inputs
+
+    def _traced(self, call: Call, host: HostCopies) -> _Match:
         log.info("Tracing a new kind of call")
         self.traced += 1
         self.is_tracing = True
         try:
-            entry = Entry(trace(self.meta_model, call))
+            entry = Entry(trace(self.meta_model, replace(call, host_methods=self._value_readers)))
         finally:
             self.is_tracing = False
         if changed := self.state.ignore_changes_by_tracing():
@@ -203,10 +226,15 @@ class ProgramCache:
                 f"The model changes {dotted(changed[0])} as it runs. The split model does that only when it "
                 "traces a call, and does not follow it."
             )
+        self._value_readers |= entry.traced.value_readers
+        host_results = HostResults(self.meta_model, [leaf.value for leaf in call.leaves], host)
+        if (inputs := self._inputs_for(entry.traced, host_results)) is None:
+            name = entry.traced.host_calls[0].name
+            raise FxshardError(f"{name}() gives results of different shapes for the same arguments.")
         self._entries.setdefault(self._kind(call), []).append(entry)
         while kind := self._kind_to_drop(call.entry):
             self._drop_oldest(kind)
-        return entry, entry.traced.trace.sizes
+        return _Match(entry, entry.traced.trace.sizes, inputs)
 
     def _kind_to_drop(self, path: str) -> Kind | None:
         """Return the kind of call that was used longest ago, if too much is kept for a module."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fxshard.frontend.trace.autocast import NO_AUTOCAST, Autocast
 from fxshard.frontend.trace.python_state import Address
 from fxshard.frontend.trace.pytree import Leaf, Template
+from fxshard.frontend.trace.source_lines import Method
 
 
 class Symbols(enum.Enum):
@@ -36,5 +37,6 @@ class Call:
     # Inputs such as images have a count of their own, which may equal that of the rows only by chance.
     has_ragged_inputs: bool = False
     folds_loops: bool = False  # the trace is only priced, so a loop over positions need not be unrolled
+    host_methods: frozenset[Method] = frozenset()  # those to run on the host; see host_methods.py
     skips_entry_hooks: bool = False  # the caller runs the hooks of the module that is called
     trainable: frozenset[str] | None = None  # the weights that require grad now; None if they are the model's

@@ -16,6 +16,7 @@ from fxshard.core.graph import aten, info, op_name
 from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Dim, Function, Tree
 from fxshard.frontend.trace.recorder import CPU, NeedsValues, Recorder, Spec, node_spec
+from fxshard.frontend.trace.source_lines import running_methods
 
 
 class Origin(NamedTuple):
@@ -99,6 +100,7 @@ class ProxyTensor(torch.Tensor):
         with torch_private.untraced():  # the caller may write to its tensor later
             example = self.recorder.example(node).clone()
         self.recorder.expected.append((node, example))
+        self.recorder.value_readers |= running_methods()
         self.recorder.fix_ragged_sizes()
         return example
 

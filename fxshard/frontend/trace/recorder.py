@@ -34,6 +34,7 @@ from fxshard.core.sizes import Size, concrete, evaluate, plain
 from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Dim, Function, Number, SymbolicNumber, Tree
 from fxshard.frontend.trace.quick_shapes import Operand, quick_result
+from fxshard.frontend.trace.source_lines import Method
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 CPU = torch.device("cpu")
@@ -133,6 +134,7 @@ class Recorder:
         self.constants: dict[str, torch.Tensor] = {}
         self.measured: dict[str, tuple[Node, int | None]] = {}  # as in `Trace`
         self.expected: list[tuple[Node, object]] = []  # values on which the model branched
+        self.value_readers: set[Method] = set()  # the methods that have turned a tensor into Python values
         self.conditions: list[sympy.Basic] = []  # guards on sizes that leave their symbols in the graph
         self.chunk_counts: dict[Size, Size] = {}  # what the model sees of each; see whole_chunks.py
         self.definitions: dict[Size, Size] = {}  # of the symbols for those counts

@@ -19,6 +19,7 @@ from fxshard.frontend.trace.aliases import Number, Tree
 from fxshard.frontend.trace.call import Call, Symbols
 from fxshard.frontend.trace.dispatch_mode import TracingMode
 from fxshard.frontend.trace.guards import SymbolSource
+from fxshard.frontend.trace.host_methods import HostCall, HostMethods
 from fxshard.frontend.trace.kernel_packages import unused_kernels
 from fxshard.frontend.trace.loops import folded_loops
 from fxshard.frontend.trace.opaque.trace_call import call_opaque
@@ -225,6 +226,7 @@ class Run:
     result: Tree
     before: Snapshot
     after: Snapshot
+    host_calls: list[HostCall]
 
 
 def run_model(
@@ -257,11 +259,14 @@ def run_model(
         for kind in torch_private.CALL_HOOKS:
             vars(model.get_submodule(call.entry))[kind].clear()
     _track_module_calls(model, meta_model, tracing, opaque)
+    host_methods = HostMethods(meta_model, tracing, len(call.leaves))
+    host_methods.divert(model, call.host_methods)
     if left:
         state = Snapshot(model, through_code=False)
         for address, value in left.items():
             state.assign(address, value)
     before = Snapshot(model, through_code=False)
+    host_methods.start(before, buffers.values())
     caches: dict[int, object] = {}
     args, kwargs = rebuild(call.template, iter(twins), caches)
     passed_caches = [caches[number] for number in sorted(caches)]
@@ -281,7 +286,17 @@ def run_model(
     _note_changed_arguments(tracing, arguments_before, Snapshot(arguments))
     after = Snapshot(model, through_code=False)
     return Run(
-        model, tracing, twins, inputs.symbol_sources, buffers, by_alias, passed_caches, result, before, after
+        model,
+        tracing,
+        twins,
+        inputs.symbol_sources,
+        buffers,
+        by_alias,
+        passed_caches,
+        result,
+        before,
+        after,
+        host_methods.calls,
     )
 
 

@@ -6,7 +6,8 @@ returns (results.py) and changes (effects.py) become the graph's results. finali
 and the guards that say which calls it stands for (guards.py).
 
 Autocast's casts become nodes (autocast.py). A module that can't be traced becomes one node (opaque/), and
-where that does not help, failures.py words the error.
+where that does not help, failures.py words the error. A method that turns tokens into numbers in plain Python
+may run on the host in place of being traced (host_methods.py).
 """
 
 from collections.abc import Callable
@@ -27,12 +28,14 @@ from fxshard.frontend.trace.effects import Stateful, Write
 from fxshard.frontend.trace.failures import explained
 from fxshard.frontend.trace.finalize import finish
 from fxshard.frontend.trace.guards import Guards
+from fxshard.frontend.trace.host_methods import HostCall
 from fxshard.frontend.trace.python_state import Address, dotted
 from fxshard.frontend.trace.pytree import Leaf, Template, flatten
 from fxshard.frontend.trace.recorder import NeedsValues, Recorder
 from fxshard.frontend.trace.rescaling import Rescaling
 from fxshard.frontend.trace.results import LeafSource, SourceKind, graph_results, loss_of
 from fxshard.frontend.trace.run_model import Run, run_model
+from fxshard.frontend.trace.source_lines import Method
 
 # With more than this fraction of the weights in one untraceable module, there is little left to split.
 MAX_OPAQUE_FRACTION = 0.5
@@ -50,6 +53,8 @@ class TracedCall:
     assignments: dict[Address, object]  # the attributes that the call sets, to constants or expressions
     unkept: tuple[Address, ...]  # the attributes in which the model would have stored tensors
     rescalings: tuple[Rescaling, ...]
+    host_calls: tuple[HostCall, ...]  # whose results are the trace's inputs after the call's leaves
+    value_readers: frozenset[Method]  # the methods that tie this trace to its inputs' values
 
 
 def describe_call(
@@ -178,6 +183,8 @@ def _attempt(
         {address: renamed(value) for address, value in updates.assignments.items()},
         tuple(dict.fromkeys(updates.unkept)),
         tuple(run.tracing.rescalings),
+        tuple(run.host_calls),
+        frozenset(recorder.value_readers),
     )
 
 

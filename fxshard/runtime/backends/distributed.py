@@ -331,7 +331,7 @@ def _facts_of(compiled: CompiledCall, generating: bool) -> dict[str, str]:
         settings += [
             compiled.constants[name] for name in program.constants_read if name not in compiled.buffers
         ]
-        settings += [call.leaves[leaf].value for leaf in program.leaves_read if leaf >= len(arguments)]
+        settings += [compiled.inputs[leaf] for leaf in program.leaves_read if leaf >= len(arguments)]
     if call.grad:
         settings.append(sorted(call.trainable or ()))
     return {
