@@ -170,6 +170,15 @@ def test_rotary_embeddings_that_grow_and_shrink():
     assert torch.equal(sharded.generate(**prompt), model.generate(**prompt))
 
 
+def test_asking_for_hidden_states_does_not_freeze_the_rotary_frequencies():
+    """The second call must use the frequencies that the first one has left."""
+    settings = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = build("llama", num_hidden_layers=1, max_position_embeddings=8, rope_parameters=settings)
+    sharded = split(model, gpus=1, seq=8)
+    for length in (14, 10):
+        assert_same_outputs(sharded, model, batch("llama", 2, length) | {"output_hidden_states": True})
+
+
 class ReadsOutside(Small):
     shift = 1
 

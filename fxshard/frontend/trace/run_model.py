@@ -247,8 +247,8 @@ def run_model(
         )
     tracing = TracingMode(recorder, call.grad)
     tracing.notes |= dict.fromkeys(prepare(model, default_cache))
-    if call.has_ragged_inputs:  # A tower is often asked for its hidden states, which would change the model.
-        hf_private.install_capturing_hooks(model)
+    # Added during the call, these would count as a change that can't be kept, and then none is.
+    hf_private.install_capturing_hooks(model)
     if recorder.device_type != "cpu":
         tracing.notes |= dict.fromkeys(unused_kernels(model))
     trainable = frozenset(name for name, weight in model.named_parameters() if weight.requires_grad)
