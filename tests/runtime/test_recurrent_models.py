@@ -67,6 +67,13 @@ def test_a_folded_loop_costs_what_the_unrolled_one_does(monkeypatch):
     assert activations[0] == pytest.approx(activations[1], rel=0.01)
 
 
+def test_a_loop_that_is_slow_to_unroll_is_a_finding():
+    model = build("mamba", num_hidden_layers=1)
+    plans = [fxshard.plan(model, gpus=1, gpu="a100-80gb", batch=2, seq=seq) for seq in (64, 32768)]
+    short, long = ([x.message for x in plan.findings if x.kind == "long-loops"] for plan in plans)
+    assert not short and "backbone.layers.0.mixer" in long[0]
+
+
 def test_a_loop_whose_turns_differ_is_unrolled():
     class Growing(torch.nn.Linear):
         def forward(self, x):

@@ -12,6 +12,7 @@ from fxshard.core.choices import DEFAULT_GPUS_PER_NODE
 from fxshard.core.graph import aten, info, op_name_for_users
 from fxshard.core.plan import Finding
 from fxshard.core.request import Pins
+from fxshard.core.sizes import evaluate
 from fxshard.core.units import format_bytes, format_seconds
 from fxshard.cost_model.call_sizes import microbatch_sizes, whole_batch_sizes
 from fxshard.cost_model.estimate import Estimate
@@ -31,6 +32,7 @@ _SHARDED_WITHOUT_A_RULE = (aten.reshape.default, aten.cross_entropy_loss.default
 _NOTABLE_REPLICATED_FRACTION = 0.25  # of all weights
 _NOTABLE_TIED_FRACTION = 0.01  # of the fullest rank's peak
 _NOTABLE_SPEEDUP = 1.1
+_NOTABLE_LOOP_OPS = 50_000  # which take about a minute to trace and lower
 _NEARLY_FULL_HOST = 0.9  # of its limit
 
 
@@ -46,6 +48,7 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     yield from _heads(space, config)
     yield from expert_findings(space, best)
     yield from _ops_without_a_rule(space, config)
+    yield from _long_loops(space, config)
     yield from _replicated_weights(space, config)
     yield from _workload(space, config)
     yield from _quantised_weights(space, config)
@@ -93,6 +96,25 @@ def _ops_without_a_rule(space: SearchSpace, config: ParallelConfig) -> Iterator[
     for name, module in first_module.items():
         yield Finding(
             "no-rule", f"{name}, as in {module}, has no rule for splitting: it runs whole, after a gather."
+        )
+
+
+def _long_loops(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
+    """Say if a real call is slow to trace. It unrolls the loops that the plan's own trace has folded."""
+    trace = space.traced.trace
+    calls = (node for node in trace.graph.nodes if node.op == "call_function")
+    in_loops = [info(node) for node in calls if info(node).repeats != 1]
+    if not in_loops:
+        return
+    sizes = microbatch_sizes(space.traced, trace, config)
+    unrolled_ops = sum(evaluate(node_info.repeats, sizes) for node_info in in_loops)
+    if unrolled_ops >= _NOTABLE_LOOP_OPS:
+        yield Finding(
+            "long-loops",
+            f"The model loops over its positions, as in {in_loops[0].module or 'its forward'}, and a call "
+            f"of this length unrolls that into {unrolled_ops:,} ops. They are traced again for each count "
+            "of turns, which takes minutes or more and is not in the step's time. Pad batches to a few "
+            "lengths, or use shorter ones.",
         )
 
 
