@@ -14,7 +14,7 @@ from fxshard.core.graph import Trace, info, operands, shape
 from fxshard.core.sharding import Shard, has_sharding, local_shape, sharding_of
 from fxshard.core.sizes import Size
 from fxshard.cost_model.arrays import Array
-from fxshard.passes.experts import next_expert_layer, stored_weight
+from fxshard.passes.experts import next_expert_layer, path_to_weight
 
 _TILE_WIDTH = 128  # a narrower matrix leaves part of a GPU's tiles empty
 
@@ -61,7 +61,7 @@ def expert_layers(nodes: Sequence[Node], tp: int) -> tuple[ExpertLayers, ...]:
     for shapes, layers in by_shapes.items():
         projections = [projection for layer in layers for projection in layer]
         first, last = [layer[0] for layer in layers], [layer[-1] for layer in layers]
-        weights = [node for projection in projections for node in _weight_path(projection)]
+        weights = [node for projection in projections for node in path_to_weight(projection)]
         within = [node for a, b in zip(first, last) for node in nodes[position[a] : position[b]]]
         groups.append(
             ExpertLayers(
@@ -86,14 +86,14 @@ def layer_of_expert_weights(nodes: Sequence[Node]) -> dict[str, int]:
     return {
         str(path[0].target): routings.setdefault(operands(node)[1], len(routings))
         for node in nodes
-        if node.target is ops.expert_linear and (path := _weight_path(node))
+        if node.target is ops.expert_linear and (path := path_to_weight(node))
     }
 
 
 def why_experts_stay(trace: Trace, encodings: Mapping[str, Encoding]) -> str | None:
     """Return why replicas can't divide a trace's experts, or None if they can."""
     nodes = trace.graph.nodes
-    paths = [_weight_path(node) for node in nodes if node.target is ops.expert_linear]
+    paths = [path_to_weight(node) for node in nodes if node.target is ops.expert_linear]
     if not paths:
         return "the model has no layer of experts"
     reads = Counter(node.target for node in nodes if node.op == "get_attr")
@@ -118,17 +118,6 @@ def _layers(nodes: Sequence[Node]) -> list[list[Node]]:
         else:
             layers.append([node])
     return layers
-
-
-def _weight_path(projection: Node) -> list[Node]:
-    """Return the nodes from a read to a projection's weight, or none if that is not stored by expert."""
-    path = [operands(projection)[2]]
-    weight = stored_weight(path[0])
-    if weight is None or weight.dims[0] != EXPERTS_DIM:
-        return []
-    while path[0] is not weight.read:
-        path.insert(0, operands(path[0])[0])
-    return path
 
 
 def _local_shapes(weight: Node, tp: int) -> list[tuple[Size, ...]]:

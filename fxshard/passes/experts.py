@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from fxshard.core import ops
+from fxshard.core.expert_parallel import EXPERTS_DIM
 from fxshard.core.graph import Stored, aten, info, named, operands, shape
 from fxshard.core.sizes import product
 from fxshard.passes.op_table import is_pointwise
@@ -60,6 +61,17 @@ def _keeps_rows_apart(node: Node) -> bool:
     if node.target is aten.slice.Tensor:
         return named(node)["dim"] == len(shape(node)) - 1
     return node.target is aten.reshape.default or is_pointwise(node)
+
+
+def path_to_weight(layer: Node) -> list[Node]:
+    """Return the nodes from a read to a layer's weight, or none if that is not stored by expert."""
+    path = [operands(layer)[2]]
+    weight = stored_weight(path[0])
+    if weight is None or weight.dims[0] != EXPERTS_DIM:
+        return []
+    while path[0] is not weight.read:
+        path.insert(0, operands(path[0])[0])
+    return path
 
 
 def stored_weight(node: Node) -> StoredWeight | None:
