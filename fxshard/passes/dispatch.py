@@ -24,7 +24,7 @@ from fxshard.core.ranges import count
 from fxshard.core.sharding import Shard, sharding_of
 from fxshard.core.sizes import product
 from fxshard.core.torch_private import mortal_graph_module
-from fxshard.passes.experts import stored_weight, way_to_next_layer
+from fxshard.passes.experts import path_to_weight, way_to_next_layer
 from fxshard.passes.fetching import Places
 from fxshard.passes.pipeline import StageGraph
 
@@ -45,7 +45,7 @@ class Dispatched:
     def of_rank(self, tp_rank: int) -> Dispatch:
         edges = _edges(self.placements[0], tp_rank, self.dp)
         encoded = tuple(_encoded_pieces(placement, tp_rank, self.dp) for placement in self.placements)
-        return Dispatch(self.bucket, edges, encoded)
+        return Dispatch(self.bucket, self.placements[0].shape[EXPERTS_DIM], edges, encoded)
 
     def layers(self, local: Callable[[Arg], Arg]) -> GraphModule:
         """Return what `ops.dispatch` calls on each owner. `local` gives a number as the rank has it.
@@ -93,19 +93,16 @@ class _Finder:
 
     def weight_path(self, layer: Node) -> list[Node]:
         """Return the nodes from a layer's read to its weight, or none if the layer can't be dispatched."""
-        weight = stored_weight(operands(layer)[2])
-        if weight is None or weight.dims[0] != EXPERTS_DIM:
+        path = path_to_weight(layer)
+        if not path:
             return []
-        placement = self._weights[str(weight.read.target)]
+        placement = self._weights[str(path[0].target)]
         if not placement.keeping.expert_parallel or placement.other_ranges:
             return []
         knows_its_experts = len(layer.args) > 3  # a rank's first, where the tensor group divides them too
         if placement.dim == EXPERTS_DIM and self._stage.tp > 1 and not knows_its_experts:
             return []
-        path = [operands(layer)[2]]
-        while path[0] is not weight.read:
-            path.insert(0, operands(path[0])[0])
-        return path if all(x in self.position and len(x.users) == 1 for x in path) else []
+        return path if self._serve_one_op_here(path) else []
 
     def starting_at(self, layer: Node) -> Dispatched:
         """Return the dispatch of a layer, and of as many after it as can stay on the owners."""
@@ -149,19 +146,21 @@ class _Finder:
         An owner looks that up itself, so it does not travel.
         """
         found = []
-        for x in operands(node):
-            path = [x, *operands(x)] if x.target is aten.to.dtype else [x]
-            table, *indices = operands(path[-1]) if path[-1].target is aten.index.Tensor else [x]
-            is_by_expert = (
-                indices == [chosen] and len(named(path[-1])["indices"]) == 1 and len(shape(table)) == 2
-            )
-            is_its_own = all(each in self.position and len(each.users) == 1 for each in path)
-            if is_by_expert and is_its_own and _has_fixed_shape(table):
+        for operand in operands(node):
+            path = [operand, *operands(operand)] if operand.target is aten.to.dtype else [operand]
+            if _is_lookup_by_expert(path[-1], chosen) and self._serve_one_op_here(path):
                 found += path
         return found
 
+    def _serve_one_op_here(self, nodes: list[Node]) -> bool:
+        """Return whether some nodes are on this stage with one user each, so that they can move to it."""
+        return all(node in self.position and len(node.users) == 1 for node in nodes)
+
     def _bucket(self, paths: list[list[Node]], placements: tuple[Placement, ...], last: Node) -> Bucket:
-        """A piece is fetched in the narrower dtype that it is cast to, so that autograd keeps no cast."""
+        """Return how the owners fetch a dispatch's weights.
+
+        A piece is fetched in the narrower dtype that it is cast to, so that autograd keeps no cast.
+        """
         dtypes, is_resident = [], []
         for (read, *others), placement in zip(paths, placements):
             stored = value(read).dtype
@@ -171,6 +170,14 @@ class _Finder:
             is_resident.append(placement.keeping.resident and is_as_stored)
         names, span = tuple(str(read.target) for read, *_ in paths), self._places.span([last])
         return Bucket(names, tuple(dtypes), tuple(is_resident), *span, last in self._stage.regions)
+
+
+def _is_lookup_by_expert(node: Node, chosen: Node) -> bool:
+    """Return whether a node is `table[chosen]`, for a table with a vector for each expert."""
+    if node.target is not aten.index.Tensor or list(named(node)["indices"]) != [chosen]:
+        return False
+    table = operands(node)[0]
+    return len(shape(table)) == 2 and _has_fixed_shape(table)
 
 
 def _has_sharded_rows(node: Node) -> bool:

@@ -48,6 +48,7 @@ from fxshard.runtime.params.lost_writes import LostWrites
 from fxshard.runtime.params.rescaling import rescale
 from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.program_cache import CompiledCall, ProgramCache
+from fxshard.runtime.routing_load import RoutingLoad
 
 _LIVE: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -297,6 +298,7 @@ class Engine:
                     compiled.division.rows,
                     keep=returned if generating else inputs,
                 ),
+                routing_load=RoutingLoad(self.plan, self.programs.warn_once),
                 loss_scale=None if scaler is None else self._scale_of(scaler),
                 is_training=self.meta_model.training,
                 requiring_grad=compiled.call.trainable or frozenset(),

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -239,7 +240,8 @@ class Interpreter:
             elif isinstance(feed, FetcherFeed):
                 values[index] = Fetcher(values[index], feed.buckets)
             elif isinstance(feed, DispatcherFeed):
-                values[index] = Dispatcher(values[index], feed.dispatches)
+                on_arrival = partial(self.job.routing_load.add, ranks[tp_rank], at.microbatch)
+                values[index] = Dispatcher(values[index], feed.dispatches, on_arrival)
             elif isinstance(feed, OffloaderFeed):
                 values[index] = offloader = offloader or Offloader()
             elif isinstance(feed, TotalsFeed):

@@ -18,6 +18,7 @@ from fxshard.passes.microbatch.spans import SpanSolver
 from fxshard.passes.sections import reshard_of
 from fxshard.runtime.division import Division
 from fxshard.runtime.program import Program
+from fxshard.runtime.routing_load import RoutingLoad
 
 
 class Mode(enum.Enum):
@@ -41,6 +42,7 @@ class Job:
     seed: int
     constants: Mapping[str, Tensor]  # on the CPU
     cache_shards: dict[tuple[int, str], Tensor]  # by rank and name; each is taken out when it is used
+    routing_load: RoutingLoad  # which is told of the rows that arrive at the owners of experts
     loss_scale: Tensor | None = None  # by which a training step multiplies its gradients
     is_training: bool = False  # whether the model is in training mode
     requiring_grad: frozenset[str] = frozenset()  # the weights that do so now, on any rank

@@ -1,10 +1,12 @@
 """Replicas that divide a mixture's experts, and its balancing loss under any division, in one process."""
 
+import warnings
 from dataclasses import replace
 
 import pytest
+import torch
 
-from fxshard import FxshardError, Plan
+from fxshard import FxshardError, FxshardWarning, Plan
 from fxshard.core.expert_parallel import budgeted_rows
 from tests.expert_layouts import EXPERTS, balanced_mixture, dispatches, mixture, with_divided_experts
 from tests.launch import ROOT
@@ -40,6 +42,20 @@ def test_the_budget_is_twice_the_even_share_and_at_most_the_worst_case():
     assert budgeted_rows(tokens=100, slots=8, own_experts=16, experts=256) == 100
     assert budgeted_rows(tokens=100, slots=2, own_experts=1, experts=2) == 100
     assert budgeted_rows(tokens=100, slots=2, own_experts=0, experts=2) == 0
+
+
+def test_a_lopsided_router_is_warned_of_only_where_memory_may_run_out():
+    """Like tokens all choose the same two of six experts, which is three times their owners' even share."""
+    model, tokens = mixture(experts=6), torch.full((6, 16), 5)
+    plan = with_divided_experts(model, mode="infer", dp=6, batch=6, microbatches=1).plan
+    full = replace(plan, ranks=tuple(replace(rank, limit_bytes=rank.peak_bytes) for rank in plan.ranks))
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "The router")
+        split(model, plan)(tokens)
+        sharded = split(model, full)
+        sharded(tokens[:, :8])
+        with pytest.raises(FxshardWarning, match="more than 2 times its even share"):
+            sharded(tokens)
 
 
 def test_the_sample_loads_and_contradictions_are_refused():

@@ -55,21 +55,36 @@ class Dispatch(NamedTuple):
     """What is fixed of one of a rank's dispatches."""
 
     bucket: Bucket  # the weights that the owners compute with
+    experts: int  # of the whole layer
     edges: tuple[int, ...]  # the first expert of each replica, and where those of the last one end
     encoded: tuple[tuple[EncodedPiece, ...], ...]  # by weight and `dp_rank`; empty for a weight in floats
+
+
+class Arrival(NamedTuple):
+    """The rows that an owner is about to work on."""
+
+    dispatch: int  # its number
+    owner: int  # its `dp_rank`
+    rows: int
+    tokens: int  # of one replica's microbatch
+    slots: int  # of each token
+    own_experts: int
+    experts: int
 
 
 class Dispatcher:
     """Serves one rank's dispatches for one microbatch."""
 
-    def __init__(self, exchange: Exchange, dispatches: Sequence[Dispatch]) -> None:
-        self.exchange, self.dispatches = exchange, dispatches
+    def __init__(
+        self, exchange: Exchange, dispatches: Sequence[Dispatch], on_arrival: Callable[[Arrival], None]
+    ) -> None:
+        self.exchange, self.dispatches, self.on_arrival = exchange, dispatches, on_arrival
         buckets = [each.bucket for each in dispatches]
         self._fetchers = {owner: Fetcher(supply, buckets) for owner, supply in exchange.supplies.items()}
 
     def pieces(self, number: int, owner: int) -> list[Tensor]:
         """Return an owner's experts of each of a dispatch's weights, in floats."""
-        bucket, _, encoded = self.dispatches[number]
+        bucket, encoded = self.dispatches[number].bucket, self.dispatches[number].encoded
         stored = fetch(self._fetchers[owner], number)
         return [
             by_owner[owner].decoded(piece, dtype) if by_owner else piece
@@ -90,20 +105,23 @@ def dispatch(
     `by_row` travel with the rows, and all replicas have `shared` alike. `layers` takes a routing, the chosen
     experts, the weights, `by_row` and `shared`. It sees each row as a token with one slot.
     """
-    edges = dispatcher.dispatches[number].edges
+    edges, all_experts = dispatcher.dispatches[number].edges, dispatcher.dispatches[number].experts
     routing = Routing(chosen, edges[0], edges[-1] - edges[0])
 
     def work(owner: int, experts: Tensor, rows: Sequence[Tensor]) -> Tensor:
-        experts, first = experts.unsqueeze(1), edges[owner]
+        experts, first, own_experts = experts.unsqueeze(1), edges[owner], edges[owner + 1] - edges[owner]
+        dispatcher.on_arrival(
+            Arrival(number, owner, len(experts), routing.tokens, routing.slots, own_experts, all_experts)
+        )
         return layers(
-            Routing(experts, first, edges[owner + 1] - first),
+            Routing(experts, first, own_experts),
             experts,
             *dispatcher.pieces(number, owner),
             *(x.unsqueeze(1) for x in rows),
             *(x.to(experts.device) for x in shared),
         ).squeeze(1)
 
-    by_slot = [x if x.dim() == 3 and len(x) == len(chosen) else _by_slot(x, routing) for x in by_row]
+    by_slot = [_by_slot(x, routing) for x in by_row]
     products = dispatcher.exchange.round_trip(routing, edges, by_slot, work)
     result = products.new_zeros(routing.rows, products.shape[1])
     result[routing.order[: len(products)]] = products  # Unlike `index_copy_`, this saves only the indices.
@@ -111,4 +129,7 @@ def dispatch(
 
 
 def _by_slot(x: Tensor, routing: Routing) -> Tensor:
+    """Return an operand by [token, slot, feature]. One that a token's slots share keeps its one slot."""
+    if x.dim() == 3 and len(x) == routing.tokens:
+        return x
     return x.reshape(routing.tokens, routing.slots, x.shape[-1])
