@@ -66,6 +66,13 @@ class Masked(WithTower):
         return x.index_put([mask], features)
 
 
+class Indexed(Masked):
+    """The features are written at the indices of the image tokens."""
+
+    def merged(self, x, mask, features):
+        return x.index_put(torch.nonzero(mask, as_tuple=True), features)
+
+
 class Mixing(WithTower):
     """Every image's features depend on all images."""
 

@@ -11,7 +11,7 @@ from fxshard.core.graph import aten, info, op_name, set_info
 from fxshard.core.sizes import concrete
 from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Dim, Tree
-from fxshard.frontend.trace.canonicalize.features import put_under_mask
+from fxshard.frontend.trace.canonicalize.features import put_at_places, put_under_mask
 from fxshard.frontend.trace.canonicalize.table import Rewritten, rewrites
 from fxshard.frontend.trace.canonicalize.views import sliced
 from fxshard.frontend.trace.proxy_ops import (
@@ -137,8 +137,10 @@ def _index(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
 def _index_put(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     """Rewrite the writing of one value under a mask as `where`, and that of vectors as features.py does."""
     x, (mask, *others), new_value = named["self"], named["indices"], named["values"]
-    if others or named["accumulate"] or mask.dtype != torch.bool:
+    if named["accumulate"]:
         return NotImplemented
+    if others or mask.dtype != torch.bool:
+        return put_at_places(recorder, x, named["indices"], new_value)
     if new_value.dim():
         return put_under_mask(recorder, x, mask, new_value)
     for size, mask_size in zip(x.shape, mask.shape):

@@ -5,6 +5,7 @@ They become `ops.place_features`, whose index says for each token which vector i
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
@@ -44,6 +45,14 @@ def put_under_mask(recorder: Recorder, x: ProxyTensor, mask: ProxyTensor, featur
         return _placed(recorder, x, mask, features)
     zeros = expand(full(recorder, [], 0, x.dtype), x.shape)
     return record(recorder, aten.add.Tensor, x, _placed(recorder, zeros, mask, wrap(recorder, added)))
+
+
+def put_at_places(
+    recorder: Recorder, x: ProxyTensor, indices: list[ProxyTensor | None], features: ProxyTensor
+) -> Rewritten:
+    """Rewrite `x[torch.where(mask)] = features`, which is another way to write `x[mask] = features`."""
+    mask = _mask_behind([None if index is None else read(index) for index in indices])
+    return NotImplemented if mask is None else put_under_mask(recorder, x, wrap(recorder, mask), features)
 
 
 def _are_features_for(x: ProxyTensor, mask: ProxyTensor, features: ProxyTensor) -> bool:
@@ -94,14 +103,22 @@ def _is_picked(node: Node, x: Node, mask: Node) -> bool:
         return False
     columns = node.args[1]
     assert isinstance(columns, list | tuple)
-    return len(columns) == len(shape(mask)) and all(
-        isinstance(column, Node)
-        and column.target is aten.select.int
-        and tuple(column.args[1:]) == (1, dim)
-        and op_name(operands(column)[0].target) in ("nonzero", "nonzero_static")
-        and operands(operands(column)[0]) == [mask]
-        for dim, column in enumerate(columns)
-    )
+    return _mask_behind(columns) is mask
+
+
+def _mask_behind(columns: Sequence[object]) -> Node | None:
+    """Return the tensor of which these are all the columns of `nonzero`, in their order."""
+    tables = set()
+    for dim, column in enumerate(columns):
+        if not isinstance(column, Node) or column.target is not aten.select.int:
+            return None
+        if tuple(column.args[1:]) != (1, dim):
+            return None
+        tables.add(operands(column)[0])
+    if len(tables) != 1 or op_name((table := tables.pop()).target) not in ("nonzero", "nonzero_static"):
+        return None
+    (mask,) = operands(table)
+    return mask if len(shape(mask)) == len(columns) else None
 
 
 def _behind_copies(node: Node) -> Node:
