@@ -42,6 +42,11 @@ def batches_for(model_type: str, source: Source, dtype: torch.dtype) -> Batches:
     return Batches({name: x for name, x in labelled.items() if name != "labels"}, labelled, are_given=True)
 
 
+def own_prompt(model_type: str, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the inputs of `generate` that a type's `prompt` describes, or nothing if it has none."""
+    return dict(_made(overrides_of(model_type).get("prompt", {}), dtype, torch.Generator().manual_seed(0)))
+
+
 def _made(described: Any, dtype: torch.dtype, rng: torch.Generator) -> Any:
     if isinstance(described, list):
         return tuple(_made(each, dtype, rng) for each in described)

@@ -13,6 +13,7 @@ def small_config(model_type: str) -> transformers.PreTrainedConfig:
     """Return a type's default config, shrunk, with its overrides."""
     own = overrides_of(model_type)
     own.pop("inputs", None)
+    own.pop("prompt", None)
     default = transformers.AutoConfig.for_model(own.pop("config_of", model_type), **own.pop("default", {}))
     settings = merged(shrunk(default.to_dict()), own)
     settings.pop("model_type", None)

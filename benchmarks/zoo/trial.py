@@ -12,7 +12,7 @@ from torch import nn
 
 import fxshard
 from benchmarks.zoo import rows
-from benchmarks.zoo.inputs import BATCH, SEQ, Batches, batches_for
+from benchmarks.zoo.inputs import BATCH, SEQ, Batches, batches_for, own_prompt
 from benchmarks.zoo.rows import Outcome, Row, failed_row
 from benchmarks.zoo.small_models import small_model
 from fxshard.frontend.example_inputs import example_length
@@ -65,18 +65,27 @@ def _trial_in(model_type: str, task: str, dtype: torch.dtype) -> Row:
     except Exception as error:
         return failed_row(model_type, task, _word_for(error), _cause(error))
     outputs = _outcome(lambda: compare(sharded, model, batches.plain))
-    tokens = _tokens(sharded, model, batches)  # first, since training moves running statistics
+    # The tokens come first, since training moves running statistics.
+    tokens = _tokens(sharded, model, batches, own_prompt(model_type, dtype))
     outcomes = (outputs, _gradients(sharded, model, batches), tokens)
     return Row(model_type, task, outcomes, _fullest_share(sharded, model), batches.are_given)
 
 
-def _tokens(sharded: ShardedModel, model: Any, batches: Batches) -> Outcome:
+def _tokens(sharded: ShardedModel, model: Any, batches: Batches, given: dict[str, Any]) -> Outcome:
     if not model.can_generate():
         return Outcome(rows.NOT_DONE)
-    prompt = {name: x for name, x in batches.plain.items() if name != "decoder_input_ids"}
+    prompt = given or {name: x for name, x in batches.plain.items() if name != "decoder_input_ids"}
     if cause := _failure(lambda: _generate(model, prompt)):
         return Outcome(rows.NOT_DONE, cause)
+    if given:
+        return _outcome(lambda: [_same_tokens(sharded, model, given)])
     return _outcome(lambda: compare(sharded, model, batches.plain, "generate"))
+
+
+def _same_tokens(sharded: Any, model: Any, prompt: dict[str, Any]) -> Check:
+    """Compare the tokens alone, for a prompt that `forward` would not take."""
+    got, want = (each.generate(**prompt, max_new_tokens=4, do_sample=False) for each in (sharded, model))
+    return Check("tokens that differ", float(not torch.equal(got, want)), 0.0)
 
 
 def _gradients(sharded: ShardedModel, model: nn.Module, batches: Batches) -> Outcome:
