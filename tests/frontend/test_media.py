@@ -106,3 +106,13 @@ def test_verify_tries_an_image_and_says_so():
     verdict = verify(small_model("llava"), gpus=2, tp=2, mode="train")
     assert verdict.ok and verdict.inputs == "text and 1 image in each row"
     assert any("hidden_state" in check.name for check in verdict.checks)  # the tower's
+
+
+def test_a_sound_is_shortened_to_whole_windows():
+    workload = settled(small_config("qwen3_asr"), seq=40).workload  # 13 tokens for each window of 100 frames
+    assert (workload.sounds, workload.sound_frames) == (1, 200)
+
+
+def test_a_model_that_only_holds_others_is_refused_with_their_names():
+    with pytest.raises(FxshardError, match=r"no forward pass.*`model\.thinker`"):
+        opened(small_model("qwen2_5_omni"))

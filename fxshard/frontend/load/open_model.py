@@ -118,6 +118,7 @@ def open_model(
         raise FxshardError(
             f"The model is a {type(model).__name__}. Give a hub name, a folder, a config or an nn.Module."
         )
+    _refuse_without_forward(source)
     if loading.lora is None:
         return source
     if not any(map(has_adapter, source.meta_model.modules())):
@@ -125,6 +126,17 @@ def open_model(
     if "lora" not in remembered:
         raise FxshardError(f"{source.name} has adapters already. Leave lora out to train those.")
     return source
+
+
+def _refuse_without_forward(source: Source) -> None:
+    """Refuse a model that only chains others in `generate`, such as one for text and one for speech."""
+    model = source.meta_model
+    parts = [name for name, part in model.named_children() if isinstance(part, PreTrainedModel)]
+    if parts and type(model).forward is nn.Module.forward and "forward" not in vars(model):
+        raise FxshardError(
+            f"{source.name} has no forward pass of its own, and only holds other models: {', '.join(parts)}. "
+            f"Load it with transformers, and pass one of those, such as `model.{parts[0]}`."
+        )
 
 
 def _refuse_file_options(model: nn.Module | PreTrainedConfig, names: Collection[str]) -> None:

@@ -23,13 +23,13 @@ MASKS = ("feature_attention_mask", "input_features_mask", "padding_mask", "input
 class SoundForms:
     """Makes sounds of random noise for one model."""
 
-    step = 1
-
     def __init__(self, model: PreTrainedModel) -> None:
         self._names = forward_parameters(model).keys()
         self._setting = partial(tower_setting, model.config, _TOWERS)
         self._widths = list(dict.fromkeys(filter(None, [self._setting(*_WIDTHS), *first_widths(model)])))
         self._own_size = (self._setting("max_source_positions") or 0) * _FRAMES_PER_POSITION
+        # A tower that attends within windows may take only whole ones.
+        self.step = (self._setting("n_window") or 0) * _FRAMES_PER_POSITION or 1
         self.default_size = self._own_size or _DEFAULT_FRAMES
 
     def size_for(self, tokens: int) -> int:
