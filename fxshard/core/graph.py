@@ -40,6 +40,7 @@ _NAMES_FOR_USERS: dict[Target, str] = {
     ops.batch_norm_step: "batch_norm",
     ops.place_features: "a write under a mask",
     ops.expert_linear: "the experts' product",
+    ops.linear_by_expert: "the experts' product",
 }
 _NOMINAL_ROWS, _NOMINAL_LENGTH = 2, 4096
 _INFO = "info"

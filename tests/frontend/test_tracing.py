@@ -97,6 +97,12 @@ def test_a_refusal_names_the_cause(function, words):
         fxshard.plan(Between(function), gpus=2, example_inputs=(torch.ones(3, 4),))
 
 
+def test_a_count_of_nans_is_taken_to_be_zero():
+    model = Between(lambda h, x: h.sin() if h.isnan().sum() == 0 else h)
+    traced = traced_call(model, torch.ones(3, 4)).trace
+    assert not traced.notes and traced.graph.find_nodes(op="call_function", target=aten.sin.default)
+
+
 def checks_its_input(hidden, x):
     assert x.dim() == 2, "one row for each example"
     return hidden

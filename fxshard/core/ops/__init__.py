@@ -10,7 +10,7 @@ from fxshard.core.ops.chunks import fill
 from fxshard.core.ops.decoded_weights import decoded
 from fxshard.core.ops.decoding import decode
 from fxshard.core.ops.dispatch import dispatch
-from fxshard.core.ops.experts import expert_linear, route, routed_linear
+from fxshard.core.ops.experts import expert_linear, linear_by_expert, route, routed_linear
 from fxshard.core.ops.features import index_from, place_features, unless_empty
 from fxshard.core.ops.fetching import fetch
 from fxshard.core.ops.norms import batch_norm_step
@@ -39,6 +39,7 @@ __all__ = [
     "grouped_attention",
     "index_from",
     "label_weight",
+    "linear_by_expert",
     "nearest_row",
     "outline_of",
     "place_features",

@@ -10,6 +10,7 @@ to multiply every row by its expert's matrix:
 torch's grouped matmul is called only where it has a kernel. Elsewhere it is a loop that waits in every call.
 """
 
+from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import pairwise
 
@@ -133,6 +134,21 @@ def routed_linear(x: Tensor, routing: Routing, weight: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         return _RoutedLinear.apply(x, weight, routing)
     return _multiply(x, weight, routing)
+
+
+def linear_by_expert(x: Tensor, experts: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """Return `F.linear(x[row], weights[experts[row]])` for each row, and zero where its expert is negative.
+
+    This is the looped way, for experts that each have a weight of their own. In training those without rows
+    run too, so that the same weights get gradients on all ranks.
+    """
+    routing = route(experts[:, None], 0, len(weights))
+    running = range(len(weights)) if torch.is_grad_enabled() else list(routing.counts) or [0]
+    counts = [routing.counts.get(expert, 0) for expert in running]
+    order = routing.order[: sum(counts)]
+    by_expert = zip(running, x.index_select(0, order).split(counts))
+    products = torch.cat([F.linear(rows, weights[expert]) for expert, rows in by_expert])
+    return products.new_zeros(len(x), products.shape[1]).index_put((order,), products)
 
 
 class _RoutedLinear(torch.autograd.Function):

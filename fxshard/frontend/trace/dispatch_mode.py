@@ -19,6 +19,7 @@ from fxshard.core.graph import (
     is_random,
     leaves,
     op_name,
+    operands,
     value,
 )
 from fxshard.core.sizes import Size
@@ -26,15 +27,18 @@ from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Tree
 from fxshard.frontend.trace.autocast import AutocastMode, OpCall
 from fxshard.frontend.trace.canonicalize import REWRITES
+from fxshard.frontend.trace.expert_loops import ExpertLoops
 from fxshard.frontend.trace.opaque.host_tensors import is_on_host, placed, record_with_host_operands
 from fxshard.frontend.trace.proxy_ops import as_nodes, cast, record
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, root_of, view, wrap, write
 from fxshard.frontend.trace.recorder import NeedsValues, Recorder, node_spec, run_node, symbolic
 from fxshard.frontend.trace.rescaling import Rescaling, as_rescaling
+from fxshard.frontend.trace.size_arithmetic import as_size
 from fxshard.frontend.trace.source_lines import model_line
 
 # These ops turn a tensor's values into a Python number or flag.
-_READ_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+_READ_A_NUMBER = {"item", "_local_scalar_dense"}
+_READ_VALUES = {*_READ_A_NUMBER, "is_nonzero", "equal", "allclose"}
 # The length of these ops' results depends on their operands' values.
 _SIZED_BY_VALUES = {
     "nonzero", "nonzero_numpy", "argwhere", "masked_select", "unique_consecutive", "_unique2",
@@ -46,7 +50,7 @@ _ABOUT_LAYOUT = {
     "is_same_size", "result_type", "is_floating_point", "_has_compatible_shallow_copy_type",
 }  # fmt: skip
 # These address a tensor's storage, which a functional graph does not have.
-_BY_ADDRESS = {"as_strided", "set", "resize", "resize_as"}
+_BY_ADDRESS = {"set", "resize", "resize_as"}
 _LARGEST_DRAW = 1 - 2**-24  # of `torch.rand` in float32
 
 
@@ -80,6 +84,7 @@ class TracingMode(AutocastMode):
         self.checks: list[Node] = []  # of values that the trace assumed
         self.notes: dict[tuple[str, str], None] = {}  # an ordered set of findings, as (kind, message)
         self.rescalings: list[Rescaling] = []  # of weights, which come before the graph runs
+        self.expert_loops = ExpertLoops(recorder)
         self._lifted: dict[int, tuple[torch.Tensor, ProxyTensor]] = {}
 
     def lift(self, arg: object) -> Tree:
@@ -148,9 +153,14 @@ class TracingMode(AutocastMode):
             raise NeedsValues(f"{op} depends on memory addresses or on a generator of its own")
         if any(isinstance(leaf, ProxyTensor) for leaf in leaves(list(kwargs.values()))):
             raise NeedsValues(f"{op} takes a tensor by keyword")
+        # A cast that changes nothing gives the tensor itself even under no_grad, as `Module.to` expects.
+        if op is aten.to.dtype and args[1:] == [args[0].dtype] and not kwargs:
+            return args[0]
         args = self.operands(args)
         if is_custom(op) and any(map(is_on_host, leaves(args))):
             return record_with_host_operands(recorder, OpCall(op, args, kwargs))
+        if (result := self.expert_loops.rewrite(op, args, kwargs)) is not NotImplemented:
+            return result
         if name in REWRITES:
             result = REWRITES[name](recorder, op, arguments(op, tuple(args), kwargs))
             if result is not NotImplemented:
@@ -182,6 +192,8 @@ class TracingMode(AutocastMode):
             return self._assume_finite(op, inputs[0])
         if any(is_random(node.target, node.args, node.kwargs) for node in ancestors(inputs)):
             return self._most_likely(op, inputs)
+        if op_name(op) in _READ_A_NUMBER and (size := as_size(recorder, inputs[0])) is not None:
+            return size
         example = op(*(recorder.example(arg) if isinstance(arg, Node) else arg for arg in args), **kwargs)
         if type(example) in (int, float):
             return recorder.measure(inputs[0], None, example)
@@ -223,6 +235,8 @@ class TracingMode(AutocastMode):
         if name in ("index", "masked_select"):
             return self._by_mask(op, *args)
         if not all(info(node).parameter_free for node in inputs):
+            if op is aten.nonzero.default and (places := self.expert_loops.nonzero(inputs[0])) is not None:
+                return places
             raise NeedsValues(f"the size of {name}'s result depends on the weights")
         probe = recorder.add(op, graph_args, kwargs, None, parameter_free=True)
         example = run_node(probe, {node: recorder.example(node) for node in inputs}, recorder.sizes)
@@ -303,6 +317,9 @@ def _if_finite(node: Node) -> bool | None:
     name = op_name(node.target) if node.op == "call_function" else ""
     if name in ("isfinite", "isinf", "isnan"):
         return name == "isfinite"
+    if name in ("eq", "ne", "gt") and node.args[1] == 0 and op_name(operands(node)[0].target) == "sum":
+        is_counted = _if_finite(operands(operands(node)[0])[0])  # as in `x.isnan().sum() == 0`
+        return None if is_counted is None else is_counted != (name == "eq")
     if name not in _LOGIC:
         return None
     answers = [_if_finite(operand) for operand in node.all_input_nodes]

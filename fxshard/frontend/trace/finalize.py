@@ -142,7 +142,7 @@ def finish(
     copies = _copy_nodes([node for node in recorder.graph.nodes if node in live], graph, renamed)
     graph.output(tuple(copies[node] for node, _ in results))
     join_writes(graph)
-    counts = {chunks.name for chunks in recorder.definitions}
+    counts = {chunks.name for chunks in recorder.definitions} | recorder.loop_counts
     trace = Trace(
         graph,
         tuple(role for _, role in results),

@@ -94,6 +94,11 @@ class ProxyTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Traced({tuple(self.shape)}, {self.dtype})"
 
+    def __format__(self, spec: str) -> str:
+        """Give a constant scalar its digits, as a real tensor has them. They may be part of a key."""
+        number = None if self.dim() else self.recorder.fixed_number(read(self))
+        return super().__format__(spec) if number is None else format(number, spec)
+
     def guarded_value(self) -> torch.Tensor:
         """Return the example's value. The graph then holds only for inputs that give the same."""
         node = read(self)

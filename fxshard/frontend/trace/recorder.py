@@ -138,6 +138,7 @@ class Recorder:
         self.conditions: list[sympy.Basic] = []  # guards on sizes that leave their symbols in the graph
         self.chunk_counts: dict[Size, Size] = {}  # what the model sees of each; see whole_chunks.py
         self.definitions: dict[Size, Size] = {}  # of the symbols for those counts
+        self.loop_counts: set[str] = set()  # symbols that stay out of the trace; see expert_loops/
         self.has_folded_loops = False  # see loops.py
         self.collected: dict[Node, Dim] = {}  # how many tensors a node of a folded loop stands for in a list
         self.literals: set[Node] = set()  # the constants that the model has made from Python's numbers
@@ -168,6 +169,12 @@ class Recorder:
         if isinstance(example, float):
             return self.shapes.create_symfloatnode(symbol, hint=example, source=origin)
         return self.shapes.create_symintnode(symbol, hint=example, source=origin)
+
+    def number(self, size: Size) -> Dim:
+        """Return a size of the graph as the model sees it."""
+        if isinstance(size, int):
+            return size
+        return self.shapes.create_symintnode(size, hint=evaluate(size, self.sizes))
 
     def pin(self, number: SymbolicNumber) -> int | float:
         """Return a symbolic number's example. The trace then stands only for calls that have this value."""

@@ -173,6 +173,7 @@ def _attempt(
         results.append((node, ResultRole.EFFECT))
 
     numbers = [*(key for kind, key in sources if kind is SourceKind.SIZE), *updates.assignments.values()]
+    run.tracing.expert_loops.check_merged([*(node for node, _ in results), *run.tracing.checks], numbers)
     graph_trace, guards, renamed = finish(recorder, results, run.tracing.checks, run.symbol_sources, numbers)
     return TracedCall(
         replace(graph_trace, grad=call.grad, notes=tuple(notes)),

@@ -22,14 +22,42 @@ def in_whole_chunks(recorder: Recorder, length: Dim) -> Dim | None:
     chunk_length = _chunk_length(padded)
     if chunk_length is None or evaluate(padded, recorder.sizes) <= 0:
         return None
-    count = torch_private.size_functions.FloorDiv(padded, chunk_length)
+    return chunk_length * _count_of_chunks(recorder, padded, chunk_length)
+
+
+def exact_quotient(recorder: Recorder, length: Dim, chunk_length: int) -> Dim:
+    """Return the count of chunks in a length that they fill. The trace then holds only for such lengths."""
+    quotient = length // chunk_length
+    if isinstance(symbolic(quotient), int) or symbolic(quotient).is_polynomial():
+        return quotient
+    chunks = _count_of_chunks(recorder, symbolic(length), chunk_length)
+    torch_private.require(length == chunk_length * chunks)
+    return chunks
+
+
+def join_padded_lengths(recorder: Recorder, length: Dim, padding: Dim) -> None:
+    """Take a length for the one that its padding was computed from, as a mask's is for that of its tokens."""
+    own, amount = symbolic(length), symbolic(padding)
+    if not isinstance(own, sympy.Symbol) or isinstance(amount, int) or len(amount.free_symbols) != 1:
+        return
+    (other,) = amount.free_symbols
+    if (
+        other != own
+        and recorder.sizes[other.name] == recorder.sizes[own.name]
+        and _chunk_length(other + amount)
+    ):
+        torch_private.require(length == recorder.number(other))
+
+
+def _count_of_chunks(recorder: Recorder, length: Size, chunk_length: int) -> Dim:
+    count = torch_private.size_functions.FloorDiv(length, chunk_length)
     if count not in recorder.chunk_counts:
         chunks = recorder.chunk_counts[count] = recorder.symbol(evaluate(count, recorder.sizes))
         is_like_example = sympy.Ge(count, 2) if isinstance(chunks, torch.SymInt) else sympy.Eq(count, chunks)
         recorder.conditions.append(is_like_example)
         if isinstance(chunks, torch.SymInt):
             recorder.definitions[torch_private.expression(chunks)] = count
-    return chunk_length * recorder.chunk_counts[count]
+    return recorder.chunk_counts[count]
 
 
 def _chunk_length(size: Size) -> int | None:

@@ -338,6 +338,15 @@ _ENTRIES = [
         is_lookup=True,
     ),
     Op(
+        aten.index_put.default,
+        rules.index_put,
+        [
+            Example(_X, [None, integers(1, below=4)], floats(3, 1, 5)),
+            Example(_X, [integers(6, below=3), None, integers(6, below=5)], floats(6, 4), True),
+        ],
+        memory=saves_indices,
+    ),
+    Op(
         aten.index_select.default,
         rules.index_select,
         [Example(_X, 1, integers(6, below=4))],
@@ -409,6 +418,14 @@ _ENTRIES = [
         products=costs.linear_products,
         memory=expert_costs.expert_linear_memory,
         launches=expert_costs.expert_linear_launches,
+    ),
+    Op(
+        ops.linear_by_expert,
+        rules.linear_by_expert,
+        [Example(floats(24, 4), integers(24, below=3), [floats(6, 4), floats(6, 4), floats(6, 4)])],
+        products=costs.linear_products,
+        memory=expert_costs.linear_by_expert_memory,
+        launches=expert_costs.linear_by_expert_launches,
     ),
     # Convolutions, and other ops on sequences and images.
     _convolution(aten.conv1d.default, spatial_dims=1),

@@ -126,3 +126,26 @@ def _ungrouped_launches(
     routing_launches = routes * (gathers * _GATHERED_ROUTING + loops * _LOOPED_ROUTING)
     weight_gradient = _LOOPED_WEIGHT_GRADIENT + busy_experts
     return routing_launches + product_launches, product_launches, weight_gradient, routes * loops
+
+
+def linear_by_expert_memory(node: Node, context: Context) -> Needs:
+    """The rows are saved sorted by expert. Their products are joined, and put back in order."""
+    source, chosen, *weights = operands(node)
+    sorted_rows = Buffer(shape(source), value(source).dtype.itemsize, divided=_shard(source) is not None)
+    products = Buffer(shape(node), 2 * value(node).dtype.itemsize, divided=_shard(node) is not None)
+    order = Buffer(shape(chosen), INDEX_BYTES, divided=False)
+    are_trained = any(weight in context.requires_grad for weight in weights)
+    return Needs(
+        saved=tuple(weights) if source in context.requires_grad else (),
+        internal_saved=(order, sorted_rows) if are_trained else (order,),
+        forward=(sorted_rows, products),
+        backward=(sorted_rows, sorted_rows, products),
+    )
+
+
+def linear_by_expert_launches(node: Node, context: Context) -> Launches:
+    source, _, *weights = operands(node)
+    backward = 1 + sum(weight in context.requires_grad for weight in weights)
+    if source in context.requires_grad:
+        backward += _LOOPED_PRODUCT + len(weights)
+    return Launches(_LOOPED_ROUTING + _LOOPED_PRODUCT + 1 + len(weights), backward, int(context.cuda))

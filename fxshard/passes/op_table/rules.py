@@ -10,7 +10,7 @@ from typing import cast
 
 from torch.fx import Node
 
-from fxshard.core.graph import aten, named, operands, result_shape, shape
+from fxshard.core.graph import aten, named, operands, result_shape, shape, value
 
 Label = int | str
 Labels = tuple[Label | None, ...]  # one for each dim of a tensor
@@ -223,15 +223,33 @@ def index(node: Node) -> Rule:
     source, *indices = operands(node)
     indexed_dims = [dim for dim, index in enumerate(named(node)["indices"]) if index is not None]
     source_labels = _all_dims_but(source, indexed_dims)
-    untouched = _without_none(source_labels)
-    index_labels = [f"index{dim}" for dim in range(ndim(node) - len(untouched))]
-    # The indices' dims replace those that are indexed if these are adjacent, and else come first.
-    are_adjacent = indexed_dims[-1] - indexed_dims[0] == len(indexed_dims) - 1
-    first = indexed_dims[0] if are_adjacent else 0
+    index_labels = [f"index{dim}" for dim in range(ndim(node) - len(_without_none(source_labels)))]
     return Rule(
         (source_labels, *(_broadcast(index_labels, index) for index in indices)),
-        (*untouched[:first], *index_labels, *untouched[first:]),
+        _picked_labels(source_labels, indexed_dims, index_labels),
     )
+
+
+def index_put(node: Node) -> Rule | None:
+    """The dims that are not indexed can be sharded. The new values are laid out as by `index`."""
+    source, *indices, new_values = operands(node)
+    if any(not value(index).dtype.is_signed for index in indices):  # a mask may stand for several dims
+        return None
+    indexed_dims = [dim for dim, index in enumerate(named(node)["indices"]) if index is not None]
+    labels = _all_dims_but(source, indexed_dims)
+    picked = _picked_labels(labels, indexed_dims, [None] * max(map(ndim, indices)))
+    if ndim(new_values) > len(picked):
+        return None
+    whole_indices = ((None,) * ndim(index) for index in indices)
+    return Rule((labels, *whole_indices, _broadcast(picked, new_values)), labels)
+
+
+def _picked_labels(source: Labels, indexed_dims: list[int], index_labels: Sequence[Label | None]) -> Labels:
+    """The indices' dims replace those that are indexed if these are adjacent, and else come first."""
+    untouched = _without_none(source)
+    are_adjacent = indexed_dims[-1] - indexed_dims[0] == len(indexed_dims) - 1
+    first = indexed_dims[0] if are_adjacent else 0
+    return (*untouched[:first], *index_labels, *untouched[first:])
 
 
 def place_features(node: Node) -> Rule:
@@ -322,6 +340,11 @@ def expert_linear(node: Node) -> Rule:
         summed=frozenset({"in", EXPERT}),
         special=frozenset({EXPERT}),
     )
+
+
+def linear_by_expert(node: Node) -> Rule:
+    weights = (("out", "in") for _ in operands(node)[2:])
+    return Rule(((0, "in"), (0,), *weights), (0, "out"), frozenset({"in"}))
 
 
 def is_grouped(node: Node) -> bool:
