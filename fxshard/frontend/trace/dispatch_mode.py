@@ -85,6 +85,7 @@ class TracingMode(AutocastMode):
         self.notes: dict[tuple[str, str], None] = {}  # an ordered set of findings, as (kind, message)
         self.rescalings: list[Rescaling] = []  # of weights, which come before the graph runs
         self.expert_loops = ExpertLoops(recorder)
+        self._probes: dict[str, Node] = {}  # by the text of their calls
         self._lifted: dict[int, tuple[torch.Tensor, ProxyTensor]] = {}
 
     def lift(self, arg: object) -> Tree:
@@ -238,7 +239,11 @@ class TracingMode(AutocastMode):
             if op is aten.nonzero.default and (places := self.expert_loops.nonzero(inputs[0])) is not None:
                 return places
             raise NeedsValues(f"the size of {name}'s result depends on the weights")
-        probe = recorder.add(op, graph_args, kwargs, None, parameter_free=True)
+        # Each layer may ask the same of one mask. One symbol for them all keeps the sizes simple.
+        call = repr((op, graph_args, kwargs))
+        if call not in self._probes:
+            self._probes[call] = recorder.add(op, graph_args, kwargs, None, parameter_free=True)
+        probe = self._probes[call]
         example = run_node(probe, {node: recorder.example(node) for node in inputs}, recorder.sizes)
         if isinstance(example, tuple):  # as from `unique`, with the inverse and the counts
             return tuple(self._measured_result(probe, position, x) for position, x in enumerate(example))

@@ -154,6 +154,7 @@ class Recorder:
         self._has_fixed_sizes = False
         self._specs: dict[Hashable, Spec] = {}
         self._inferred: dict[Hashable, _Inferred | list[_Inferred]] = {}
+        self._measures: dict[tuple[Node, int | None], Tree] = {}
         self._viewable: dict[Hashable, bool] = {}
         self._recorded: dict[Hashable, Node | list[Node]] = {}
 
@@ -431,7 +432,9 @@ class Recorder:
         """Return a number that follows from the inputs' values: a node's length in `dim`, or its item."""
         if dim is None and isinstance(example, int):
             self.fix_ragged_sizes()
-        size = example if self._has_fixed_sizes else self.symbol(example)
+        if (node, dim) in self._measures and not self._has_fixed_sizes:
+            return self._measures[node, dim]
+        size = self._measures[node, dim] = example if self._has_fixed_sizes else self.symbol(example)
         if not isinstance(size, SYMBOLIC):
             op, args = (aten.item.default, [node]) if dim is None else (aten.sym_size.int, [node, dim])
             self.expected.append((self.add(op, args, {}, None, parameter_free=True), size))

@@ -10,7 +10,7 @@ from fxshard.core.torch_private import OpOverload
 from fxshard.frontend.trace.aliases import Arguments, Dim
 from fxshard.frontend.trace.canonicalize.table import Rewritten, rewrites
 from fxshard.frontend.trace.proxy_ops import expand, reshape, result_spec
-from fxshard.frontend.trace.proxy_tensor import ProxyTensor, view
+from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, view
 from fxshard.frontend.trace.recorder import Recorder, symbolic
 
 _END_OF_DIM = 2**62  # torch spells an open end as a number of at least this size
@@ -73,6 +73,8 @@ def _slice(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
 @rewrites("narrow")
 def _narrow(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     x, dim, start, length = named.values()
+    if isinstance(start, ProxyTensor):
+        start = recorder.measure(read(start), None, recorder.example(read(start)).item())
     start = start + x.shape[dim] if start < 0 else start
     return sliced(x, dim, start, start + length)
 

@@ -7,7 +7,7 @@
 
 How many tokens an expert picks depends on the weights, which no graph can say. So the turns are recorded with
 a symbol for that count, and then merged into one turn on all slots of all tokens (merge.py). If anything of
-the turns is still needed after that, the module becomes an opaque call, as it would have without this.
+the turns is still needed after that, the module becomes an opaque call, and runs whole.
 """
 
 from dataclasses import dataclass, field
