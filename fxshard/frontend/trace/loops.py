@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
+from types import ModuleType
 from unittest import mock
 
 import torch
@@ -36,7 +37,7 @@ _LEAST_COUNT = 4  # The second turn then stands for at least two, and sizes from
 @contextlib.contextmanager
 def folded_loops(model: nn.Module, recorder: Recorder, lengths: frozenset[str]) -> Iterator[None]:
     """Give the files of a model's classes a `range` that folds loops whose counts follow from `lengths`."""
-    unfinished: list[Dim] = []
+    unfolded_counts: list[Dim] = []  # of the loops that still run, were left early, or whose turns differ
 
     def folding_range(*bounds: Dim) -> Iterable[Dim]:
         tracing = active_tracing()
@@ -47,34 +48,47 @@ def folded_loops(model: nn.Module, recorder: Recorder, lengths: frozenset[str]) 
         if not names or not names <= lengths:
             return range(*bounds)  # type: ignore[arg-type]
         recorder.has_folded_loops = True
-        unfinished.append(count)
-        return turns(count, bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1)
+        unfolded_counts.append(count)
+        start, _, step = _start_stop_step(bounds)
+        return turns(count, start, step)
 
     def turns(count: torch.SymInt, start: Dim, step: Dim) -> Iterator[Dim]:
-        nodes = []
+        nodes_by_turn = []
         for turn in range(_TURNS):
-            known = len(recorder.graph.nodes)
+            earlier = len(recorder.graph.nodes)
             yield start + turn * step
-            nodes.append(list(islice(reversed(recorder.graph.nodes), len(recorder.graph.nodes) - known)))
-        if _fold(recorder, count, *nodes[1:]):
-            unfinished.pop()
+            added = len(recorder.graph.nodes) - earlier
+            nodes_by_turn.append(list(islice(reversed(recorder.graph.nodes), added)))
+        _, second, third = nodes_by_turn
+        if _fold(recorder, count, second, third):
+            unfolded_counts.pop()
 
-    classes = {cls for module in model.modules() for cls in type(module).__mro__ if "forward" in vars(cls)}
-    files = {sys.modules.get(cls.__module__) for cls in classes if not cls.__module__.startswith("torch.")}
     with contextlib.ExitStack() as stack:
-        for file in files:
-            if file is not None and "range" not in vars(file):
+        for file in _files_with_a_forward(model):
+            if "range" not in vars(file):
                 stack.enter_context(mock.patch.object(file, "range", folding_range, create=True))
         yield
-    if unfinished:
+    if unfolded_counts:
         raise NeedsValues("the turns of a loop differ")
+
+
+def _files_with_a_forward(model: nn.Module) -> list[ModuleType]:
+    """Return the Python modules that define a `forward` of the model's, apart from torch's own."""
+    classes = {cls for module in model.modules() for cls in type(module).__mro__ if "forward" in vars(cls)}
+    names = {cls.__module__ for cls in classes if not cls.__module__.startswith("torch.")}
+    return [file for name in names if (file := sys.modules.get(name)) is not None]
+
+
+def _start_stop_step(bounds: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    """Return the arguments of `range` with its defaults filled in."""
+    return (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
 
 
 def _count(*bounds: Dim) -> Dim | None:
     """Return how many turns `range(*bounds)` has, if it counts upwards."""
     if len(bounds) == 1:
         return bounds[0]
-    start, stop, step = (*bounds, 1)[:3]
+    start, stop, step = _start_stop_step(bounds)
     return (stop - start + step - 1) // step if type(step) is int and step > 0 else None
 
 
