@@ -73,6 +73,14 @@ class Indexed(Masked):
         return x.index_put(torch.nonzero(mask, as_tuple=True), features)
 
 
+class Flattened(Masked):
+    """The features are flattened, and added to the elements that they then replace."""
+
+    def merged(self, x, mask, features):
+        mask = mask.unsqueeze(-1).expand_as(x)
+        return x.masked_scatter(mask, x[mask] + features.flatten())
+
+
 class Mixing(WithTower):
     """Every image's features depend on all images."""
 

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fxshard.runtime import program_cache
 from tests.models import split
 from tests.small_modules import traces_of
-from tests.towers import Indexed, Masked, Mixing, Windows, WithTower, assert_same_step, with_images
+from tests.towers import Flattened, Indexed, Masked, Mixing, Windows, WithTower, assert_same_step, with_images
 
 EVEN, UNEVEN = [[4, 4], [], [], [4]], [[2, 6], [], [], [3]]
 
@@ -32,7 +32,7 @@ def assert_no_work_is_repeated(sharded, model, inputs):
     assert 0.9 * unsplit < flops_of(lambda: sharded.train_step(**inputs)) <= unsplit
 
 
-@pytest.mark.parametrize("cls", [Windows, Masked, Indexed])
+@pytest.mark.parametrize("cls", [Windows, Masked, Indexed, Flattened])
 def test_images_of_different_sizes_are_divided_exactly(cls):
     model, inputs = cls(), with_images(*UNEVEN)
     sharded = compiled(model, gpus=4, pp=2, dp=2, microbatches=2, recompute="none")

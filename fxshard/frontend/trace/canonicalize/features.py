@@ -12,8 +12,9 @@ from torch.fx import Node
 
 from fxshard.core import ops
 from fxshard.core.graph import aten, info, op_name, operands, shape, value
+from fxshard.core.sizes import ratio
 from fxshard.core.torch_private import OpOverload
-from fxshard.frontend.trace.aliases import Arguments, Function
+from fxshard.frontend.trace.aliases import Arguments, Dim, Function
 from fxshard.frontend.trace.canonicalize.table import Rewritten, rewrites
 from fxshard.frontend.trace.proxy_ops import expand, full, record, reshape
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, wrap
@@ -23,16 +24,19 @@ from fxshard.frontend.trace.recorder import NeedsValues, Recorder, node_spec, sy
 @rewrites("masked_scatter")
 def _masked_scatter(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     x, mask, source = named.values()
-    if not 2 <= mask.dim() <= x.dim() or source.dim() < 2:
+    if not 2 <= mask.dim() <= x.dim() or not source.dim():
         return NotImplemented
-    covers_whole_vectors = symbolic(mask.shape[-1]) == 1 or symbolic(mask.spec.stride[-1]) == 0
-    if not covers_whole_vectors or not _are_features_for(x, mask, source):
+    if symbolic(mask.shape[-1]) != 1 and symbolic(mask.spec.stride[-1]) != 0:  # it may cover parts of vectors
+        return NotImplemented
+    added = _added_under_mask(read(source), read(x), read(mask)) if mask.dim() == x.dim() else None
+    source = _as_vectors(source if added is None else wrap(recorder, added), x.shape[-1])
+    if source.dim() < 2 or not _are_features_for(x, mask, source):
         return NotImplemented
     mask = expand(record(recorder, aten.select.int, mask, mask.dim() - 1, 0), x.shape[:-1])
     features = reshape(source, [math.prod(source.shape[:-1]), source.shape[-1]])
     if not _count_fits(recorder, mask, aten.le.Scalar, features):
         return NotImplemented
-    return _placed(recorder, x, mask, features)
+    return (_placed if added is None else _added)(recorder, x, mask, features)
 
 
 def put_under_mask(recorder: Recorder, x: ProxyTensor, mask: ProxyTensor, features: ProxyTensor) -> Rewritten:
@@ -43,8 +47,7 @@ def put_under_mask(recorder: Recorder, x: ProxyTensor, mask: ProxyTensor, featur
         return NotImplemented
     if (added := _added_under_mask(read(features), read(x), read(mask))) is None:
         return _placed(recorder, x, mask, features)
-    zeros = expand(full(recorder, [], 0, x.dtype), x.shape)
-    return record(recorder, aten.add.Tensor, x, _placed(recorder, zeros, mask, wrap(recorder, added)))
+    return _added(recorder, x, mask, wrap(recorder, added))
 
 
 def put_at_places(
@@ -53,6 +56,12 @@ def put_at_places(
     """Rewrite `x[torch.where(mask)] = features`, which is another way to write `x[mask] = features`."""
     mask = _mask_behind([None if index is None else read(index) for index in indices])
     return NotImplemented if mask is None else put_under_mask(recorder, x, wrap(recorder, mask), features)
+
+
+def _as_vectors(source: ProxyTensor, width: Dim) -> ProxyTensor:
+    """Return features that the model has flattened as vectors again, if they make whole ones."""
+    is_flat = source.dim() == 1 and ratio(symbolic(source.shape[0]), symbolic(width))
+    return reshape(source, [source.shape[0] // width, width]) if is_flat else source
 
 
 def _are_features_for(x: ProxyTensor, mask: ProxyTensor, features: ProxyTensor) -> bool:
@@ -84,6 +93,11 @@ def _placed(recorder: Recorder, x: ProxyTensor, mask: ProxyTensor, features: Pro
     counts = record(recorder, aten.mul.Tensor, record(recorder, aten.cumsum.default, flags, 0), flags)
     index = reshape(record(recorder, aten.sub.Tensor, counts, 1), x.shape[:-1])
     return record(recorder, ops.place_features, x, index, features, infer=lambda x, *_: x.new_empty(x.shape))
+
+
+def _added(recorder: Recorder, x: ProxyTensor, mask: ProxyTensor, features: ProxyTensor) -> ProxyTensor:
+    zeros = expand(full(recorder, [], 0, x.dtype), x.shape)
+    return record(recorder, aten.add.Tensor, x, _placed(recorder, zeros, mask, features))
 
 
 def _added_under_mask(total: Node, x: Node, mask: Node) -> Node | None:
