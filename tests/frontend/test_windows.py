@@ -1,4 +1,4 @@
-"""Overlapping windows that `as_strided` makes, as in local attention."""
+"""Windows: the overlapping ones of `as_strided`, and those that an image is padded to."""
 
 import pytest
 import torch
@@ -36,3 +36,11 @@ def test_strides_that_reach_into_the_next_row_are_refused():
 
     with pytest.raises(Untraceable, match="memory addresses"):
         compiled(Windowed(too_many), rows(5, 8))
+
+
+def test_an_image_that_is_padded_to_whole_windows_has_a_trace_for_each_size():
+    def in_windows(x):
+        return nn.functional.pad(x, (0, 0, 0, (3 - x.shape[2] % 3) % 3, 0, (3 - x.shape[1] % 3) % 3), value=1)
+
+    images = [torch.randn(count, side, 5, 4) for count, side in [(2, 4), (3, 4), (2, 7)]]
+    assert traces_of(assert_same_calls(Windowed(in_windows), *images, tp=2)) == 2

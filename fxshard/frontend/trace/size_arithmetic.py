@@ -41,5 +41,6 @@ def _number(recorder: Recorder, arg: Tree) -> Dim | None:
     if name != "div":
         return _OPERATORS[name](left, right)
     # Without a remainder, the way of rounding does not matter.
-    is_exact = type(right) is int and right > 0 and evaluate(symbolic(left), recorder.sizes) % right == 0
-    return exact_quotient(recorder, left, right) if is_exact else None
+    if type(right) is not int or right < 1 or evaluate(symbolic(left), recorder.sizes) % right:
+        return None
+    return exact_quotient(recorder, left, right)

@@ -4,6 +4,8 @@ Code that works in chunks of 64 pads a length `s` to `s + (64 - s % 64) % 64`. s
 can't see that 64 divides it. So the model sees `64 * chunks`, and `finish` puts in what `chunks` stands for.
 """
 
+from collections.abc import Sequence
+
 import sympy
 import torch
 from torch.fx.node import Node, map_aggregate
@@ -23,6 +25,20 @@ def in_whole_chunks(recorder: Recorder, length: Dim) -> Dim | None:
     if chunk_length is None or evaluate(padded, recorder.sizes) <= 0:
         return None
     return chunk_length * _count_of_chunks(recorder, padded, chunk_length)
+
+
+def fix_sides_of_windows(recorder: Recorder, size: Sequence[Dim]) -> bool:
+    """Give up the symbols of a tensor that is padded to whole chunks in several dims, and say if it is.
+
+    Those are an image's windows. A trace for each image size takes less time than sympy does over them.
+    """
+    sides = [side for side in symbolic(size) if _chunk_length(side)]
+    if len(sides) < 2:
+        return False
+    unknowns = sorted({unknown for side in sides for unknown in side.free_symbols}, key=str)
+    recorder.ragged_sizes += map(recorder.number, unknowns)
+    recorder.fix_ragged_sizes()
+    return True
 
 
 def exact_quotient(recorder: Recorder, length: Dim, chunk_length: int) -> Dim:

@@ -25,7 +25,7 @@ from fxshard.frontend.trace.proxy_ops import (
 )
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, wrap
 from fxshard.frontend.trace.recorder import CPU, Recorder, symbolic
-from fxshard.frontend.trace.whole_chunks import in_whole_chunks, join_padded_lengths
+from fxshard.frontend.trace.whole_chunks import fix_sides_of_windows, in_whole_chunks, join_padded_lengths
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
@@ -102,6 +102,8 @@ def _pad(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     for from_end, (before, after) in enumerate(zip(amounts[::2], amounts[1::2]), 1):
         join_padded_lengths(recorder, size[-from_end], before + after)
         size[-from_end] += before + after
+    if fix_sides_of_windows(recorder, size):
+        return record(recorder, op, x, [int(amount) for amount in amounts], *list(named.values())[2:])
     in_chunks = [in_whole_chunks(recorder, length) for length in size]
     if all(length is None for length in in_chunks):
         return NotImplemented

@@ -12,6 +12,7 @@ the turns is still needed after that, the module becomes an opaque call, and run
 
 from dataclasses import dataclass, field
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -115,7 +116,7 @@ class ExpertLoops:
         ]
         for node in live | ancestors(node for node, _ in [*recorder.expected, *recorder.measured.values()]):
             sizes += leaves([node.args, list(node.kwargs.values()), shape(node) if info(node).value else ()])
-        used = {name for size in sizes if hasattr(size, "free_symbols") for name in symbols(size)}
+        used = {name for size in sizes if isinstance(size, sympy.Basic) for name in symbols(size)}
         for loop in self._loops:
             if loop.result is None or symbolic(loop.count).name in used or _counts_turns(loop, live):
                 recorder.modules[:] = loop.modules

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -16,7 +17,7 @@ from fxshard.core import ops, torch_private
 from fxshard.core.graph import Stored, aten, info, leaves, named, operands, shape, substitute, value
 from fxshard.core.sizes import Size, symbols
 from fxshard.core.torch_private import OpOverload
-from fxshard.frontend.trace.aliases import Tree
+from fxshard.frontend.trace.aliases import Arguments, Tree
 from fxshard.frontend.trace.canonicalize.views import sliced
 from fxshard.frontend.trace.expert_loops.masks import column_of, unaliased
 from fxshard.frontend.trace.proxy_ops import expand, record, reshape
@@ -87,13 +88,10 @@ class _Merger:
         assert isinstance(op, OpOverload)
         slices_each_row = op is aten.slice.Tensor and named(first)["dim"] > row_dim
         _require(slices_each_row or torch.Tag.pointwise in op.tags or op in _UNTAGGED_POINTWISE)
-        _require(
-            not any(hasattr(arg, "free_symbols") for arg in leaves([first.args, *first.kwargs.values()]))
-        )
+        settings: Arguments = dict(first.kwargs)
+        _require(not any(isinstance(arg, sympy.Basic) for arg in leaves([first.args, *settings.values()])))
         new_operands = map(self._operand, by_position)
-        return record(
-            self._recorder, op, *substitute(first.args, lambda _: next(new_operands)), **first.kwargs
-        )
+        return record(self._recorder, op, *substitute(first.args, lambda _: next(new_operands)), **settings)
 
     def _row_dim(self, node: Node) -> int:
         """Return the dim of a turn's rows. With only dims of 1 before it, no reshape mixes rows."""
