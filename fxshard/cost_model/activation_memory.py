@@ -18,6 +18,7 @@ An item is a piece of memory. Of `n` positions, item `p` is the result that node
 `n + p` is what it saves besides, such as dropout's mask. A view belongs to the item of its source.
 """
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -81,6 +82,26 @@ def activations_by_position(
         shares[-1] += max(held[peak, tp_rank] - shares.sum(), 0)
         peak_bytes[before, tp_rank] = shares
     return ActivationMemory(saved_bytes, peak_bytes)
+
+
+def least_saved_by_read(
+    graph: GraphArrays, costs: NodeCosts, choices: Sequence[Array], counts: Array
+) -> Array:
+    """Return the ranks' mean of saved bytes by [choice, read], for some masks of recomputed positions.
+
+    An item counts only at the first read at which any choice saves it. So however a stage mixes the choices,
+    it saves at least their sum. Only the items of the nodes in the mask `counts` are taken.
+    """
+    item_bytes = _item_bytes(costs).mean(1) * np.tile(counts, 2)
+    reads = Segments(graph.start_of_read, len(graph.nodes))
+    by_choice = [_saved_and_rebuilt(graph, costs, is_recomputed)[0] for is_recomputed in choices]
+    first_read = np.full(len(item_bytes), reads.count)
+    for item, position in by_choice:
+        np.minimum.at(first_read, item, reads.of_position[position])
+    counted = (
+        np.unique(item[reads.of_position[position] == first_read[item]]) for item, position in by_choice
+    )
+    return np.array([np.bincount(first_read[item], item_bytes[item], reads.count) for item in counted], float)
 
 
 def offloaded_items(

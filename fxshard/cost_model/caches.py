@@ -5,10 +5,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from fxshard.cost_model.node_costs import NodeCosts
+from fxshard.cost_model.node_costs import LikeCosts, NodeCosts
 from fxshard.cost_model.segment_costs import SegmentCosts
 
-_MAX_CACHED_ENTRIES = 3 * 2**20  # of node costs, as positions times ranks; each is about 100 bytes
+_MAX_CACHED_POSITIONS = 2**20  # of the costs of like nodes, whose times take about 60 bytes for each
+_MAX_CACHED_ENTRIES = 2**21  # of node costs, as positions times ranks; each is about 100 bytes
 _MAX_CACHED_RUNS = 2**20  # of the search's tables; each run is about 100 bytes
 
 _Value = TypeVar("_Value")
@@ -40,5 +41,6 @@ class SizedCache(Generic[_Value]):
 class Caches:
     """Their keys begin with the model."""
 
+    like_costs: SizedCache[LikeCosts] = field(default_factory=lambda: SizedCache(_MAX_CACHED_POSITIONS))
     node_costs: SizedCache[NodeCosts] = field(default_factory=lambda: SizedCache(_MAX_CACHED_ENTRIES))
     tables: SizedCache[SegmentCosts] = field(default_factory=lambda: SizedCache(_MAX_CACHED_RUNS))

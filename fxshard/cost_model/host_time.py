@@ -21,8 +21,8 @@ import numpy as np
 
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array
-from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.kernel_time import KERNEL_START_S
+from fxshard.cost_model.like_nodes import LikeNodes
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.passes.op_table.expert_costs import MOST_FIXED_LAUNCHES
 
@@ -44,6 +44,9 @@ class Seconds(NamedTuple):
     def scaled(self, factor: Array | int) -> "Seconds":
         """Return the times if each node runs so often. A mask picks the nodes that run."""
         return Seconds(self.device * factor, self.host * factor)
+
+    def at(self, index: Array) -> "Seconds":
+        return Seconds(self.device[index], self.host[index])
 
     @property
     def limiting(self) -> Array:
@@ -90,15 +93,15 @@ class AllToAlls(NamedTuple):
 
 
 def node_times(
-    graph: GraphArrays,
+    like: LikeNodes,
     sizes: Sizes,
     config: ParallelConfig,
     forward: Work,
     backward: Work,
     all_to_alls: AllToAlls | None = None,
 ) -> NodeTimes:
-    """Add the host's calls to the devices' work."""
-    flags, gpu = graph.flags, config.gpu
+    """Add the host's calls to the devices' work. That is by set of like nodes, and the times by position."""
+    graph, flags, gpu = like.graph, like.graph.flags, config.gpu
     launches, backward_launches, host_reads = (counts.at(sizes)[:, 0] for counts in graph.launches)
     if all_to_alls:
         launches, backward_launches = _on_owners(config, all_to_alls, launches, backward_launches)
@@ -118,10 +121,11 @@ def node_times(
     backward_collectives = launched(
         config, backward.collectives_s, flags.all_reduces_gradient * per_backward_all_reduce
     )
+    host_reads = host_reads[like.set_of]
     return NodeTimes(
-        forward=_with_waits(config, kernels.plus(collectives), host_reads),
-        backward=backward_kernels.plus(backward_collectives),
-        recompute=_with_waits(config, kernels, host_reads),
+        forward=_with_waits(config, kernels.plus(collectives).at(like.set_of), host_reads),
+        backward=backward_kernels.plus(backward_collectives).at(like.set_of),
+        recompute=_with_waits(config, kernels.at(like.set_of), host_reads),
     )
 
 

@@ -1,6 +1,7 @@
 """The cost model of one kind of tensor group. Each step is a module, and depends on more than the last:
 
 graph_arrays, parameter_bytes   the lowered graph as arrays             given the tensor shards
+  like_nodes                    the nodes that are priced as one
 node_costs                      each node's seconds and bytes           and a microbatch's sizes
   kernel_time, host_time        its kernels, and their launches         and the executor
   expert_work                   uneven routing, and all-to-alls         and the replicas that divide experts
@@ -15,6 +16,7 @@ estimate, step_time             its totals, and the critical path of its schedul
 import copy
 from collections.abc import Hashable, Mapping
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from torch.fx import Node
@@ -22,7 +24,7 @@ from torch.fx import Node
 from fxshard.core.request import Workload
 from fxshard.core.sharding import make_shard
 from fxshard.cost_model import call_sizes
-from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.arrays import Array, Uses, sum_by_index
 from fxshard.cost_model.caches import Caches
 from fxshard.cost_model.expert_layers import layer_of_expert_weights
 from fxshard.cost_model.generation_costs import generation_costs
@@ -34,8 +36,9 @@ from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload, as_mask
 from fxshard.cost_model.keeping.reads import WeightReads, weight_reads
 from fxshard.cost_model.keeping.tables import kept_segment_costs
 from fxshard.cost_model.keeping.weights import KeptWeights
+from fxshard.cost_model.like_nodes import LikeNodes, like_nodes
 from fxshard.cost_model.network import Link
-from fxshard.cost_model.node_costs import NodeCosts, NodeTotals, node_costs
+from fxshard.cost_model.node_costs import LikeCosts, NodeCosts, NodeTotals, like_costs
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.parameter_bytes import (
     ParameterBytes,
@@ -51,6 +54,14 @@ from fxshard.passes.lower import lower
 
 # All that node costs depend on.
 _MicrobatchKey = tuple[Workload, tuple[int, ...], tuple[Link, ...], str, float]
+
+
+class SecondsByRead(NamedTuple):
+    """Times from each read to the next."""
+
+    forward: Array  # of a microbatch
+    backward: Array
+    decode: Array  # of all of a generation's later tokens
 
 
 class CostModel:
@@ -76,15 +87,16 @@ class CostModel:
         self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
         self._caches = caches or Caches()
         self._totals: dict[_MicrobatchKey, NodeTotals] = {}
-        self._least_seconds: dict[Hashable, tuple[Array, Array]] = {}
+        self._least_seconds: dict[Hashable, SecondsByRead] = {}
         self.graph = graph_arrays(self._trace, tp, traced.trainable, gpus)
         self.parameters = parameter_bytes(traced, shards, self.graph)
+        self._like: dict[bool, LikeNodes] = {}
         self._pieces: dict[int, tuple[Array, ParameterBytes]] = {}
 
     def on_gpus(self, gpus: GroupGpus) -> "CostModel":
         """Return the model of the same shards on other GPUs, without lowering the graph again."""
         model = copy.copy(self)
-        model._totals, model._least_seconds = {}, {}
+        model._totals, model._least_seconds, model._like = {}, {}, {}
         model.graph = graph_arrays(self._trace, self.graph.tp, self._traced.trainable, gpus)
         return model
 
@@ -108,6 +120,21 @@ class CostModel:
     def _expert_layer(self) -> dict[str, int]:
         return layer_of_expert_weights(self.graph.nodes)
 
+    @cached_property
+    def is_expert(self) -> Array:
+        """A mask of the weights of experts."""
+        return np.array([name in self._expert_layer for name in self.parameters.reads], bool)
+
+    def at_first_reads(self, by_weight: Array) -> Array:
+        """Return a table by [read, tp_rank] in which each weight that is read counts once."""
+        weight, read = self._first_reads
+        return sum_by_index(read, by_weight[weight], len(self.graph.start_of_read))
+
+    @cached_property
+    def _first_reads(self) -> Uses:
+        reads_of = self.parameters.reads.values()
+        return Uses.from_pairs([(weight, reads[0]) for weight, reads in enumerate(reads_of) if reads])
+
     def keeps_plainly(self, config: ParallelConfig, offload: Offload) -> bool:
         return not (config.divides_weights or offload or self.parameters.encodings)
 
@@ -116,23 +143,27 @@ class CostModel:
         if self.keeps_plainly(config, offload):
             return None
         runs_per_token = self._runs_per_token if config.workload.mode == "generate" else None
-        kept, reads = self.kept_weights(config, offload), self._weight_reads
+        kept, reads = self.kept_weights(config, offload), self.weight_reads
         if config.expert_parallel:
             reads = reads.of_pieces(self._with_own_experts(config.dp)[0])
         return Fetching.of(config, self.graph, kept, reads, recomputed, runs_per_token)
 
     @cached_property
-    def _weight_reads(self) -> WeightReads:
+    def weight_reads(self) -> WeightReads:
         return weight_reads(self._traced, self.shards, self.graph, self.graph.gpus[0].kind == "cpu")
+
+    def plain_times(self, config: ParallelConfig) -> NodeTimes:
+        """Return the nodes' times, if no weight has to be fetched or decoded."""
+        return self._like_costs(config).times
 
     def node_times(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> NodeTimes:
         """Return the nodes' times, with those of fetching and decoding their weights."""
-        times, fetching = self.node_costs(config).times, self.fetching(config, recomputed, offload)
+        times, fetching = self.plain_times(config), self.fetching(config, recomputed, offload)
         return fetching.added_to_times(times) if fetching else times
 
     def least_seconds_by_read(
         self, config: ParallelConfig, recomputed: Array, offload: Offload
-    ) -> tuple[Array, Array]:
+    ) -> SecondsByRead:
         """Return from each read to the next the least time of a microbatch, and of a generation's decoding.
 
         A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
@@ -145,8 +176,9 @@ class CostModel:
             decode_s = (
                 np.add.reduceat(times.decode.limiting, starts) if times.decode else np.zeros(len(starts))
             )
-            self._least_seconds[key] = (
-                np.add.reduceat(times.forward.limiting + backward.limiting, starts),
+            self._least_seconds[key] = SecondsByRead(
+                np.add.reduceat(times.forward.limiting, starts),
+                np.add.reduceat(backward.limiting, starts),
                 decode_s,
             )
         return self._least_seconds[key]
@@ -199,18 +231,31 @@ class CostModel:
         key = self, self._microbatch_key(config)
         if costs := self._caches.node_costs.get(key):
             return costs
-        sizes = self.sizes(config)
-        if config.workload.mode == "generate":
-            costs = generation_costs(self._traced, self.graph, sizes, self._runs_per_token, config)
-        else:
-            costs = node_costs(self.graph, sizes, config)
+        costs = self._like_costs(config).by_position(self.graph, self._like_nodes(config))
         return self._caches.node_costs.add(key, costs, len(self.graph.nodes) * self.graph.tp)
+
+    def _like_costs(self, config: ParallelConfig) -> LikeCosts:
+        key = self, self._microbatch_key(config)
+        if costs := self._caches.like_costs.get(key):
+            return costs
+        like, sizes = self._like_nodes(config), self.sizes(config)
+        if config.workload.mode == "generate":
+            costs = generation_costs(self._traced, like, sizes, self._runs_per_token, config)
+        else:
+            costs = like_costs(like, sizes, config)
+        return self._caches.like_costs.add(key, costs, len(self.graph.nodes))
+
+    def _like_nodes(self, config: ParallelConfig) -> LikeNodes:
+        generates = config.workload.mode == "generate"
+        if generates not in self._like:
+            self._like[generates] = like_nodes(self.graph, self._runs_per_token if generates else None)
+        return self._like[generates]
 
     def node_totals(self, config: ParallelConfig) -> NodeTotals:
         """Return what the lower bounds take from the nodes' costs. It is small, so it outlasts those."""
         key = self._microbatch_key(config)
         if key not in self._totals:
-            self._totals[key] = self.node_costs(config).totals()
+            self._totals[key] = self._like_costs(config).totals(self._like_nodes(config))
         return self._totals[key]
 
     def _microbatch_key(self, config: ParallelConfig) -> _MicrobatchKey:

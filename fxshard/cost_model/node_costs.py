@@ -3,6 +3,8 @@
 `kernel_time` prices its kernels and `host_time` their launches. A collective takes
 
     bytes sent / link rate + hops * latency
+
+One node of each set of `like_nodes` is priced. The search's bounds need no more than that.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -11,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fxshard.core.sizes import Sizes
-from fxshard.cost_model.arrays import Array, live_bytes, masked, sum_by_index
+from fxshard.cost_model.arrays import Array, live_bytes, masked, rows_at, sum_by_index
 from fxshard.cost_model.expert_work import dispatches, kernel_scales
 from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.group_gpus import memory_rates
 from fxshard.cost_model.host_time import NodeTimes, Work, node_times
 from fxshard.cost_model.kernel_time import kernel_seconds
+from fxshard.cost_model.like_nodes import LikeNodes
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.parallel_config import ParallelConfig
 
@@ -31,8 +34,8 @@ class NodeTotals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class NodeCosts:
-    """Arrays by [position, tp_rank]. What crosses a stage boundary is at the position that follows it."""
+class LikeCosts:
+    """The costs of like nodes. Arrays are by [set, tp_rank], and only the times are by position."""
 
     result_bytes: Array
     allocated_bytes: Array  # the results that are activations: no views, weights or cache entries
@@ -42,22 +45,51 @@ class NodeCosts:
     cache_bytes: Array
     collective_bytes: Array  # sent in both passes
     resent_bytes: Array  # and once more, if the node is recomputed
+    traffic_bytes: Array  # what a boundary would take of the result, in all forward passes and for all tokens
+    times: NodeTimes  # of the tensor group as a whole
+
+    def totals(self, like: LikeNodes) -> NodeTotals:
+        nodes = np.bincount(like.set_of)
+        held_bytes = nodes @ self.cache_bytes + self.allocated_bytes.max(0)
+        return NodeTotals(held_bytes, float((nodes @ self.collective_bytes).sum()))
+
+    def by_position(self, graph: GraphArrays, like: LikeNodes) -> "NodeCosts":
+        tables = {name: rows_at(table, like.set_of) for name, table in vars(self).items() if name != "times"}
+        result_bytes, traffic_bytes = tables["result_bytes"], tables.pop("traffic_bytes")
+        return NodeCosts(
+            **tables,
+            boundary_bytes=crossing_bytes(graph, result_bytes),
+            boundary_gradient_bytes=crossing_bytes(graph, masked(graph.flags.requires_grad, result_bytes)),
+            boundary_traffic_bytes=crossing_bytes(graph, traffic_bytes),
+            times=self.times,
+        )
+
+
+@dataclass(frozen=True)
+class NodeCosts:
+    """`LikeCosts` by [position, tp_rank]. What crosses a boundary is at the position that follows it."""
+
+    result_bytes: Array
+    allocated_bytes: Array
+    internal_saved_bytes: Array
+    forward_scratch_bytes: Array
+    backward_scratch_bytes: Array
+    cache_bytes: Array
+    collective_bytes: Array
+    resent_bytes: Array
     boundary_bytes: Array
     boundary_gradient_bytes: Array
     boundary_traffic_bytes: Array  # `boundary_bytes`, summed over all tokens of a generation
-    times: NodeTimes  # of the tensor group as a whole
-
-    def totals(self) -> NodeTotals:
-        held_bytes = self.cache_bytes.sum(0) + self.allocated_bytes.max(0)
-        return NodeTotals(held_bytes, float(self.collective_bytes.sum()))
+    times: NodeTimes
 
     def for_ranks(self, tp_ranks: slice) -> "NodeCosts":
         tables = (field.name for field in fields(self) if field.name != "times")
         return replace(self, **{name: getattr(self, name)[:, tp_ranks] for name in tables})
 
 
-def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> NodeCosts:
+def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCosts:
     """Return the costs at one microbatch's sizes."""
+    graph = like.graph
     flags, amounts, tp = graph.flags, graph.amounts, graph.tp
     result_bytes = amounts.result_bytes.at(sizes)
     forward_scratch = amounts.forward_scratch_bytes.at(sizes)
@@ -91,11 +123,10 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
         resent_bytes, all_to_alls = routed.forward_bytes, routed.all_to_alls
 
     is_activation = (graph.storage == graph.positions) & ~flags.is_stored & ~flags.is_cache
-    boundary_bytes = crossing_bytes(graph, result_bytes)
     repeats = graph.repeats.at(sizes)
     copies = np.where(graph.outlives_its_turn[:, None], repeats, 1)
-    times = node_times(graph, sizes, config, forward, backward, all_to_alls).scaled(repeats[:, 0])
-    return NodeCosts(
+    times = node_times(like, sizes, config, forward, backward, all_to_alls).scaled(repeats[like.set_of, 0])
+    return LikeCosts(
         result_bytes=result_bytes,
         allocated_bytes=masked(is_activation, result_bytes * copies),
         internal_saved_bytes=internal_saved * repeats,
@@ -104,9 +135,7 @@ def node_costs(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> Node
         cache_bytes=masked(flags.is_cache, result_bytes),
         collective_bytes=collective_bytes * repeats,
         resent_bytes=resent_bytes * repeats,
-        boundary_bytes=boundary_bytes,
-        boundary_gradient_bytes=crossing_bytes(graph, masked(flags.requires_grad, result_bytes)),
-        boundary_traffic_bytes=passes * boundary_bytes,
+        traffic_bytes=passes * result_bytes,
         times=times._replace(forward=times.forward.scaled(passes)),
     )
 

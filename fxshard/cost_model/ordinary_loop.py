@@ -12,7 +12,8 @@ from fxshard.cost_model.graph_arrays import GraphArrays, graph_arrays
 from fxshard.cost_model.keeping.fetching import Fetching
 from fxshard.cost_model.keeping.reads import weight_reads
 from fxshard.cost_model.keeping.weights import KeptWeights
-from fxshard.cost_model.node_costs import node_costs
+from fxshard.cost_model.like_nodes import like_nodes
+from fxshard.cost_model.node_costs import like_costs
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.parameter_bytes import (
     ParameterBytes,
@@ -54,7 +55,8 @@ def ordinary_loop_peak_bytes(
         expert_parallel=plan.expert_parallel,
     )
     graph = graph_arrays(trace, plan.tp, trainable, (gpu,))
-    costs = node_costs(graph, sizes, config)
+    like = like_nodes(graph)
+    costs = like_costs(like, sizes, config).by_position(graph, like)
     stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}
     recomputed = np.isin(np.arange(graph.block_count), plan.recomputed)
     offloaded = np.isin(np.arange(graph.block_count), plan.offloaded)

@@ -1,6 +1,8 @@
 """Quantities of a graph's nodes that depend on the sizes of a call, evaluated for all nodes at once."""
 
+import copy
 import math
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -23,6 +25,7 @@ class SymbolicAmounts:
         self._shard_ids: dict[tuple[int, RankRanges], int] = {}
         self._fractions = [[1.0] * tp]  # by shard id and rank; id 0 is for what is not sharded
         self._terms: list[tuple[int, int, int, float]] = []
+        self._products: dict[Hashable, Array] = {}  # of the shapes, by the sizes
         self._table = np.zeros((0, 4))  # the terms, converted when they are first evaluated
 
     def add(self, position: int, amount: Amount, sharding: Sharding | None = None) -> None:
@@ -41,15 +44,36 @@ class SymbolicAmounts:
             self._fractions.append(fractions + [0.0] * lacking)
         return shard_id
 
+    def terms_by_position(self) -> list[tuple[Hashable, ...]]:
+        """Return what is equal for two positions only if their quantities always are."""
+        by_position: list[tuple[Hashable, ...]] = [()] * self._positions
+        for term in self._terms:
+            by_position[term[0]] += term[1:]
+        return by_position
+
+    def only(self, positions: Array) -> "SymbolicAmounts":
+        """Return the quantity at these positions, which are numbered anew."""
+        renumbered = {position: index for index, position in enumerate(positions.tolist())}
+        selected = copy.copy(self)
+        selected._positions, selected._table = len(positions), np.zeros((0, 4))
+        selected._terms = [(renumbered[term[0]], *term[1:]) for term in self._terms if term[0] in renumbered]
+        return selected
+
+    def _elements(self, sizes: Sizes) -> Array:
+        """Return the product of each shape."""
+        key = len(self._shape_ids), *sizes.items()
+        if key not in self._products:
+            self._products[key] = np.array(
+                [math.prod(max(float(evaluate(n, sizes)), 0) for n in dims) for dims in self._shape_ids]
+            )
+        return self._products[key]
+
     def at(self, sizes: Sizes) -> Array:
         """Return the quantity by [position, tp_rank], for these values of the symbols."""
         if len(self._table) != len(self._terms):
             self._table = np.array(self._terms, float)
         position, shape_id, shard_id = self._table[:, :3].T.astype(int)
-        elements = np.array(
-            [math.prod(max(float(evaluate(size, sizes)), 0) for size in dims) for dims in self._shape_ids]
-        )
-        unsharded = elements[shape_id] * self._table[:, 3]
+        unsharded = self._elements(sizes)[shape_id] * self._table[:, 3]
         if len(self._fractions) == 1:  # nothing is sharded, so all ranks have the same
             of_one_rank = np.bincount(position, unsharded, self._positions).astype(float)
             return np.repeat(of_one_rank[None], len(self._fractions[0]), 0).T

@@ -20,6 +20,7 @@ from fxshard.cost_model.stage_costs import (
 )
 from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds, least_unlike_seconds
 from fxshard.search import recomputation
+from fxshard.search.filling import StageLoad, may_finish
 from fxshard.search.space import SearchSpace
 
 _TINY = 1e-30
@@ -51,6 +52,33 @@ def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
             max(_least_utilisation(*replica, offload) for replica in model.replicas(config)),
         )
     return LowerBound(config, *known.least)
+
+
+def may_take(space: SearchSpace, config: ParallelConfig, max_seconds: float) -> bool:
+    """Return False only if no layout fits within `max_seconds`. This sees more than a `LowerBound` does."""
+    model = space.pipeline_model(config)
+    recomputed, offload = recomputation.extremes(model, config)[0], model.least_offload(config)
+    imbalance, loads, decode_s = imbalance_factor(config), {}, {}
+    for kind in model.kinds:
+        at_stage, by_read = kind.config(config), kind.model.at_first_reads
+        forward_s, backward_s, decode_s[kind] = kind.model.least_seconds_by_read(
+            at_stage, recomputed[kind.blocks], kind.offload(offload)
+        )
+        on_device = kind.model.kept_weights(at_stage, kind.offload(offload)).on_device
+        gradient_bytes, expert_bytes = (
+            by_read(on_device.gradient_bytes),
+            by_read(on_device.expert_gradient_bytes),
+        )
+        state_bytes, _ = optimizer_bytes(at_stage, gradient_bytes, np.zeros(1), expert_bytes=expert_bytes)
+        loads[kind] = StageLoad(
+            imbalance * forward_s,
+            imbalance * backward_s,
+            least_once_seconds(at_stage, gradient_bytes, expert_bytes).mean(1),
+            (by_read(on_device.weight_bytes) + gradient_bytes + state_bytes).mean(1),
+            space.row_costs(kind.model, config.request).activations if space.divides_batch else None,
+        )
+    max_seconds -= least_sum([decode_s[kind] for kind in model.kind_of_stage])
+    return may_finish(config, [loads[kind] for kind in model.kind_of_stage], max_seconds)
 
 
 def _least_traffic_bytes(kind: StageKind, config: ParallelConfig, offload: Offload) -> float:
@@ -123,8 +151,8 @@ def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offl
         )
         once_s = np.maximum(once_s, on_host_s)
 
-    by_read_s, decode_s = model.least_seconds_by_read(config, recomputed, offload)
-    return _Work(imbalance_factor(config) * by_read_s, float(once_s.max()), decode_s)
+    forward_s, backward_s, decode_s = model.least_seconds_by_read(config, recomputed, offload)
+    return _Work(imbalance_factor(config) * (forward_s + backward_s), float(once_s.max()), decode_s)
 
 
 def _least_step_seconds(model: PipelineModel, config: ParallelConfig) -> float:

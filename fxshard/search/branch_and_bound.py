@@ -10,7 +10,7 @@ from fxshard.core.request import Request
 from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.search import stage_partition
-from fxshard.search.bounds import LowerBound, lower_bound
+from fxshard.search.bounds import LowerBound, lower_bound, may_take
 from fxshard.search.configs import (
     Tier,
     allowed_degrees,
@@ -121,6 +121,7 @@ def _first_that_fits(space: SearchSpace, configs: Iterable[ParallelConfig]) -> E
         if (
             bound.may_fit
             and has_room_for_idle_ranks(space, bound.config)
+            and may_take(space, bound.config, math.inf)
             and (estimate := space.least_time(bound.config))
         ):
             return estimate

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import product
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate, chain, pairwise, product, starmap
 from typing import NamedTuple
-
-import numpy as np
 
 from fxshard.core.batch_rows import least_replica_batch, rows_by_replica
 from fxshard.core.choices import ZERO_LEVELS
@@ -19,7 +19,6 @@ from fxshard.search.work_shares import WorkShares, work_shares
 
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
 MAX_NODES_PARTLY_USED = 8  # a larger cluster is searched and advised in whole nodes
-_MAX_GPUS_FOR_EVERY_COUNT = 256  # with more, searching every smaller count would take over ten minutes
 _SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading the weights
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
@@ -67,15 +66,14 @@ class ModelTraits(NamedTuple):
 def optional_idle_counts(request: Request) -> Sequence[int]:
     """Return how many GPUs the search may leave unused, besides those that the request pins.
 
-    Under `time` any count may be, so that one more GPU is never slower, but a very large cluster is left with
-    whole nodes. Under `comm` fewer than half are, and a large cluster is left with whole nodes.
+    Under `time` any count may be, so that one more GPU is never slower. Under `comm` fewer than half are, and
+    a large cluster is left with whole nodes.
     """
     pins, gpus, node_size = request.pins, request.cluster.gpus, request.cluster.gpus_per_node
     if pins.idle is not None or pins.has_degrees or request.objective == "memory":
         return range(0)
     if request.objective == "time":
-        step = 1 if gpus <= _MAX_GPUS_FOR_EVERY_COUNT else node_size
-        return [idle for idle in range(1, gpus) if (gpus - idle) % step == 0]
+        return range(1, gpus)
     return [
         idle
         for idle in range(1, math.ceil(gpus / 2))
@@ -100,26 +98,45 @@ def idle_choices(cluster: Cluster, idle: int, speeds: Sequence[float] = ()) -> l
     return list(dict.fromkeys(choices))
 
 
+class Family(NamedTuple):
+    """The configurations that differ only in their microbatches and their ZeRO level."""
+
+    leanest: ParallelConfig  # it has the most microbatches, and the highest level
+    microbatch_counts: Sequence[int]
+    zero_levels: Sequence[int]
+
+    def member(self, microbatches: int, zero: int) -> ParallelConfig:
+        return replace(self.leanest, microbatches=microbatches, zero=zero)
+
+    def members(self) -> Iterator[ParallelConfig]:
+        """Yield them all, with the microbatches and then the ZeRO level rising."""
+        return starmap(self.member, product(self.microbatch_counts, self.zero_levels))
+
+
 def configs_with(
     request: Request, traits: ModelTraits, tier: Tier, degrees: Degrees
 ) -> Iterator[ParallelConfig]:
-    """Yield the configurations of some degrees, with the microbatches and then the ZeRO stage rising."""
+    """Yield the configurations of some degrees, family by family."""
+    return chain.from_iterable(map(Family.members, families_with(request, traits, tier, degrees)))
+
+
+def families_with(request: Request, traits: ModelTraits, tier: Tier, degrees: Degrees) -> Iterator[Family]:
     widths, dp, idle_ranks = degrees
+    if not (levels := _zero_levels(request, dp, tier)):
+        return
     for capacities, row_shares in _work_shares(request, traits, degrees):
         rows = max(rows_by_replica(request.workload.batch, dp, row_shares)) * rows_per_input(request.workload)
-        for (whole_experts, expert_parallel), microbatches, zero in product(
-            expert_choices(request, traits, degrees),
-            _microbatch_counts(request, rows, len(widths), traits),
-            _zero_levels(request, dp, tier),
-        ):
-            yield ParallelConfig(
+        counts = _microbatch_counts(request, rows, len(widths), traits)
+        for whole_experts, expert_parallel in expert_choices(request, traits, degrees):
+            leanest = ParallelConfig(
                 request,
-                *(widths, dp, microbatches, zero, tier.offloads_to_fit, idle_ranks),
+                *(widths, dp, counts[-1], levels[-1], tier.offloads_to_fit, idle_ranks),
                 row_shares=row_shares,
                 capacities=capacities,
                 whole_experts=whole_experts,
                 expert_parallel=expert_parallel,
             )
+            yield Family(leanest, counts, levels)
 
 
 def expert_choices(request: Request, traits: ModelTraits, degrees: Degrees) -> list[tuple[bool, bool]]:
@@ -181,9 +198,14 @@ def allowed_degrees(
 
 def spans_nodes(cluster: Cluster, degrees: Degrees) -> bool:
     """Return whether some tensor group has ranks on two nodes."""
-    ranks = np.delete(np.arange(cluster.gpus), degrees.idle_ranks)
-    nodes, stops = ranks // cluster.gpus_per_node, np.cumsum(degrees.widths * degrees.dp)
-    return bool((nodes[stops - 1] != nodes[np.append(0, stops[:-1])]).any())
+    nodes = _nodes_of_working_gpus(cluster.gpus, cluster.gpus_per_node, degrees.idle_ranks)
+    edges = accumulate(degrees.widths * degrees.dp, initial=0)
+    return any(nodes[first] != nodes[stop - 1] for first, stop in pairwise(edges))
+
+
+@lru_cache(maxsize=1)
+def _nodes_of_working_gpus(gpus: int, node_size: int, idle_ranks: tuple[int, ...]) -> list[int]:
+    return [rank // node_size for rank in sorted(set(range(gpus)).difference(idle_ranks))]
 
 
 def divisors(number: int) -> list[int]:

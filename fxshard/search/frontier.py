@@ -4,21 +4,26 @@ With idle GPUs and widths there are thousands of configurations, and most are ho
 a best-first search of a tree, in which each level has a closer and dearer bound than the one above it:
 
     a count of idle GPUs    `Floors.of_count`
-    a configuration         `Floors.of_config`, and again after each of its widths has been lowered
-    its `LowerBound`        which prices the graph for its microbatches
+    a family                `Floors.of_config`, for any microbatches
+    its microbatches        `Floors.of_config`, and again after each of its widths has been lowered
+    a configuration         its `LowerBound`, which prices the graph for its microbatches
+
+Below a count, a node also has a test of whether its stages can be filled within the time to beat. That is
+closer than its bound, but gives no order. So each walk starts at the top, and only the children are kept.
 """
 
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
 
 from fxshard.core.request import Request
 from fxshard.cost_model.estimate import TIE, idle_ranks_have_room
 from fxshard.cost_model.parallel_config import ParallelConfig
-from fxshard.search.bounds import LowerBound, lower_bound
-from fxshard.search.configs import Tier, allowed_degrees, configs_with, idle_choices
+from fxshard.search.bounds import LowerBound, lower_bound, may_take
+from fxshard.search.configs import Family, Tier, allowed_degrees, families_with, idle_choices
 from fxshard.search.floors import Floors
 from fxshard.search.space import SearchSpace, tensor_groups
 
@@ -27,7 +32,10 @@ ConfigFilter = Callable[[ParallelConfig], bool]
 
 @dataclass(frozen=True)
 class Scope:
-    """A set of configurations: those of a tier with some counts of idle GPUs, which pass a filter."""
+    """A set of configurations: those of a tier with some counts of idle GPUs, which pass a filter.
+
+    The filter must not look at the microbatches or the ZeRO level.
+    """
 
     request: Request
     tier: Tier
@@ -35,21 +43,32 @@ class Scope:
     across_nodes: bool = False
     accepts: ConfigFilter = lambda config: True
 
-    def configs(
-        self, space: SearchSpace, idle_counts: Iterable[int] | None = None
-    ) -> Iterator[ParallelConfig]:
+    def configs(self, space: SearchSpace) -> Iterator[ParallelConfig]:
+        families = chain.from_iterable(self.families(space, idle) for idle in self.idle_counts)
+        return chain.from_iterable(map(Family.members, families))
+
+    def families(self, space: SearchSpace, idle: int) -> Iterator[Family]:
         request, traits = self.request, space.traits(self.request)
-        for idle in self.idle_counts if idle_counts is None else idle_counts:
-            for idle_ranks in idle_choices(request.cluster, idle, traits.speeds):
-                for degrees in allowed_degrees(request, traits, idle_ranks, self.across_nodes):
-                    yield from filter(self.accepts, configs_with(request, traits, self.tier, degrees))
+        for idle_ranks in idle_choices(request.cluster, idle, traits.speeds):
+            for degrees in allowed_degrees(request, traits, idle_ranks, self.across_nodes):
+                families = families_with(request, traits, self.tier, degrees)
+                yield from (family for family in families if self.accepts(family.leanest))
 
 
-@dataclass(frozen=True, order=True)
+_Order = tuple[int, ...]  # in which the configurations are listed, which settles ties
+
+
+@dataclass(order=True)
 class _Node:
     least_s: float
-    order: tuple[int, ...]  # in which the configurations are listed, which settles ties
-    expand: Callable[[], None] = field(compare=False)
+    order: _Order
+    expand: Callable[[], Iterable["_Node"]] = field(default=tuple, compare=False)
+    may_take: Callable[[float], bool] = field(default=lambda seconds: True, compare=False)
+    bound: LowerBound | None = field(default=None, compare=False)  # of a leaf
+
+    @cached_property
+    def children(self) -> list["_Node"]:
+        return list(self.expand())
 
 
 class Frontier:
@@ -57,60 +76,70 @@ class Frontier:
 
     def __init__(self, space: SearchSpace, scope: Scope) -> None:
         self._space, self.scope, self._floors = space, scope, Floors(space, scope.request)
-        self._nodes: list[_Node] = []
-        self._found: list[LowerBound] = []
         # The floors need the graph of one GPU, which is not worth lowering if there is only one width.
         self._has_floors = not scope.request.pins.tp
-        for idle in scope.idle_counts:
-            least_s = self._floors.of_count(scope.request.cluster.gpus - idle) if self._has_floors else 0.0
-            self._add(least_s, (idle,), partial(self._add_configs, idle))
+        self._counts = sorted(map(self._count, scope.idle_counts))
 
     def __iter__(self) -> Iterator[LowerBound]:
         return self.within(lambda: math.inf)
 
     def within(self, max_seconds: Callable[[], float]) -> Iterator[LowerBound]:
-        """Yield the bounds, rising, up to a time that may fall meanwhile."""
-        index = 0
-        while True:
-            while index == len(self._found) and self._nodes and self._nodes[0].least_s <= max_seconds() * TIE:
-                heapq.heappop(self._nodes).expand()
-            if index == len(self._found) or self._found[index].step_s > max_seconds() * TIE:
-                return
-            yield self._found[index]
-            index += 1
+        """Yield the bounds, rising, of those that may take at most a time that may fall meanwhile."""
+        nodes = list(self._counts)
+        while nodes and nodes[0].least_s <= max_seconds() * TIE:
+            node = heapq.heappop(nodes)
+            if not node.may_take(max_seconds()):
+                continue
+            if node.bound:
+                yield node.bound
+            for child in node.children:
+                heapq.heappush(nodes, child)
 
-    def _add(self, least_s: float, order: tuple[int, ...], expand: Callable[[], None]) -> None:
-        heapq.heappush(self._nodes, _Node(least_s, order, expand))
+    def _count(self, idle: int) -> _Node:
+        least_s = self._floors.of_count(self.scope.request.cluster.gpus - idle) if self._has_floors else 0.0
+        return _Node(least_s, (idle,), partial(self._families, idle))
 
-    def _add_configs(self, idle: int) -> None:
-        for index, config in enumerate(self.scope.configs(self._space, [idle])):
+    def _families(self, idle: int) -> Iterator[_Node]:
+        floors = self._floors
+        for index, family in enumerate(self.scope.families(self._space, idle)):
+            order, leanest = (idle, index), family.leanest
             if not self._has_floors:
-                self._add_bound((idle, index), config)
-            elif self._floors.utilisation(config) <= 1:
-                self._add_floor((idle, index), config)
+                for config in family.members():
+                    yield from self._leaf((*order, config.microbatches, config.zero), config)
+            elif floors.utilisation(leanest) <= 1:
+                yield _Node(
+                    floors.of_config(leanest, any_microbatches=True),
+                    order,
+                    partial(self._microbatch_counts, order, family),
+                    partial(floors.may_take, leanest, any_microbatches=True),
+                )
 
-    def _add_floor(self, order: tuple[int, ...], config: ParallelConfig) -> None:
-        if self._space.known(config).least is not None:
-            self._add_bound(order, config)
-            return
-        groups = tensor_groups(config)
+    def _microbatch_counts(self, order: _Order, family: Family) -> Iterator[_Node]:
+        for count in family.microbatch_counts:
+            yield self._microbatches((*order, count), family, family.member(count, family.leanest.zero))
+
+    def _microbatches(self, order: _Order, family: Family, leanest: ParallelConfig) -> _Node:
+        least_s, groups = self._floors.of_config(leanest), tensor_groups(leanest)
         widest_first = sorted(dict.fromkeys(groups), key=lambda group: -len(group.capacities))
-        stages = (config.at_stage(groups.index(group)) for group in widest_first)
+        stages = (leanest.at_stage(groups.index(group)) for group in widest_first)
         unlowered = next((stage for stage in stages if not self._space.is_lowered(stage)), None)
 
-        def expand() -> None:
-            if unlowered is None:
-                self._add_bound(order, config)
-            else:
+        def expand() -> Iterator[_Node]:
+            if unlowered:
                 self._space.lowered(unlowered)
-                self._add_floor(order, config)
+                yield self._microbatches(order, family, leanest)
+                return
+            for zero in family.zero_levels:
+                config = leanest if zero == leanest.zero else family.member(leanest.microbatches, zero)
+                if self._floors.utilisation(config) <= 1:
+                    yield from self._leaf((*order, zero), config)
 
-        self._add(self._floors.of_config(config), order, expand)
+        return _Node(least_s, order, expand, partial(self._floors.may_take, leanest))
 
-    def _add_bound(self, order: tuple[int, ...], config: ParallelConfig) -> None:
+    def _leaf(self, order: _Order, config: ParallelConfig) -> Iterator[_Node]:
         bound = lower_bound(self._space, config)
         if bound.may_fit and has_room_for_idle_ranks(self._space, config):
-            self._add(bound.step_s, order, partial(self._found.append, bound))
+            yield _Node(bound.step_s, order, may_take=partial(may_take, self._space, config), bound=bound)
 
 
 def has_room_for_idle_ranks(space: SearchSpace, config: ParallelConfig) -> bool:

@@ -20,12 +20,14 @@ _EPSILON_S = 1e-12
 
 def extremes(model: PipelineModel, config: ParallelConfig) -> list[Array]:
     """Return masks over the blocks: the least and the most that may be recomputed, or the pinned one."""
-    nothing = np.zeros(model.block_count, bool)
+    return [np.full(model.block_count, is_recomputed) for is_recomputed in choices(config)]
+
+
+def choices(config: ParallelConfig) -> list[bool]:
+    """Return the values that a mask of recomputed blocks may have."""
     if config.workload.mode != "train" or config.request.pins.recompute == "none":
-        return [nothing]
-    if config.request.pins.recompute == "full":
-        return [~nothing]
-    return [nothing, ~nothing]
+        return [False]
+    return [True] if config.request.pins.recompute == "full" else [False, True]
 
 
 def recompute_to_fit(

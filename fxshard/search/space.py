@@ -28,6 +28,7 @@ from fxshard.passes.microbatch import batch_coupling, divide_batch
 from fxshard.search import stage_partition
 from fxshard.search.configs import ModelTraits
 from fxshard.search.factor_choice import ways_to_shard_experts
+from fxshard.search.row_costs import RowCosts
 from fxshard.search.tensor_shards import TensorShards, choose_shards
 
 log = logging.getLogger("fxshard")
@@ -82,6 +83,7 @@ class SearchSpace:
         self._caches = Caches()
         self._on_other_gpus: dict[tuple[CostModel, GroupGpus], CostModel] = {}
         self._pipeline_models: dict[Hashable, PipelineModel] = {}
+        self._row_costs: dict[Hashable, RowCosts] = {}
         self._known: dict[Hashable, Known] = defaultdict(Known)
 
     @property
@@ -127,7 +129,7 @@ class SearchSpace:
         for gpu in cluster.profiles:
             alone = replace(request, cluster=Cluster(gpu, (gpu.memory_bytes,), 1), executor="torchrun")
             model = self.on_gpus(self.unsharded(), (gpu,))
-            times = model.node_costs(ParallelConfig.uniform(alone, 1, 1, 1, 1, 0)).times
+            times = model.plain_times(ParallelConfig.uniform(alone, 1, 1, 1, 1, 0))
             by_profile.append(1 / max(float((times.forward.device + times.backward.device).sum()), _TINY_S))
         return tuple(by_profile[index] for index in cluster.profile_of_rank)
 
@@ -178,6 +180,12 @@ class SearchSpace:
     def lowered(self, config: ParallelConfig) -> CostModel:
         """Return the model of the stage that a configuration is at, whatever the other stages are."""
         return self.on_gpus(self._cost_model(tensor_group(config), frozenset()), config.gpus)
+
+    def row_costs(self, model: CostModel, request: Request) -> RowCosts:
+        key = model, request.workload, request.executor, request.pins.recompute
+        if key not in self._row_costs:
+            self._row_costs[key] = RowCosts(model, request)
+        return self._row_costs[key]
 
     def shards(self, config: ParallelConfig) -> TensorShards:
         """Return the shards of the stage that a configuration is at, by default of its widest."""

@@ -10,7 +10,7 @@ from torch import nn
 import fxshard
 from fxshard.cost_model.estimate import TIE
 from fxshard.cost_model.parallel_config import ParallelConfig
-from fxshard.search.bounds import lower_bound
+from fxshard.search.bounds import lower_bound, may_take
 from fxshard.search.branch_and_bound import search
 from fxshard.search.floors import Floors
 from fxshard.search.recomputation import recompute_to_fit
@@ -77,6 +77,10 @@ def test_the_search_finds_the_fastest_of_all_layouts(gpus, mode, tokens, memory,
         bounds = floors.of_count(working), floors.of_config(config), lower_bound(space, config).step_s
         assert all(max(bounds) <= layout.step_s * TIE for layout in layouts)
         assert all(floors.utilisation(config) <= layout.utilisation for layout in layouts)
+        if layouts:
+            least_s = min(layout.step_s for layout in layouts)
+            assert floors.may_take(config, least_s) and may_take(space, config, least_s)
+            assert config.pp == 1 or not may_take(space, config, least_s / 2)
         step_seconds += [layout.step_s for layout in layouts]
     assert best.fits and best.step_s == pytest.approx(min(step_seconds))
     assert best.config.widths == widths

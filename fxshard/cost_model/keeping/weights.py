@@ -77,6 +77,8 @@ class KeptWeights:
     @cached_property
     def owners(self) -> ParameterBytes:
         """The bytes of the owners, wherever they are."""
+        if not self.is_divided.any():
+            return self.shards
         shards, share = self.shards, self.owned_share
         return replace(
             shards.scaled(share),
@@ -87,6 +89,8 @@ class KeptWeights:
     @cached_property
     def on_device(self) -> ParameterBytes:
         """The owners on the device and the working copies, with the gradients that any owners sum."""
+        if not (self.is_on_host.any() or self.has_working_copy.any()):
+            return self.owners
         owners = self.owners.scaled(~self.is_on_host[:, None])
         working_bytes = masked(self.has_working_copy, self.shards.weight_bytes)
         return replace(owners, weight_bytes=owners.weight_bytes + working_bytes)

@@ -1,0 +1,209 @@
+"""Tells quickly that no boundaries can make a configuration fit, or make it fast enough.
+
+A bound that spreads the graph evenly misses two things. Early stages hold more microbatches than late ones,
+so that where memory is short they must be short too. And the first stage ends last, and then still has its
+gradients to reduce.
+
+So the stages are filled one by one from the last, each with as many reads as it could take if the others
+cost no more than their least. No condition on a stage gets harder when it takes less. So if the first stage
+can't take what is left, no partition can. That takes a bisection for each stage, and no table of runs.
+
+A stage `s` with `k` of `m` microbatches in flight has room if
+
+    lasting bytes + k * (saved bytes + those of its two boundaries) <= its limit - its overhead
+
+A path reaches it in `before`, stays, and then takes the longer of its own work of once a step, and the way
+back with that of the first stage. With `t = f + b` for its two passes and `later` for those of the stages
+after it, `step_time.least_step_seconds` explains that the stay is at least each of
+
+    m * t
+    t + later + (m - 1) * max(f, b)     with t for max(f, b) unless the schedule is 1F1B
+    t + 2 * later + (m - k) * t         under 1F1B, if m > k
+
+What does not fit is recomputed. For any price `p` in seconds a byte, a stage that saves at most `room` has
+
+    t >= sum over its blocks of min(time + p * saved bytes) - p * room
+
+where the minimum is over recomputing the block or not. This is the Lagrangian relaxation of that choice.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
+from fxshard.cost_model.stage_memory import microbatches_held
+
+Sums = Sequence[float]  # before each read, and after the last
+
+_ROUNDING = 1 + 1e-6  # of differences between sums
+_ROUNDS = 4  # of filling, each of which knows better how much the first stage must take
+_ENDLESS_BYTES = 1e30  # finite, since a price may be 0
+_USUAL_READS = 8  # the first guess at a stage's length
+
+
+def sums(by_read: Array) -> Sums:
+    """Return a view, whose items are plain numbers. NumPy's own are several times slower one by one."""
+    before = np.zeros(len(by_read) + 1)
+    by_read.cumsum(out=before[1:])
+    return cast(Sums, before.data)
+
+
+class Cheapest(NamedTuple):
+    """If each block has a choice, a run of reads costs at least `to_stop[stop] - to_first[first]`."""
+
+    to_first: Sums
+    to_stop: Sums
+
+    @staticmethod
+    def of(by_choice: Array, block_of_read: Array) -> "Cheapest":
+        """Take costs by [choice, read]. In a block that a run has only part of, each read may choose."""
+        by_read = by_choice.min(0)
+        starts = np.flatnonzero(np.diff(block_of_read, prepend=-1))
+        surplus = np.add.reduceat(by_choice, starts, 1).min(0) - np.add.reduceat(by_read, starts)
+        at_first_read, at_last_read = np.zeros((2, len(by_read)))
+        at_first_read[starts] = at_last_read[np.append(starts[1:], len(by_read)) - 1] = surplus
+        return Cheapest(sums(by_read + at_first_read), sums(by_read + at_last_read))
+
+
+class Activations(NamedTuple):
+    """What a row saves for its backward pass, and what it takes to save less."""
+
+    saved_bytes: Cheapest
+    price: float  # in seconds for each byte
+    priced_s: Cheapest  # the time of both passes, and the price of the saved bytes
+    row_s: Array  # by read, the time of both passes with nothing recomputed
+    narrowest_to: Array  # by read, the fewest bytes that cross any boundary up to the one before it
+    narrowest_from: Array  # and from that one on
+
+    def boundary_bytes(self, pp: int) -> Array:
+        """Return the least that a row has at both ends of each stage, since every one has a read."""
+        boundaries, reads = np.arange(1, pp), len(self.row_s)
+        earliest, latest = np.minimum(boundaries, reads - 1), np.maximum(reads - pp + boundaries, 0)
+        nbytes = np.zeros(pp + 1)
+        nbytes[1:-1] = np.maximum(self.narrowest_from[earliest], self.narrowest_to[latest])
+        return np.asarray(nbytes[:-1] + nbytes[1:])
+
+
+class StageLoad(NamedTuple):
+    """The least that one kind of stage would have by read, as the mean of its ranks."""
+
+    forward_s: Array  # of a microbatch
+    backward_s: Array
+    once_s: Array
+    lasting_bytes: Array
+    activations: Activations | None
+
+
+class _Passes(NamedTuple):
+    forward_s: Sums
+    backward_s: Sums
+    row_s: Sums
+
+    @staticmethod
+    def least_of(loads: Sequence[StageLoad]) -> "_Passes":
+        row_s = [load.activations.row_s if load.activations else 0 * load.forward_s for load in loads]
+        by_kind = [load.forward_s for load in loads], [load.backward_s for load in loads], row_s
+        return _Passes(*(sums(reduce(np.minimum, each)) for each in by_kind))
+
+
+def may_finish(config: ParallelConfig, by_stage: Sequence[StageLoad], max_seconds: float) -> bool:
+    """Return False only if no partition fits within `max_seconds`. Stages of one kind have the same load."""
+    loads = {id(load): load for load in by_stage}
+    in_flight = [microbatches_held(config, stage) for stage in range(config.pp)]
+    room_bytes = _room_bytes(config)
+    for load in loads.values():
+        if load.activations:
+            rows = np.where([each is load for each in by_stage], in_flight, 0) * config.microbatch_rows
+            room_bytes = room_bytes - rows * load.activations.boundary_bytes(config.pp)
+    if room_bytes.min() < 0:
+        return False
+
+    least = _Passes.least_of(list(loads.values()))
+    kinds = {
+        key: _Kind(config, load, _Passes.least_of([load]) if len(loads) > 1 else least, least, max_seconds)
+        for key, load in loads.items()
+    }
+    stages = list(zip((kinds[id(load)] for load in by_stage), in_flight, room_bytes.tolist()))
+    first_once_s = 0.0
+    for _ in range(_ROUNDS):
+        stop, length = len(least.forward_s) - 1, _USUAL_READS
+        for kind, held, room in stages[:0:-1]:
+            first = _least_first(kind.can_take(held, room, stop, first_once_s), stop, length)
+            stop, length = first, stop - first
+            if not stop:
+                return True
+        kind, held, room = stages[0]
+        if not kind.can_take(held, room, stop, first_once_s)(0):
+            return False
+        if kind.once_s[stop] <= first_once_s:
+            break
+        first_once_s = kind.once_s[stop]
+    return True
+
+
+def _room_bytes(config: ParallelConfig) -> Array:
+    """Return what the roomiest rank of each stage has for tensors. With offloading any bytes may fit."""
+    cluster, limits_bytes = config.request.cluster, config.limits_bytes
+    if config.offloads_to_fit or config.request.offload == "full":
+        return np.full(config.pp, _ENDLESS_BYTES)
+    communicators = (np.array(config.widths) > 1).astype(int) + (config.pp > 1) + (config.dp > 1)
+    gpus = cluster.profiles or (cluster.gpu,)
+    overhead_bytes = np.min([gpu.overhead_bytes + communicators * gpu.communicator_bytes for gpu in gpus], 0)
+    return np.asarray(limits_bytes.max(1, where=np.isfinite(limits_bytes), initial=0) - overhead_bytes)
+
+
+def _least_first(can_begin_at: Callable[[int], bool], stop: int, usual_length: int) -> int:
+    """Return the earliest read with which a stage can begin, or `stop` if it can take nothing."""
+    nearby = max(stop - usual_length - 2, 0)
+    if can_begin_at(nearby):
+        return bisect_left(range(stop), True, 0, nearby, key=can_begin_at)
+    return bisect_left(range(stop), True, min(nearby + 1, stop), stop, key=can_begin_at)
+
+
+class _Kind:
+    """The conditions on the stages that have one load. `least` is for the other stages, of any kind."""
+
+    def __init__(
+        self, config: ParallelConfig, load: StageLoad, own: _Passes, least: _Passes, max_seconds: float
+    ) -> None:
+        self._own, self._least, self._activations = own, least, load.activations
+        self.once_s, self._lasting_bytes = sums(load.once_s), sums(load.lasting_bytes)
+        self._max_s, self._rows = max_seconds * _ROUNDING, config.microbatch_rows
+        self._microbatches, self._is_one_f_one_b = config.microbatches, is_one_f_one_b(config.workload)
+
+    def can_take(
+        self, in_flight: int, room_bytes: float, stop: int, first_once_s: float
+    ) -> Callable[[int], bool]:
+        """Return the test of whether a stage can run from a read to `stop`."""
+        own, least, activations, rows = self._own, self._least, self._activations, self._rows
+        microbatches = self._microbatches
+        later_s = least.forward_s[-1] - least.forward_s[stop] + least.backward_s[-1] - least.backward_s[stop]
+        room_bytes = room_bytes * _ROUNDING - self._lasting_bytes[stop]
+
+        def can_begin_at(first: int) -> bool:
+            row_room_bytes = (room_bytes + self._lasting_bytes[first]) / (in_flight * rows)
+            if row_room_bytes < 0:
+                return False
+            if activations:
+                saved, price, priced = activations[:3]
+                if saved.to_stop[stop] - saved.to_first[first] > row_room_bytes:
+                    return False
+                row_s = priced.to_stop[stop] - priced.to_first[first] - price * row_room_bytes
+                if rows * (least.row_s[first] + microbatches * row_s) + first_once_s > self._max_s:
+                    return False
+            forward_s = own.forward_s[stop] - own.forward_s[first]
+            backward_s = own.backward_s[stop] - own.backward_s[first]
+            both_s = forward_s + backward_s
+            queueing_s = max(forward_s, backward_s) if self._is_one_f_one_b else both_s
+            stay_s = max(microbatches * both_s, both_s + later_s + (microbatches - 1) * queueing_s)
+            if self._is_one_f_one_b and microbatches > in_flight:
+                stay_s = max(stay_s, (1 + microbatches - in_flight) * both_s + 2 * later_s)
+            after_s = max(self.once_s[stop] - self.once_s[first], least.backward_s[first] + first_once_s)
+            return least.forward_s[first] + stay_s + after_s <= self._max_s
+
+        return can_begin_at
