@@ -50,6 +50,20 @@ def test_a_write_behind_autograds_back_is_refused(write):
         compiled(Small(lambda self, x: (y := self.mlp(x), write(y))[0].sum()))
 
 
+def test_what_is_added_to_a_detached_tensor_keeps_its_gradient():
+    def adds(self, x, then=lambda base: None):
+        base = x * 2
+        total = base.detach()
+        total += self.mlp(x)
+        total[:, 0] *= 3
+        then(base)
+        return total + base.square()  # which has the same values, and no gradient
+
+    assert_same_calls(Small(adds))
+    with pytest.raises(fxshard.FxshardError, match="detached alias"):
+        compiled(Small(lambda self, x: adds(self, x, Tensor.neg_)))
+
+
 def halves_a_weight_for_evaluation(self, x):
     if self.is_halved == self.training:
         with torch.no_grad():

@@ -138,7 +138,7 @@ class TracingMode(AutocastMode):
 
     def write(self, x: ProxyTensor, node: Node) -> None:
         # Under no_grad a write changes the values and leaves the gradient's path, which no graph can say.
-        if self.grad and not torch.is_grad_enabled() and root_of(x).requires_grad:
+        if self.grad and not torch.is_grad_enabled() and (root_of(x).requires_grad or x.requires_grad):
             raise NeedsValues("it writes under no_grad to a tensor that has a gradient")
         write(x, node)
 

@@ -205,14 +205,26 @@ def view(parent: ProxyTensor, op: Function, args: tuple[Tree, ...], always: bool
 def read(tensor: ProxyTensor) -> Node:
     """Return the node of a tensor's present value. A view is made again if its root was written since."""
     if tensor.root is not None and tensor.writes != tensor.root.writes:
+        if _has_own_gradient(tensor):
+            raise NeedsValues("it writes to a tensor whose detached alias has been given a gradient")
         tensor.node, tensor.writes = tensor.origin.applied_to(read(tensor.origin.parent)), tensor.root.writes
     return tensor.stored() if tensor.node is None else tensor.node
+
+
+def _has_own_gradient(tensor: ProxyTensor) -> bool:
+    """Return whether a view is a detached alias, to which something with a gradient was written."""
+    if tensor.origin.op is not aten.detach.default or tensor.node is None:
+        return False
+    return tensor.node.target is not aten.detach.default and tensor.recorder.requires_grad(tensor.node)
 
 
 def write(tensor: ProxyTensor, node: Node) -> None:
     """Give a tensor a new value, and with it every tensor that shares its memory."""
     if tensor.root is not None:
         write(tensor.origin.parent, _parent_after_write(tensor, node))
+        if tensor.origin.op is aten.detach.default:
+            # The parent gets only the values. The gradient of what is written flows through this alias.
+            tensor.node, tensor.writes = tensor.recorder.laid_out(node, tensor.spec), tensor.root.writes
         return
     if isinstance(tensor, torch.nn.Parameter):
         raise NeedsValues("it writes to a weight")
