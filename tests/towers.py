@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.utils import torch_compilable_check
 
 WIDTH, PATCH, IMAGE_TOKEN = 8, 3, 9
 
@@ -86,6 +87,28 @@ class Mixing(WithTower):
 
     def tower(self, pixels, sizes):
         return self.patches(pixels).softmax(0)
+
+
+class Checking(WithTower):
+    """Counts its tokens and names the features' number in a check, as transformers' models do."""
+
+    def tower(self, pixels, sizes):
+        return self.patches(pixels)
+
+    def merged(self, x, mask, features):
+        tokens = mask.sum().item()
+        torch_compilable_check(
+            tokens == features.shape[0],
+            f"{tokens} tokens for {features.shape[0]} features",
+        )
+        return super().merged(x, mask, features)
+
+
+class BySizes(WithTower):
+    """Reads its images' sizes, so each list of them needs a trace."""
+
+    def tower(self, pixels, sizes):
+        return self.patches(pixels * max(sizes.tolist()))
 
 
 def with_images(*rows):

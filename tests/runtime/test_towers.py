@@ -7,10 +7,22 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from fxshard import FxshardError
 from fxshard.runtime import program_cache
 from tests.models import split
 from tests.small_modules import traces_of
-from tests.towers import Flattened, Indexed, Masked, Mixing, Windows, WithTower, assert_same_step, with_images
+from tests.towers import (
+    BySizes,
+    Checking,
+    Flattened,
+    Indexed,
+    Masked,
+    Mixing,
+    Windows,
+    WithTower,
+    assert_same_step,
+    with_images,
+)
 
 EVEN, UNEVEN = [[4, 4], [], [], [4]], [[2, 6], [], [], [3]]
 
@@ -60,17 +72,27 @@ def test_a_tower_that_mixes_images_is_repeated_and_says_so():
         sharded.train_step(**too_few)
 
 
-def test_a_dropped_trace_is_freed_with_its_programs(monkeypatch):
-    monkeypatch.setattr(program_cache, "MOST_NODES", 1)
-    monkeypatch.setattr(program_cache, "LEAST_TRACES", 1)
-    sharded, graphs = compiled(Mixing(), gpus=1), []
+def test_numbers_in_the_message_of_a_check_cost_no_trace():
+    model = Checking()
+    sharded = compiled(model, gpus=1, microbatches=2)
+    for rows in (UNEVEN, [[5], [2]]):
+        assert_same_step(sharded, model, with_images(*rows))
+    assert traces_of(sharded) == 1
+    with pytest.raises((ValueError, FxshardError), match="8 tokens for 7 features"):
+        sharded.train_step(**with_images([4], [4]) | {"pixels": torch.randn(7, 3)})
+
+
+@pytest.mark.parametrize("limits", [{"MOST_TRACES": 2}, {"MOST_NODES": 1, "LEAST_TRACES": 2}], ids=" ".join)
+def test_new_sizes_free_the_traces_that_were_used_longest_ago(monkeypatch, limits):
+    for name, limit in limits.items():
+        monkeypatch.setattr(program_cache, name, limit)
+    sharded, graphs = compiled(BySizes(), gpus=1), {}
     with pytest.warns(match="traced anew"):
-        for rows in ([[2], [4]], [[], []]):
-            sharded.train_step(**with_images(*rows))
-            ((entry,),) = sharded._engine.programs._entries.values()
+        for size in (2, 3, 2, 4, 2, 5):
+            sharded.train_step(**with_images([size], [2]))
+            ((*_, entry),) = sharded._engine.programs._entries.values()
             (program,) = entry.programs.values()
-            graphs.append(
-                [weakref.ref(each) for each in (entry.traced.trace.graph, program.function(0).graph)]
-            )
+            graphs[size] = [weakref.ref(x) for x in (entry.traced.trace.graph, program.function(0).graph)]
     gc.collect()
-    assert [[graph() is None for graph in each] for each in graphs] == [[True, True], [False, False]]
+    assert traces_of(sharded) == len(graphs)
+    assert {size for size, each in graphs.items() if any(graph() is not None for graph in each)} == {2, 5}

@@ -145,6 +145,7 @@ class Recorder:
         self.has_host_tensors = False  # whether the model has moved a tensor off its device
         self.batch_symbol: str | None = None  # that of the number of rows, if it has one
         self.keeps_batch_symbol = False  # even if the model loops over the rows, as to place their images
+        self.leaves_with_rows: set[int] = set()  # the inputs whose first dim is the batch's
         self.ragged_sizes: list[Dim] = []  # of inputs such as images
         self.grad = False  # whether the call runs with gradients on
         self.trainable: frozenset[str] = frozenset()  # the names of the weights that require grad
@@ -196,6 +197,11 @@ class Recorder:
             return False
         batch = [each for each in torch_private.symbols_of(self.shapes) if each.name == self.batch_symbol]
         return self.shapes.replace(torch_private.expression(size)) in map(self.shapes.replace, batch)
+
+    def _follows_from_rows(self, node: Node) -> bool:
+        """Return whether a node is computed from the rows' own inputs alone, as a count of tokens is."""
+        leaves_read = {info(step).leaf for step in ancestors([node]) if step.op == "placeholder"}
+        return self.keeps_batch_symbol and bool(leaves_read) and leaves_read <= self.leaves_with_rows
 
     def fix_ragged_sizes(self) -> None:
         """Give up the symbols of inputs such as images, as the model reads numbers such as their grid.
@@ -430,7 +436,7 @@ class Recorder:
 
     def measure(self, node: Node, dim: int | None, example: int | float) -> Tree:
         """Return a number that follows from the inputs' values: a node's length in `dim`, or its item."""
-        if dim is None and isinstance(example, int):
+        if dim is None and isinstance(example, int) and not self._follows_from_rows(node):
             self.fix_ragged_sizes()
         if (node, dim) in self._measures and not self._has_fixed_sizes:
             return self._measures[node, dim]

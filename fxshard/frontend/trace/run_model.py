@@ -38,7 +38,7 @@ class _InputBuilder:
     def __init__(self, recorder: Recorder, call: Call) -> None:
         self._recorder, self._call = recorder, call
         self._symbols: dict[Hashable, Number] = {}
-        self._with_rows = _leaves_with_rows(call)
+        self._with_rows = recorder.leaves_with_rows = _leaves_with_rows(call)
         with_rows = (call.leaves[index] for index in self._with_rows if not call.leaves[index].cached)
         has_tokens = any(name in _TOKEN_INPUTS or not x.is_floating_point() for x, name, _ in with_rows)
         recorder.keeps_batch_symbol = call.has_ragged_inputs and has_tokens  # A tower alone has none.

@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 import torch
 
+from fxshard.core import torch_private
 from fxshard.core.graph import leaves
 from fxshard.frontend.trace.aliases import Function, Number, Patch, SymbolicNumber, Tree, Wrapper
 from fxshard.frontend.trace.dispatch_mode import active_tracing
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor
 from fxshard.frontend.trace.recorder import SYMBOLIC
-from fxshard.frontend.trace.source_lines import is_model_code
+from fxshard.frontend.trace.source_lines import is_in_message_of_check, is_model_code
 
 _REAL_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _DIVISIONS = ("__mod__", "__rmod__", "__floordiv__", "__rfloordiv__")
@@ -51,12 +52,18 @@ def _is_asked_by_model() -> bool:
 
 
 def _as_text(convert: Callable[..., str]) -> Wrapper:
-    """Return a patch for `repr` or `format`. Text holds the number's digits, so it pins the number."""
+    """Return a patch for `repr` or `format`. Text holds the number's digits, so it pins the number.
+
+    A check's message does not, since a call for which the check fails is traced anew anyway.
+    """
 
     def wrap(original: Function) -> Function:
         def as_text(number: SymbolicNumber, *spec: str) -> str:
             if (tracing := active_tracing()) and _is_asked_by_model():
-                return convert(tracing.recorder.pin(number), *spec)
+                is_unread = is_in_message_of_check(sys._getframe(1))
+                return convert(
+                    (torch_private.example_of if is_unread else tracing.recorder.pin)(number), *spec
+                )
             return original(number, *spec)
 
         return as_text
