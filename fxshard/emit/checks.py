@@ -1,6 +1,6 @@
 """A trace's guards as a graph, so that emitted code refuses the inputs that it does not stand for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import sympy
@@ -12,18 +12,20 @@ from torch.fx.node import Argument
 from fxshard.core import ops
 from fxshard.core.graph import DEVICE, aten, leaf_of
 from fxshard.core.local_graph import ConstantFeed, LocalInfo, set_local_info
-from fxshard.core.sizes import fold
+from fxshard.core.sizes import Size, fold
 from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.tracer import TracedCall
 
 
-def guard_graph(traced: TracedCall, call: Call) -> tuple[Graph, dict[str, Tensor]]:
+def guard_graph(
+    traced: TracedCall, call: Call, derived: Mapping[str, Size]
+) -> tuple[Graph, dict[str, Tensor]]:
     """Return a graph that checks a call's tensors on the CPU, and the constants that it reads.
 
-    The graph returns a (symbol, size) pair for each symbol of the trace.
+    The graph returns a (symbol, size) pair for each symbol of the trace, and for those `derived` from them.
     """
     builder = _GuardGraphBuilder(traced, call)
-    builder.build()
+    builder.build(derived)
     return builder.graph, builder.constants
 
 
@@ -40,7 +42,7 @@ class _GuardGraphBuilder:
         self.sizes: dict[str, Node] = {}  # by symbol
         self.copies: dict[Node, Node] = {}  # of the guards' probes
 
-    def build(self) -> None:
+    def build(self, derived: Mapping[str, Size]) -> None:
         guards = self.traced.guards
         for placeholder, leaf in zip(self.inputs, self.call.leaves):
             self._require_same(self._call(ops.outline_of, placeholder), ops.outline_of(leaf.value))
@@ -59,7 +61,9 @@ class _GuardGraphBuilder:
                 self._require_value(self.copies[probe], guards.expected[probe])
         for condition in guards.on_measured:
             self._require_same(self._argument(condition), True)
-        self.graph.output([(guards.trace_names[symbol], size) for symbol, size in self.sizes.items()])
+        sizes: dict[str, Argument] = {guards.trace_names[symbol]: size for symbol, size in self.sizes.items()}
+        sizes |= {name: fold(size, sizes.__getitem__, self._call) for name, size in derived.items()}
+        self.graph.output(list(sizes.items()))
 
     def _copy(self, probe: Node) -> Node:
         if probe.op == "placeholder":

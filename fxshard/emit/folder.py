@@ -91,7 +91,8 @@ def _call_to_emit(source: Source, request: Request, example_inputs: object) -> C
 def _write_inputs_and_constants(draft: Path, program: Program, traced: TracedCall, call: Call) -> None:
     """Write what all ranks share: the checks of the inputs, an example of them, and the constants."""
     names = _unique([leaf.name or "input" for leaf in call.leaves])
-    guards, constants = guard_graph(traced, call)
+    spans = program.lowered.spans  # run.py takes the whole batch as one microbatch
+    guards, constants = guard_graph(traced, call, spans.sizes_of_whole if spans else {})
     for node in program.trace.graph.find_nodes(op="get_attr"):
         if node.target in program.trace.constants:
             constants[node.target] = program.trace.constants[node.target]

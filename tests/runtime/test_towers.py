@@ -1,13 +1,16 @@
 """Batches with images: each microbatch and replica runs the tower on its own rows' images."""
 
 import gc
+import runpy
 import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from fxshard import FxshardError
+from fxshard.emit import emit
 from fxshard.runtime import program_cache
 from tests.models import split
 from tests.small_modules import traces_of
@@ -70,6 +73,15 @@ def test_a_tower_that_mixes_images_is_repeated_and_says_so():
     too_few = with_images([4], [4]) | {"pixels": torch.randn(7, 3)}
     with pytest.raises(RuntimeError, match=r"masked_scatter|number of ones"):
         sharded.train_step(**too_few)
+
+
+def test_an_emitted_microbatch_runs_the_tower_on_all_images(tmp_path):
+    model, inputs = WithTower(), with_images(*EVEN)
+    example = with_images([4], [4])
+    emit(model, None, tmp_path, weights=True, gpus=1, microbatches=2, example_inputs=example)
+    save_file(inputs, tmp_path / "in")
+    runpy.run_path(str(tmp_path / "run.py"))["main"](str(tmp_path / "in"), str(tmp_path / "out"))
+    torch.testing.assert_close(load_file(tmp_path / "out"), model(**inputs))
 
 
 def test_numbers_in_the_message_of_a_check_cost_no_trace():

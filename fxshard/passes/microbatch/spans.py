@@ -102,6 +102,13 @@ class Spans:
         indices = [link.indices for link in (*self.takes, *self.links) if isinstance(link, Takes | Gathers)]
         return indices + [link.mask for link in self.links if isinstance(link, Attends)]
 
+    @property
+    def sizes_of_whole(self) -> dict[str, Size]:
+        """The values of the spans' symbols in a microbatch that runs the tower on all images."""
+        named = {held_symbols(span): units for span, units in self.units.items()}
+        named |= {returned_symbols(span): self.units[span] for span in sorted(self.returned)}
+        return {names.first: 0 for names in named} | {names.length: units for names, units in named.items()}
+
 
 class SpanSolver:
     """Finds the ranges of one call. Without `values`, it takes every row to have as many features."""
