@@ -232,6 +232,8 @@ class Engine:
             raise FxshardError(Dropped.HINT)
         leaves: list[Leaf] = []
         caches: list[Any] = []
+        marked = self.programs.state.marked
+        args, kwargs = tuple(map(marked, args)), {name: marked(x) for name, x in kwargs.items()}
         template = flatten(self._numbers.marked((args, kwargs), (path,)), leaves, caches)
         sharded_dims: dict[int, int | None] = {}
         first_leaves: dict[int, int] = {}  # by a tensor's id

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
 from fxshard.frontend.trace.python_state import Address, Snapshot, describe_scalar, is_buffer
-from fxshard.frontend.trace.pytree import Varying
+from fxshard.frontend.trace.pytree import ByAttributes, Varying, is_plain_object
 from fxshard.frontend.trace.recorder import takes_symbol
 
 # A number that has had this many values is taken to go on changing. With two it may be a switch.
@@ -70,6 +70,13 @@ class ModelState:
     def refresh(self) -> None:
         if not self.is_current():
             self._describe()
+
+    def marked(self, argument: object) -> object:
+        """Mark a plain object to be passed by its attributes, unless the model could tell it from a copy."""
+        if not is_plain_object(argument):
+            return argument
+        self.refresh()
+        return argument if self._snapshot.reaches(argument) else ByAttributes(argument)
 
     def ignore_changes_by_tracing(self) -> list[Address]:
         """Stop following what the model's code has just changed outside the model, and return that.

@@ -300,3 +300,30 @@ def test_a_forward_that_reads_requires_grad_follows_a_freeze():
     for each in (sharded, model):
         each.mlp[0].requires_grad_(False)
     assert_same_calls(model, sharded=sharded)
+
+
+class Progress:
+    def __init__(self, gain):
+        self.gain, self.offsets = gain, [torch.randn(())]
+
+
+FIRST_PROGRESS = Progress(1)
+
+
+def test_a_plain_object_is_passed_by_its_attributes_if_a_copy_will_do():
+    def forward(self, x, progress=None, counts=False):
+        if progress is None or progress is FIRST_PROGRESS:
+            return self.mlp(x)
+        if counts:
+            progress.gain += 1
+        return self.mlp(x) * progress.gain + sum(progress.offsets)
+
+    model, x = Small(forward), rows()
+    sharded = compiled(model)
+    for progress in (Progress(2), Progress(2), Progress(3)):
+        assert_close(sharded(x, progress), model(x, progress))
+    assert traces_of(sharded) == 2
+    with pytest.raises(fxshard.FxshardError, match=r"changes progress\.gain"):
+        sharded(x, progress=Progress(2), counts=True)
+    with pytest.raises(fxshard.FxshardError, match="is a Progress"):
+        sharded(x, progress=FIRST_PROGRESS)

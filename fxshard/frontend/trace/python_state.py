@@ -99,6 +99,9 @@ class Snapshot:
             and [probe() for probe in self._probes] == self._probed
         )
 
+    def reaches(self, item: object) -> bool:
+        return id(item) in self._first_addresses
+
     def changes_to(self, later: "Snapshot") -> list[Address]:
         """Return the addresses at which a later snapshot has something else, something new or nothing."""
 

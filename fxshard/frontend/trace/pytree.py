@@ -36,6 +36,12 @@ class Varying(NamedTuple):
     number: int | float
 
 
+class ByAttributes(NamedTuple):
+    """Marks a plain object among the arguments, for which a copy with the same attributes may stand."""
+
+    item: object
+
+
 class _LeafTemplate(NamedTuple):
     """The place of the next leaf."""
 
@@ -112,12 +118,12 @@ def _output_of(cls: type, items: dict[str, object]) -> object:
 
 
 class _ObjectTemplate(NamedTuple):
-    """A dataclass or a cache, by its attributes."""
+    """A dataclass, a plain object or a cache, by its attributes."""
 
     cls: type
     keys: tuple[str, ...]
     items: tuple["Template", ...]
-    cache_number: int | None  # None for a dataclass
+    cache_number: int | None  # None for all but a cache
 
     def rebuild(self, values: Iterator[object], caches: dict[int, object]) -> Tree:
         fields = {key: item.rebuild(values, caches) for key, item in zip(self.keys, self.items)}
@@ -155,6 +161,8 @@ def flatten(
     if cls is Varying:
         leaves.append(Leaf(item.number, name, cached))
         return _LEAF
+    if cls is ByAttributes:
+        return _flatten_attributes(item.item, leaves, caches, name)
     if issubclass(cls, _NUMBERS_BY_STATE):
         return _OpaqueTemplate(_ByState(item, describe_scalar(item)))
     if isinstance(item, _PLAIN):
@@ -181,8 +189,7 @@ def flatten(
             cls, tuple(fields), _flatten_fields(fields, leaves, caches, name, True), number
         )
     if dataclasses.is_dataclass(item) and not cached:
-        fields = dict(vars(item))
-        return _ObjectTemplate(cls, tuple(fields), _flatten_fields(fields, leaves, caches, name, False), None)
+        return _flatten_attributes(item, leaves, caches, name)
     if cached or cls is Dropped:
         return _OpaqueTemplate(Identity(item))
     if callable(item):
@@ -205,6 +212,12 @@ def leaf_names(template: Template, name: str = "") -> Iterator[str]:
     elif isinstance(template, _MappingTemplate | _ObjectTemplate):
         for key, item in zip(template.keys, template.items):
             yield from leaf_names(item, key if isinstance(key, str) else name)
+
+
+def _flatten_attributes(item: object, leaves: list[Leaf], caches: list[object], name: str) -> Template:
+    fields = dict(vars(item))
+    templates = _flatten_fields(fields, leaves, caches, name, cached=False)
+    return _ObjectTemplate(type(item), tuple(fields), templates, None)
 
 
 def _flatten_fields(
@@ -273,6 +286,15 @@ def without_caches(result: Tree) -> Tree:
             if is_cache(part):
                 result[key] = Dropped()
     return result
+
+
+def is_plain_object(item: object) -> bool:
+    """Return whether an object has all its state in attributes, and is of no kind that `flatten` knows."""
+    cls: Tree = type(item)
+    if cls.__new__ is not object.__new__ or not getattr(item, "__dict__", None) or cls is Dropped:
+        return False
+    is_known = callable(item) or isinstance(item, Mapping) or dataclasses.is_dataclass(item) or is_cache(item)
+    return not is_known and not any(vars(base).get("__slots__") for base in cls.__mro__)
 
 
 def is_cache(item: object) -> bool:

@@ -26,7 +26,7 @@ from fxshard.frontend.trace.opaque.trace_call import call_opaque
 from fxshard.frontend.trace.prepare_model import copy_without_tensors, prepare
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, wrap
 from fxshard.frontend.trace.python_state import Address, Snapshot, dotted
-from fxshard.frontend.trace.pytree import is_cache, rebuild, without_caches
+from fxshard.frontend.trace.pytree import is_cache, is_plain_object, rebuild, without_caches
 from fxshard.frontend.trace.recorder import SYMBOLIC, Recorder, Spec
 
 _TOKEN_INPUTS = ("input_ids", "inputs_embeds")
@@ -301,9 +301,17 @@ def run_model(
 
 
 def _note_changed_arguments(tracing: TracingMode, before: Snapshot, after: Snapshot) -> None:
-    """Note each argument that the model has changed in place, unless the change is inside a cache."""
+    """Note each argument that the model has changed in place, unless the change is inside a cache.
+
+    A plain object that it changes is refused, since the caller passes it to read those changes.
+    """
     for address in before.changes_to(after):
         if not any(is_cache(before.items.get(address[:depth])) for depth in range(len(address))):
+            if is_plain_object(before.items.get(address[:1])):
+                raise Untraceable(
+                    f"The model changes {dotted(address)}, but a split model gets a copy of that object. "
+                    "Return the new value from forward() instead."
+                )
             message = (
                 f"The model changes {address[0]} as it runs. The split model does not do that in each call."
             )
