@@ -28,7 +28,7 @@ from fxshard.cost_model.arrays import Array, Uses, sum_by_index
 from fxshard.cost_model.caches import Caches
 from fxshard.cost_model.expert_layers import layer_of_expert_weights
 from fxshard.cost_model.generation_costs import generation_costs
-from fxshard.cost_model.graph_arrays import graph_arrays
+from fxshard.cost_model.graph_arrays import NO_REGION, graph_arrays
 from fxshard.cost_model.group_gpus import GroupGpus
 from fxshard.cost_model.host_time import NodeTimes
 from fxshard.cost_model.keeping.fetching import Fetching
@@ -64,6 +64,11 @@ class SecondsByRead(NamedTuple):
     decode: Array  # of all of a generation's later tokens
 
 
+class _LeastSeconds(NamedTuple):
+    of_passes: SecondsByRead
+    on_device: Array  # of both passes, by [whether recomputed, read]
+
+
 class CostModel:
     """Prices one traced workload whose weights are sharded in one way over `tp` ranks.
 
@@ -87,7 +92,7 @@ class CostModel:
         self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
         self._caches = caches or Caches()
         self._totals: dict[_MicrobatchKey, NodeTotals] = {}
-        self._least_seconds: dict[Hashable, SecondsByRead] = {}
+        self._least_seconds: dict[Hashable, _LeastSeconds] = {}
         self.graph = graph_arrays(self._trace, tp, traced.trainable, gpus)
         self.parameters = parameter_bytes(traced, shards, self.graph)
         self._like: dict[bool, LikeNodes] = {}
@@ -168,6 +173,13 @@ class CostModel:
 
         A pass takes the longer of the devices' time and the host's, so either of them gives a bound.
         """
+        return self._least(config, recomputed, offload).of_passes
+
+    def device_seconds_by_read(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> Array:
+        """Return the devices' time for a microbatch by [whether recomputed, read]."""
+        return self._least(config, recomputed, offload).on_device
+
+    def _least(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> _LeastSeconds:
         fetches = (config.zero, config.dp, config.links.replica_group) if config.divides_weights else ()
         key = self._microbatch_key(config), recomputed.tobytes(), fetches, offload, config.gpu
         if key not in self._least_seconds:
@@ -176,11 +188,15 @@ class CostModel:
             decode_s = (
                 np.add.reduceat(times.decode.limiting, starts) if times.decode else np.zeros(len(starts))
             )
-            self._least_seconds[key] = SecondsByRead(
+            of_passes = SecondsByRead(
                 np.add.reduceat(times.forward.limiting, starts),
                 np.add.reduceat(backward.limiting, starts),
                 decode_s,
             )
+            again_s = times.recompute.device * (self.graph.region != NO_REGION)
+            both_s = times.forward.device + times.backward.device
+            on_device_s = np.add.reduceat([both_s, both_s + again_s], starts, 1)
+            self._least_seconds[key] = _LeastSeconds(of_passes, on_device_s)
         return self._least_seconds[key]
 
     def segment_costs(

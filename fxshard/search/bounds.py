@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fxshard.cost_model.arrays import Array, masked
-from fxshard.cost_model.keeping.offload import Offload
+from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload
 from fxshard.cost_model.optimizer_costs import optimizer_bytes, optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.parameter_bytes import ParameterBytes
@@ -54,6 +54,18 @@ def lower_bound(space: SearchSpace, config: ParallelConfig) -> LowerBound:
     return LowerBound(config, *known.least)
 
 
+def least_plain_seconds(space: SearchSpace, config: ParallelConfig) -> float:
+    """Return the least step at any ZeRO level and with any offload, from the passes with plain weights."""
+    model, config = space.pipeline_model(config), replace(config, zero=0)
+    recomputed, both_s, decode_s = recomputation.extremes(model, config)[0], {}, {}
+    for kind in model.kinds:
+        seconds = kind.model.least_seconds_by_read(kind.config(config), recomputed[kind.blocks], NO_OFFLOAD)
+        both_s[kind] = imbalance_factor(config) * (seconds.forward + seconds.backward)
+        decode_s[kind] = seconds.decode
+    least_s = spread_seconds(config, [both_s[kind] for kind in model.kind_of_stage])
+    return least_s + least_sum([decode_s[kind] for kind in model.kind_of_stage])
+
+
 def may_take(space: SearchSpace, config: ParallelConfig, max_seconds: float) -> bool:
     """Return False only if no layout fits within `max_seconds`. This sees more than a `LowerBound` does."""
     model = space.pipeline_model(config)
@@ -61,9 +73,10 @@ def may_take(space: SearchSpace, config: ParallelConfig, max_seconds: float) -> 
     imbalance, loads, decode_s = imbalance_factor(config), {}, {}
     for kind in model.kinds:
         at_stage, by_read = kind.config(config), kind.model.at_first_reads
-        forward_s, backward_s, decode_s[kind] = kind.model.least_seconds_by_read(
-            at_stage, recomputed[kind.blocks], kind.offload(offload)
-        )
+        layout = at_stage, recomputed[kind.blocks], kind.offload(offload)
+        forward_s, backward_s, decode_s[kind] = kind.model.least_seconds_by_read(*layout)
+        row_s = imbalance * kind.model.device_seconds_by_read(*layout) / config.microbatch_rows
+        row_costs = space.row_costs(kind.model, config.request)
         on_device = kind.model.kept_weights(at_stage, kind.offload(offload)).on_device
         gradient_bytes, expert_bytes = (
             by_read(on_device.gradient_bytes),
@@ -75,7 +88,7 @@ def may_take(space: SearchSpace, config: ParallelConfig, max_seconds: float) -> 
             imbalance * backward_s,
             least_once_seconds(at_stage, gradient_bytes, expert_bytes).mean(1),
             (by_read(on_device.weight_bytes) + gradient_bytes + state_bytes).mean(1),
-            space.row_costs(kind.model, config.request).activations if space.divides_batch else None,
+            row_costs.activations_at(row_s) if space.divides_batch else None,
         )
     max_seconds -= least_sum([decode_s[kind] for kind in model.kind_of_stage])
     return may_finish(config, [loads[kind] for kind in model.kind_of_stage], max_seconds)

@@ -70,23 +70,35 @@ class Cheapest(NamedTuple):
         return Cheapest(sums(by_read + at_first_read), sums(by_read + at_last_read))
 
 
+class Narrowest(NamedTuple):
+    """By read, the fewest bytes that cross any boundary up to the one before it, and from that one on."""
+
+    up_to: Array
+    onward: Array
+
+    @staticmethod
+    def of(crossing_bytes: Array) -> "Narrowest":
+        """Take the bytes before each read but the first."""
+        onward = np.minimum.accumulate(crossing_bytes[::-1])[::-1]
+        return Narrowest(np.append(0, np.minimum.accumulate(crossing_bytes)), np.append(0, onward))
+
+    def around_stages(self, pp: int) -> Array:
+        """Return the least that each stage has at both of its ends, since every stage has a read."""
+        boundaries, reads = np.arange(1, pp), len(self.up_to)
+        earliest, latest = np.minimum(boundaries, reads - 1), np.maximum(reads - pp + boundaries, 0)
+        nbytes = np.zeros(pp + 1)
+        nbytes[1:-1] = np.maximum(self.onward[earliest], self.up_to[latest])
+        return np.asarray(nbytes[:-1] + nbytes[1:])
+
+
 class Activations(NamedTuple):
     """What a row saves for its backward pass, and what it takes to save less."""
 
     saved_bytes: Cheapest
     price: float  # in seconds for each byte
     priced_s: Cheapest  # the time of both passes, and the price of the saved bytes
-    row_s: Array  # by read, the time of both passes with nothing recomputed
-    narrowest_to: Array  # by read, the fewest bytes that cross any boundary up to the one before it
-    narrowest_from: Array  # and from that one on
-
-    def boundary_bytes(self, pp: int) -> Array:
-        """Return the least that a row has at both ends of each stage, since every one has a read."""
-        boundaries, reads = np.arange(1, pp), len(self.row_s)
-        earliest, latest = np.minimum(boundaries, reads - 1), np.maximum(reads - pp + boundaries, 0)
-        nbytes = np.zeros(pp + 1)
-        nbytes[1:-1] = np.maximum(self.narrowest_from[earliest], self.narrowest_to[latest])
-        return np.asarray(nbytes[:-1] + nbytes[1:])
+    row_s: Array  # by read, the time of both passes with the least recomputed
+    narrowest: Narrowest
 
 
 class StageLoad(NamedTuple):
@@ -119,7 +131,7 @@ def may_finish(config: ParallelConfig, by_stage: Sequence[StageLoad], max_second
     for load in loads.values():
         if load.activations:
             rows = np.where([each is load for each in by_stage], in_flight, 0) * config.microbatch_rows
-            room_bytes = room_bytes - rows * load.activations.boundary_bytes(config.pp)
+            room_bytes = room_bytes - rows * load.activations.narrowest.around_stages(config.pp)
     if room_bytes.min() < 0:
         return False
 

@@ -70,8 +70,10 @@ class Floors:
 
     def may_take(self, config: ParallelConfig, max_seconds: float, any_microbatches: bool = False) -> bool:
         """Return False only if no layout fits within `max_seconds`, at this ZeRO level or a lower one."""
+        if not self._grows_with_rows:
+            return True
         kind_of_stage, at_stages = _kinds(config)
-        if not self._grows_with_rows or not all(map(self._space.is_lowered, at_stages)):
+        if not all(map(self._space.is_lowered, at_stages)):
             return True
         imbalance, loads = 1.0 if any_microbatches else imbalance_factor(config), []
         for at_stage in at_stages:

@@ -6,7 +6,8 @@ a best-first search of a tree, in which each level has a closer and dearer bound
     a count of idle GPUs    `Floors.of_count`
     a family                `Floors.of_config`, for any microbatches
     its microbatches        `Floors.of_config`, and again after each of its widths has been lowered
-    a configuration         its `LowerBound`, which prices the graph for its microbatches
+    the same, priced        `least_plain_seconds`, which prices the graph for them
+    a configuration         its `LowerBound`, which adds what depends on the ZeRO level
 
 Below a count, a node also has a test of whether its stages can be filled within the time to beat. That is
 closer than its bound, but gives no order. So each walk starts at the top, and only the children are kept.
@@ -22,7 +23,7 @@ from itertools import chain
 from fxshard.core.request import Request
 from fxshard.cost_model.estimate import TIE, idle_ranks_have_room
 from fxshard.cost_model.parallel_config import ParallelConfig
-from fxshard.search.bounds import LowerBound, lower_bound, may_take
+from fxshard.search.bounds import LowerBound, least_plain_seconds, lower_bound, may_take
 from fxshard.search.configs import Family, Tier, allowed_degrees, families_with, idle_choices
 from fxshard.search.floors import Floors
 from fxshard.search.space import SearchSpace, tensor_groups
@@ -128,13 +129,17 @@ class Frontier:
             if unlowered:
                 self._space.lowered(unlowered)
                 yield self._microbatches(order, family, leanest)
-                return
-            for zero in family.zero_levels:
-                config = leanest if zero == leanest.zero else family.member(leanest.microbatches, zero)
-                if self._floors.utilisation(config) <= 1:
-                    yield from self._leaf((*order, zero), config)
+            else:
+                priced_s = least_plain_seconds(self._space, leanest)
+                yield _Node(priced_s, order, partial(self._zero_levels, order, family, leanest.microbatches))
 
         return _Node(least_s, order, expand, partial(self._floors.may_take, leanest))
+
+    def _zero_levels(self, order: _Order, family: Family, microbatches: int) -> Iterator[_Node]:
+        for zero in family.zero_levels:
+            config = family.member(microbatches, zero)
+            if self._floors.utilisation(config) <= 1:
+                yield from self._leaf((*order, zero), config)
 
     def _leaf(self, order: _Order, config: ParallelConfig) -> Iterator[_Node]:
         bound = lower_bound(self._space, config)

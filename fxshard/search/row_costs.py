@@ -7,6 +7,7 @@ rows. So `rows` take at least `rows` times that. They also take at least as long
 
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,26 @@ from fxshard.core.cluster import Cluster
 from fxshard.core.request import Request
 from fxshard.cost_model.activation_memory import least_saved_by_read
 from fxshard.cost_model.arrays import Array
+from fxshard.cost_model.graph_arrays import NO_REGION
 from fxshard.cost_model.host_time import NodeTimes, Seconds
 from fxshard.cost_model.model import CostModel, SecondsByRead
 from fxshard.cost_model.parallel_config import ParallelConfig
-from fxshard.search.filling import Activations, Cheapest
+from fxshard.passes.op_table.expert_costs import MOST_FIXED_LAUNCHES
+from fxshard.search.filling import Activations, Cheapest, Narrowest
 from fxshard.search.recomputation import choices
 
 _ENDLESS_ROWS = 2**16
 # Those rows still have a last wave, and a few sharded ops read less than their part of the whole one.
 _MARGIN = 0.99
+
+
+class _Held(NamedTuple):
+    """The least that a row in flight holds in training."""
+
+    choices: list[bool]  # whether a block is recomputed
+    saved_bytes: Array  # by [choice, read]
+    least_saved_bytes: Cheapest
+    narrowest: Narrowest
 
 
 class RowCosts:
@@ -56,7 +68,8 @@ class RowCosts:
         if (rows, owners) not in self._by_rows:
             single, nothing = self._single_row_times, np.zeros(len(self._graph.nodes))
             if single.decode:
-                node_s = nothing, nothing, self._at_least(single.decode, owners, nothing)
+                steps = self._request.workload.new_tokens - 1
+                node_s = nothing, nothing, self._at_least(single.decode, owners, nothing, steps)
             else:
                 endless = self._row_times
                 forward_s = self._at_least(single.forward, owners, rows * endless.forward.device)
@@ -65,15 +78,36 @@ class RowCosts:
             self._by_rows[rows, owners] = SecondsByRead(*map(self.by_read, node_s))
         return self._by_rows[rows, owners]
 
-    def _at_least(self, single_row: Seconds, owners: int, device_s: Array) -> Array:
+    def _at_least(self, single_row: Seconds, owners: int, device_s: Array, passes: int = 1) -> Array:
         """In one process the host's times depend on where it waits, so only the devices' are taken."""
-        single_row = single_row.scaled(np.where(self._is_outside_experts, 1, 1 / owners))
-        seconds = single_row._replace(device=np.maximum(single_row.device, device_s))
+        least = single_row.scaled(np.where(self._is_outside_experts, 1, 1 / owners))
+        gpu, host_s = self._graph.gpus[0], least.host
+        if gpu.kind == "cuda":  # an owner of fewer experts still makes the launches that they all share
+            shared_s = passes * MOST_FIXED_LAUNCHES * gpu.launch_s
+            host_s = np.maximum(host_s, np.minimum(single_row.host, shared_s))
+        seconds = Seconds(np.maximum(least.device, device_s), host_s)
         return seconds.limiting if self._request.executor == "torchrun" else seconds.device
 
     @cached_property
     def activations(self) -> Activations | None:
-        """What a row saves, but for the casts of weights, which may be fetched, and within experts."""
+        """What a row saves, and what it takes to save less in an endless microbatch."""
+        again_s = self._row_times.recompute.device * (self._graph.region != NO_REGION)
+        return self.activations_at(np.array([self.by_read(self.node_s), self.by_read(self.node_s + again_s)]))
+
+    def activations_at(self, row_s: Array) -> Activations | None:
+        """Return the same where a row takes these times, by [whether recomputed, read]."""
+        if self._held is None:
+            return None
+        seconds, saved_bytes = row_s[np.array(self._held.choices, int)], self._held.saved_bytes
+        # Any price gives a bound. It is closest at the rate at which recomputing frees memory.
+        freed_bytes = (saved_bytes[0] - saved_bytes[-1]).sum()
+        price = float((seconds[-1] - seconds[0]).sum() / freed_bytes) if freed_bytes > 0 else 0.0
+        priced_s = Cheapest.of(seconds + price * saved_bytes, self._graph.block_of_read)
+        return Activations(self._held.least_saved_bytes, price, priced_s, seconds[0], self._held.narrowest)
+
+    @cached_property
+    def _held(self) -> _Held | None:
+        """It leaves out the casts of weights, which may be fetched, and what is within a layer of experts."""
         graph, endless = self._graph, self._alone(_ENDLESS_ROWS)
         if endless.workload.mode != "train" or not graph.boundaries.reads:
             return None
@@ -84,19 +118,8 @@ class RowCosts:
         for_a_row = _MARGIN / _ENDLESS_ROWS * (1 + min(gpu.allocator_slack for gpu in graph.gpus))
         saved_bytes = for_a_row * least_saved_by_read(graph, costs, recomputed, counts)
         crossing_bytes = for_a_row * costs.boundary_bytes[graph.start_of_read[1:]].mean(1)
-        again_s = self._row_times.recompute.device
-        seconds = np.array([self.by_read(self.node_s + again_s * mask) for mask in recomputed])
-        # Any price gives a bound. It is closest at the rate at which recomputing frees memory.
-        freed_bytes = (saved_bytes[0] - saved_bytes[-1]).sum()
-        price = float((seconds[-1] - seconds[0]).sum() / freed_bytes) if freed_bytes > 0 else 0.0
-        return Activations(
-            saved_bytes=Cheapest.of(saved_bytes, graph.block_of_read),
-            price=price,
-            priced_s=Cheapest.of(seconds + price * saved_bytes, graph.block_of_read),
-            row_s=self.by_read(self.node_s),
-            narrowest_to=np.append(0, np.minimum.accumulate(crossing_bytes)),
-            narrowest_from=np.append(0, np.minimum.accumulate(crossing_bytes[::-1])[::-1]),
-        )
+        least_saved_bytes = Cheapest.of(saved_bytes, graph.block_of_read)
+        return _Held(choices(endless), saved_bytes, least_saved_bytes, Narrowest.of(crossing_bytes))
 
     @cached_property
     def weight_bytes(self) -> Array:

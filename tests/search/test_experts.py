@@ -11,7 +11,7 @@ import transformers
 import fxshard
 from fxshard.cost_model.estimate import TIE
 from fxshard.cost_model.parallel_config import ParallelConfig
-from fxshard.search.bounds import lower_bound
+from fxshard.search.bounds import least_plain_seconds, lower_bound, may_take
 from fxshard.search.branch_and_bound import search
 from fxshard.search.floors import Floors
 from tests.search.spaces import space_of
@@ -101,7 +101,9 @@ def test_the_search_finds_the_fastest_of_all_ways():
             assert max(floors.of_config(config), bound.step_s) <= layout.step_s * TIE
             assert max(floors.utilisation(config), bound.utilisation) <= layout.utilisation
             assert bound.comm_bytes <= layout.comm_bytes * TIE
-        step_seconds[config] = min(layout.step_s for layout in layouts)
+        step_seconds[config] = least_s = min(layout.step_s for layout in layouts)
+        assert least_plain_seconds(space, config) <= least_s * TIE
+        assert floors.may_take(config, least_s) and may_take(space, config, least_s)
     assert search(space, request).best.step_s <= min(step_seconds.values()) * TIE
 
 
