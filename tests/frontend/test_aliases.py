@@ -207,3 +207,25 @@ class Subtracts(nn.Module):
 
 def test_a_custom_op_that_writes():
     assert_same_calls(Small(lambda self, x: self.mlp(self.first(x)), first=Subtracts()), tp=2)
+
+
+def test_a_weight_that_is_clamped_before_each_use():
+    class Clamps(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(-0.2, 0.2)
+            return super().forward(x)
+
+    model = nn.Sequential(Clamps(4, 6), nn.Linear(6, 4))
+    sharded = assert_same_calls(model)  # which compares the weights too
+    (sharded(rows()) + sharded(rows())).sum().backward()
+
+
+def test_a_weight_that_is_clamped_after_it_was_copied_is_refused():
+    class Copies(nn.Linear):
+        def forward(self, x):
+            before = self.weight.data.clone()
+            self.weight.data.clamp_(-0.2, 0.2)
+            return super().forward(x) + x @ before.T
+
+    with pytest.raises(fxshard.FxshardError, match="writes"):
+        compiled(Copies(4, 6))

@@ -129,7 +129,7 @@ class TracingMode(AutocastMode):
         if op is aten.set_.source_Tensor and args[0] is args[1]:  # as registering a parametrization does
             return args[0]
         if rescaling := as_rescaling(op, args, kwargs):
-            self.rescalings += [rescaling] if rescaling.number != 1 else []
+            self.rescalings += [] if rescaling.changes_nothing else [rescaling]
             return args[0]
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise NeedsValues(f"{op} changes a tensor's shape in place")

@@ -76,7 +76,8 @@ def fresh(x: ProxyTensor, spec: Spec | None = None) -> ProxyTensor:
     The graph is functional, so it needs no copy.
     """
     recorder = x.recorder
-    copy = wrap(recorder, recorder.laid_out(read(x), spec or recorder.spec_of(x.shape, x.dtype)))
+    recorder.copied.add(node := read(x))
+    copy = wrap(recorder, recorder.laid_out(node, spec or recorder.spec_of(x.shape, x.dtype)))
     copy.is_copy = True
     return copy
 

@@ -142,6 +142,7 @@ class Recorder:
         self.has_folded_loops = False  # see loops.py
         self.collected: dict[Node, Dim] = {}  # how many tensors a node of a folded loop stands for in a list
         self.literals: set[Node] = set()  # the constants that the model has made from Python's numbers
+        self.copied: set[Node] = set()  # those that also stand for a copy, which the graph leaves out
         self.has_host_tensors = False  # whether the model has moved a tensor off its device
         self.batch_symbol: str | None = None  # that of the number of rows, if it has one
         self.keeps_batch_symbol = False  # even if the model loops over the rows, as to place their images

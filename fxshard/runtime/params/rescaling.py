@@ -13,12 +13,14 @@ from fxshard.runtime.params.store import ParameterStore
 
 @torch.no_grad()
 def rescale(rescalings: Sequence[Rescaling], plan: Plan, store: ParameterStore) -> None:
-    """Multiply or divide this process's slices. No rank needs another's values for that."""
+    """Rescale this process's slices. No rank needs another's values for that."""
     for name, _, _ in rescalings:
         if plan.weights[name].keeping.encoding is not None:
             raise FxshardError(f"The model rescales {name} as it runs, so that weight can't be quantised.")
-    for name, number, divides in rescalings:
+    for name, function, numbers in rescalings:
         for weight_slice in store.slices_of[name]:
             values = weight_slice.parameter.detach()
-            rescaled = values / number if divides else values * number
-            torch_private.copy_and_count(weight_slice.parameter, rescaled)
+            rescaled = function(values, *numbers)
+            # A model clamps in every call, and a write would break the backward pass of an earlier one.
+            if not torch.equal(rescaled, values):
+                torch_private.copy_and_count(weight_slice.parameter, rescaled)
