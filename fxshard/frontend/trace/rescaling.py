@@ -17,7 +17,7 @@ from fxshard.frontend.trace.proxy_tensor import read
 from fxshard.frontend.trace.recorder import Recorder
 
 _NUMBERS = (int, float, type(None))  # A clamp may leave out a bound.
-_FUNCTIONS = {
+_FUNCTIONS: dict[OpOverload, Function] = {
     **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar), torch.mul),
     **dict.fromkeys((aten.div_.Tensor, aten.div_.Scalar), torch.div),
     aten.clamp_.default: torch.clamp,
