@@ -75,9 +75,10 @@ class Indexed(Masked):
 
 
 class Flattened(Masked):
-    """The features are flattened, and added to the elements that they then replace."""
+    """Flat features are added to the elements that they then replace. One vector follows the images."""
 
     def merged(self, x, mask, features):
+        x[mask.roll(1, 1) & ~mask] = self.project.bias
         mask = mask.unsqueeze(-1).expand_as(x)
         return x.masked_scatter(mask, x[mask] + features.flatten())
 

@@ -138,14 +138,16 @@ def _index(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
 
 @rewrites("index_put")
 def _index_put(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
-    """Rewrite the writing of one value under a mask as `where`, and that of vectors as features.py does."""
+    """Rewrite a write under a mask: as `where` if all places get the same, or else as features.py does."""
     x, (mask, *others), new_value = named["self"], named["indices"], named["values"]
     if named["accumulate"]:
         return NotImplemented
     if others or mask.dtype != torch.bool:
         return put_at_places(recorder, x, named["indices"], new_value)
-    if new_value.dim():
+    if new_value.dim() > x.dim() - mask.dim():  # Each place gets its own.
         return put_under_mask(recorder, x, mask, new_value)
+    if new_value.dim():
+        new_value = expand(new_value, x.shape[mask.dim() :])
     for size, mask_size in zip(x.shape, mask.shape):
         torch_private.require(size == mask_size)
     mask = reshape(mask, [*mask.shape, *[1] * (x.dim() - mask.dim())])
