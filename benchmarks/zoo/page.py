@@ -59,6 +59,7 @@ def _with_results(page: str, rows: list[Row]) -> str:
 def _cells(row: Row) -> tuple[str, ...]:
     share = "" if row.fullest_share is None else f"{row.fullest_share:.0%}"
     notes = ["With `example_inputs`."] * row.has_given_inputs
+    notes += ["One microbatch."] * row.keeps_batch_whole
     notes += [_escaped(cause) for cause in row.causes]
     return row.model_type, row.task, share, *(outcome.word for outcome in row.outcomes), " ".join(notes)
 

@@ -35,6 +35,7 @@ class Row:
     outcomes: tuple[Outcome, ...]
     fullest_share: float | None = None  # of the weights, on one rank
     has_given_inputs: bool = False
+    keeps_batch_whole: bool = False
     cpu_seconds: float = 0
 
     @property

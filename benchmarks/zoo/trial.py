@@ -68,7 +68,9 @@ def _trial_in(model_type: str, task: str, dtype: torch.dtype) -> Row:
     # The tokens come first, since training moves running statistics.
     tokens = _tokens(sharded, model, batches, own_prompt(model_type, dtype))
     outcomes = (outputs, _gradients(sharded, model, batches), tokens)
-    return Row(model_type, task, outcomes, _fullest_share(sharded, model), batches.are_given)
+    keeps_batch_whole = any(finding.kind == "coupled-rows" for finding in sharded.plan.findings)
+    share = _fullest_share(sharded, model)
+    return Row(model_type, task, outcomes, share, batches.are_given, keeps_batch_whole)
 
 
 def _tokens(sharded: ShardedModel, model: Any, batches: Batches, given: dict[str, Any]) -> Outcome:

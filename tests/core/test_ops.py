@@ -99,3 +99,11 @@ def test_rows_of_ctc_targets_that_lie_end_to_end(start, rows):
     torch.testing.assert_close(got, want[own])
     with pytest.raises(IndexError):
         ops.ctc_targets(targets[:-1], lengths, 3, 1)
+
+
+def test_an_empty_shard_of_8_bit_floats_stays_in_the_backward_pass():
+    x = torch.ones(2, 0, requires_grad=True)
+    rounded = ops.zeros_after([2, 0], torch.float8_e4m3fn, x)
+    ops.zeros_after([2, 0], torch.float32, rounded).sum().backward()
+    assert rounded.dtype == torch.float8_e4m3fn
+    assert x.grad.shape == x.shape

@@ -20,9 +20,11 @@ def take(x: Tensor, dim: int, dim_sizes: Sequence[int], ranges: Ranges) -> Tenso
 
 def zeros_after(size: Sequence[int], dtype: torch.dtype, *operands: Tensor) -> Tensor:
     """Stand for an op on a rank whose shard is empty, and keep that rank in the backward pass."""
-    result = operands[0].new_zeros(size, dtype=dtype)
-    if dtype.is_floating_point:
-        for x in operands:
-            if x.requires_grad:
-                result = result + x.unsqueeze(0)[:0].sum().to(dtype)
-    return result
+    if not dtype.is_floating_point:
+        return operands[0].new_zeros(size, dtype=dtype)
+    summed_in = dtype if dtype.itemsize > 1 else torch.float32  # torch can't add floats of 8 bits
+    result = operands[0].new_zeros(size, dtype=summed_in)
+    for x in operands:
+        if x.requires_grad:
+            result = result + x.unsqueeze(0)[:0].to(summed_in).sum()
+    return result.to(dtype)
