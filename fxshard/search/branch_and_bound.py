@@ -102,12 +102,23 @@ def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
         for tier in tiers(request):
             by_rarity: dict[tuple[int, ...], list[ParallelConfig]] = {}
             for config in _leanest(Scope(request, tier, (idle,)).configs(space)):
-                if request.pins.tp or floors.utilisation(config) <= 1:
+                if request.pins.tp or (floors.utilisation(config) <= 1 and floors.may_take(config, math.inf)):
                     by_rarity.setdefault(_rarity(config), []).append(config)
             for _, configs in sorted(by_rarity.items()):
                 if estimate := _first_that_fits(space, configs):
                     return estimate
     return None
+
+
+def may_be_within(space: SearchSpace, request: Request, max_seconds: float) -> bool:
+    """Return whether the floors allow a layout on all GPUs that fits, and takes at most `max_seconds`."""
+    floors = Floors(space, request)
+    return any(
+        floors.utilisation(family.leanest) <= 1
+        and floors.may_take(family.leanest, max_seconds, any_microbatches=True)
+        for tier in tiers(request)
+        for family in Scope(request, tier, (0,)).families(space, idle=0)
+    )
 
 
 def _rarity(config: ParallelConfig) -> tuple[int, ...]:

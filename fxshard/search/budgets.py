@@ -21,7 +21,7 @@ from fxshard.core.request import Request
 from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parameter_bytes import HALF_PRECISION
 from fxshard.frontend.workload import TracedWorkload
-from fxshard.search.branch_and_bound import SearchResult, any_that_fits, search
+from fxshard.search.branch_and_bound import SearchResult, any_that_fits, fastest, may_be_within, search
 from fxshard.search.configs import optional_idle_counts
 from fxshard.search.floors import Floors
 from fxshard.search.space import SearchSpace
@@ -75,14 +75,24 @@ def _leaner_on_fewer_gpus(
     """Yield the layouts of the counts that are too small for the first budget, with the other GPUs idle."""
     request = safest_first[0].request
     floors = Floors(space, request)
+    too_slow: list[Request] = []  # whether these fit matters only once a larger count is to be searched
     for idle in reversed(optional_idle_counts(request) if len(safest_first) > 1 else ()):
         gpus = request.cluster.gpus - idle
         if floors.of_count(gpus) >= max_seconds:
             continue
         on_fewer = [budget.on_first(gpus) for budget in safest_first]
+        if not may_be_within(space, on_fewer[-1].searched, max_seconds):
+            too_slow.append(on_fewer[0].searched)
+            continue
         if any_that_fits(space, on_fewer[0].searched):
             return  # this count and all larger ones were searched under the first budget
+        leanest = on_fewer[-1].searched
+        if not fastest(space, replace(leanest, pins=replace(leanest.pins, idle=0)), max_seconds=max_seconds):
+            continue  # what is fast enough with idle GPUs was found at the count that works
         if any(any_that_fits(space, budget.searched) for budget in on_fewer[1:]):
+            while too_slow:
+                if any_that_fits(space, too_slow.pop()):
+                    return
             budget, result = _first_that_fits(space, on_fewer)
             budget = replace(budget, request=request, is_for_speed=True)
             best, *others = (_among_all(budget.searched, each) for each in (result.best, *result.others))
