@@ -90,7 +90,8 @@ _OPTIONS = {
     _LAYOUT: {
         "tp": ("N", "GPUs that share each weight, or a number for each stage: 4,4,2."),
         "pp": ("N", "Pipeline stages."),
-        "dp": ("N", "Replicas."),
+        "dp": ("N", "Replicas that divide the batch."),
+        "cp": ("N", "Replicas that divide the sequence. Default: 1 if tp, pp or dp is pinned."),
         "idle": ("N", "GPUs that stay unused. Default: 0 if tp, pp or dp is pinned."),
         "microbatches": ("N", "Microbatches of each replica."),
         "recompute": ("WHAT", "Activations made again in the backward pass: none or full."),

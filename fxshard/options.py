@@ -24,7 +24,7 @@ from fxshard.cost_model.hardware.devices import CPU, Device, free_shares, least_
 
 Options = dict[str, Any]  # checked options, each of the type that its parser returns
 
-_DEGREES = ("tp", "pp", "dp")
+_DEGREES = ("tp", "pp", "dp", "cp")
 _ALIASES = {
     "fp32": "float32",
     "f32": "float32",
@@ -199,7 +199,7 @@ def _pinned_factors(given: Options) -> dict[str, int]:
     if not _has_widths(given):
         return {f"{name}={given[name]}": given[name] for name in _DEGREES if name in given}
     replica = {f"tp={'+'.join(map(str, given['tp']))}": sum(given["tp"])}
-    return replica | ({f"dp={given['dp']}": given["dp"]} if "dp" in given else {})
+    return replica | {f"{name}={given[name]}": given[name] for name in ("dp", "cp") if name in given}
 
 
 def _with_widths(given: Options) -> Options:

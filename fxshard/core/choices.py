@@ -21,6 +21,7 @@ COUNTS = {
     "tp": MAX_GPUS,
     "pp": MAX_GPUS,
     "dp": MAX_GPUS,
+    "cp": MAX_GPUS,
     "batch": MAX_BATCH,
     "microbatches": MAX_BATCH,
     "seq": MAX_TOKENS,

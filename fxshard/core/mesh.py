@@ -2,6 +2,9 @@
 
 Each stage of the pipeline has a mesh: its ranks, laid out along named axes. The pipeline itself is no axis,
 because its stages need not be alike.
+
+A replica is a set of ranks that has all of the weights. There are `dp * cp` of them, and `dp_rank` numbers them
+all. Each `cp` consecutive ones are a context group: they take the same rows, and divide their positions.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,6 +20,7 @@ class MeshAxis(StrEnum):
 
     DP = "dp"  # data parallelism: the ranks along it are replicas, which divide the batch
     TP = "tp"  # tensor parallelism: the ranks along it are a tensor group, which divides the weights
+    CP = "cp"  # context parallelism: the replicas along it are a context group, which divides the positions
 
 
 class Coordinates(NamedTuple):
@@ -32,9 +36,10 @@ class Mesh:
     """One stage's ranks."""
 
     ranks: tuple[tuple[int, ...], ...]  # by `dp_rank` and `tp_rank`
+    cp: int = 1
 
     @property
-    def dp(self) -> int:
+    def replicas(self) -> int:
         return len(self.ranks)
 
     @property
@@ -43,7 +48,7 @@ class Mesh:
         return len(self.ranks[0])
 
     def size(self, axis: MeshAxis) -> int:
-        return self.tp if axis is MeshAxis.TP else self.dp
+        return {MeshAxis.TP: self.tp, MeshAxis.DP: self.replicas, MeshAxis.CP: self.cp}[axis]
 
     def rank_at(self, dp_rank: int, tp_rank: int) -> int:
         return self.ranks[dp_rank][tp_rank]
@@ -54,10 +59,17 @@ class Mesh:
     def replica_group(self, tp_rank: int) -> list[int]:
         return [tensor_group[tp_rank] for tensor_group in self.ranks]
 
+    def context_group(self, dp_rank: int, tp_rank: int) -> list[int]:
+        first = dp_rank - dp_rank % self.cp
+        return self.replica_group(tp_rank)[first : first + self.cp]
+
     def groups(self, axis: MeshAxis) -> list[list[int]]:
         """Return the groups of ranks that differ only along an axis."""
         if axis is MeshAxis.TP:
-            return [self.tensor_group(dp_rank) for dp_rank in range(self.dp)]
+            return [self.tensor_group(dp_rank) for dp_rank in range(self.replicas)]
+        if axis is MeshAxis.CP:
+            firsts = range(0, self.replicas, self.cp)
+            return [self.context_group(first, tp_rank) for first in firsts for tp_rank in range(self.tp)]
         return [self.replica_group(tp_rank) for tp_rank in range(self.tp)]
 
 
@@ -70,15 +82,21 @@ class Pipeline:
 
     @staticmethod
     @lru_cache(maxsize=256)
-    def of(widths: tuple[int, ...], dp: int, idle_ranks: tuple[int, ...] = ()) -> "Pipeline":
-        """Return stages of these widths. The ranks that work go to one replica after the other.
+    def of(
+        widths: tuple[int, ...], replicas: int, idle_ranks: tuple[int, ...] = (), cp: int = 1
+    ) -> "Pipeline":
+        """Return stages of these widths. The ranks that work go to one context group after the other.
 
-        Within a replica they go stage after stage, so that a tensor group's share the fastest link.
+        Within it they go stage after stage, and then replica after replica. So a tensor group's ranks share
+        the fastest link, and a context group's the next.
         """
         idle = set(idle_ranks)
         working = (rank for rank in count() if rank not in idle)
-        replicas = [[tuple(islice(working, width)) for width in widths] for _ in range(dp)]
-        return Pipeline(tuple(map(Mesh, zip(*replicas))), idle_ranks)
+        by_stage: list[list[tuple[int, ...]]] = [[] for _ in widths]
+        for _ in range(replicas // cp):
+            for tensor_groups, width in zip(by_stage, widths):
+                tensor_groups += (tuple(islice(working, width)) for _ in range(cp))
+        return Pipeline(tuple(Mesh(tuple(tensor_groups), cp) for tensor_groups in by_stage), idle_ranks)
 
     @staticmethod
     def uniform(tp: int, pp: int, dp: int) -> "Pipeline":
@@ -91,7 +109,7 @@ class Pipeline:
         by_rank = {
             mesh.rank_at(dp_rank, tp_rank): Coordinates(dp_rank, stage, tp_rank)
             for stage, mesh in enumerate(self.meshes)
-            for dp_rank in range(mesh.dp)
+            for dp_rank in range(mesh.replicas)
             for tp_rank in range(mesh.tp)
         }
         return dict(sorted(by_rank.items()))
@@ -131,7 +149,7 @@ class Pipeline:
         meshes = [self.meshes[stage] for stage in stages]
         return [
             [mesh.rank_at(dp_rank, tp_rank) for mesh in meshes]
-            for dp_rank in range(meshes[0].dp)
+            for dp_rank in range(meshes[0].replicas)
             for tp_rank in range(meshes[0].tp)
         ]
 

@@ -317,6 +317,7 @@ class Plan:
     idle_ranks: tuple[int, ...] = ()  # the GPUs that stay unused
     # The proportions in which the replicas divide a batch, unless they are equal. See `rows_by_replica`.
     row_shares: tuple[int, ...] = ()
+    cp: int = 1  # the replicas of a context group, which divide the positions of the same rows
 
     renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
@@ -327,7 +328,12 @@ class Plan:
     @property
     def gpus(self) -> int:
         """How many GPUs were asked for, the idle ones included."""
-        return sum(self.widths) * self.dp + self.idle
+        return sum(self.widths) * self.replicas + self.idle
+
+    @property
+    def replicas(self) -> int:
+        """How many times the ranks have the weights. Gradients are summed, and ZeRO divides, over all."""
+        return self.dp * self.cp
 
     @property
     def idle(self) -> int:
@@ -350,7 +356,7 @@ class Plan:
     @cached_property
     def pipeline(self) -> Pipeline:
         """The mesh of each stage."""
-        return Pipeline.of(self.widths, self.dp, self.idle_ranks)
+        return Pipeline.of(self.widths, self.replicas, self.idle_ranks, self.cp)
 
     @property
     def mode(self) -> str:
@@ -398,7 +404,7 @@ class Plan:
         Format 1 loads and keeps weights plainly, has `tp * pp * dp` like GPUs, and divides a batch evenly.
         """
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
-        is_box = self.has_equal_widths and not self.idle and not self.row_shares
+        is_box = self.has_equal_widths and not self.idle and not self.row_shares and self.cp == 1
         is_usual = not self.request.loading.chosen and not self.request.cluster.is_mixed
         return 1 if is_plain and is_box and is_usual else 2
 
@@ -438,7 +444,8 @@ class Plan:
 
     def __repr__(self) -> str:
         tp, idle = self.tp if self.has_equal_widths else self.widths, f", idle={self.idle}" * bool(self.idle)
-        degrees = f"tp={tp}, pp={self.pp}, dp={self.dp}{idle}, microbatches={self.microbatches}"
+        cp = f", cp={self.cp}" * (self.cp > 1)
+        degrees = f"tp={tp}, pp={self.pp}, dp={self.dp}{cp}{idle}, microbatches={self.microbatches}"
         return f"Plan({self.model.name!r}, mode={self.mode!r}, gpus={self.gpus}, {degrees}, fits={self.fits})"
 
 
@@ -508,8 +515,9 @@ def _keeping_faults(plan: Plan) -> Iterator[str]:
         keeping = placement.keeping
         if keeping.divided and not keeping.expert_parallel and plan.zero < 2:
             yield f"the weight {name!r} is divided, but zero is {plan.zero}"
-        if not 0 <= keeping.first_replica < plan.dp:
-            yield f"the weight {name!r} has first_replica {keeping.first_replica}, but dp is {plan.dp}"
+        if not 0 <= keeping.first_replica < plan.replicas:
+            degree = f"dp is {plan.dp}" if plan.cp == 1 else f"dp * cp is {plan.replicas}"
+            yield f"the weight {name!r} has first_replica {keeping.first_replica}, but {degree}"
     if any(block < 0 for block in plan.offloaded):
         yield "an offloaded block has a negative number"
 

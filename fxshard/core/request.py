@@ -53,6 +53,7 @@ class Pins:
     widths: tuple[int, ...] = ()  # of the stages, if they differ. `tp` is then None, and `pp` their number.
     idle: int | None = None
     expert_parallel: bool | None = None  # whether the replicas divide the experts of a mixture
+    cp: int | None = None
 
     @property
     def chosen(self) -> dict[str, object]:
@@ -64,12 +65,12 @@ class Pins:
 
     @property
     def has_degrees(self) -> bool:
-        """Whether `tp`, `pp` or `dp` is pinned. No GPU is then idle, nor do widths differ, unless given."""
-        return bool(self.tp or self.pp or self.dp)
+        """Whether a degree is pinned. Unless given, no GPU is then idle, widths are equal and `cp` is 1."""
+        return bool(self.tp or self.pp or self.dp or (self.cp or 1) > 1)
 
     def replicas(self, gpus: int) -> int | None:
-        """Return how many replicas the pins leave on so many GPUs, or None if that is open."""
-        replica_gpus = sum(self.widths) or (self.tp or 0) * (self.pp or 0)
+        """Return the `dp` that the pins leave on so many GPUs, or None if that is open."""
+        replica_gpus = (sum(self.widths) or (self.tp or 0) * (self.pp or 0)) * (self.cp or 1)
         return (gpus - (self.idle or 0)) // replica_gpus if replica_gpus else self.dp
 
 

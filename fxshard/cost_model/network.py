@@ -63,7 +63,7 @@ def find_links(
     if gpus:
         tensor_groups = [group for group in tensor_groups if group_gpus(cluster, group) == gpus]
     # If any ring through the stages leaves a node, then so does that of their first or of their last ranks.
-    ends, replicas = (0, -1), range(meshes[0].dp)
+    ends, replicas = (0, -1), range(meshes[0].replicas)
     through_stages = [[mesh.ranks[dp_rank][end] for mesh in meshes] for end in ends for dp_rank in replicas]
     through_all = [[mesh.ranks[dp_rank][end] for dp_rank in replicas for mesh in meshes] for end in ends]
     return Links(

@@ -279,7 +279,7 @@ def _all_to_all_link(cluster: Cluster, degrees: Degrees) -> Link:
 def _ranks(pipeline: Pipeline) -> Array:
     """Return the ranks by [stage, tp_rank, dp_rank]."""
     meshes = pipeline.meshes
-    ranks = np.full((len(meshes), max(mesh.tp for mesh in meshes), meshes[0].dp), _NO_RANK)
+    ranks = np.full((len(meshes), max(mesh.tp for mesh in meshes), meshes[0].replicas), _NO_RANK)
     for stage, mesh in enumerate(meshes):
         ranks[stage, : mesh.tp] = np.transpose(mesh.ranks)
     return ranks

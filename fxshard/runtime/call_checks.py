@@ -60,7 +60,7 @@ class CallChecks:
         for name, weight in weights.items():
             placement = plan.weights[name]
             copies = 1 + (_TRAINING_COPIES if weight.requires_grad else 0)
-            pieces = plan.dp if placement.keeping.divided else 1
+            pieces = plan.replicas if placement.keeping.divided else 1
             where = host_needs if placement.keeping.on_host else needs
             for stage in set(placement.stages):
                 shares = pieces * (1 if placement.dim is None else plan.widths[stage])

@@ -77,7 +77,7 @@ def _watch_parents() -> None:
 
     def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(parent, nn.parallel.DistributedDataParallel):
-            if any(model.plan.gpus > model.plan.dp for model in _split_models_in(child)):
+            if any(model.plan.gpus > model.plan.replicas for model in _split_models_in(child)):
                 raise FxshardError(
                     "A split model can't be wrapped in DistributedDataParallel: its ranks hold different "
                     f"weights, and it sums their gradients itself. Compile with dp= for replicas. {_REMEDY}"

@@ -64,7 +64,7 @@ def _row_shares(
 
         sum(capacity) * min(speed[r] / capacity[r])
     """
-    dp = pipeline.meshes[0].dp
+    dp = pipeline.meshes[0].replicas
     by_replica = np.zeros(dp)
     for mesh, of_stage in zip(pipeline.meshes, capacities):
         by_replica += sum(of_stage) * (np.take(speeds, mesh.ranks) / of_stage).min(1)

@@ -15,7 +15,7 @@ def test_ranks_are_numbered_by_replica_then_stage_then_tensor_group():
 
 
 def test_stages_of_different_widths_pass_over_idle_ranks():
-    pipeline = Pipeline.of((2, 1), dp=2, idle_ranks=(0, 4))
+    pipeline = Pipeline.of((2, 1), replicas=2, idle_ranks=(0, 4))
     assert [mesh.ranks for mesh in pipeline.meshes] == [((1, 2), (5, 6)), ((3,), (7,))]
     assert list(pipeline.coordinates) == [1, 2, 3, 5, 6, 7]
 

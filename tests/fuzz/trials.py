@@ -107,7 +107,7 @@ def kept_anyhow(rng, plan):
         divided, on_host, resident = (rng.random() < 0.5 for _ in range(3))
         divided = divided and bool(placement.shape)
         resident = resident or not (divided or on_host)
-        return Keeping(divided, on_host, resident, placement.keeping.encoding, rng.randrange(plan.dp))
+        return Keeping(divided, on_host, resident, placement.keeping.encoding, rng.randrange(plan.replicas))
 
     weights = {name: replace(each, keeping=keeping(each)) for name, each in plan.weights.items()}
     blocks = sorted({block for each in plan.weights.values() for block in each.blocks})

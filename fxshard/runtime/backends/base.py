@@ -100,7 +100,9 @@ class Backend(ABC):
             for process_kinds in world.from_all(list(map(_kind_of, devices.values())))
             for kind in process_kinds
         ]
-        groups = (group for mesh in plan.pipeline.meshes for group in map(mesh.tensor_group, range(mesh.dp)))
+        groups = (
+            group for mesh in plan.pipeline.meshes for group in map(mesh.tensor_group, range(mesh.replicas))
+        )
         self.mixes_devices_in_a_group = any(len({kinds[rank] for rank in group}) > 1 for group in groups)
 
     def watched(self) -> contextlib.AbstractContextManager[None]:

@@ -141,7 +141,7 @@ class DistributedBackend(Backend):
         placement, (own,) = self.plan.placement(name, self.coordinates.stage), store.slices_of[name]
         shard = data_of(own.parameter).detach().to(own.parameter.dtype)
         if placement.keeping.divided:
-            division = division_of(placement, self.coordinates.tp_rank, self.plan.dp)
+            division = division_of(placement, self.coordinates.tp_rank, self.plan.replicas)
             gather = Gather([division], [shard.dtype], self.device, self.groups.replicas)
             gather.start([shard.to(self.device)])
             (shard,) = gather.finish([None])

@@ -120,7 +120,7 @@ class DistributedSupply:
         return [for_owners.get(name) for name in names]
 
     def _division(self, name: str) -> Division:
-        return division_of(self._plan.placement(name, self._at.stage), self._at.tp_rank, self._plan.dp)
+        return division_of(self._plan.placement(name, self._at.stage), self._at.tp_rank, self._plan.replicas)
 
     def _is_on_host(self, name: str) -> bool:
         """On a CPU rank an owner on the host is as near as any other."""

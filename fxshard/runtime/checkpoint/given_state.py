@@ -63,9 +63,9 @@ def _owning_ranks(plan: Plan, name: str) -> Iterator[tuple[int, Part]]:
     for tp_rank, owned in enumerate(owned_ranges(placement, mesh.tp)):
         if owned and placement.is_cut_twice:
             for dp_rank, rank in enumerate(mesh.replica_group(tp_rank)):
-                yield rank, (ranges_of(placement, tp_rank), placement.experts_of(dp_rank, mesh.dp))
+                yield rank, (ranges_of(placement, tp_rank), placement.experts_of(dp_rank, mesh.replicas))
         elif owned and placement.keeping.divided:
-            for rank, piece in zip(mesh.replica_group(tp_rank), placement.pieces(tp_rank, mesh.dp)):
+            for rank, piece in zip(mesh.replica_group(tp_rank), placement.pieces(tp_rank, mesh.replicas)):
                 yield rank, (piece, None)
         elif owned:
             yield mesh.rank_at(0, tp_rank), (ranges_of(placement, tp_rank), None)

@@ -51,7 +51,7 @@ class GradientSync:
         placement = self.plan.placement(name, stage)
         if not (placement.keeping.divided and placement.ranges) or placement.is_cut_twice:
             return placement
-        pieces = (placement.pieces(tp_rank, self.plan.dp) for tp_rank in range(len(placement.ranges)))
+        pieces = (placement.pieces(tp_rank, self.plan.replicas) for tp_rank in range(len(placement.ranges)))
         return replace(placement, ranges=tuple(piece[self.dp_rank] for piece in pieces), other_ranges=())
 
     def prepare(self, weights: Mapping[str, Tensor]) -> None:

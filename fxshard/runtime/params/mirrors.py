@@ -99,7 +99,7 @@ class MirroredStore(ParameterStore):
 
     def _choose_owner(self, name: str, counterpart: str | None, holders: list[int]) -> int:
         """The replicas take new weights in turn, unless that would name the slices unlike a counterpart's."""
-        in_turn = len(self._owning_replicas) % self.plan.dp
+        in_turn = len(self._owning_replicas) % self.plan.replicas
         dp_rank = self._owning_replicas[name] = self._owning_replicas[counterpart] if counterpart else in_turn
         return self.plan.pipeline.rank_at(dp_rank, self.plan.weights[name].stages[0], 0)
 
@@ -110,7 +110,7 @@ class MirroredStore(ParameterStore):
         """
         placement, pipeline = self.plan.weights[name], self.plan.pipeline
         keeping = placement.keeping
-        dp_ranks = range(self.plan.dp) if keeping.divided else [self._owning_replicas[name]]
+        dp_ranks = range(self.plan.replicas) if keeping.divided else [self._owning_replicas[name]]
         first_holders: dict[Ranges, tuple[int, int]] = {}  # the stage and the `tp_rank` for each shard
         for stage in placement.stages if keeping.encoding else placement.stages[:1]:
             for tp_rank, shard in enumerate(self.plan.placement(name, stage).ranges or ((),)):
@@ -156,12 +156,12 @@ class MirroredStore(ParameterStore):
     def _assembly_of_experts(self, name: str, rank: int) -> Assembly:
         placement, slices = self._placement(name, rank), self.slices_of[name]
         dp_rank, _, tp_rank = self.plan.pipeline.coordinates[rank]
-        if not (experts := placement.pieces(tp_rank, self.plan.dp)[dp_rank]):
+        if not (experts := placement.pieces(tp_rank, self.plan.replicas)[dp_rank]):
             return Assembly.along(0, (), [(slices[0].parameter, ())])  # No row is sent to such a replica.
         if placement.keeping.encoding:
             shard = self._ranges(name, rank)
             pieces = [(each.parameter, each.byte_ranges) for each in slices if each.ranges == shard]
-            return Assembly.along(0, byte_pieces(placement, tp_rank, self.plan.dp)[dp_rank], pieces)
+            return Assembly.along(0, byte_pieces(placement, tp_rank, self.plan.replicas)[dp_rank], pieces)
         if placement.is_cut_twice:
             return self._of_experts(name, rank, experts[0])
         return Assembly.along(EXPERTS_DIM, experts, [(each.parameter, each.ranges) for each in slices])
@@ -295,7 +295,7 @@ def _owning_replicas(plan: Plan, trainable: set[str]) -> dict[str, int]:
     Each weight, the largest first, goes to the replica that owns the least of its stage so far.
     """
     dp_ranks = dict.fromkeys(plan.weights, 0)
-    elements_owned = [[0] * mesh.dp for mesh in plan.pipeline.meshes]
+    elements_owned = [[0] * mesh.replicas for mesh in plan.pipeline.meshes]
     elements = {name: math.prod(plan.weights[name].shape) for name in sorted(trainable)}
     for name in sorted(elements, key=lambda name: -elements[name]):
         by_replica = elements_owned[plan.weights[name].stages[0]]

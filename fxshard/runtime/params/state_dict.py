@@ -93,7 +93,7 @@ def full_gradients(engine: Engine, path: str = "") -> dict[str, Tensor]:
 def has_whole_parameters(plan: Plan) -> bool:
     """Return whether under torchrun every rank's parameters are the original's tensors."""
     keepings = (placement.keeping for placement in plan.weights.values())
-    return plan.gpus == plan.dp and not any(keeping.divided or keeping.encoding for keeping in keepings)
+    return plan.gpus == plan.replicas and not any(keeping.divided or keeping.encoding for keeping in keepings)
 
 
 def holder_of(engine: Engine) -> str:

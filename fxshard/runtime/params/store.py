@@ -221,7 +221,7 @@ class ParameterStore:
         """Return the ranges that a rank owns of a weight in floats that is divided or sharded."""
         placement, at = self._placement(name, rank), self.plan.pipeline.coordinates[rank]
         if placement.keeping.divided and not placement.is_cut_twice:
-            return placement.pieces(at.tp_rank, self.plan.dp)[at.dp_rank]
+            return placement.pieces(at.tp_rank, self.plan.replicas)[at.dp_rank]
         return self._ranges(name, rank)
 
     def _suffix(self, name: str, rank: int) -> str:
@@ -240,7 +240,9 @@ class ParameterStore:
             yield WeightSlice(name, placement.shape, dim, ranges, owner, suffix, rank, experts=experts)
 
     def _experts_of(self, name: str, rank: int) -> Span | None:
-        return self.plan.weights[name].experts_of(self.plan.pipeline.coordinates[rank].dp_rank, self.plan.dp)
+        return self.plan.weights[name].experts_of(
+            self.plan.pipeline.coordinates[rank].dp_rank, self.plan.replicas
+        )
 
     def _load_encoded(self, name: str, ranks: list[int], read: WeightReader) -> Iterator[WeightSlice]:
         """A shard is encoded as a whole, so a rank reads all of it, and keeps its own bytes."""
@@ -252,7 +254,7 @@ class ParameterStore:
             byte_ranges: Ranges = ((0, shard_bytes),)
             if placement.keeping.divided:
                 dp_rank, _, tp_rank = self.plan.pipeline.coordinates[rank]
-                byte_ranges = byte_pieces(self._placement(name, rank), tp_rank, self.plan.dp)[dp_rank]
+                byte_ranges = byte_pieces(self._placement(name, rank), tp_rank, self.plan.replicas)[dp_rank]
                 values = select_ranges(values, 0, byte_ranges).clone()
             yield WeightSlice(
                 name,
