@@ -131,6 +131,12 @@ def _with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
         rich_help_panel="Workload",
         show_default=False,
     )
+    padded = typer.Option(
+        "--padded/--no-padded",
+        help="Budget for rows with padding, which need a mask of length by length. Default: on.",
+        rich_help_panel="Workload",
+        show_default=False,
+    )
     experts = typer.Option(
         "--expert-parallel/--no-expert-parallel",
         help="Replicas divide the experts, and an all-to-all sends each token to its own.",
@@ -140,6 +146,7 @@ def _with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
     flags: dict[str, object] = {
         "trust_remote_code": Annotated[bool | None, trust],
         "master_weights": Annotated[bool | None, masters],
+        "padded": Annotated[bool | None, padded],
         "expert_parallel": Annotated[bool | None, experts],
     }
     for panel, options in _OPTIONS.items():

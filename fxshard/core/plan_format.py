@@ -27,6 +27,7 @@ _OMITTED_AT_DEFAULT = (
     "profiles",
     "profile_of_rank",
     "row_shares",
+    "padded",
     "cp",
     "decode_seconds",
     "expert_parallel",

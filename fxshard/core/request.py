@@ -30,6 +30,7 @@ class Workload:
     image_size: int | None = None  # a side, in pixels
     sounds: int | None = None
     sound_frames: int | None = None
+    padded: bool = True  # whether rows may have padding, for which attention needs a mask
 
     @property
     def media_per_row(self) -> int:

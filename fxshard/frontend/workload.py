@@ -137,6 +137,7 @@ def example_for(source: Source, workload: Workload, user_inputs: object, rows: i
             batch=rows,
             seq=max(workload.seq, 2),
             labels=workload.mode == "train",
+            padded=workload.padded,
             images=workload.media_per_row,
             image_size=workload.media_size,
         )

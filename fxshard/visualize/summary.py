@@ -194,6 +194,8 @@ def _workload(plan: Plan) -> str:
         f"batch {workload.batch:,}{_assumed(plan, 'batch')}",
         f"seq {workload.seq:,}{_assumed(plan, 'seq')}",
     ]
+    if not workload.padded:
+        parts.append("no padding")
     if media := _media(workload):
         parts.append(media + _assumed(plan, "sounds" if workload.images is None else "images"))
     if dtypes := workload.dtype or " and ".join(plan.model.dtypes):
