@@ -80,7 +80,7 @@ def sweep(
         traced, largest = trace_workload(source, requests[-1], example_inputs)
         alike = [_with_workload(request, largest.workload) for request in requests]
         retrace = _retracer(model, example_inputs, options)
-        planned = plan_each(describe(source), traced, alike, retrace, _longest_context(source))
+        planned = plan_each(describe(source), traced, alike, retrace, _longest_context(source, largest))
     possible(planned)
     refused = {count: error for count, error in asked.items() if isinstance(error, FxshardError)}
     return Sweep(tuple(_sweep_row(source, *each) for each in sorted((refused | planned).items())))
@@ -209,7 +209,11 @@ def plan_for(
     with _collector_paused():
         traced, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
         best = make_plan(
-            describe(source), SearchSpace(traced, request), request, retrace, _longest_context(source)
+            describe(source),
+            SearchSpace(traced, request),
+            request,
+            retrace,
+            _longest_context(source, request),
         )
     best = replace(best, findings=source.findings + best.findings)
     if best.fits:
@@ -229,8 +233,10 @@ def _retracer(
     return retrace
 
 
-def _longest_context(source: Source) -> int | None:
-    return length_limit(source) if continues_text(source) else None
+def _longest_context(source: Source, request: Request) -> int | None:
+    """Return the length that the model was made for, unless the prompt is longer already."""
+    limit = length_limit(source) if continues_text(source) else None
+    return limit if limit and limit >= request.workload.seq else None
 
 
 def request_of(saved: Plan, options: Mapping[str, object]) -> Request:

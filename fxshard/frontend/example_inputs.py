@@ -48,7 +48,7 @@ def continues_text(source: Source) -> bool:
 
 
 def length_limit(source: Source) -> int | None:
-    """Return the longest `seq` that the model can take, or None if there is no limit."""
+    """Return the longest `seq` that the model was made for, or None if its config names none."""
     model = transformers_model(source.meta_model)
     if model is not None and source.task in MEDIA_TASKS:
         return _position_limit(model.get_decoder(), model.config.get_text_config(), _DECODER_LIMITS)
@@ -228,8 +228,9 @@ def _target_tokens(
     source: Source, model: PreTrainedModel, batch: int, seq: int, rng: torch.Generator
 ) -> Tensor:
     config = model.config.decoder if "decoder" in model.config.sub_configs else model.config
-    length = min(seq, _position_limit(model.get_decoder(), config, _DECODER_LIMITS) or seq)
-    return _ordinary_tokens(source, config, (batch, length), rng)
+    is_past_limit = seq > (length_limit(source) or seq)  # which only a model without tables is asked for
+    limit = None if is_past_limit else _position_limit(model.get_decoder(), config, _DECODER_LIMITS)
+    return _ordinary_tokens(source, config, (batch, min(seq, limit or seq)), rng)
 
 
 def _ordinary_tokens(

@@ -22,6 +22,7 @@ from fxshard.frontend.load.source import Source
 from fxshard.frontend.load.tasks import MEDIA_TASKS, transformers_model
 from fxshard.frontend.media.budget import budgeted_medium, has_default_media, text_alone, with_media
 from fxshard.frontend.media.medium import kind_of
+from fxshard.frontend.position_tables import has_no_position_table
 from fxshard.frontend.trace.aliases import Arguments, Tree
 from fxshard.frontend.trace.autocast import Autocast
 from fxshard.frontend.trace.cache import cached_trace
@@ -103,8 +104,6 @@ def resolve(source: Source, request: Request, user_inputs: object) -> Request:
         batch = max(_batch_size_of(example) or batch, replicas * (pins.microbatches or 1))
     if "seq" in request.assumed:
         seq = _assumed_seq(source, workload, example, limit)
-    elif limit and seq > limit and example is None:
-        raise FxshardError(f"seq is {seq:,}, but {source.name} takes at most {limit:,}. Lower seq.")
     model = transformers_model(source.meta_model)
     if workload.mode == "generate" and not (model is not None and model.can_generate()):
         raise FxshardError(
@@ -185,6 +184,44 @@ def trace_workload(source: Source, request: Request, user_inputs: object) -> tup
     that length. One whose tower can't be traced is budgeted for text alone, unless images were asked for.
     """
     log.info("Tracing %s", source.name)
+    notes = _notes_on_length(source, request, user_inputs)
+    traced, request = _trace_or_drop_media(source, request, user_inputs)
+    return replace(traced, trace=replace(traced.trace, notes=(*notes, *traced.trace.notes))), request
+
+
+def _notes_on_length(source: Source, request: Request, user_inputs: object) -> list[tuple[str, str]]:
+    """Say if `seq` is more than the model was trained on, and refuse it if the model can't take it."""
+    seq, limit = request.workload.seq, length_limit(source)
+    if not limit or seq <= limit:
+        return []
+    if _takes_any_length(source, request, limit):
+        message = (
+            f"seq is {seq:,}, and the config says that the model was trained on at most {limit:,} positions. "
+            "It has no table of them, so it runs, but may predict badly until it is trained at this length."
+        )
+        return [("past-trained-length", message)]
+    if user_inputs is None:
+        raise FxshardError(f"seq is {seq:,}, but {source.name} takes at most {limit:,}. Lower seq.")
+    return []
+
+
+def _takes_any_length(source: Source, request: Request, limit: int) -> bool:
+    """Trace a short text, and look in it for a table of positions."""
+    short = Workload(seq=min(limit, _SHORT_SEQ), task=request.workload.task, images=0, sounds=0)
+    with suppress(FxshardError), in_mode(source.meta_model, False):
+        example = example_for(source, short, None)
+        trace = cached_trace(source.meta_model, call_for(example, short, request.cluster.gpu.kind))
+        return has_no_position_table(trace, _symbols_for(trace, _length_of(source, example)))
+    return False
+
+
+def _symbols_for(trace: Trace, length: int | None) -> frozenset[str]:
+    return frozenset(name for name, size in trace.sizes.items() if size == length and name != BATCH)
+
+
+def _trace_or_drop_media(
+    source: Source, request: Request, user_inputs: object
+) -> tuple[TracedWorkload, Request]:
     try:
         return _trace_workload(source, request, user_inputs)
     except Untraceable as error:
@@ -207,7 +244,7 @@ def _trace_workload(source: Source, request: Request, user_inputs: object) -> tu
     length = _length_of(source, example)
     _, kwargs = example
     decoder_input = "decoder_input_ids" if "decoder_input_ids" in kwargs else "input_ids"
-    lengths = {name for name, size in trace.sizes.items() if size == length and name != BATCH}
+    lengths = _symbols_for(trace, length)
     if workload.mode == "generate" and decoder_input == "decoder_input_ids":
         lengths -= input_lengths(trace, decoder_input)  # that length counts new tokens, not the prompt
     weights = dict(source.meta_model.named_parameters())
@@ -217,7 +254,7 @@ def _trace_workload(source: Source, request: Request, user_inputs: object) -> tu
         {name: Value(tuple(weight.shape), weight.dtype) for name, weight in weights.items()},
         frozenset(name for name, weight in weights.items() if weight.requires_grad),
         sum(buffer.nbytes for buffer in source.meta_model.buffers()),
-        frozenset(lengths),
+        lengths,
         decoder_input,
         dict(source.encodings),
         medium.least_seq(workload.media_per_row) if medium else 1,

@@ -162,7 +162,6 @@ def test_only_active_experts_count_as_compute():
     ("options", "words"),
     [
         ({"gpus": 64, "pp": 64}, "at most"),
-        ({"gpus": 1, "seq": 10**6}, "takes at most"),
         ({"gpus": 1, "mode": "generate", "task": "classify"}, "generate"),
     ],
 )
