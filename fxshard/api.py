@@ -208,13 +208,8 @@ def plan_for(
     retrace = _retracer(model, example_inputs, options)
     with _collector_paused():
         traced, request = trace_workload(source, resolve(source, request, example_inputs), example_inputs)
-        best = make_plan(
-            describe(source),
-            SearchSpace(traced, request),
-            request,
-            retrace,
-            _longest_context(source, request),
-        )
+        space, limit = SearchSpace(traced, request), _longest_context(source, request)
+        best = make_plan(describe(source), space, request, retrace, limit)
     best = replace(best, findings=source.findings + best.findings)
     if best.fits:
         return best

@@ -246,6 +246,7 @@ class Alternative:
     reason: str  # why it lost, in a few words
     widths: tuple[int, ...] = ()  # of the stages, if they differ; `tp` is then the widest
     idle: int = 0
+    cp: int = 1
 
 
 @dataclass(frozen=True)

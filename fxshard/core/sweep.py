@@ -111,6 +111,7 @@ class Sweep:
         return entry | {
             "widths": list(plan.widths),
             "idle": plan.idle,
+            **({"cp": plan.cp} if plan.cp > 1 else {}),
             **{name: document[name] for name in _PLAN_FIELDS},
             "speedup": self.speedups.get(row.gpus),
             "peak_bytes": int(rank.peak_bytes),

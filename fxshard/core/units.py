@@ -53,13 +53,13 @@ def format_widths(widths: Sequence[int]) -> str:
     return "+".join(f"{count}x{width}" if count > 1 else str(width) for width, count in runs)
 
 
-def format_layout(widths: Sequence[int], dp: int, idle: int = 0) -> str:
+def format_layout(widths: Sequence[int], dp: int, idle: int = 0, cp: int = 1) -> str:
     """Return the degrees above 1, such as `tp 4 x pp 2 x dp 3`, or `tp 4+4+2, 1 idle`."""
     if len(set(widths)) > 1:
         degrees = [f"tp {format_widths(widths)}"]
     else:
         degrees = [f"{name} {size}" for name, size in (("tp", widths[0]), ("pp", len(widths))) if size > 1]
-    degrees += [f"dp {dp}"] * (dp > 1)
+    degrees += [f"dp {dp}"] * (dp > 1) + [f"cp {cp}"] * (cp > 1)
     return (" x ".join(degrees) or "unsplit") + f", {idle} idle" * bool(idle)
 
 

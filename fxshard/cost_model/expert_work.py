@@ -10,8 +10,8 @@ The first term under the root is chance, and the second is that some experts are
 loss, but on a GPU their narrow matrices leave tiles empty.
 
 Under expert parallelism `R` is the rows of all replicas, and a rank has only its piece of the weights. Its
-memory is for the `budgeted_rows`. Each all-to-all sends `(dp - 1) / dp` of the rows of its tensor shard's
-experts, which is exact on average over the ranks if all experts are equally popular.
+memory is for the `budgeted_rows`. Each all-to-all sends `(replicas - 1) / replicas` of the rows of its tensor
+shard's experts, which is exact on average over the ranks if all experts are equally popular.
 """
 
 from typing import NamedTuple
@@ -32,9 +32,9 @@ from fxshard.passes.op_table.costs import INDEX_BYTES
 ROUTING_SPREAD = 0.5  # assumed: the standard deviation of an expert's popularity, over their mean
 
 
-def owned_experts(held: Array, dp: int) -> Array:
+def owned_experts(held: Array, replicas: int) -> Array:
     """Return the most experts that a replica owns of those that each tp_rank holds."""
-    return np.asarray(np.ceil(held / dp))
+    return np.asarray(np.ceil(held / replicas))
 
 
 def kernel_scales(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> KernelScales | None:
@@ -45,15 +45,15 @@ def kernel_scales(graph: GraphArrays, sizes: Sizes, config: ParallelConfig) -> K
     if not graph.experts:
         return None
     scales = KernelScales(*filled(len(KernelScales._fields), len(graph.nodes), graph.tp, 1.0))
-    dp = config.dp if config.expert_parallel and not config.is_one_process else 1
+    replicas = config.replicas if config.expert_parallel and not config.is_one_process else 1
     for layers in graph.experts:
         held = np.maximum(layers.shapes.held, 1)
-        load = _busiest_rows(layers, sizes, dp, config) / _even_rows(layers, sizes, held)
+        load = _busiest_rows(layers, sizes, replicas, config) / _even_rows(layers, sizes, held)
         scales.matmul[layers.projections] = load * (layers.tile_padding if config.gpu.kind == "cuda" else 1)
         scales.routed[layers.projections] = load
-        if dp > 1:
+        if replicas > 1:
             scales.result[layers.hidden] = load
-            scales.result[layers.weights] = owned_experts(held, dp) / held
+            scales.result[layers.weights] = owned_experts(held, replicas) / held
     return scales
 
 
@@ -69,16 +69,16 @@ def _even_rows(layers: ExpertLayers, sizes: Sizes, own: Array) -> Array:
 
 def _senders(config: ParallelConfig) -> float:
     """Return the rows of all replicas, in those of the priced one. Each is taken to have the most."""
-    return config.dp * max(config.rows_by_replica) / max(config.replica_rows, 1)
+    return config.replicas * max(config.rows_by_replica) / max(config.replica_rows, 1)
 
 
-def _busiest_rows(layers: ExpertLayers, sizes: Sizes, dp: int, config: ParallelConfig) -> Array:
-    """Return by tp_rank the rows that it works on if it is the busiest, where `dp` replicas share them."""
+def _busiest_rows(layers: ExpertLayers, sizes: Sizes, replicas: int, config: ParallelConfig) -> Array:
+    """Return by tp_rank the rows that it works on if it is the busiest, where so many replicas share them."""
     (tokens, slots), experts = _tokens_and_slots(layers, sizes), layers.shapes.experts
     held = np.maximum(layers.shapes.held, 1)
-    own, senders = owned_experts(held, dp), _senders(config) if dp > 1 else 1
+    own, senders = owned_experts(held, replicas), _senders(config) if replicas > 1 else 1
     mean = senders * _even_rows(layers, sizes, own)
-    owners = min(dp * (len(held) if held.max() < experts else 1), experts)
+    owners = min(replicas * (len(held) if held.max() < experts else 1), experts)
     deviation = np.sqrt(mean * (1 - own / experts) + (ROUTING_SPREAD * mean) ** 2 / own)
     most = senders * tokens * np.minimum(own, slots)
     return np.asarray(np.minimum(mean + expected_largest(owners) * deviation, most))
@@ -98,7 +98,7 @@ class Dispatches(NamedTuple):
 
 def dispatches(graph: GraphArrays, sizes: Sizes, config: ParallelConfig, result_bytes: Array) -> Dispatches:
     """Return the costs of one microbatch's dispatches and combines. `result_bytes` are as without them."""
-    dp, requires_grad, positions = config.dp, graph.flags.requires_grad, len(graph.nodes)
+    replicas, requires_grad, positions = config.replicas, graph.flags.requires_grad, len(graph.nodes)
     result_scale, scratch_scale = filled(2, positions, graph.tp, 1.0)
     saved_bytes, buffer_bytes, forward_bytes, backward_bytes, count_bytes = filled(5, positions, graph.tp)
     forward, backward, is_dispatch = np.zeros((3, positions))
@@ -106,7 +106,7 @@ def dispatches(graph: GraphArrays, sizes: Sizes, config: ParallelConfig, result_
     for layers in graph.experts:
         (tokens, slots), experts = _tokens_and_slots(layers, sizes), layers.shapes.experts
         held = np.array(layers.shapes.held)
-        own, all_tokens = owned_experts(held, dp), round(tokens * _senders(config))
+        own, all_tokens = owned_experts(held, replicas), round(tokens * _senders(config))
         # These two are in units of one replica's rows.
         received = np.array([budgeted_rows(all_tokens, slots, int(n), experts) for n in own]) / tokens / slots
         sent = held / experts
@@ -122,11 +122,11 @@ def dispatches(graph: GraphArrays, sizes: Sizes, config: ParallelConfig, result_
             (layers.last, result_bytes[layers.last], requires_grad[layers.last]),
         ):
             buffer_bytes[position] += (np.minimum(BUDGETED_IMBALANCE * sent, 1) + received) * nbytes
-            forward_bytes[position] += sent * nbytes * (dp - 1) / dp
-            backward_bytes[position] += masked(has_gradient, sent * nbytes * (dp - 1) / dp)
+            forward_bytes[position] += sent * nbytes * (replicas - 1) / replicas
+            backward_bytes[position] += masked(has_gradient, sent * nbytes * (replicas - 1) / replicas)
             forward[position] += 1
             backward[position] += has_gradient
-        count_bytes[layers.first], is_dispatch[layers.first] = held * INDEX_BYTES * (dp - 1), 1
+        count_bytes[layers.first], is_dispatch[layers.first] = held * INDEX_BYTES * (replicas - 1), 1
 
     link = config.all_to_all_link
     forward_s = link.seconds(forward_bytes, forward[:, None])
@@ -134,7 +134,7 @@ def dispatches(graph: GraphArrays, sizes: Sizes, config: ParallelConfig, result_
     if not config.is_one_process:  # the replicas first gather each other's counts of rows
         forward_bytes = forward_bytes + count_bytes
         forward_s = forward_s + config.links.replica_group.seconds(
-            count_bytes, is_dispatch[:, None] * (dp - 1)
+            count_bytes, is_dispatch[:, None] * (replicas - 1)
         )
     all_to_alls = AllToAlls(forward, backward, forward_s, backward_s, is_dispatch, most_experts)
     return Dispatches(

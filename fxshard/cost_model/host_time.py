@@ -137,7 +137,7 @@ def _on_owners(
     A rank launches for its own experts only. But one process makes a replica's calls on every owner.
     """
     most = MOST_FIXED_LAUNCHES + all_to_alls.owned_experts
-    owners = np.where(np.isfinite(most), config.dp if config.is_one_process else 1, 1)
+    owners = np.where(np.isfinite(most), config.replicas if config.is_one_process else 1, 1)
     return (
         owners * (np.minimum(forward, most) + _ALL_TO_ALL_LAUNCHES * all_to_alls.forward),
         owners * (np.minimum(backward, 2 * most) + _ALL_TO_ALL_LAUNCHES * all_to_alls.backward),
@@ -166,15 +166,15 @@ def one_thread_seconds(
     gpu = config.gpu
     backward_s = times.backward.host.sum()
     if gpu.kind == "cuda":
-        launches = trained_weights * config.tp * (1 + _LAUNCHES_PER_MIRROR * (config.dp - 1))
+        launches = trained_weights * config.tp * (1 + _LAUNCHES_PER_MIRROR * (config.replicas - 1))
         all_once_s = launches * gpu.launch_s
         if not is_one_f_one_b(config.workload):
-            backward_s /= config.pp * config.dp
+            backward_s /= config.pp * config.replicas
     else:
-        all_once_s = config.dp * once_s
+        all_once_s = config.replicas * once_s
     backward_s += times.recompute.host[is_recomputed].sum()
     replica_s = times.forward_passes(config.microbatches).host.sum() + config.microbatches * backward_s
-    return float(config.dp * replica_s + all_once_s)
+    return float(config.replicas * replica_s + all_once_s)
 
 
 def turn_taking_seconds(
@@ -190,8 +190,8 @@ def turn_taking_seconds(
     backward_s = times.backward.device.sum() + times.recompute.device[is_recomputed].sum()
     if not has_host_gradients:
         backward_s /= config.pp
-    forward_turns = config.dp if config.zero == 3 or config.expert_parallel else 1
-    backward_turns = config.dp if config.runs_in_step or has_host_gradients else 1
+    forward_turns = config.replicas if config.zero == 3 or config.expert_parallel else 1
+    backward_turns = config.replicas if config.runs_in_step or has_host_gradients else 1
     return float(forward_turns * forward_s + backward_turns * config.microbatches * backward_s)
 
 

@@ -108,18 +108,18 @@ class CostModel:
     def kept_weights(self, config: ParallelConfig, offload: Offload) -> KeptWeights:
         zero = config.zero if config.divides_weights else 0
         return _kept_weights(
-            self._computed_with(config), config.dp if config.runs_in_step else 1, zero, offload
+            self._computed_with(config), config.replicas if config.runs_in_step else 1, zero, offload
         )
 
     def _computed_with(self, config: ParallelConfig) -> ParameterBytes:
         """Return the shards, of which under expert parallelism a rank has only its own experts."""
-        return self._with_own_experts(config.dp)[1] if config.expert_parallel else self.parameters
+        return self._with_own_experts(config.replicas)[1] if config.expert_parallel else self.parameters
 
-    def _with_own_experts(self, dp: int) -> tuple[Array, ParameterBytes]:
-        if dp not in self._pieces:
-            shares = expert_shares(self._traced, self.shards, self._expert_layer, self.graph.tp, dp)
-            self._pieces[dp] = shares, with_own_experts(self.parameters, self._expert_layer, shares)
-        return self._pieces[dp]
+    def _with_own_experts(self, replicas: int) -> tuple[Array, ParameterBytes]:
+        if replicas not in self._pieces:
+            shares = expert_shares(self._traced, self.shards, self._expert_layer, self.graph.tp, replicas)
+            self._pieces[replicas] = shares, with_own_experts(self.parameters, self._expert_layer, shares)
+        return self._pieces[replicas]
 
     @cached_property
     def _expert_layer(self) -> dict[str, int]:
@@ -150,7 +150,7 @@ class CostModel:
         runs_per_token = self._runs_per_token if config.workload.mode == "generate" else None
         kept, reads = self.kept_weights(config, offload), self.weight_reads
         if config.expert_parallel:
-            reads = reads.of_pieces(self._with_own_experts(config.dp)[0])
+            reads = reads.of_pieces(self._with_own_experts(config.replicas)[0])
         return Fetching.of(config, self.graph, kept, reads, recomputed, runs_per_token)
 
     @cached_property
@@ -180,7 +180,7 @@ class CostModel:
         return self._least(config, recomputed, offload).on_device
 
     def _least(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> _LeastSeconds:
-        fetches = (config.zero, config.dp, config.links.replica_group) if config.divides_weights else ()
+        fetches = (config.zero, config.replicas, config.links.replica_group) if config.divides_weights else ()
         key = self._microbatch_key(config), recomputed.tobytes(), fetches, offload, config.gpu
         if key not in self._least_seconds:
             times, starts = self.node_times(config, recomputed, offload), self.graph.start_of_read
@@ -230,15 +230,15 @@ class CostModel:
         parameters = self._computed_with(config)
         if tp_rank is None:
             return segment_costs(
-                self.graph, self.node_costs(config), parameters, starts, recomputed, config.dp
+                self.graph, self.node_costs(config), parameters, starts, recomputed, config.replicas
             )
         key = self, self._microbatch_key(config), starts.tobytes(), recomputed.tobytes(), tp_rank
         if tables := self._caches.tables.get(key):
             return with_replicas(
-                tables, Segments(starts, len(self.graph.nodes)), parameters, config.dp, tp_rank
+                tables, Segments(starts, len(self.graph.nodes)), parameters, config.replicas, tp_rank
             )
         tables = segment_costs(
-            self.graph, self.node_costs(config), parameters, starts, recomputed, config.dp, tp_rank
+            self.graph, self.node_costs(config), parameters, starts, recomputed, config.replicas, tp_rank
         )
         return self._caches.tables.add(key, tables, len(starts) ** 2)
 
@@ -280,7 +280,7 @@ class CostModel:
         if config.workload.mode == "generate":
             counts += config.replica_rows, config.chunks
         if config.expert_parallel:
-            counts += (config.dp,)
+            counts += (config.replicas,)
             if config.dp_rank is not None:  # it may have fewer rows than those that send it theirs
                 counts += max(config.rows_by_replica), config.replica_rows
             links += config.links.replica_group, config.all_to_all_link

@@ -79,13 +79,15 @@ def _share_updated(
     """Return the largest share of its weights that a replica updates.
 
     ZeRO-1 (Rajbhandari et al. 2020) gives each whole tensor to the replica that has the least so far. So no
-    replica gets more than `gradient_bytes / dp + largest * (1 - 1 / dp)`, which is Graham's bound.
+    one of `n` gets more than `gradient_bytes / n + largest * (1 - 1 / n)`, which is Graham's bound.
     Under the higher levels a replica has only the gradients of its pieces, and updates them all.
     """
     if config.zero != 1:
         return 1.0
     alone_bytes = largest + expert_bytes
-    return np.minimum(1 / config.dp + alone_bytes / np.maximum(gradient_bytes, 1) * (1 - 1 / config.dp), 1)
+    return np.minimum(
+        1 / config.replicas + alone_bytes / np.maximum(gradient_bytes, 1) * (1 - 1 / config.replicas), 1
+    )
 
 
 def optimizer_seconds(
@@ -96,6 +98,6 @@ def optimizer_seconds(
     if config.workload.master_weights:
         passes = _WIDENING * passes + _MASTER_COPY_PASSES
     # Replicas in one process always divide the update.
-    owners = config.dp if config.zero == 1 or (config.is_one_process and not config.zero) else 1
+    owners = config.replicas if config.zero == 1 or (config.is_one_process and not config.zero) else 1
     bytes_per_s = config.gpu.host_memory_bytes_per_s if on_host else memory_rates(config.gpus)
     return ((gradient_bytes - expert_bytes) / owners + expert_bytes) * passes / bytes_per_s

@@ -53,6 +53,7 @@ def ordinary_loop_peak_bytes(
         plan.zero,
         idle_ranks=plan.idle_ranks,
         expert_parallel=plan.expert_parallel,
+        cp=plan.cp,
     )
     graph = graph_arrays(trace, plan.tp, trainable, (gpu,))
     like = like_nodes(graph)
@@ -63,7 +64,9 @@ def ordinary_loop_peak_bytes(
     if not plan.keeps_plainly and (fetching := _planned_fetching(plan, config, trace, graph, trainable)):
         costs = fetching.added_to(costs)
     no_parameters, starts = ParameterBytes.empty(plan.tp), np.array(list(stage_at))
-    tables = segment_costs(graph, costs, no_parameters, starts, recomputed, plan.dp, offloaded=offloaded)
+    tables = segment_costs(
+        graph, costs, no_parameters, starts, recomputed, plan.replicas, offloaded=offloaded
+    )
     output_bytes = costs.result_bytes[graph.flags.is_output, 0].sum() * rows / sizes[BATCH]
 
     call_bytes = np.full((plan.pp, plan.tp), float(gpu.overhead_bytes))
@@ -93,8 +96,8 @@ def _planned_fetching(
     encodings = {name: each.keeping.encoding for name, each in placed.items() if each.keeping.encoding}
     traced = TracedWorkload(trace, weights, frozenset(trainable), 0, frozenset(), "", encodings)
     experts = {name: 0 for name, each in placed.items() if each.keeping.expert_parallel}
-    shares = expert_shares(traced, shards, experts, plan.tp, plan.dp)
+    shares = expert_shares(traced, shards, experts, plan.tp, plan.replicas)
     parameters = with_own_experts(parameter_bytes(traced, shards, graph), experts, shares)
-    kept = KeptWeights.planned(parameters, plan.dp, [each.keeping for each in placed.values()])
+    kept = KeptWeights.planned(parameters, plan.replicas, [each.keeping for each in placed.values()])
     reads = weight_reads(traced, shards, graph, plan.request.cluster.gpu.kind == "cpu").of_pieces(shares)
     return Fetching.of(config, graph, kept, reads, np.isin(np.arange(graph.block_count), plan.recomputed))

@@ -26,6 +26,15 @@ class Degrees(NamedTuple):
     widths: tuple[int, ...]
     dp: int
     idle_ranks: tuple[int, ...] = ()
+    cp: int = 1
+
+    @property
+    def replicas(self) -> int:
+        return self.dp * self.cp
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline.of(self.widths, self.replicas, self.idle_ranks, self.cp)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class ParallelConfig:
     tp_rank: int | None = None  # the rank that `gpus` speaks of, where tables have only one; None for all
     whole_experts: bool = False  # a tensor group divides a layer's experts, and does not split each of them
     expert_parallel: bool = False  # the replicas divide each rank's experts, and the rows travel to them
+    cp: int = 1  # the replicas that take the same rows, and divide their positions
 
     @staticmethod
     def uniform(
@@ -57,6 +67,10 @@ class ParallelConfig:
     ) -> "ParallelConfig":
         """Return stages of one width, with no idle rank."""
         return ParallelConfig(request, (tp,) * pp, dp, microbatches, zero)
+
+    @property
+    def replicas(self) -> int:
+        return self.dp * self.cp
 
     def at_stage(self, stage: int) -> "ParallelConfig":
         if stage not in self._at_stages:
@@ -79,7 +93,7 @@ class ParallelConfig:
     def rows_by_replica(self) -> tuple[int, ...]:
         """Each beam of a generation is a row, and a replica has all beams of its prompts."""
         prompts = rows_by_replica(self.workload.batch, self.dp, self.row_shares)
-        return tuple(count * rows_per_input(self.workload) for count in prompts)
+        return tuple(count * rows_per_input(self.workload) for count in prompts for _ in range(self.cp))
 
     @cached_property
     def chunks(self) -> int:
@@ -102,7 +116,7 @@ class ParallelConfig:
     def replica_sets(self) -> tuple[tuple[int, ...], ...]:
         """The replicas, in sets that have the same GPUs."""
         cluster = self.request.cluster
-        return _replica_sets(cluster, self.pipeline) if cluster.is_mixed else (tuple(range(self.dp)),)
+        return _replica_sets(cluster, self.pipeline) if cluster.is_mixed else (tuple(range(self.replicas)),)
 
     @cached_property
     def like_replicas(self) -> tuple[int, ...]:
@@ -159,7 +173,7 @@ class ParallelConfig:
 
     @property
     def degrees(self) -> Degrees:
-        return Degrees(self.widths, self.dp, self.idle_ranks)
+        return Degrees(self.widths, self.dp, self.idle_ranks, self.cp)
 
     @property
     def workload(self) -> Workload:
@@ -167,7 +181,7 @@ class ParallelConfig:
 
     @property
     def pipeline(self) -> Pipeline:
-        return Pipeline.of(self.widths, self.dp, self.idle_ranks)
+        return Pipeline.of(self.widths, self.replicas, self.idle_ranks, self.cp)
 
     @property
     def is_one_process(self) -> bool:
@@ -235,7 +249,7 @@ class ParallelConfig:
         """Return the outputs of the replicas from one on, in units of the priced microbatch."""
         if self.row_shares:
             return float(self.full_microbatches[first_replica:].sum())
-        return self.row_parts * (self.dp - first_replica)
+        return self.row_parts * (self.replicas - first_replica)
 
     def on_fullest_node(self, nbytes: Array) -> float:
         """Return the most that the ranks of one node have together, of bytes by [stage, tp_rank]."""
@@ -267,12 +281,12 @@ def is_one_f_one_b(workload: Workload) -> bool:
 # A search comes back to thousands of arrangements, whose degrees take far less room than their meshes.
 @lru_cache(maxsize=1 << 14)
 def _links(cluster: Cluster, degrees: Degrees, tp: int, gpus: GroupGpus | None) -> Links:
-    return find_links(cluster, Pipeline.of(*degrees), tp, gpus)
+    return find_links(cluster, degrees.pipeline, tp, gpus)
 
 
 @lru_cache(maxsize=1 << 12)
 def _all_to_all_link(cluster: Cluster, degrees: Degrees) -> Link:
-    return all_to_all_link(cluster, Pipeline.of(*degrees))
+    return all_to_all_link(cluster, degrees.pipeline)
 
 
 @lru_cache(maxsize=256)

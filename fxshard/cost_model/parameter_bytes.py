@@ -101,7 +101,11 @@ class ParameterBytes:
 
 
 def expert_shares(
-    traced: TracedWorkload, shards: Mapping[str, WeightShard], experts: Collection[str], tp: int, dp: int
+    traced: TracedWorkload,
+    shards: Mapping[str, WeightShard],
+    experts: Collection[str],
+    tp: int,
+    replicas: int,
 ) -> Array:
     """Return by [weight, tp_rank] the share of a shard that is the largest of the replicas' pieces."""
     shares = np.ones((len(traced.weights), tp))
@@ -111,7 +115,7 @@ def expert_shares(
             held = [
                 count(ranges) if dim == EXPERTS_DIM else weight.shape[EXPERTS_DIM] for dim, ranges in cuts
             ]
-            shares[row] = np.ceil(np.divide(held, dp)) / np.maximum(held, 1)
+            shares[row] = np.ceil(np.divide(held, replicas)) / np.maximum(held, 1)
     return shares
 
 

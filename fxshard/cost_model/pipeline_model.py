@@ -159,7 +159,7 @@ class PipelineModel:
         added_bytes: dict[int, Array] = {}
         if config.has_equal_widths:
             return added_bytes
-        replicas = 1 if config.divides_weights else config.dp
+        replicas = 1 if config.divides_weights else config.replicas
         for row, name, reads in self._tied_weights:
             kinds = {
                 stage: self.kind_of_stage[stage]
@@ -200,16 +200,17 @@ class PipelineModel:
         """
         config, workload = layout.config, layout.config.workload
         if layout.others:
-            return [layout.of_replica(dp_rank) for dp_rank in range(config.dp)]
-        rows, longer = divmod(workload.batch, config.dp)
+            return [layout.of_replica(dp_rank) for dp_rank in range(config.replicas)]
+        rows, extra_rows = divmod(workload.batch, config.dp)
+        longer = extra_rows * config.cp
         if longer and workload.mode == "generate":
             shorter = self.estimate_as(layout, config.at_replica(longer))
-            return [layout] * longer + [shorter] * (config.dp - longer)
+            return [layout] * longer + [shorter] * (config.replicas - longer)
         if not (longer and config.runs_in_step and is_one_f_one_b(workload)):
-            return [layout] * config.dp
+            return [layout] * config.replicas
         request = replace(config.request, workload=replace(workload, batch=rows * config.dp))
         shorter = self.estimate_as(layout, replace(config, request=request))
-        return [layout] * longer + [shorter] * (config.dp - longer)
+        return [layout] * longer + [shorter] * (config.replicas - longer)
 
     def step_seconds_under(self, layout: Estimate, executor: str) -> float:
         """Return the step time of the same layout under an executor."""
@@ -261,7 +262,7 @@ class PipelineModel:
 
 def _part_of_replicas(config: ParallelConfig) -> float:
     """One process's time is priced as if all replicas were like one. This is the part of them that are."""
-    return len(config.like_replicas) / config.dp
+    return len(config.like_replicas) / config.replicas
 
 
 def _thread_seconds(

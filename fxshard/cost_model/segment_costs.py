@@ -89,7 +89,7 @@ def segment_costs(
     parameters: ParameterBytes,
     starts: Array,
     recomputed: Array,
-    dp: int,
+    replicas: int,
     tp_rank: int | None = None,
     offloaded: Array | None = None,
 ) -> SegmentCosts:
@@ -108,7 +108,7 @@ def segment_costs(
     backward_s = _pass_seconds(segments, times.backward.plus(times.recompute.scaled(is_recomputed)))
     return SegmentCosts(
         **weights._asdict(),
-        tied_traffic_bytes=tied_traffic(segments, parameters, dp, tp_rank),
+        tied_traffic_bytes=tied_traffic(segments, parameters, replicas, tp_rank),
         cache_bytes=segments.total(costs.cache_bytes),
         saved_bytes=activations.saved_bytes,
         peak_activation_bytes=activations.peak_bytes,
@@ -127,10 +127,10 @@ def segment_costs(
 
 
 def with_replicas(
-    tables: SegmentCosts, segments: Segments, parameters: ParameterBytes, dp: int, tp_rank: int | None
+    tables: SegmentCosts, segments: Segments, parameters: ParameterBytes, replicas: int, tp_rank: int | None
 ) -> SegmentCosts:
     """Return the tables for another number of replicas, on which only one of them depends."""
-    return replace(tables, tied_traffic_bytes=tied_traffic(segments, parameters, dp, tp_rank))
+    return replace(tables, tied_traffic_bytes=tied_traffic(segments, parameters, replicas, tp_rank))
 
 
 def _pass_seconds(segments: Segments, seconds: Seconds) -> Array:
@@ -184,8 +184,8 @@ def largest_used(segments: Segments, uses: Uses, by_weight: Array) -> Array:
     return segments.maximum(largest[None])
 
 
-def tied_traffic(segments: Segments, parameters: ParameterBytes, dp: int, tp_rank: int | None) -> Array:
-    """Return what it adds to all-reduce a tied weight's gradient over `dp * holders` ranks, and not `dp`.
+def tied_traffic(segments: Segments, parameters: ParameterBytes, replicas: int, tp_rank: int | None) -> Array:
+    """Return what it adds to all-reduce a tied weight's gradient over its holders, and not only replicas.
 
     Each segment that uses the weight counts as a holder, which is exact when the segments are the stages.
     """
@@ -198,7 +198,7 @@ def tied_traffic(segments: Segments, parameters: ParameterBytes, dp: int, tp_ran
     np.minimum.at(first_segment, weight, segments.of_position[position])
     np.maximum.at(last_segment, weight, segments.of_position[position])
     holders = np.maximum(np.bincount(weight, minlength=weights), 1)[:, None]
-    extra_bytes = gradient_bytes * (all_reduce_factor(dp * holders) - all_reduce_factor(dp))
+    extra_bytes = gradient_bytes * (all_reduce_factor(replicas * holders) - all_reduce_factor(replicas))
     used = segments.total_used(parameters.uses, extra_bytes)
     return np.maximum(used - segments.total_contained(first_segment, last_segment, extra_bytes), 0)
 

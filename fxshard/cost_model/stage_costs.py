@@ -116,8 +116,8 @@ def replica_traffic_bytes(config: ParallelConfig, gradient_bytes: Array) -> Arra
     """
     if config.divides_weights:
         return np.zeros_like(gradient_bytes)
-    broadcast = (config.dp - 1) / config.dp if config.zero and not config.is_one_process else 0
-    return gradient_bytes * (all_reduce_factor(config.dp) + broadcast)
+    broadcast = (config.replicas - 1) / config.replicas if config.zero and not config.is_one_process else 0
+    return gradient_bytes * (all_reduce_factor(config.replicas) + broadcast)
 
 
 def least_once_seconds(
@@ -188,7 +188,7 @@ def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
     among_replicas = replica_traffic_bytes(config, run.gradient_bytes - run.expert_gradient_bytes)
     shared_bytes = run.overlap_bytes + (0 if config.is_one_process else run.replicated_gradient_bytes)
     in_tensor_group = shared_bytes * all_reduce_factor(config.tp)
-    hops = 0 if config.divides_weights else all_reduce_hops(config.dp) * np.ceil(run.gradient_buckets)
+    hops = 0 if config.divides_weights else all_reduce_hops(config.replicas) * np.ceil(run.gradient_buckets)
     seconds = (
         links.replica_group.seconds(among_replicas, hops)
         + links.tied_weights.seconds(run.tied_traffic_bytes)
@@ -222,7 +222,7 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
 
 def _gather_results(config: ParallelConfig, microbatch_bytes: Array) -> _Transfer:
     """Price gathering the outputs over the replicas, and then handing them to the other stages."""
-    links, replicas = config.links, config.dp
+    links, replicas = config.links, config.replicas
     output_bytes = microbatch_bytes * config.gathered_microbatches
     receivers = sum(config.widths) / config.tp - 1  # on other stages, for each rank of this one
     batch_bytes = microbatch_bytes * config.returned_microbatches()

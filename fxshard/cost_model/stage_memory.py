@@ -91,7 +91,9 @@ def host_bytes(config: ParallelConfig, run: KeptCosts, stage: int) -> Array:
         on_host=True,
         expert_bytes=run.host_expert_gradient_bytes,
     )
-    bucket_bytes = np.maximum(FETCH_BUCKET_BYTES / (config.dp if config.divides_weights else 1), largest)
+    bucket_bytes = np.maximum(
+        FETCH_BUCKET_BYTES / (config.replicas if config.divides_weights else 1), largest
+    )
     arriving = np.minimum(2 * bucket_bytes, gradients) + (_gradient_copies(config) - 1) * gradients
     return (
         run.pinned_bytes
@@ -104,7 +106,7 @@ def host_bytes(config: ParallelConfig, run: KeptCosts, stage: int) -> Array:
 
 def _gradient_copies(config: ParallelConfig) -> int:
     """In an ordinary loop the new gradients are summed over the replicas before they join the old ones."""
-    return 2 if config.dp > 1 and not is_one_f_one_b(config.workload) else 1
+    return 2 if config.replicas > 1 and not is_one_f_one_b(config.workload) else 1
 
 
 def microbatches_held(config: ParallelConfig, stage: int) -> int:
@@ -122,9 +124,9 @@ def _communicators(config: ParallelConfig, run: SegmentCosts, stage: int) -> Arr
     Each degree above 1 has a group, and so have the stages that sum the gradients of a tied weight. With
     two stages and no replicas, those are the pipeline's own group.
     """
-    of_degrees = sum(degree > 1 for degree in (config.widths[stage], config.pp, config.dp))
+    of_degrees = sum(degree > 1 for degree in (config.widths[stage], config.pp, config.replicas))
     shares_tied_weight = run.tied_traffic_bytes >= 1  # less is a rounding error of the tables
-    shares_tied_weight &= config.pp * config.dp > 2
+    shares_tied_weight &= config.pp * config.replicas > 2
     return of_degrees + shares_tied_weight.astype(int)
 
 
@@ -140,7 +142,7 @@ def _training_activations(
 
 def _gathering_bytes(config: ParallelConfig, run: SegmentCosts, batch_output_bytes: float) -> Array:
     """Return the memory that it takes to hand every rank the whole batch's outputs."""
-    if config.dp == 1:
+    if config.replicas == 1:
         return np.full_like(run.output_bytes, batch_output_bytes)
     # The stage that makes them also holds its own rows, and every replica's before they are joined.
-    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (config.dp + 1)
+    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (config.replicas + 1)

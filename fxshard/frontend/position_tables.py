@@ -39,7 +39,7 @@ def has_no_position_table(trace: Trace, lengths: frozenset[str]) -> bool:
         counts = op_name(node.target) in _COUNTING and has_length(node)
         if info(node).parameter_free and (counts or not positions.isdisjoint(node.all_input_nodes)):
             positions.add(node)
-    return bool(lengths)
+    return any(map(has_length, trace.graph.find_nodes(op="placeholder")))
 
 
 def _may_hold_table(module: nn.Module) -> bool:

@@ -207,7 +207,7 @@ def _notes_on_length(source: Source, request: Request, user_inputs: object) -> l
 
 def _takes_any_length(source: Source, request: Request, limit: int) -> bool:
     """Trace a short text, and look in it for a table of positions."""
-    short = Workload(seq=min(limit, _SHORT_SEQ), task=request.workload.task, images=0, sounds=0)
+    short = Workload(seq=min(limit - 1, _SHORT_SEQ), task=request.workload.task, images=0, sounds=0)
     with suppress(FxshardError), in_mode(source.meta_model, False):
         example = example_for(source, short, None)
         trace = cached_trace(source.meta_model, call_for(example, short, request.cluster.gpu.kind))

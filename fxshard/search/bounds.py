@@ -103,7 +103,7 @@ def _least_traffic_bytes(kind: StageKind, config: ParallelConfig, offload: Offlo
         config, summed.totals.gradient_bytes - summed.totals.expert_gradient_bytes
     )
     collective_bytes = model.node_totals(config).collective_bytes
-    return float(collective_bytes * config.full_microbatches.sum() + config.dp * reduced_bytes.sum())
+    return float(collective_bytes * config.full_microbatches.sum() + config.replicas * reduced_bytes.sum())
 
 
 def _least_utilisation(model: PipelineModel, config: ParallelConfig, offload: Offload) -> float:

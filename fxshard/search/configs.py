@@ -10,7 +10,6 @@ from typing import NamedTuple
 from fxshard.core.batch_rows import least_replica_batch, rows_by_replica
 from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
-from fxshard.core.mesh import Pipeline
 from fxshard.core.request import Request
 from fxshard.cost_model.parallel_config import Degrees, ParallelConfig, rows_per_input
 from fxshard.passes.chunks import LEAST_CHUNK_LENGTH
@@ -121,8 +120,8 @@ def configs_with(
 
 
 def families_with(request: Request, traits: ModelTraits, tier: Tier, degrees: Degrees) -> Iterator[Family]:
-    widths, dp, idle_ranks = degrees
-    if not (levels := _zero_levels(request, dp, tier)):
+    widths, dp, idle_ranks, cp = degrees
+    if not (levels := _zero_levels(request, degrees.replicas, tier)):
         return
     for capacities, row_shares in _work_shares(request, traits, degrees):
         rows = max(rows_by_replica(request.workload.batch, dp, row_shares)) * rows_per_input(request.workload)
@@ -135,6 +134,7 @@ def families_with(request: Request, traits: ModelTraits, tier: Tier, degrees: De
                 capacities=capacities,
                 whole_experts=whole_experts,
                 expert_parallel=expert_parallel,
+                cp=cp,
             )
             yield Family(leanest, counts, levels)
 
@@ -146,7 +146,7 @@ def expert_choices(request: Request, traits: ModelTraits, degrees: Degrees) -> l
     )
     pinned = request.pins.expert_parallel
     among_replicas: tuple[bool, ...] = (False,)
-    if traits.allows_expert_parallel and degrees.dp > 1:
+    if traits.allows_expert_parallel and degrees.replicas > 1:
         if pinned is not None:
             among_replicas = (pinned,)
         elif _updates_elementwise(request):
@@ -157,9 +157,7 @@ def expert_choices(request: Request, traits: ModelTraits, degrees: Degrees) -> l
 def _work_shares(request: Request, traits: ModelTraits, degrees: Degrees) -> Iterable[WorkShares]:
     if not traits.speeds:
         return [WorkShares()]
-    return work_shares(
-        Pipeline.of(*degrees), traits.speeds, request.cluster.limits_bytes, request.workload.batch
-    )
+    return work_shares(degrees.pipeline, traits.speeds, request.cluster.limits_bytes, request.workload.batch)
 
 
 def allowed_degrees(
@@ -190,7 +188,7 @@ def allowed_degrees(
     if not _updates_elementwise(request):
         allowed = _preferring(allowed, lambda degrees: max(degrees.widths) == 1)
     if pins.expert_parallel and traits.allows_expert_parallel:
-        allowed = _preferring(allowed, lambda degrees: degrees.dp > 1)
+        allowed = _preferring(allowed, lambda degrees: degrees.replicas > 1)
     if not across_nodes:
         allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees))
     return allowed
@@ -199,7 +197,7 @@ def allowed_degrees(
 def spans_nodes(cluster: Cluster, degrees: Degrees) -> bool:
     """Return whether some tensor group has ranks on two nodes."""
     nodes = _nodes_of_working_gpus(cluster.gpus, cluster.gpus_per_node, degrees.idle_ranks)
-    edges = accumulate(degrees.widths * degrees.dp, initial=0)
+    edges = accumulate([width for width in degrees.widths for _ in range(degrees.cp)] * degrees.dp, initial=0)
     return any(nodes[first] != nodes[stop - 1] for first, stop in pairwise(edges))
 
 
@@ -234,9 +232,9 @@ def _microbatch_counts(request: Request, rows: int, pp: int, traits: ModelTraits
     return sorted({math.ceil(rows / size) for size in sizes}) + chunks
 
 
-def _zero_levels(request: Request, dp: int, tier: Tier) -> list[int]:
+def _zero_levels(request: Request, replicas: int, tier: Tier) -> list[int]:
     """Return the levels that divide something. A pinned one that does not stands for level 0."""
-    if dp == 1:
+    if replicas == 1:
         meaningful: tuple[int, ...] = (0,)
     else:
         meaningful = ZERO_LEVELS if request.workload.mode == "train" else (0, 3)

@@ -163,7 +163,7 @@ def _room_bytes(config: ParallelConfig) -> Array:
     cluster, limits_bytes = config.request.cluster, config.limits_bytes
     if config.offloads_to_fit or config.request.offload == "full":
         return np.full(config.pp, _ENDLESS_BYTES)
-    communicators = (np.array(config.widths) > 1).astype(int) + (config.pp > 1) + (config.dp > 1)
+    communicators = (np.array(config.widths) > 1).astype(int) + (config.pp > 1) + (config.replicas > 1)
     gpus = cluster.profiles or (cluster.gpu,)
     overhead_bytes = np.min([gpu.overhead_bytes + communicators * gpu.communicator_bytes for gpu in gpus], 0)
     return np.asarray(limits_bytes.max(1, where=np.isfinite(limits_bytes), initial=0) - overhead_bytes)

@@ -81,7 +81,7 @@ class Floors:
                 self._costs(at_stage),
                 self._seconds(at_stage, any_microbatches),
             )
-            lasting_bytes = (_copies(config)[..., None] * costs.weight_bytes).sum((0, 1)) / config.dp
+            lasting_bytes = (_copies(config)[..., None] * costs.weight_bytes).sum((0, 1)) / config.replicas
             once_s = np.zeros_like(forward_s)
             loads.append(
                 StageLoad(
@@ -125,7 +125,7 @@ class Floors:
         rows = at_stage.microbatch_rows
         if self._space.is_lowered(at_stage):
             costs = self._costs(at_stage)
-            owners = at_stage.dp if at_stage.expert_parallel else 1
+            owners = at_stage.replicas if at_stage.expert_parallel else 1
             return (costs.in_endless_microbatch if any_microbatches else costs.of_microbatch)(rows, owners)
         nothing = np.zeros(len(self._space.unsharded().graph.start_of_read))
         if not self._grows_with_rows:
@@ -155,6 +155,6 @@ def _copies(config: ParallelConfig) -> Array:
 
     The optimizer's state counts with the gradients.
     """
-    whole = np.array([config.dp, 1 if config.expert_parallel else config.dp])
+    whole = np.array([config.replicas, 1 if config.expert_parallel else config.replicas])
     state, gradients, weights = (np.ones(2) if config.zero >= level else whole for level in (1, 2, 3))
     return np.array([weights, gradients + OPTIMIZERS[config.workload.optimizer].state * state])

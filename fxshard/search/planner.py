@@ -79,6 +79,7 @@ def _searched(
         tp=config.tp,
         pp=config.pp,
         dp=config.dp,
+        cp=config.cp,
         microbatches=config.microbatches,
         zero=config.zero,
         recomputed=blocks.numbers(np.flatnonzero(best.recomputed).tolist()),

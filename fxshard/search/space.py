@@ -152,6 +152,7 @@ class SearchSpace:
         chosen = (
             config.widths,
             config.dp,
+            config.cp,
             idle_ranks,
             config.microbatches,
             config.zero,

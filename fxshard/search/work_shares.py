@@ -65,6 +65,8 @@ def _row_shares(
         sum(capacity) * min(speed[r] / capacity[r])
     """
     dp = pipeline.meshes[0].replicas
+    if pipeline.meshes[0].cp > 1:  # a context group's replicas have the same rows
+        return ()
     by_replica = np.zeros(dp)
     for mesh, of_stage in zip(pipeline.meshes, capacities):
         by_replica += sum(of_stage) * (np.take(speeds, mesh.ranks) / of_stage).min(1)

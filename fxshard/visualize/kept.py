@@ -50,9 +50,8 @@ def _parameters(placements: Iterable[Placement]) -> str:
 def _experts(plan: Plan) -> str:
     if not (experts := [each for each in plan.weights.values() if each.keeping.expert_parallel]):
         return ""
-    return (
-        f"{_parameters(experts)}{_with_state(plan)} among {plan.dp} replicas; tokens go to them by all-to-all"
-    )
+    divided = f"{_parameters(experts)}{_with_state(plan)} among {plan.replicas} replicas"
+    return f"{divided}; tokens go to them by all-to-all"
 
 
 def _divided(plan: Plan) -> str:
@@ -62,8 +61,10 @@ def _divided(plan: Plan) -> str:
     if not divided:
         return ""
     if plan.zero == 2:
-        return f"the gradients and optimizer state of {_parameters(divided)}, among {plan.dp} replicas"
-    return f"{_parameters(divided)}{_with_state(plan)} among {plan.dp} replicas, and gathered for each use"
+        return f"the gradients and optimizer state of {_parameters(divided)}, among {plan.replicas} replicas"
+    return (
+        f"{_parameters(divided)}{_with_state(plan)} among {plan.replicas} replicas, and gathered for each use"
+    )
 
 
 def _with_state(plan: Plan) -> str:

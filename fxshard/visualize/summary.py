@@ -168,6 +168,8 @@ def _parallel_configuration(plan: Plan) -> str:
         else f"{plan.pp} stages of tensor {format_widths(plan.widths)} x data {plan.dp}",
         counted(plan.microbatches, "microbatch"),
     ]
+    if plan.cp > 1:
+        parts[0] += f" x context {plan.cp}"
     if plan.idle:
         parts.insert(1, f"{counted(plan.idle, 'GPU')} idle")
     if plan.expert_parallel:
@@ -333,11 +335,13 @@ def _crossing(sends: Sequence[Crossing], most: int = 3) -> str:
 
 
 def layout_columns(plan: Plan) -> tuple[str, ...]:
-    return ("", "tp", "pp", "dp", *("idle",) * _shows_idle(plan), "micro", "step", "sent", "peak", "why not")
+    return ("", "tp", "pp", "dp", *_rare_columns(plan), "micro", "step", "sent", "peak", "why not")
 
 
-def _shows_idle(plan: Plan) -> bool:
-    return bool(plan.idle) or any(other.idle for other in plan.alternatives)
+def _rare_columns(plan: Plan) -> list[str]:
+    """Return the degrees that are shown only if some layout has them."""
+    layouts: list[Plan | Alternative] = [plan, *plan.alternatives]
+    return ["cp"] * any(each.cp > 1 for each in layouts) + ["idle"] * any(each.idle for each in layouts)
 
 
 def layout_rows(plan: Plan, most: int) -> list[tuple[str, ...]]:
@@ -345,9 +349,8 @@ def layout_rows(plan: Plan, most: int) -> list[tuple[str, ...]]:
 
     def row(label: str, layout: Plan | Alternative, peak_bytes: int, reason: str) -> tuple[str, ...]:
         tp = format_widths(layout.widths) if len(set(layout.widths)) > 1 else layout.tp
-        degrees = map(
-            str, (tp, layout.pp, layout.dp, *(layout.idle,) * _shows_idle(plan), layout.microbatches)
-        )
+        rare = (getattr(layout, name) for name in _rare_columns(plan))
+        degrees = map(str, (tp, layout.pp, layout.dp, *rare, layout.microbatches))
         costs = format_seconds(layout.step_seconds), format_bytes(layout.comm_bytes), format_bytes(peak_bytes)
         return (label, *degrees, *costs, reason)
 

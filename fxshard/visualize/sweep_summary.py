@@ -119,7 +119,7 @@ def layout(plan: Plan) -> str:
     """Return a layout in a few words, with the means by which it saves memory."""
     means = {f"ZeRO-{plan.zero}": plan.zero, "recompute": plan.recomputed, "offload": plan.host_bytes}
     return ", ".join(
-        [format_layout(plan.widths, plan.dp, plan.idle), *(name for name in means if means[name])]
+        [format_layout(plan.widths, plan.dp, plan.idle, plan.cp), *(name for name in means if means[name])]
     )
 
 

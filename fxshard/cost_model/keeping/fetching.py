@@ -289,7 +289,7 @@ class Fetching:
     @cached_property
     def _copy_launches(self) -> Array:
         """One process copies each replica's piece by itself."""
-        pieces = self.config.dp if self.config.is_one_process else 1
+        pieces = self.config.replicas if self.config.is_one_process else 1
         return _LAUNCHES_PER_COPY * np.where(self._is_divided, pieces, 1)
 
     def _gradient_seconds(self) -> Seconds:
@@ -307,7 +307,7 @@ class Fetching:
         """Return by read the time of one collective for each bucket, whose first read pays the latencies."""
         hops = np.zeros(len(nbytes))
         hops[self._first_read] = np.logical_or.reduceat(nbytes.any(1), self._first_read) * (
-            self.config.dp - 1
+            self.config.replicas - 1
         )
         return np.reshape(passes, (-1, 1)) * self.config.links.replica_group.seconds(nbytes, hops[:, None])
 

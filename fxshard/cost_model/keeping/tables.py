@@ -40,7 +40,9 @@ def kept_segment_costs(
         costs, transfers = fetching.added_to(costs), fetching.transfers()
     else:
         transfers = Transfers(*np.zeros((len(Transfers._fields), len(graph.nodes), graph.tp)))
-    tables = segment_costs(graph, costs, kept.on_device, starts, recomputed, config.dp, tp_rank, offloaded)
+    tables = segment_costs(
+        graph, costs, kept.on_device, starts, recomputed, config.replicas, tp_rank, offloaded
+    )
     sent, forward_up, backward_up, gradients_down = (segments.total(nbytes[:, ranks]) for nbytes in transfers)
     items, item_bytes = offloaded_items(graph, costs, graph.recomputed_nodes(recomputed), offloaded)
     saved_bytes = segments.total_used(items, item_bytes[:, ranks])
@@ -67,7 +69,7 @@ def kept_segment_costs(
     )
     # Copies run beside the kernels, and each direction of the link is as fast as if it were alone.
     backward_copy_bytes = np.maximum(saved_bytes + backward_up, gradients_down)
-    replicas = 1 if config.divides_weights else config.dp  # all copies of a piece are in one replica
+    replicas = 1 if config.divides_weights else config.replicas  # all copies of a piece are in one replica
     return replace(
         tables,
         tied_traffic_bytes=tied_traffic(segments, kept.owners, replicas, tp_rank),
@@ -92,7 +94,7 @@ def _once_a_step(config: ParallelConfig, kept: KeptWeights) -> tuple[Array, Arra
     copied_bytes = masked(kept.is_resident & shards.is_trained, kept.copied_bytes(config.is_one_process))
     if not config.is_one_process:
         among_replicas = masked(
-            ~kept.is_divided & (config.dp > 1), host.gradient_bytes - host.expert_gradient_bytes
+            ~kept.is_divided & (config.replicas > 1), host.gradient_bytes - host.expert_gradient_bytes
         )
         in_tensor_group = (config.tp > 1) * (host.replicated_gradient_bytes + host.overlap_bytes)
         summed_bytes = among_replicas + masked(kept.is_on_host, in_tensor_group)

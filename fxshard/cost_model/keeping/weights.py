@@ -20,27 +20,27 @@ class KeptWeights:
     """
 
     shards: ParameterBytes
-    dp: int
+    replicas: int
     is_divided: Array
     is_on_host: Array
     is_resident: Array
 
     @staticmethod
-    def chosen(shards: ParameterBytes, dp: int, zero: int, offload: Offload) -> "KeptWeights":
+    def chosen(shards: ParameterBytes, replicas: int, zero: int, offload: Offload) -> "KeptWeights":
         """Return the keeping under a ZeRO level. ZeRO-2 divides only the weights that have gradients."""
         weights = len(shards.reads)
         is_divided = shards.divisible_length.any(1) & ((zero == 3) | ((zero == 2) & shards.is_trained))
         is_fetched = (is_divided & (zero == 3)) | as_mask(offload.weights, weights)
-        return KeptWeights(shards, dp, is_divided, as_mask(offload.owners, weights), ~is_fetched)
+        return KeptWeights(shards, replicas, is_divided, as_mask(offload.owners, weights), ~is_fetched)
 
     @staticmethod
-    def planned(shards: ParameterBytes, dp: int, keepings: Sequence[Keeping]) -> "KeptWeights":
+    def planned(shards: ParameterBytes, replicas: int, keepings: Sequence[Keeping]) -> "KeptWeights":
         """Return what `keepings` gave, from one entry for each weight."""
         flags = np.array(
             [(each.divided and not each.expert_parallel, each.on_host, each.resident) for each in keepings],
             bool,
         )
-        return KeptWeights(shards, dp, *flags.reshape(-1, 3).T)
+        return KeptWeights(shards, replicas, *flags.reshape(-1, 3).T)
 
     @property
     def is_plain(self) -> Array:
@@ -62,7 +62,7 @@ class KeptWeights:
                 on_host=bool(self.is_on_host[row]),
                 resident=bool(self.is_resident[row]),
                 encoding=self.shards.encodings.get(name),
-                first_replica=expert_layer.get(name, row) % self.dp if is_divided[row] else 0,
+                first_replica=expert_layer.get(name, row) % self.replicas if is_divided[row] else 0,
                 expert_parallel=name in expert_layer,
             )
             for row, name in enumerate(self.shards.reads)
@@ -72,7 +72,7 @@ class KeptWeights:
     def owned_share(self) -> Array:
         """The share of a shard that its owner has. Replicas are priced alike, each with the largest piece."""
         length = np.maximum(self.shards.divisible_length, 1)
-        return np.where(self.is_divided[:, None], np.ceil(length / self.dp) / length, 1)
+        return np.where(self.is_divided[:, None], np.ceil(length / self.replicas) / length, 1)
 
     @cached_property
     def owners(self) -> ParameterBytes:
@@ -105,7 +105,7 @@ class KeptWeights:
         In one process a device reads all pieces that are on the host itself.
         """
         is_gathered = self.is_divided & ~(self.is_on_host & is_one_process)
-        return is_gathered[:, None] * (self.dp - 1) / self.dp
+        return is_gathered[:, None] * (self.replicas - 1) / self.replicas
 
     def copied_bytes(self, is_one_process: bool) -> Array:
         """Return what it takes to copy each weight from the host, or its gradient to the host."""

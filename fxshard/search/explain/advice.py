@@ -71,7 +71,9 @@ def _other_pins(space: SearchSpace, request: Request) -> Iterator[Advice]:
     if unpinned is None:
         return
     config = unpinned.config
-    fitting = vars(Pins(config.tp, config.pp, config.dp, config.microbatches, "full", config.zero))
+    fitting = vars(
+        Pins(config.tp, config.pp, config.dp, config.microbatches, "full", config.zero, cp=config.cp)
+    )
     changes = {name: fitting[name] for name, pin in vars(pins).items() if pin not in (None, fitting[name])}
     if changes and any_that_fits(space, replace(request, pins=replace(pins, **changes))):
         yield Advice("another layout", " ".join(f"--{name} {pin}" for name, pin in changes.items()))
@@ -102,7 +104,7 @@ def _gpu_counts(traced: TracedWorkload, request: Request) -> Iterator[int]:
         resident_bytes += gradient_bytes * (1 + OPTIMIZERS[workload.optimizer].state)
     if request.offload != "none":
         resident_bytes = 0
-    pinned_product = math.prod(degree or 1 for degree in (pins.tp, pins.pp, pins.dp))
+    pinned_product = math.prod(degree or 1 for degree in (pins.tp, pins.pp, pins.dp, pins.cp))
     gpus = max(cluster.gpus + 1, math.ceil(resident_bytes / usable_bytes))
     for tried in range(_GPU_COUNTS_TRIED):
         gpus = _round_up(gpus, pinned_product)

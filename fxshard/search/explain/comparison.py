@@ -16,12 +16,14 @@ def with_gpus(request: Request, gpus: int) -> Request:
 
 def without_degrees(request: Request, idle: int | None = None) -> Request:
     """Return the request with the arrangement of its GPUs left to the search, but for those that idle."""
-    return replace(request, pins=replace(request.pins, tp=None, pp=None, dp=None, widths=(), idle=idle))
+    cp = 1 if request.pins.cp == 1 else None
+    pins = replace(request.pins, tp=None, pp=None, dp=None, cp=cp, widths=(), idle=idle)
+    return replace(request, pins=pins)
 
 
 def layout_of(estimate: Estimate) -> str:
     config = estimate.config
-    return format_layout(config.widths, config.dp, len(config.idle_ranks))
+    return format_layout(config.widths, config.dp, len(config.idle_ranks), config.cp)
 
 
 def time_beside(rival: Estimate, best: Estimate) -> str:

@@ -35,10 +35,11 @@ def expert_findings(space: SearchSpace, best: Estimate) -> Iterator[Finding]:
 def _ways(space: SearchSpace, config: ParallelConfig) -> Iterator[str]:
     if space.traits(config.request).has_two_expert_shardings and config.tp > 1:
         yield f"a tensor group's GPUs each have {_in_tensor_group(config)}"
-    if config.dp == 1:
+    if config.replicas == 1:
         return
     if config.expert_parallel:
-        yield f"the {config.dp} replicas divide the experts, and an all-to-all sends each token to its own"
+        replicas = config.replicas
+        yield f"the {replicas} replicas divide the experts, and an all-to-all sends each token to its own"
     elif config.zero == 3:
         yield "the replicas gather the experts for each use, under ZeRO-3"
     else:
@@ -56,7 +57,7 @@ def _other_ways(space: SearchSpace, best: Estimate) -> Iterator[str]:
     zero = min(config.zero, 1) if request.pins.zero is None and config.zero == 3 else config.zero
     resharded = replace(config, whole_experts=not config.whole_experts)
     rivals = {f"with {_in_tensor_group(resharded)}": resharded}
-    if config.dp > 1:
+    if config.replicas > 1:
         rivals["with an all-to-all"] = replace(config, expert_parallel=True)
         if zero != 3:
             rivals["with all experts in every replica"] = replace(config, expert_parallel=False, zero=zero)

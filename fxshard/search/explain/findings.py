@@ -39,7 +39,7 @@ _NEARLY_FULL_HOST = 0.9  # of its limit
 def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> Iterator[Finding]:
     """Yield the findings. `other_step_s` is the layout's step time under the executor not asked for."""
     best, config = result.best, result.best.config
-    is_divided = config.microbatches * config.dp > 1
+    is_divided = config.microbatches * config.replicas > 1
     applies = {
         REPEATED_TOWER: is_divided,
         BALANCING[0]: space.cost_model(config).graph.forward_passes(config) > 1,
@@ -153,7 +153,7 @@ def _workload(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
             "adafactor", "Adafactor's update of some of a layer's experts differs from that of all together."
         )
     if (pinned := config.request.pins.zero) and pinned >= 2 and config.zero != pinned:
-        cause = "there is one replica" if config.dp == 1 else "there are no gradients outside training"
+        cause = "there is one replica" if config.replicas == 1 else "there are no gradients outside training"
         yield Finding("nothing-divided", f"zero={pinned} divides nothing, since {cause}.")
 
 

@@ -38,7 +38,7 @@ def gpu_use(space: SearchSpace, asked: Request, best: Estimate, plan: Plan) -> I
 
 def _stages(plan: Plan) -> Iterator[str]:
     """Say how one replica's GPUs share the model."""
-    subject = "Each replica has" if plan.dp > 1 else "The plan has"
+    subject = "Each replica has" if plan.replicas > 1 else "The plan has"
     if plan.pp == 1:
         if plan.tp > 1:
             yield f"{subject} one tensor group of {plan.tp}, in which every GPU has a part of each layer."
@@ -67,15 +67,18 @@ def _share_range(shares: Sequence[float]) -> str:
 
 
 def _replicas(plan: Plan) -> Iterator[str]:
+    if plan.cp > 1:
+        yield f"{plan.cp} replicas divide the positions of each row."
     if plan.dp == 1:
         return
+    takers = "replicas" if plan.cp == 1 else "such groups"
     batch = plan.request.workload.batch
     replicas_by_rows = sorted(Counter(rows_by_replica(batch, plan.dp, plan.row_shares)).items(), reverse=True)
     if len(replicas_by_rows) == 1:
-        yield f"{plan.dp} replicas take {counted(batch // plan.dp, 'row')} each."
+        yield f"{plan.dp} {takers} take {counted(batch // plan.dp, 'row')} each."
     else:
         spelled = ", ".join(f"{replicas} with {rows}" for rows, replicas in replicas_by_rows)
-        yield f"{plan.dp} replicas divide the {batch:,} rows: {spelled}."
+        yield f"{plan.dp} {takers} divide the {batch:,} rows: {spelled}."
 
 
 def _why_idle(space: SearchSpace, best: Estimate, plan: Plan) -> str:
@@ -145,6 +148,8 @@ def _mixed_gpus(plan: Plan) -> Iterator[Finding]:
         weight_bytes = mean(plan.ranks[rank].memory.weights for rank in ranks)
         part = f"each {name} has {format_bytes(weight_bytes)} of weights"
         if plan.dp > 1:
-            part += f" and {mean(rows[coordinates[rank].dp_rank] for rank in ranks):.3g} of the rows"
+            part += (
+                f" and {mean(rows[coordinates[rank].dp_rank // plan.cp] for rank in ranks):.3g} of the rows"
+            )
         parts.append(part)
     yield Finding("mixed-gpus", f"The GPUs differ, and are priced one by one. On average {'; '.join(parts)}.")
