@@ -116,6 +116,7 @@ class Estimate:
         microbatches = self.config.full_microbatches[:, None, None]
         returned = microbatches * padded([stage.returned_bytes_per_microbatch for stage in self.stages])
         returned[:, :, 1:] = returned[0, 0] = 0
+        returned[np.arange(len(returned)) % self.config.cp > 0] = 0  # a context group's results are all alike
         sent_bytes = microbatches * per_microbatch + per_step + returned
         if not self.config.is_one_process:
             pipeline = self.config.pipeline

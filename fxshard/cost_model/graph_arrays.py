@@ -145,7 +145,7 @@ class GraphArrays:
 
     def forward_passes(self, config: ParallelConfig) -> int:
         """Return how often each microbatch runs forward, which is twice if `needs_first_pass`."""
-        in_turn = config.microbatches * (config.replicas if config.is_one_process else 1)
+        in_turn = config.microbatches * (config.dp if config.is_one_process else 1)
         return 2 if self.takes_totals and in_turn > 1 else 1
 
     def recomputed_nodes(self, recomputed_blocks: Array) -> Array:

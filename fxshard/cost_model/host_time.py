@@ -190,8 +190,8 @@ def turn_taking_seconds(
     backward_s = times.backward.device.sum() + times.recompute.device[is_recomputed].sum()
     if not has_host_gradients:
         backward_s /= config.pp
-    forward_turns = config.replicas if config.zero == 3 or config.expert_parallel else 1
-    backward_turns = config.replicas if config.runs_in_step or has_host_gradients else 1
+    forward_turns = config.dp if config.zero == 3 or config.expert_parallel else 1
+    backward_turns = config.dp if config.runs_in_step or has_host_gradients else 1
     return float(forward_turns * forward_s + backward_turns * config.microbatches * backward_s)
 
 

@@ -249,7 +249,7 @@ class ParallelConfig:
         """Return the outputs of the replicas from one on, in units of the priced microbatch."""
         if self.row_shares:
             return float(self.full_microbatches[first_replica:].sum())
-        return self.row_parts * (self.replicas - first_replica)
+        return self.row_parts * (self.dp - first_replica)
 
     def on_fullest_node(self, nbytes: Array) -> float:
         """Return the most that the ranks of one node have together, of bytes by [stage, tp_rank]."""

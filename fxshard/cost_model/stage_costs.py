@@ -222,7 +222,7 @@ def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:
 
 def _gather_results(config: ParallelConfig, microbatch_bytes: Array) -> _Transfer:
     """Price gathering the outputs over the replicas, and then handing them to the other stages."""
-    links, replicas = config.links, config.replicas
+    links, replicas = config.links, config.dp
     output_bytes = microbatch_bytes * config.gathered_microbatches
     receivers = sum(config.widths) / config.tp - 1  # on other stages, for each rank of this one
     batch_bytes = microbatch_bytes * config.returned_microbatches()

@@ -142,7 +142,7 @@ def _training_activations(
 
 def _gathering_bytes(config: ParallelConfig, run: SegmentCosts, batch_output_bytes: float) -> Array:
     """Return the memory that it takes to hand every rank the whole batch's outputs."""
-    if config.replicas == 1:
+    if config.dp == 1:
         return np.full_like(run.output_bytes, batch_output_bytes)
     # The stage that makes them also holds its own rows, and every replica's before they are joined.
-    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (config.replicas + 1)
+    return batch_output_bytes + run.output_bytes * config.gathered_microbatches * (config.dp + 1)

@@ -181,10 +181,12 @@ def allowed_degrees(
             vectors += unequal_widths(gpus, working, cluster.gpus_per_node, traits.heads)
     allowed = []
     for widths in [pins.widths] if pins.widths else vectors:
-        dp, left = divmod(working, sum(widths))
-        is_pinned = pins.tp in (None, widths[0]) and pins.pp in (None, len(widths)) and pins.dp in (None, dp)
-        if is_pinned and not left and dp <= max_dp:
-            allowed.append(Degrees(widths, dp, idle_ranks))
+        replicas, left = divmod(working, sum(widths))
+        if left or pins.tp not in (None, widths[0]) or pins.pp not in (None, len(widths)):
+            continue
+        for cp in _context_degrees(request, traits, widths, replicas):
+            if pins.dp in (None, replicas // cp) and replicas // cp <= max_dp:
+                allowed.append(Degrees(widths, replicas // cp, idle_ranks, cp))
     if not _updates_elementwise(request):
         allowed = _preferring(allowed, lambda degrees: max(degrees.widths) == 1)
     if pins.expert_parallel and traits.allows_expert_parallel:
@@ -192,6 +194,15 @@ def allowed_degrees(
     if not across_nodes:
         allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees))
     return allowed
+
+
+def _context_degrees(
+    request: Request, traits: ModelTraits, widths: tuple[int, ...], replicas: int
+) -> list[int]:
+    """Return the values of `cp` that are tried for so many replicas."""
+    if pinned := request.pins.cp:
+        return [pinned] * (replicas % pinned == 0)
+    return [1]
 
 
 def spans_nodes(cluster: Cluster, degrees: Degrees) -> bool:
