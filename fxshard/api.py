@@ -204,6 +204,8 @@ def plan_for(
     """Return the saved plan if it is for this model, or without one the best plan that fits."""
     if saved is not None:
         _check_made_for(saved, source)
+        if request.torch_compile != saved.request.torch_compile:
+            saved = replace(saved, request=replace(saved.request, torch_compile=request.torch_compile))
         return _with_encodings_of(source, saved)
     retrace = _retracer(model, example_inputs, options)
     with _collector_paused():
@@ -245,6 +247,7 @@ def request_of(saved: Plan, options: Mapping[str, object]) -> Request:
         if options.get(name) is not None:
             given.setdefault(name, off)
     trust = given.pop("trust_remote_code", False)
+    compiles = given.pop("torch_compile", saved.request.torch_compile)
     for name in ("executor", "token", "cache_dir"):  # a plan runs with any
         given.pop(name, None)
     remembered = saved.request.loading
@@ -265,7 +268,8 @@ def request_of(saved: Plan, options: Mapping[str, object]) -> Request:
             raise FxshardError(
                 f"The plan already settles {name}. Drop that option, or make a new plan with it."
             )
-    return replace(saved.request, trust_remote_code=trust, loading=replace(remembered, **changes))
+    loading = replace(remembered, **changes)
+    return replace(saved.request, trust_remote_code=trust, torch_compile=compiles, loading=loading)
 
 
 def _asked_for(request: Request) -> dict[str, object]:

@@ -143,7 +143,14 @@ def _with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
         rich_help_panel=_LAYOUT,
         show_default=False,
     )
+    compiles = typer.Option(
+        "--torch-compile/--no-torch-compile",
+        help="Run each rank's graph under torch.compile. Default: off.",
+        rich_help_panel="Workload",
+        show_default=False,
+    )
     flags: dict[str, object] = {
+        "torch_compile": Annotated[bool | None, compiles],
         "trust_remote_code": Annotated[bool | None, trust],
         "master_weights": Annotated[bool | None, masters],
         "padded": Annotated[bool | None, padded],

@@ -397,6 +397,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "expert_parallel": _parse_switch,
     "master_weights": _parse_switch,
     "padded": _parse_switch,
+    "torch_compile": _parse_switch,
     "trust_remote_code": _parse_switch,
     "lora": _parse_lora,
     **loading_options.PARSERS,

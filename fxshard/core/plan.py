@@ -407,7 +407,7 @@ class Plan:
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
         is_box = self.has_equal_widths and not self.idle and not self.row_shares and self.cp == 1
         is_usual = not self.request.loading.chosen and not self.request.cluster.is_mixed
-        is_usual = is_usual and self.request.workload.padded
+        is_usual = is_usual and self.request.workload.padded and not self.request.torch_compile
         return 1 if is_plain and is_box and is_usual else 2
 
     def to_dict(self) -> plan_format.Document:

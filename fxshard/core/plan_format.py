@@ -28,6 +28,7 @@ _OMITTED_AT_DEFAULT = (
     "profile_of_rank",
     "row_shares",
     "padded",
+    "torch_compile",
     "cp",
     "decode_seconds",
     "expert_parallel",

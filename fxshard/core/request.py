@@ -111,6 +111,7 @@ class Request:
     headroom: float = 0.0  # the share of each memory limit to leave free; a stored plan without it left none
     loading: Loading = Loading()
     offload: str = "none"  # none, auto, full
+    torch_compile: bool = False  # whether the ranks' graphs run under torch.compile, which is not priced
 
     @property
     def other_executor(self) -> str:

@@ -28,7 +28,7 @@ _REFUSED = {
     "deepspeed_plugin": _PLANNED,
     "fsdp": _PLANNED,
     "parallelism_config": _PLANNED,
-    "torch_compile": "The split model has traced the model's code already",
+    "torch_compile": "Pass torch_compile=True to fxshard.compile() instead",
     "use_liger_kernel": "The split model runs torch's own kernels",
     "use_vllm": "vLLM would be sent slices in place of weights",
 }
