@@ -223,6 +223,19 @@ def has_own_decoding_loop(model: nn.Module) -> bool:
     )
 
 
+class LeavesStaticCachesToRanks:
+    """Comes before `GenerationMixin` in a model's bases, so that its loop only passes a static cache on."""
+
+    _previous_max_cache_length: int  # which the loop notes, and no trace depends on
+
+    def _valid_auto_compile_criteria(self, *args: object, **kwargs: object) -> bool:
+        """On a GPU the loop would put torch.compile around the whole call."""
+        return False
+
+    def _get_static_cache_init_shape(self) -> None:
+        """Before a prefill in chunks the loop would allocate the whole cache on one device."""
+
+
 class Follower(Protocol):
     """Replaces parts of generate()'s loop. Each method is given what transformers has made itself."""
 

@@ -297,6 +297,7 @@ class Engine:
                 cache_shards=shards_to_read(
                     inputs,
                     compiled.program.cache_entries_read,
+                    compiled.program.cache_entries_written,
                     compiled.division.rows,
                     keep=returned if generating else inputs,
                 ),

@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 import torch
 
 from fxshard.core.errors import FxshardError, FxshardWarning
+from fxshard.frontend.hf_private import LeavesStaticCachesToRanks
 from fxshard.runtime.model import ShardedModel
 
 
-class ShardedPreTrainedModel(ShardedModel):
+class ShardedPreTrainedModel(LeavesStaticCachesToRanks, ShardedModel):
     """Comes before a subclass of `PreTrainedModel` in a proxy's bases."""
 
     @property

@@ -1,6 +1,6 @@
 """One kind of call, lowered for a plan: the function that each stage runs, and facts about its graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 
 import sympy
@@ -26,7 +26,9 @@ from fxshard.core.graph import (
 )
 from fxshard.frontend.trace.python_state import SCALARS
 from fxshard.passes.lower import Lowered
+from fxshard.passes.to_local import RankGraph
 from fxshard.runtime.backends.lockstep import StageFunction, lockstep
+from fxshard.runtime.generation.static_cache import write_in_place
 from fxshard.runtime.torchrun.agreement import checksum
 
 
@@ -34,16 +36,23 @@ class Program:
     """What this process runs for one lowered trace, and what the interpreter must know of its graph.
 
     `trainable` names the weights that require grad. `tp_ranks` are the ranks of each tensor group that this
-    process runs: all of them, or one. Each fact is worked out when it is first asked for.
+    process runs: all of them, or one. `in_place` has the cache entry that each of some results is written to.
+    Each fact is worked out when it is first asked for.
     """
 
     def __init__(
-        self, lowered: Lowered, divides_batch: bool, trainable: set[str], tp_ranks: Sequence[int]
+        self,
+        lowered: Lowered,
+        divides_batch: bool,
+        trainable: set[str],
+        tp_ranks: Sequence[int],
+        in_place: Mapping[int, str],
     ) -> None:
         self.lowered, self.divides_batch = lowered, divides_batch
         self.trainable, self.tp_ranks = trainable, tp_ranks
         self.trace, self.stages, self.merges = lowered.trace, lowered.stages, lowered.merges
         self.results = results(self.trace.graph)
+        self._in_place, self.cache_entries_written = in_place, frozenset(in_place.values())
         self._functions: dict[int, StageFunction] = {}
 
     def tp_ranks_of(self, stage: int) -> list[int]:
@@ -54,11 +63,18 @@ class Program:
         """Return what runs a stage's ranks in this process. It is made when it is first needed."""
         if stage not in self._functions:
             tp_ranks = self.tp_ranks_of(stage)
-            graphs = {rank: self.lowered.rank_graph(stage, rank, outlined=False) for rank in tp_ranks}
+            graphs = {rank: self._rank_graph(stage, rank) for rank in tp_ranks}
             wanted = [self._wanted_outputs(stage, tp_rank) for tp_rank in tp_ranks]
             self._functions[stage] = lockstep(graphs, wanted, self.trace.grad)
             self.lowered.inspector.after_lockstep(self._functions[stage].graph, stage)
         return self._functions[stage]
+
+    def _rank_graph(self, stage: int, tp_rank: int) -> RankGraph:
+        rank, graph = self.lowered.rank_graph(stage, tp_rank, outlined=False), self.stages[stage]
+        returned = enumerate(graph.results, len(graph.sent))
+        if entries := {place: self._in_place[x] for place, x in returned if x in self._in_place}:
+            write_in_place(rank.graph, entries)
+        return rank
 
     def _wanted_outputs(self, stage: int, tp_rank: int) -> list[bool]:
         """The first rank's copy of a result will do, unless it stays on the ranks or may have a gradient."""

@@ -30,6 +30,7 @@ from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling
 from fxshard.passes.microbatch.spans import SpanSolver
 from fxshard.runtime.division import Division, warning_of_coupling
 from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
+from fxshard.runtime.generation.static_cache import entries_in_place
 from fxshard.runtime.generation.steps import Generating, Step, divide_step
 from fxshard.runtime.model_state import ModelState
 from fxshard.runtime.program import Program
@@ -154,7 +155,7 @@ class ProgramCache:
             division = self._by_plan(rows) if divides_batch else Division((rows,) * self.plan.dp)
         key = divided, divides_batch, placements
         if key not in entry.programs:
-            entry.programs[key] = self._lowered(*key)
+            entry.programs[key] = self._lowered(*key, entry.traced.overwritten)
         return CompiledCall(
             call, inputs, entry.traced, entry.programs[key], division, sizes, self.state.buffers, host
         )
@@ -261,7 +262,13 @@ class ProgramCache:
             self.warn_once(warning_of_coupling(coupling))
         return coupling is None
 
-    def _lowered(self, whole: Trace, divides_batch: bool, placements: Sequence[CachePlacement]) -> Program:
+    def _lowered(
+        self,
+        whole: Trace,
+        divides_batch: bool,
+        placements: Sequence[CachePlacement],
+        overwritten: Mapping[int, int],
+    ) -> Program:
         plan = self.plan
         by_name = {cache_entry_name(placement.leaf): placement for placement in placements}
         stored = self._weight_shardings | {name: placement.sharding for name, placement in by_name.items()}
@@ -278,7 +285,9 @@ class ProgramCache:
                 "This call uses weights in another order than the planned one, so some are sent between "
                 "stages."
             )
-        return Program(lowered, divides_batch, self.trainable, self.tp_ranks)
+        names = {result: cache_entry_name(leaf) for result, leaf in overwritten.items()}
+        in_place = entries_in_place(lowered.trace, names) if names else {}
+        return Program(lowered, divides_batch, self.trainable, self.tp_ranks, in_place)
 
 
 def _constants(traced: TracedCall, buffers: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

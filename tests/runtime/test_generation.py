@@ -104,7 +104,11 @@ def test_options_of_the_stock_loop(llama):
 
 @pytest.mark.parametrize(
     "option",
-    [{"cache_implementation": "static"}, {"cache_implementation": "quantized"}, {"penalty_alpha": 0.5}],
+    [
+        {"cache_implementation": "offloaded_static"},
+        {"cache_implementation": "quantized"},
+        {"penalty_alpha": 0.5},
+    ],
     ids=str,
 )
 def test_what_is_not_supported_is_refused_by_name(llama, option):

@@ -19,6 +19,7 @@ from fxshard.frontend.trace.python_state import Identity, Snapshot, describe_sca
 
 _PLAIN = (bool, int, str, type(None), torch.dtype, type, enum.Enum)
 _NUMBERS_BY_STATE = (float, np.generic)  # for which `==` is wrong about NaN and -0.0
+_CACHE_SIZES = ("max_cache_len", "batch_size")
 _LEAF_TYPES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -155,8 +156,8 @@ def flatten(
     A cache object is known by its position in `caches`, to which it is appended if it is new.
     """
     cls = type(item)
-    if cls is int and cached and item > 1 and ("length" in name or "seen" in name):
-        leaves.append(Leaf(item, name, cached))  # a cache's count of its tokens
+    if cls is int and cached and item > 1 and ("length" in name or "seen" in name or name in _CACHE_SIZES):
+        leaves.append(Leaf(item, name, cached))  # a cache's count of its tokens, or a static one's size
         return _LEAF
     if cls is Varying:
         leaves.append(Leaf(item.number, name, cached))

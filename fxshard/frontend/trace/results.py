@@ -60,6 +60,18 @@ def graph_results(
     return list(positions), sources
 
 
+def overwritten_entries(
+    run: Run, call: Call, returned: list[Leaf], sources: list[LeafSource]
+) -> dict[int, int]:
+    """Return the leaf of each cache entry that the model writes in place, by the result with its value."""
+    leaves = {id(run.twins[leaf]): leaf for leaf in call.cache_shard_dims}
+    return {
+        source.key: leaves[id(item)]
+        for (item, _, cached), source in zip(returned, sources)
+        if cached and source.kind is SourceKind.RESULT and id(item) in leaves
+    }
+
+
 class _ResultMemory:
     """Gives results memory of their own wherever they have it in a real run.
 

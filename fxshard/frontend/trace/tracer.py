@@ -33,7 +33,7 @@ from fxshard.frontend.trace.python_state import Address, dotted
 from fxshard.frontend.trace.pytree import Leaf, Template, flatten
 from fxshard.frontend.trace.recorder import NeedsValues, Recorder
 from fxshard.frontend.trace.rescaling import Rescaling
-from fxshard.frontend.trace.results import LeafSource, SourceKind, graph_results, loss_of
+from fxshard.frontend.trace.results import LeafSource, SourceKind, graph_results, loss_of, overwritten_entries
 from fxshard.frontend.trace.run_model import Run, run_model
 from fxshard.frontend.trace.source_lines import Method
 
@@ -55,6 +55,7 @@ class TracedCall:
     rescalings: tuple[Rescaling, ...]
     host_calls: tuple[HostCall, ...]  # whose results are the trace's inputs after the call's leaves
     value_readers: frozenset[Method]  # the methods that tie this trace to its inputs' values
+    overwritten: dict[int, int]  # by result: the leaf of a cache entry to which the model writes it in place
 
 
 def describe_call(
@@ -186,6 +187,7 @@ def _attempt(
         tuple(run.tracing.rescalings),
         tuple(run.host_calls),
         frozenset(recorder.value_readers),
+        overwritten_entries(run, call, returned, sources),
     )
 
 

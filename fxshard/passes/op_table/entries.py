@@ -347,6 +347,12 @@ _ENTRIES = [
         memory=saves_indices,
     ),
     Op(
+        aten.index_copy.default,
+        rules.index_copy,
+        [Example(_X, 1, integers(1, below=4), floats(3, 1, 5))],
+        memory=saves_indices,
+    ),
+    Op(
         aten.index_select.default,
         rules.index_select,
         [Example(_X, 1, integers(6, below=4))],

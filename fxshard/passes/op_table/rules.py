@@ -219,6 +219,14 @@ def index_select(node: Node) -> Rule:
     return Rule((source, _broadcast(["index"], args["index"])), result)
 
 
+def index_copy(node: Node) -> Rule | None:
+    args = named(node)
+    if ndim(args["source"]) != ndim(node):
+        return None
+    labels = _all_dims_but(node, args["dim"])
+    return Rule((labels, (None,) * ndim(args["index"]), labels), labels)
+
+
 def index(node: Node) -> Rule:
     source, *indices = operands(node)
     indexed_dims = [dim for dim, index in enumerate(named(node)["indices"]) if index is not None]

@@ -1,6 +1,7 @@
 """Cache entries that stay on their ranks. transformers' cache has handles to them in their place."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -17,10 +18,10 @@ ReplicaRows = tuple[range, ...] | None  # each replica's rows of the first dim; 
 
 _ABOUT_IT = {"size", "dim", "numel", "nelement", "is_floating_point", "element_size", "__len__", "__hash__"}
 _PROPERTIES = {"shape", "dtype", "device", "ndim", "requires_grad", "is_meta", "is_cuda", "is_cpu", "grad_fn"}
-# Reordering beams, cropping and regrouping rows. Each rank does these to its own shard.
+# Reordering beams, cropping, resetting and regrouping rows. Each rank does these to its own shard.
 _ON_EACH_RANK = {
     "index_select", "__getitem__", "repeat_interleave", "clone", "detach", "contiguous", "unsqueeze",
-    "squeeze", "cat", "stack", "narrow", "select",
+    "squeeze", "cat", "stack", "narrow", "select", "zero_",
 }  # fmt: skip
 # These choose rows if their dim is 0. The number is that argument's position, after the tensor.
 _CHOOSING = {"index_select": 0, "narrow": 0, "select": 0, "repeat_interleave": 1}
@@ -116,7 +117,11 @@ def cache_entry_name(leaf: int) -> str:
 
 
 def shards_to_read(
-    inputs: Sequence[object], read: Container[str], rows: ReplicaRows, keep: Sequence[object]
+    inputs: Sequence[object],
+    read: Container[str],
+    written: Collection[str],
+    rows: ReplicaRows,
+    keep: Sequence[object],
 ) -> dict[tuple[int, str], Tensor]:
     """Return the shards of the cache entries that a call reads, with its `rows`, by rank and name.
 
@@ -134,7 +139,17 @@ def shards_to_read(
             shards |= {(rank, name): shard for name in names_read for rank, shard in by_rank.items()}
         if id(handle) not in kept:
             handle.shards = {}
+    if written:
+        _give_own_memory(shards, written)
     return shards
+
+
+def _give_own_memory(shards: dict[tuple[int, str], Tensor], written: Container[str]) -> None:
+    """Copy each shard that is to be written in place and is another's too, as equal values of a graph are."""
+    holders = Counter(map(id, shards.values()))
+    for (rank, name), shard in shards.items():
+        if name in written and holders[id(shard)] > 1:
+            shards[rank, name] = shard.clone()
 
 
 def _if_divided(rows: ReplicaRows) -> ReplicaRows:

@@ -13,9 +13,10 @@ from fxshard.runtime.engine import Engine
 from fxshard.runtime.generation.in_step import Output, Settings, generate_in_step
 
 _DYNAMIC = (None, "dynamic", "dynamic_full")
+_STATIC = ("static", "sliding_window", "hybrid", "hybrid_chunked")  # the last three are its older names
 # These read the weights outside forward(), or bring a loop or a cache of their own.
 _REFUSED = ("custom_generate", "dola_layers", "penalty_alpha", "assistant_early_exit", "compile_config")
-_REFUSED_CACHES = ("Static", "Quant", "Offload", "Paged")
+_REFUSED_CACHES = ("Quant", "Offload", "Paged")
 
 
 def _check(model: PreTrainedModel, kwargs: dict[str, object]) -> None:
@@ -25,18 +26,19 @@ def _check(model: PreTrainedModel, kwargs: dict[str, object]) -> None:
         if kwargs.get(name, getattr(config, name, None)):
             raise FxshardError(f"generate() on a split model does not support {name}.")
     kind = kwargs.get("cache_implementation", getattr(config, "cache_implementation", None))
-    if kind not in _DYNAMIC:
+    if kind not in (*_DYNAMIC, *_STATIC):
         raise FxshardError(
-            f"A split model keeps a dynamic cache on its ranks, not cache_implementation={kind!r}."
+            f"A split model keeps a dynamic or a static cache, not cache_implementation={kind!r}."
         )
-    if kind is None and model.generation_config.cache_implementation not in _DYNAMIC:
-        kwargs["cache_implementation"] = "dynamic"  # the checkpoint's default is only a matter of speed
     cache = kwargs.get("past_key_values", kwargs.get("cache"))
+    if kind is None and model.generation_config.cache_implementation not in _DYNAMIC:
+        # The checkpoint's default is only a matter of speed.
+        kwargs["cache_implementation"] = "dynamic" if cache is None else None
     cache = getattr(cache, "self_attention_cache", cache)
     class_names = " ".join(type(part).__name__ for part in (cache, *getattr(cache, "layers", ())))
     if any(word in class_names for word in _REFUSED_CACHES) or getattr(cache, "offloading", False):
         raise FxshardError(
-            f"A split model can't use this {type(cache).__name__}. Pass a DynamicCache, or none."
+            f"A split model can't use this {type(cache).__name__}. Pass a DynamicCache or a StaticCache."
         )
 
 

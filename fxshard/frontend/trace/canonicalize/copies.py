@@ -154,6 +154,15 @@ def _index_put(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritte
     return record(recorder, aten.where.self, mask, cast(new_value, x.dtype), x)
 
 
+@rewrites("index_copy")
+def _index_copy(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
+    """Broadcast the number that fills a new tensor, such as a static cache, so that no rank has all of it."""
+    x, *others = named.values()
+    if (node := read(x)).target is not aten.full.default or not isinstance(fill := node.args[1], int | float):
+        return NotImplemented
+    return record(recorder, op, expand(full(recorder, [], fill, x.dtype), x.shape), *others)
+
+
 @rewrites("masked_fill index_fill")
 def _fill_with_tensor(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
     """Fill with a number or by `where`. Given a tensor on a GPU, these ops wait to read it on the host."""
