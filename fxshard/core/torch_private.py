@@ -448,6 +448,57 @@ def zero_optimizer_class(
     return ZeroForAnyDtypes
 
 
+# torch.compile. Importing it takes seconds, so each function does that itself.
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """Return what a compiled function raises, before it has run any op, if it can't be compiled."""
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+    return TorchDynamoException, FailOnRecompileLimitHit
+
+
+@contextmanager
+def compile_settings(most_versions: int) -> Iterator[None]:
+    """Let a function have so many compiled versions, whose backward passes may run more than once."""
+    from torch._dynamo import config as dynamo_config
+    from torch._functorch import config as autograd_config
+
+    with dynamo_config.patch(recompile_limit=most_versions), autograd_config.patch(donated_buffer=False):
+        yield
+
+
+def prefer_oldest_compiled_version() -> None:
+    """Have a compiled function run the same version for the same arguments, whatever is compiled later."""
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    eval_frame._set_lru_cache(False)
+
+
+def mark_static_address(x: torch.Tensor) -> None:
+    """Tell CUDA graphs to use an argument where it is, and not a copy of it."""
+    from torch._dynamo import mark_static_address as mark
+
+    mark(x)
+
+
+def keep_in_order(custom_op: torch.library.CustomOpDef) -> None:
+    """Forbid the compiler to drop, merge, repeat or reorder the calls of an op."""
+    from torch._library.effects import EffectType
+
+    custom_op.register_effect(EffectType.ORDERED)
+
+
+def process_group_named(name: str) -> Any:
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d._resolve_process_group(name)
+
+
+def give_ranks_of(group: Any, stand_in: Any) -> None:
+    """Have `torch.distributed.get_rank` answer for another object as it does for a process group."""
+    ranks = torch.distributed.distributed_c10d._world.pg_group_ranks
+    ranks[stand_in] = ranks[group]
+
+
 # Caches that torch never empties.
 
 

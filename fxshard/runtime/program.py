@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING
 
 import sympy
 import torch
@@ -31,13 +32,16 @@ from fxshard.runtime.backends.lockstep import StageFunction, lockstep
 from fxshard.runtime.generation.static_cache import write_in_place
 from fxshard.runtime.torchrun.agreement import checksum
 
+if TYPE_CHECKING:
+    from fxshard.runtime.compiling import Compiler
+
 
 class Program:
     """What this process runs for one lowered trace, and what the interpreter must know of its graph.
 
     `trainable` names the weights that require grad. `tp_ranks` are the ranks of each tensor group that this
     process runs: all of them, or one. `in_place` has the cache entry that each of some results is written to.
-    Each fact is worked out when it is first asked for.
+    If it `compiles`, the functions run under torch.compile. Each fact is worked out when it is first needed.
     """
 
     def __init__(
@@ -47,12 +51,14 @@ class Program:
         trainable: set[str],
         tp_ranks: Sequence[int],
         in_place: Mapping[int, str],
+        compiles: bool,
     ) -> None:
         self.lowered, self.divides_batch = lowered, divides_batch
         self.trainable, self.tp_ranks = trainable, tp_ranks
         self.trace, self.stages, self.merges = lowered.trace, lowered.stages, lowered.merges
         self.results = results(self.trace.graph)
         self._in_place, self.cache_entries_written = in_place, frozenset(in_place.values())
+        self._compiler = self._new_compiler() if compiles else None
         self._functions: dict[int, StageFunction] = {}
 
     def tp_ranks_of(self, stage: int) -> list[int]:
@@ -67,6 +73,8 @@ class Program:
             wanted = [self._wanted_outputs(stage, tp_rank) for tp_rank in tp_ranks]
             self._functions[stage] = lockstep(graphs, wanted, self.trace.grad)
             self.lowered.inspector.after_lockstep(self._functions[stage].graph, stage)
+            if self._compiler:
+                self._functions[stage] = self._compiler.compiled(self._functions[stage])
         return self._functions[stage]
 
     def _rank_graph(self, stage: int, tp_rank: int) -> RankGraph:
@@ -74,7 +82,14 @@ class Program:
         returned = enumerate(graph.results, len(graph.sent))
         if entries := {place: self._in_place[x] for place, x in returned if x in self._in_place}:
             write_in_place(rank.graph, entries)
+        if self._compiler:
+            self._compiler.prepare(rank.graph, tp_rank)
         return rank
+
+    def _new_compiler(self) -> "Compiler":
+        from fxshard.runtime.compiling import Compiler  # which imports torch.compile, and that takes seconds
+
+        return Compiler(self.trace, self.requiring_grad, has_static_cache=bool(self._in_place))
 
     def _wanted_outputs(self, stage: int, tp_rank: int) -> list[bool]:
         """The first rank's copy of a result will do, unless it stays on the ranks or may have a gradient."""

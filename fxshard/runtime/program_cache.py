@@ -287,7 +287,9 @@ class ProgramCache:
             )
         names = {result: cache_entry_name(leaf) for result, leaf in overwritten.items()}
         in_place = entries_in_place(lowered.trace, names) if names else {}
-        return Program(lowered, divides_batch, self.trainable, self.tp_ranks, in_place)
+        return Program(
+            lowered, divides_batch, self.trainable, self.tp_ranks, in_place, plan.request.torch_compile
+        )
 
 
 def _constants(traced: TracedCall, buffers: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -4,7 +4,8 @@ The user's generators are as they were afterwards.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Protocol, TypeVar
 
@@ -92,6 +93,17 @@ def reseed(device: torch.device, *key: int) -> Tensor:
 def restore(device: torch.device, state: Tensor) -> None:
     """Undo `reseed`, given what it returned."""
     _generator(device).set_state(state)
+
+
+@contextmanager
+def seeded(device: torch.device, *key: int) -> Iterator[None]:
+    """Draw as between `reseed` and `restore`, on any of autograd's threads."""
+    with _SEEDING:
+        state = reseed(device, *key)
+        try:
+            yield
+        finally:
+            restore(device, state)
 
 
 def recompute(region: Callable[..., Result], *args: object) -> Result:
