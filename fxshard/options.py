@@ -246,6 +246,11 @@ def _check_degrees(given: Options, gpus: int) -> None:
             f"{spelled} does not divide {available}. Make {names} one of {divisors}, "
             f"or {working_name} a multiple of {product}.{leave_idle}"
         )
+    if given.get("cp", 1) > 1 and given.get("mode") == "generate":
+        raise FxshardError(
+            f"cp={given['cp']} divides no call that keeps a cache, so it can't be planned with mode=generate. "
+            "Use tp, which divides the cache by its heads."
+        )
     dp = _pins(given).replicas(gpus) or 1
     microbatches = least_replica_batch(given.get("mode", "infer"), given.get("microbatches"))
     least_batch = dp * microbatches

@@ -105,6 +105,18 @@ class ResultRole(StrEnum):
 
 
 @dataclass(frozen=True)
+class HeadExchange:
+    """Marks attention for which a context group exchanges its positions for heads, and back again.
+
+    The node's operands and its result have a rank's own positions.
+    """
+
+    cp: int
+    queries: Size  # the whole lengths
+    keys: Size
+
+
+@dataclass(frozen=True)
 class Info:
     """What is known of a node."""
 
@@ -116,6 +128,7 @@ class Info:
     stored: Stored | None = None  # for `get_attr`
     leaf: int | None = None  # for a placeholder: its position among the call's tensors and numbers
     repeats: Size = 1  # how often it runs; only a trace for planning has loops that are not unrolled
+    exchange: HeadExchange | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +143,7 @@ class Trace:
     measured: dict[str, tuple[Node, int | None]] = field(default_factory=dict)
     grad: bool = False  # whether it runs with gradients on
     notes: tuple[tuple[str, str], ...] = ()  # (kind, message) of what the user should know
-    # What symbols that follow from each microbatch's images are priced at, in terms of its rows.
+    # What the symbols for a microbatch's images and a rank's positions are priced at, in terms of the others.
     estimated: dict[str, Size] = field(default_factory=dict)
 
 

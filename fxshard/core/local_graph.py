@@ -85,6 +85,14 @@ class GroupFeed:
 
 
 @dataclass(frozen=True)
+class ContextGroupFeed:
+    """The process group of the rank's context group."""
+
+    def __str__(self) -> str:
+        return "context_group"
+
+
+@dataclass(frozen=True)
 class DeviceFeed:
     """The rank's device."""
 
@@ -171,6 +179,7 @@ PlaceholderFeed = (
     | SizeFeed
     | SeedFeed
     | GroupFeed
+    | ContextGroupFeed
     | DeviceFeed
     | KeepingFeed
 )

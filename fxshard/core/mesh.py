@@ -3,8 +3,8 @@
 Each stage of the pipeline has a mesh: its ranks, laid out along named axes. The pipeline itself is no axis,
 because its stages need not be alike.
 
-A replica is a set of ranks that has all of the weights. There are `dp * cp` of them, and `dp_rank` numbers them
-all. Each `cp` consecutive ones are a context group: they take the same rows, and divide their positions.
+A replica is a set of ranks that has all of the weights. There are `dp * cp` of them, and `dp_rank` numbers
+them all. Each `cp` consecutive ones are a context group: they take the same rows, and divide their positions.
 """
 
 from collections.abc import Iterable, Mapping
@@ -120,6 +120,11 @@ class Pipeline:
     def groups(self, axis: MeshAxis) -> list[list[int]]:
         """Return every stage's groups along an axis."""
         return [group for mesh in self.meshes for group in mesh.groups(axis)]
+
+    def batch_groups(self) -> list[list[int]]:
+        """Return the groups of replicas' ranks that divide a batch's rows: one from each context group."""
+        cp = self.meshes[0].cp
+        return [group[cp_rank::cp] for group in self.groups(MeshAxis.DP) for cp_rank in range(cp)]
 
     def have_one_width(self, stages: Iterable[int]) -> bool:
         return len({self.meshes[stage].tp for stage in stages}) == 1

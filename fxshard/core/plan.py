@@ -337,6 +337,11 @@ class Plan:
         return self.dp * self.cp
 
     @property
+    def replica_shares(self) -> tuple[int, ...]:
+        """The `row_shares` by `dp_rank`."""
+        return tuple(share for share in self.row_shares for _ in range(self.cp))
+
+    @property
     def idle(self) -> int:
         """How many GPUs stay unused."""
         return len(self.idle_ranks)

@@ -11,7 +11,7 @@ from functools import lru_cache
 import sympy
 from torch.fx import Node
 
-from fxshard.core.graph import Arg
+from fxshard.core.graph import Arg, operands, shape
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.plan import Placement
 from fxshard.core.ranges import Ranges, common, count, moved, owned, tiled, without
@@ -146,6 +146,17 @@ def set_work_sharding(node: Node, sharding: Sharding) -> None:
 def query_groups(attention: Node) -> PerRank | None:
     """Return how many query heads each of a rank's key heads serves, if grouped heads are sharded."""
     return attention.meta.get(_QUERY_GROUPS)
+
+
+def query_groups_by_rank(attention: Node) -> tuple[tuple[int, ...], ...]:
+    """Return `query_groups` for any attention with a dim of heads. If all ranks are alike there is one entry."""
+    if grouped := query_groups(attention):
+        return grouped.values
+    heads, key_heads = (shape(x)[-3] for x in operands(attention)[:2])
+    sharding = sharding_of(attention) if has_sharding(attention) else None
+    if isinstance(sharding, Shard) and sharding.dim == len(shape(attention)) - 3:
+        return tuple((1,) * count(ranges) for ranges in element_ranges(sharding, heads))
+    return ((heads // key_heads,) * key_heads,)
 
 
 def set_query_groups(attention: Node, groups: PerRank) -> None:

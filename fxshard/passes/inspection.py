@@ -33,6 +33,10 @@ class Inspector:
         text = partial(_format_microbatch, microbatch)
         self._inspect("1_divide_batch", text, partial(verify.check_microbatched, microbatch))
 
+    def after_divide_context(self, own: Trace) -> None:
+        text = partial(printer.format_graph, own.graph)
+        self._inspect("1_divide_context", text, partial(verify.check_context_divided, own))
+
     def after_propagate_shardings(self, sharded: Trace) -> None:
         text = partial(printer.format_graph, sharded.graph)
         self._inspect("2_propagate_shardings", text, partial(verify.check_sharded, sharded, self._tp))

@@ -1,13 +1,15 @@
 """The passes in order, from a trace to each rank's graph. The search and the runtime both use them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Protocol
 
 from fxshard.core.graph import Trace, results
 from fxshard.core.plan import Placement
 from fxshard.core.sharding import BatchShard, Sharding
+from fxshard.core.sizes import Size
+from fxshard.passes.context import ContextDivided, divide_context
 from fxshard.passes.dispatch import Dispatched, plan_dispatches
 from fxshard.passes.fetching import Fetches, plan_fetches
 from fxshard.passes.inspection import Inspector
@@ -26,11 +28,14 @@ def lower(
     stored: Mapping[str, Sharding],
     divides_batch: bool,
     assignment: "StageAssignment | None" = None,
+    cp: int = 1,
+    undivided: frozenset[Size] = frozenset(),
 ) -> "Lowered":
     """Lower a trace for tensor groups of `tp` ranks, whose weights and cache entries are `stored` so.
 
+    Context groups of `cp` ranks divide all lengths but the `undivided`.
     An assignment may have narrower stages too, whose weights lie as their placements say.
-    All ranks share the first three passes. The last two run for each rank whose graph is asked for.
+    All ranks share the passes but the last two, which run for each rank whose graph is asked for.
     """
     inspector = Inspector(tp)
     inspector.after_tracing(trace)
@@ -39,6 +44,11 @@ def lower(
     if divides_batch:
         microbatch = divide_batch(trace)
         inspector.after_divide_batch(microbatch)
+
+    context = divide_context(microbatch.trace, cp, undivided) if cp > 1 else None
+    if context:
+        microbatch = replace(microbatch, trace=context.trace)
+        inspector.after_divide_context(context.trace)
 
     sections = [Section.whole(microbatch.trace, tp, stored)]
     if assignment:
@@ -56,7 +66,7 @@ def lower(
     def supplied(stage: int) -> tuple[Fetches, tuple[Dispatched, ...]]:
         assert assignment is not None
         weights = {name: each.at_width(stages[stage].tp) for name, each in assignment.weights.items()}
-        dispatches = plan_dispatches(stages[stage], weights, assignment.dp)
+        dispatches = plan_dispatches(stages[stage], weights, assignment.replicas)
         dispatched = {read for each in dispatches for read in each.reads}
         return plan_fetches(stages[stage], weights, results(sharded.graph), dispatched), dispatches
 
@@ -71,7 +81,7 @@ def lower(
             inspector.after_outline_regions(rank, stages[stage], rank_name)
         return rank
 
-    return Lowered(sharded, microbatch.merges, tuple(stages), rank_graph, inspector, microbatch.spans)
+    return Lowered(sharded, microbatch.merges, tuple(stages), rank_graph, inspector, microbatch.spans, context)
 
 
 @dataclass(frozen=True)
@@ -83,7 +93,7 @@ class StageAssignment:
     cache_entries: Mapping[str, int]
     recomputed_blocks: frozenset[int]
     offloaded_blocks: frozenset[int] = frozenset()  # whose saved activations wait on the host
-    dp: int = 1
+    replicas: int = 1
 
 
 class _RankGraphs(Protocol):
@@ -102,3 +112,4 @@ class Lowered:
     rank_graph: _RankGraphs
     inspector: Inspector
     spans: Spans | None  # of a tower that the microbatches divide
+    context: ContextDivided | None = None  # if a context group divides the positions

@@ -16,7 +16,9 @@ import sympy
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, Target
 
-from fxshard.core import collectives, ops
+from fxshard.core import collectives, context_collectives, ops
+from fxshard.core.context_collectives import ContextGroup
+from fxshard.core.positions import CP_RANK, counts_own_positions
 from fxshard.core.graph import (
     BATCH,
     DEVICE,
@@ -25,6 +27,7 @@ from fxshard.core.graph import (
     TAKE_A_SHAPE,
     TOTALS,
     Arg,
+    HeadExchange,
     OpaqueTarget,
     Stored,
     Trace,
@@ -46,6 +49,7 @@ from fxshard.core.local_graph import (
     CacheFeed,
     CallableFeed,
     ConstantFeed,
+    ContextGroupFeed,
     DeviceFeed,
     DispatcherFeed,
     EncodingFeed,
@@ -71,6 +75,7 @@ from fxshard.core.sharding import (
     Sharding,
     local_shape,
     query_groups,
+    query_groups_by_rank,
     sharding_of,
     work_sharding,
 )
@@ -200,6 +205,8 @@ class _LocalBuilder:
     def add_op(self, node: Node, position: int) -> Node:
         """Add this rank's version of an op. If it may draw random numbers, it runs under its own seed."""
         node_info = LocalInfo(module=info(node).module, region=self._regions.get(node))
+        if exchange := info(node).exchange:
+            return self._add_exchanged_attention(node, exchange, position, node_info)
         # The ranks take turns op by op, so even one that is idle prepares what the others do.
         if node.target is ops.expert_linear:
             source, _, weight = self._local(operands(node))
@@ -216,6 +223,35 @@ class _LocalBuilder:
             name = str(call.target) if isinstance(call.target, OpOverload) else op_name(call.target)
             args = name, self._shape(node), value(node).dtype, *call.args
             call = _Call(ops.unless_empty, args, call.kwargs)
+        return self._add_seeded(call, node, position, node_info)
+
+    def _add_exchanged_attention(
+        self, node: Node, exchange: HeadExchange, position: int, node_info: LocalInfo
+    ) -> Node:
+        """Add attention on the rank's blocks, between the exchanges. A rank without heads has as many ops."""
+        args, by_rank = named(node), query_groups_by_rank(node)
+        groups, is_causal = by_rank[self.tp_rank if by_rank[1:] else 0], args["is_causal"]
+        queries, keys, group = self._local((exchange.queries, exchange.keys, ContextGroup(exchange.cp)))
+
+        def call(target: Target, tensors: Sequence[Node], *settings: Argument) -> _Call:
+            if self._is_idle(node):
+                return _Call(ops.zeros_after, (self._shape(node), value(node).dtype, *tensors))
+            return _Call(target, (*tensors, *settings))
+
+        query, key, values = self._local(operands(node))
+        scatters = [
+            call(context_collectives.scatter_queries, [query], groups, queries, is_causal, group),
+            *(call(context_collectives.scatter_keys, [x], groups, keys, group) for x in (key, values)),
+        ]
+        exchanged = [self._add(scatter, node_info) for scatter in scatters]
+        dropout_p, scale = self._local((args["dropout_p"], args["scale"]))
+        blocks = groups, queries, exchange.cp, self.feed(SizeFeed(CP_RANK), CP_RANK)
+        attention = call(ops.attend_in_blocks, exchanged, *blocks, dropout_p, is_causal, scale)
+        by_block = self._add_seeded(attention, node, position, node_info)
+        gather = call(context_collectives.gather_heads, [by_block], groups, queries, is_causal, group)
+        return self._add(gather, node_info)
+
+    def _add_seeded(self, call: _Call, node: Node, position: int, node_info: LocalInfo) -> Node:
         if not may_draw(node.target, node.args, node.kwargs):
             return self._add(call, node_info)
         device, *key = self._seed(node, position)
@@ -266,7 +302,9 @@ class _LocalBuilder:
         has_rows = any(BATCH in symbols(size) for tensor in tensors for size in shape(tensor))
         first_row = self.feed(SizeFeed(FIRST_ROW), FIRST_ROW) if has_rows or may_be_empty(node) else 0
         shard = self.tp_rank if isinstance(sharding_of(node), Shard) else 0
-        return self.feed(DeviceFeed()), self.feed(SeedFeed()), position, shard, first_row
+        is_divided = any(counts_own_positions(size) for tensor in tensors for size in shape(tensor))
+        cp_rank = [self.feed(SizeFeed(CP_RANK), CP_RANK)] if is_divided else []
+        return self.feed(DeviceFeed()), self.feed(SeedFeed()), position, shard, first_row, *cp_rank
 
     def _local_call(self, node: Node) -> _Call:
         if node.target in TAKE_A_SHAPE and node.args[1] is LOCAL_SHAPE:
@@ -343,6 +381,8 @@ class _LocalBuilder:
             return fold(arg, lambda name: self.feed(SizeFeed(name), name), self._compute_size)
         if arg is GROUP:
             return self.feed(GroupFeed())
+        if isinstance(arg, ContextGroup):
+            return self.feed(ContextGroupFeed())
         if arg is FILLING:
             return self.feed(FillingFeed())
         if arg is TOTALS:

@@ -28,6 +28,7 @@ from fxshard.core.graph import (
 )
 from fxshard.core.local_graph import local_info
 from fxshard.core.mesh import MeshAxis
+from fxshard.core.positions import counts_own_positions
 from fxshard.core.ranges import merged
 from fxshard.core.sharding import (
     BatchShard,
@@ -116,6 +117,19 @@ def check_microbatched(microbatch: Microbatched) -> None:
         dims_with_rows = [dim for dim, size in enumerate(shape(node)) if BATCH in symbols(size)]
         if dims_with_rows != ([merge.dim] if isinstance(merge, BatchShard) else []):
             _broken("A result must have the microbatch's rows in the dim that is joined, and no other.", node)
+
+
+# After `divide_context`.
+
+
+def check_context_divided(own: Trace) -> None:
+    check_trace(own)
+    for node in own.graph.nodes:
+        if node.op != "output" and info(node).value and sum(map(counts_own_positions, shape(node))) > 1:
+            _broken("A tensor must have a rank's own positions in at most one dim.", node)
+    for node in results(own.graph):
+        if any(map(counts_own_positions, shape(node))):
+            _broken("A result must have all positions.", node)
 
 
 # After `propagate_shardings`.

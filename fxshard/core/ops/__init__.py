@@ -4,6 +4,7 @@ Emitted folders call them as `ops.NAME`, so the released ones keep their names a
 """
 
 from fxshard.core.ops.attention import aligned_mask, grouped_attention
+from fxshard.core.ops.attention_blocks import attend_in_blocks
 from fxshard.core.ops.blocks import enter_block
 from fxshard.core.ops.checks import expect, outline_of, require_same
 from fxshard.core.ops.chunks import fill
@@ -22,6 +23,7 @@ from fxshard.core.ops.vocabulary import class_statistics, cross_entropy_of, embe
 __all__ = [
     "aligned_mask",
     "among_rows",
+    "attend_in_blocks",
     "batch_norm_step",
     "batch_total",
     "class_statistics",

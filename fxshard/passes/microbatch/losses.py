@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from typing import Protocol
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Target
 
 from fxshard.core import ops
-from fxshard.core.graph import Value, aten, info, named, op_name, operands, shape, value
+from fxshard.core.graph import Arg, Value, aten, info, named, op_name, operands, shape, value
 from fxshard.core.sharding import BatchShard
 from fxshard.core.sizes import Size, product
 from fxshard.core.torch_private import OpOverload, schema
@@ -31,7 +33,17 @@ LOSSES = _CLASS_LOSSES | {
     "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
 }  # fmt: skip
-_NO_REDUCTION, _MEAN = 0, 1  # ATen's values of the argument `reduction`; the third is a sum
+NO_REDUCTION, _MEAN = 0, 1  # ATen's values of the argument `reduction`; the third is a sum
+
+
+class _Builder(Protocol):
+    """Builds the graph of a microbatch, or of a rank that has some of the positions."""
+
+    def call(
+        self, target: Target, args: tuple[Arg, ...], result: Value, module: str, /, **kwargs: Arg
+    ) -> Node: ...
+
+    def copy_of(self, node: Node) -> Node: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,7 @@ class _Unreduced:
 
 def loss(builder: MicrobatchBuilder, node: Node, position: int, rows: Rows) -> Rewritten | None:
     """Rewrite a loss whose operand at `position` has these rows."""
-    unreduced = _unreduced(node)
+    unreduced = unreduced_form(node)
     label = unreduced.operands[position][rows.dim] if unreduced else None
     if unreduced is None or label is None:
         return None
@@ -56,21 +68,21 @@ def loss(builder: MicrobatchBuilder, node: Node, position: int, rows: Rows) -> R
         return None
     rows = replace(rows, dim=unreduced.result.index(label))
     result = in_microbatch(Value(unreduced.shape, value(node).dtype), batch_dim(rows))
-    losses = _without_reduction(builder, node, inputs, result)
-    if named(node)["reduction"] == _NO_REDUCTION:
+    losses = without_reduction(builder, node, inputs, result)
+    if named(node)["reduction"] == NO_REDUCTION:
         return Rewritten(losses, rows)
     if isinstance(rows, PickedRows):
         if len(unreduced.shape) > 1:
             return None
         losses = builder.call(aten.where.ScalarOther, (rows.is_real, losses, 0.0), result, info(node).module)
-    return Rewritten(_reduce(builder, node, losses, unreduced.shape), Merge.SUM)
+    return Rewritten(summand(builder, node, losses, unreduced.shape), Merge.SUM)
 
 
 def _takes_class_indices(node: Node) -> bool:
     return op_name(node.target) in _CLASS_LOSSES and not value(operands(node)[1]).dtype.is_floating_point
 
 
-def _unreduced(node: Node) -> _Unreduced | None:
+def unreduced_form(node: Node) -> _Unreduced | None:
     shapes = [shape(x) for x in operands(node)]
     operand_labels: list[Labels]
     if op_name(node.target) in _CLASS_LOSSES:
@@ -93,17 +105,17 @@ def _unreduced(node: Node) -> _Unreduced | None:
     return _Unreduced(without_broadcast, dims, tuple(sizes[dim] for dim in dims))
 
 
-def _without_reduction(builder: MicrobatchBuilder, node: Node, inputs: list[Node], result: Value) -> Node:
+def without_reduction(builder: _Builder, node: Node, inputs: list[Node], result: Value) -> Node:
     assert isinstance(node.target, OpOverload)
-    by_name = named(node) | {"reduction": _NO_REDUCTION}
+    by_name = named(node) | {"reduction": NO_REDUCTION}
     positional = [by_name[arg.name] for arg in schema(node.target).arguments if not arg.kwarg_only]
     remaining = iter(inputs)
     args = tuple(next(remaining) if isinstance(arg, Node) else of_whole_batch(arg) for arg in positional)
     return builder.call(node.target, args, result, info(node).module, **node.kwargs)
 
 
-def _reduce(builder: MicrobatchBuilder, node: Node, losses: Node, whole_shape: tuple[Size, ...]) -> Node:
-    """Return the microbatch's summand of a loss, from the losses of its rows."""
+def summand(builder: _Builder, node: Node, losses: Node, whole_shape: tuple[Size, ...]) -> Node:
+    """Return a summand of a loss, from the losses of some rows or positions."""
     dtype, module = value(node).dtype, info(node).module
     # A sum overflows half precision where a mean does not.
     wide = Value((), torch.promote_types(dtype, torch.float32))
@@ -118,7 +130,7 @@ def _reduce(builder: MicrobatchBuilder, node: Node, losses: Node, whole_shape: t
     return _cast(builder, total, dtype)
 
 
-def _label_count(builder: MicrobatchBuilder, node: Node) -> Node:
+def _label_count(builder: _Builder, node: Node) -> Node:
     """Return the number, or the weight, of the whole batch's labels that are not ignored."""
     args = named(node)
     labels = builder.copy_of(args["target"])
@@ -129,7 +141,7 @@ def _label_count(builder: MicrobatchBuilder, node: Node) -> Node:
     )
 
 
-def _cast(builder: MicrobatchBuilder, x: Node, dtype: torch.dtype) -> Node:
+def _cast(builder: _Builder, x: Node, dtype: torch.dtype) -> Node:
     if value(x).dtype == dtype:
         return x
     return builder.call(aten.to.dtype, (x, dtype), Value(shape(x), dtype), info(x).module)
@@ -149,7 +161,7 @@ def ctc_loss(builder: MicrobatchBuilder, node: Node, rows: Rows) -> Rewritten | 
         builder.rows_of(target_lengths, by_row),
     ]
     reduction = named(node)["reduction"]
-    if reduction == _NO_REDUCTION:
+    if reduction == NO_REDUCTION:
         return Rewritten(builder.copy(node, inputs, by_row.dim), by_row)
     reduced = builder.copy(node, inputs)
     return Rewritten(builder.times_fraction(reduced) if reduction == _MEAN else reduced, Merge.SUM)

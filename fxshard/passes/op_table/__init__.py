@@ -5,10 +5,12 @@ reads the table for a node, check.py tests a rule against its op, and custom.py 
 """
 
 from fxshard.passes.op_table.attention_costs import AttentionKernel, attention_kernel
+from fxshard.passes.op_table.context_costs import Traffic, context_traffic
 from fxshard.passes.op_table.costs import Amount, Buffer, Context, Launches, Needs, Products
 from fxshard.passes.op_table.custom import register_rule
 from fxshard.passes.op_table.lookup import (
     LOOKUPS,
+    has_own_backward,
     is_linear,
     is_pointwise,
     is_registered,
@@ -31,7 +33,10 @@ __all__ = [
     "Needs",
     "Products",
     "Rule",
+    "Traffic",
     "attention_kernel",
+    "context_traffic",
+    "has_own_backward",
     "is_grouped",
     "is_linear",
     "is_pointwise",

@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from fxshard.core.cluster import Gpu
-from fxshard.core.graph import named, operands, shape, value
-from fxshard.core.sharding import query_groups
+from fxshard.core.graph import HeadExchange, info, named, operands, shape, value
+from fxshard.core.sharding import query_groups, query_groups_by_rank
+from fxshard.core.positions import blocks_of, key_heads_of
 from fxshard.core.sizes import Size
 from fxshard.passes.op_table.costs import (
     FLOAT32_BYTES,
@@ -108,7 +109,8 @@ def _cuda_has_efficient(node: Node, context: Context) -> bool:
 
 
 def _scores_shape(attention: Node) -> tuple[Size, ...]:
-    return (*shape(attention)[:-1], shape(operands(attention)[1])[-2])
+    exchange = info(attention).exchange
+    return (*shape(attention)[:-1], exchange.keys if exchange else shape(operands(attention)[1])[-2])
 
 
 def attention_products(node: Node, context: Context) -> Products:
@@ -124,7 +126,30 @@ def attention_products(node: Node, context: Context) -> Products:
 
 def attention_memory(node: Node, context: Context) -> Needs:
     kernel = attention_kernel(node, context)
-    return _unfused_memory(node) if kernel is AttentionKernel.MATH else _fused_memory(node, context, kernel)
+    needs = _unfused_memory(node) if kernel is AttentionKernel.MATH else _fused_memory(node, context, kernel)
+    exchange = info(node).exchange
+    return _with_exchange(node, exchange, needs) if exchange else needs
+
+
+def _with_exchange(node: Node, exchange: HeadExchange, needs: Needs) -> Needs:
+    """The kernel works on copies, which have all positions of some heads, and saves those.
+
+    Where the heads do not divide evenly, several ranks have the same keys. A causal block that is not at the
+    start reverses its queries, and reads only some of the keys, whose gradient is then padded.
+    """
+    (query, key, values), cp, itemsize = operands(node), exchange.cp, value(node).dtype.itemsize
+    groups = max(query_groups_by_rank(node), key=lambda each: (sum(each), len(each)))
+    key_share = max(len(key_heads_of(groups, cp, cp_rank)) for cp_rank in range(cp)) / sum(groups)
+    exchanged = {x: Buffer(shape(x), itemsize) for x in (query, node)}
+    for x in (key, values):
+        exchanged[x] = Buffer((*shape(node)[:2], exchange.keys, shape(x)[-1]), key_share * itemsize)
+    copies = tuple(exchanged[x] for x in (query, key, values, node))
+    padded = (exchanged[key], exchanged[values]) if sum(groups) % cp else ()
+    return Needs(
+        internal_saved=(*(exchanged[x] for x in needs.saved), *needs.internal_saved),
+        forward=(*copies, exchanged[node], *needs.forward),  # A copy arrives in a buffer.
+        backward=(exchanged[node], *padded, *padded, *needs.backward),
+    )
 
 
 def _unfused_memory(node: Node) -> Needs:
@@ -164,7 +189,7 @@ def _repeats_key_heads(node: Node, kernel: AttentionKernel) -> bool:
     """Return whether `ops.grouped_attention` copies the keys and the values on some rank."""
     if not is_grouped(node) or (shape(node)[-2] == 1 and not named(node)["is_causal"]):
         return False
-    by_rank = query_groups(node)
+    by_rank = None if info(node).exchange else query_groups(node)  # Each block has equal groups.
     has_uneven_groups = by_rank is not None and any(len(set(groups)) > 1 for groups in by_rank.values)
     return kernel is not AttentionKernel.FLASH or has_uneven_groups
 
@@ -175,6 +200,22 @@ def _for_every_query_head(attention: Node, tensors: Sequence[Node], itemsize: fl
 
 
 def attention_launches(node: Node, context: Context) -> Launches:
+    """In an exchange each of the four tensors is copied out and in again, in one piece for each rank."""
+    once, exchange = _launches_of_one_call(node, context), info(node).exchange
+    if exchange is None:
+        return once
+    cp, is_causal = exchange.cp, named(node)["is_causal"]
+    blocks = max(
+        len(blocks_of(groups, 2 * cp, is_causal, cp, cp_rank))
+        for groups in query_groups_by_rank(node)
+        for cp_rank in range(cp)
+        if groups
+    )
+    copies = 4 * 2 * cp
+    return Launches(blocks * once.forward + copies, blocks * once.backward + copies)
+
+
+def _launches_of_one_call(node: Node, context: Context) -> Launches:
     kernel, args = attention_kernel(node, context), named(node)
     if kernel is not AttentionKernel.MATH:
         repeats = 2 * _repeats_key_heads(node, kernel)

@@ -13,11 +13,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Target
 
-from fxshard.core import collectives, ops, torch_private
+from fxshard.core import collectives, context_collectives, ops, torch_private
 from fxshard.core.graph import aten, is_custom, op_name
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.torch_private import OpOverload
-from fxshard.passes.op_table import attention_costs, costs, expert_costs, rules
+from fxshard.passes.op_table import attention_costs, context_costs, costs, expert_costs, rules
 from fxshard.passes.op_table.costs import (
     Context,
     Launches,
@@ -544,6 +544,17 @@ _ENTRIES = [
         launches=Launches(1, 0),
     ),
     Op(collectives.all_gather, memory=costs.all_gather_memory),
+    # A context group's collectives, which a tensor group may shard. The examples are for a group of one.
+    Op(
+        context_collectives.gather_positions,
+        rules.fill,
+        [Example(_X, 1, [1, 4, 1], 1, 2, False, None)],
+        memory=context_costs.gather_memory,
+    ),
+    Op(context_collectives.shift_positions, rules.fill, [Example(_X, 1, 4, 1, 3, None)], memory=saves_nothing),
+    _pointwise(context_collectives.sum_over_positions, [Example(_X, None)], memory=saves_nothing),
+    _pointwise(context_collectives.copy_to_context_group, [Example(_X, None)], memory=saves_nothing),
+    _pointwise(context_collectives.count_gradient_once, [Example(_X, 0)], memory=saves_nothing),
     Op(collectives.all_reduce, memory=saves_nothing),
     Op(collectives.copy_to_tensor_group, memory=saves_nothing),
     Op(collectives.keep_first_gradient, memory=saves_nothing),

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Target
 
-from fxshard.core.graph import is_custom, operands, result_shape, shape
+from fxshard.core.graph import is_custom, is_opaque, operands, result_shape, shape
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.sizes import Size
 from fxshard.core.torch_private import OpOverload
@@ -28,6 +28,12 @@ def _entry(node: Node) -> Op:
 def is_registered(target: Target) -> bool:
     """Return whether a target is a custom op that was given a rule."""
     return is_custom(target) and table_key(target) in OP_TABLE
+
+
+def has_own_backward(node: Node) -> bool:
+    """Return whether a node is an opaque module, a custom op without a rule, or a result of either."""
+    target = operands(node)[0].target if node.target is operator.getitem else node.target
+    return is_opaque(target) or (is_custom(target) and not is_registered(target))
 
 
 def is_pointwise(node: Node) -> bool:

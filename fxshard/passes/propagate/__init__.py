@@ -14,7 +14,7 @@ from torch.fx import Node
 from fxshard.core import ops
 from fxshard.core.graph import ResultRole, Stored, Trace, info, is_custom, is_opaque, operands, results, shape
 from fxshard.core.sharding import PARTIAL, PARTIAL_GRAD, REPLICATE, ROUTED, Shard, sharding_of
-from fxshard.passes.op_table import is_registered
+from fxshard.passes.op_table import has_own_backward
 from fxshard.passes.propagate.builder import ShardedBuilder
 from fxshard.passes.propagate.by_rule import shard_by_rule
 from fxshard.passes.propagate.partial_sums import keep_partial
@@ -72,7 +72,7 @@ def _fits_the_next_call(cache_entry: Node) -> bool:
 
 def _shard_op(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node:
     """Add one op of the trace to the new graph, in which its operands are `inputs`."""
-    if builder.grad and builder.tp > 1 and _has_own_backward(node):
+    if builder.grad and builder.tp > 1 and has_own_backward(node):
         return _with_whole_gradient(builder, node, inputs)
     shardings = [sharding_of(x) for x in inputs]
     if all(sharding == REPLICATE for sharding in shardings):
@@ -87,12 +87,6 @@ def _shard_op(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node:
     if node.target is operator.getitem:
         return builder.copy(node, inputs, sharding_of(inputs[0]))
     return shard_special_op(builder, node, inputs) or shard_by_rule(builder, node, inputs)
-
-
-def _has_own_backward(node: Node) -> bool:
-    """Return whether a node is an opaque module, a custom op without a rule, or a result of either."""
-    target = operands(node)[0].target if node.target is operator.getitem else node.target
-    return is_opaque(target) or (is_custom(target) and not is_registered(target))
 
 
 def _with_whole_gradient(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node:
