@@ -248,7 +248,7 @@ def _check_degrees(given: Options, gpus: int) -> None:
         )
     if given.get("cp", 1) > 1 and given.get("mode") == "generate":
         raise FxshardError(
-            f"cp={given['cp']} divides no call that keeps a cache, so it can't be planned with mode=generate. "
+            f"cp={given['cp']} divides no call that keeps a cache, so it can't go with mode=generate. "
             "Use tp, which divides the cache by its heads."
         )
     dp = _pins(given).replicas(gpus) or 1

@@ -1,6 +1,6 @@
 """The collectives of a context group on torch.distributed. core/routes.py says what each of them sends.
 
-The group's ranks are replicas, whose gradients of the weights are summed. So of a tensor that all of them have
+The group's ranks are replicas, whose gradients of the weights are summed. So of a tensor that all have
 whole, each has only a summand of the gradient, and every backward pass is its collective's transpose. Only a
 graph's results differ: every rank is given their whole gradient, as in a tensor group.
 
@@ -36,10 +36,7 @@ class ContextGroup:
 def _all_to_all(route: Route, xs: Sequence[Tensor], group: Group) -> list[Tensor]:
     """Return the tensors that this rank wants. What it has of them itself goes through no buffer."""
     own, like, ranks = 0 if group is None else group.rank(), xs[0], range(len(route.have))
-    outgoing = [
-        [route.part(xs[source], route.have[own][source], box) for source, _, box in route.messages(own, peer)]
-        for peer in ranks
-    ]
+    outgoing = [route.parts(xs, own, peer) for peer in ranks]
     by_sender, outgoing[own] = [outgoing[own] if peer == own else [] for peer in ranks], []
     if route.sends and group is not None:
         arriving = [
@@ -70,7 +67,7 @@ def _swapped(
 
 
 class _AlongRoute(torch.autograd.Function):
-    """Saves an empty tensor, so that all ranks recompute a region as far as this, and before they send back."""
+    """Saves an empty tensor, so that all ranks recompute a region this far, and before they send back."""
 
     @staticmethod
     def forward(ctx: Context, route: Route, group: Group, *xs: Tensor) -> tuple[Tensor, ...]:

@@ -7,8 +7,8 @@ equal work, all shares are laid end to end, and each rank takes `heads` of them:
     4 heads    | 0  1  2 | 0  1  2 | 0  1  2 | 0  1  2 |
     3 ranks    |     0      |      1      |     2      |
 
-A share is some of the head's queries. Under a causal mask a query's work grows with its position, so share `i`
-is the `i`th of `2 cp` runs from the start together with the `i`th from the end.
+A share is some of the head's queries. Under a causal mask a query's work grows with its position, so share
+`i` is the `i`th of `2 cp` runs from the start together with the `i`th from the end.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def context_sizes(lengths: Sequence[int], cp: int, cp_rank: int) -> dict[str, in
 
 
 def key_heads_of(groups: tuple[int, ...], cp: int, cp_rank: int) -> range:
-    """Return the key heads that a rank's blocks read. Key head `i` serves the next `groups[i]` query heads."""
+    """Return the key heads that a rank reads. Key head `i` serves the next `groups[i]` query heads."""
     blocks = blocks_of(groups, 2 * cp, False, cp, cp_rank)
     return range(blocks[0].key_heads.start, blocks[-1].key_heads.stop)
 

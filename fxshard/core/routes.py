@@ -68,14 +68,21 @@ class Route:
         others = (receiver for receiver in range(len(self.want)) if receiver != sender)
         return sum(message.box.cells for receiver in others for message in self.messages(sender, receiver))
 
-    def part(self, x: Tensor, held: Box, box: Box) -> Tensor:
+    def parts(self, tensors: Sequence[Tensor], sender: int, receiver: int) -> list[Tensor]:
+        """Return the contents of a sender's messages to a receiver, as views of its tensors."""
+        held = self.have[sender]
+        return [self._part(tensors[i], held[i], box) for i, _, box in self.messages(sender, receiver)]
+
+    def _part(self, x: Tensor, held: Box, box: Box) -> Tensor:
         """Return a view of a box within the tensor that is `held`."""
         if self.dim is None:
             return x
         if self.has_heads:
             x = x.narrow(self.dim - 1, box.heads.start - held.heads.start, len(box.heads))
         by_position = x.unflatten(self.dim, (self.outer, len(held.positions), self.inner))
-        return by_position.narrow(self.dim + 1, box.positions.start - held.positions.start, len(box.positions))
+        return by_position.narrow(
+            self.dim + 1, box.positions.start - held.positions.start, len(box.positions)
+        )
 
     def shape(self, like: Tensor, box: Box) -> list[int]:
         """Return the shape of the tensor that is a box, given any other box of the same whole."""
@@ -92,7 +99,7 @@ class Route:
         tensors = [self._unfilled(like, box) for box in wanted]
         for sender, contents in enumerate(by_sender):
             for (_, target, box), content in zip(self.messages(sender, receiver), contents, strict=True):
-                place = self.part(tensors[target], wanted[target], box)
+                place = self._part(tensors[target], wanted[target], box)
                 (place.add_ if self.adds else place.copy_)(content.view_as(place).to(place.device))
         return tensors
 

@@ -149,7 +149,7 @@ def query_groups(attention: Node) -> PerRank | None:
 
 
 def query_groups_by_rank(attention: Node) -> tuple[tuple[int, ...], ...]:
-    """Return `query_groups` for any attention with a dim of heads. If all ranks are alike there is one entry."""
+    """Return `query_groups` for any attention with a dim of heads. Ranks that are alike share one entry."""
     if grouped := query_groups(attention):
         return grouped.values
     heads, key_heads = (shape(x)[-3] for x in operands(attention)[:2])

@@ -92,7 +92,10 @@ def _write_inputs_and_constants(draft: Path, program: Program, traced: TracedCal
     """Write what all ranks share: the checks of the inputs, an example of them, and the constants."""
     names = _unique([leaf.name or "input" for leaf in call.leaves])
     spans = program.lowered.spans  # run.py takes the whole batch as one microbatch
-    guards, constants = guard_graph(traced, call, spans.sizes_of_whole if spans else {})
+    derived = dict(spans.sizes_of_whole) if spans else {}
+    if context := program.lowered.context:
+        derived |= {f"divided_{number}": length for number, length in enumerate(context.lengths)}
+    guards, constants = guard_graph(traced, call, derived)
     for node in program.trace.graph.find_nodes(op="get_attr"):
         if node.target in program.trace.constants:
             constants[node.target] = program.trace.constants[node.target]

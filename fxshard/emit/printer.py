@@ -18,6 +18,7 @@ import operator
 import torch
 
 from fxshard.core import collectives
+from fxshard.core import context_collectives
 from fxshard.core import cross_mesh
 from fxshard.core import ops
 from fxshard.core.encoding import Encoding
@@ -25,7 +26,17 @@ from fxshard.core.encoding import Encoding
 aten = torch.ops.aten
 """
 # These names are taken in emitted code.
-_RESERVED = ("math", "operator", "torch", "collectives", "cross_mesh", "ops", "aten", "tensors")
+_RESERVED = (
+    "math",
+    "operator",
+    "torch",
+    "collectives",
+    "context_collectives",
+    "cross_mesh",
+    "ops",
+    "aten",
+    "tensors",
+)
 _INFIX = {operator.add: "+", operator.mul: "*", operator.floordiv: "//", operator.mod: "%", operator.eq: "=="}
 
 

@@ -2,7 +2,8 @@
 
     torchrun --standalone --nproc-per-node GPUS run.py INPUTS.safetensors OUTPUTS.safetensors
 
-example.safetensors shows what the inputs must be like. Every replica takes the whole batch.
+example.safetensors shows what the inputs must be like. Every replica takes the whole batch, and those of a
+context group divide its positions.
 """
 
 import runpy
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from fxshard import FxshardError, Plan
 from fxshard.core.cross_mesh import CrossMeshReshard
+from fxshard.core.positions import context_sizes
 from fxshard.core.schedule import Forward, GatherResults, Receive, Send, forward_only
 from fxshard.runtime.world import World, join_world, make_groups
 
@@ -46,6 +48,12 @@ def run(plan: Plan, world: World, inputs_file: str, outputs_file: str) -> None:
     dp_rank, stage, tp_rank = plan.pipeline.coordinates[rank]
     graph = runpy.run_path(str(HERE / f"rank_{rank}.py"))
     feed: dict[str, object] = {"group": groups.tensor, "device": device, "seed": seed, "totals": None}
+    if plan.cp > 1:
+        lengths = [size for name, size in sizes.items() if name.startswith("divided_")]
+        if min(lengths, default=plan.cp) < plan.cp:
+            raise FxshardError(f"These graphs need at least {plan.cp} positions, not {min(lengths)}.")
+        sizes |= context_sizes(lengths, plan.cp, dp_rank % plan.cp)
+        feed["context_group"] = groups.context
     feed |= {f"input:{index}": x.to(device) for index, x in enumerate(inputs)}
     feed |= {f"size:{name}": size for name, size in sizes.items()}
     weights = read_weights(plan.pipeline.rank_at(0, stage, tp_rank))  # replicas share the first one's files

@@ -81,7 +81,9 @@ def lower(
             inspector.after_outline_regions(rank, stages[stage], rank_name)
         return rank
 
-    return Lowered(sharded, microbatch.merges, tuple(stages), rank_graph, inspector, microbatch.spans, context)
+    return Lowered(
+        sharded, microbatch.merges, tuple(stages), rank_graph, inspector, microbatch.spans, context
+    )
 
 
 @dataclass(frozen=True)

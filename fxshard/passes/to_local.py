@@ -18,7 +18,6 @@ from torch.fx.node import Argument, Target
 
 from fxshard.core import collectives, context_collectives, ops
 from fxshard.core.context_collectives import ContextGroup
-from fxshard.core.positions import CP_RANK, counts_own_positions
 from fxshard.core.graph import (
     BATCH,
     DEVICE,
@@ -68,6 +67,7 @@ from fxshard.core.local_graph import (
     set_local_info,
 )
 from fxshard.core.ops.decoded_weights import EncodedShard
+from fxshard.core.positions import CP_RANK, counts_own_positions
 from fxshard.core.sharding import (
     LOCAL_SHAPE,
     PerRank,

@@ -24,7 +24,10 @@ def overrun(job: Job) -> str | None:
 def _peaks(job: Job) -> dict[int, int]:
     """Return the peak by rank. Each replica is priced as the first that has its share of the rows."""
     plan, program, peaks = job.plan, job.program, {}
-    shares, stage_starts = plan.row_shares or (1,) * plan.dp, [stage.start for stage in program.stages]
+    shares, stage_starts = (
+        plan.replica_shares or (1,) * plan.replicas,
+        [stage.start for stage in program.stages],
+    )
     for share in dict.fromkeys(shares):
         microbatches = job.microbatches(shares.index(share))
         sizes = job.sizes_for(microbatches[0])

@@ -8,7 +8,10 @@ from fxshard.core.batch_rows import divide
 
 @dataclass(frozen=True)
 class Division:
-    """A replica without rows of its own repeats those of the one before, as all do in an undivided call."""
+    """A replica without rows of its own repeats those of the one before, as all do in an undivided call.
+
+    So do the replicas of a context group after its first.
+    """
 
     rows: tuple[range, ...]  # by `dp_rank`
     microbatches: int = 1  # of each replica, as far as its rows go
@@ -16,7 +19,7 @@ class Division:
 
     @cached_property
     def working_replicas(self) -> int:
-        """How many replicas have rows of their own. They are the first ones."""
+        """How many replicas, or context groups, have rows of their own. They are the first ones."""
         return len(set(self.rows))
 
     def microbatches_of(self, dp_rank: int) -> list[range]:

@@ -72,7 +72,7 @@ class Engine:
         # The whole weights that the user holds now, and the memory that the aliases of each one share.
         self.whole_weights: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
         self.weight_aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.programs = ProgramCache(meta_model, backend.plan, backend.tp_ranks)
+        self.programs = ProgramCache(meta_model, backend.plan, backend.tp_ranks, not backend.is_distributed)
         self.lost_writes = LostWrites(self.programs.warn_once)
         self._numbers = NumberHistory()
         self._lock = threading.RLock()

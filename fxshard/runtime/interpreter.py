@@ -16,6 +16,7 @@ from fxshard.core.graph import ResultRole
 from fxshard.core.local_graph import (
     CacheFeed,
     ConstantFeed,
+    ContextGroupFeed,
     DeviceFeed,
     DispatcherFeed,
     EncodingFeed,
@@ -60,7 +61,7 @@ _FED_PER_MICROBATCH = (SizeFeed, ReceivedFeed, CacheFeed, OffloaderFeed, TotalsF
 
 
 class Task(NamedTuple):
-    """One stage's work on one microbatch."""
+    """One stage's work on one microbatch. In one process the rest of the replica's context group joins in."""
 
     dp_rank: int
     stage: int
@@ -108,7 +109,7 @@ class Interpreter:
         self._streams = list(itertools.product(transport.dp_ranks, stages))
         self._streams_running = len(self._streams)
         self._results: list[Any] = []
-        # By stage and `tp_rank`.
+        # By stage, and by the key of a rank in its function.
         self._totals: dict[tuple[int, int], BatchTotals] = defaultdict(
             lambda: BatchTotals(transport.sum_over_processes)
         )
@@ -222,30 +223,32 @@ class Interpreter:
 
     def _feeds(self, at: Task) -> list[Any]:
         """Return what a stage's function takes. Unless the graph is cut, nothing else keeps its inputs."""
-        ranks = self._ranks(at.dp_rank, at.stage)
-        sizes = self.job.sizes_for(self._microbatches[at.dp_rank][at.microbatch], at.microbatch)
+        ranks = self.job.ranks_of(at.dp_rank, at.stage)
+        rows, tp = self._microbatches[at.dp_rank][at.microbatch], self.program.stages[at.stage].tp
+        replicas = range(at.dp_rank, at.dp_rank + self.program.replicas_together)
+        sizes = [self.job.sizes_for(rows, at.microbatch, dp_rank) for dp_rank in replicas]
         received = self._received.get(at, []) if self._is_cut else self._received.pop(at, [])
         for rank_inputs in received:
             for x in self._having_gradient(rank_inputs, self.program.stages[at.stage].received):
                 x.requires_grad_()
         received_by_rank = dict(zip(ranks, received))
         values, offloader = list(self._per_call_feeds[at.dp_rank, at.stage]), None
-        for index, (tp_rank, feed) in enumerate(self.program.function(at.stage).feeds):
+        for index, (member, feed) in enumerate(self.program.function(at.stage).feeds):
             if isinstance(feed, SizeFeed):
-                values[index] = sizes[feed.symbol]
+                values[index] = sizes[member // tp][feed.symbol]
             elif isinstance(feed, ReceivedFeed):
-                values[index] = received_by_rank[tp_rank][feed.position]
+                values[index] = received_by_rank[member][feed.position]
             elif isinstance(feed, CacheFeed):
-                values[index] = self.job.cache_shards.pop((ranks[tp_rank], feed.entry))
+                values[index] = self.job.cache_shards.pop((ranks[member], feed.entry))
             elif isinstance(feed, FetcherFeed):
                 values[index] = Fetcher(values[index], feed.buckets)
             elif isinstance(feed, DispatcherFeed):
-                on_arrival = partial(self.job.routing_load.add, ranks[tp_rank], at.microbatch)
+                on_arrival = partial(self.job.routing_load.add, ranks[member], at.microbatch)
                 values[index] = Dispatcher(values[index], feed.dispatches, on_arrival)
             elif isinstance(feed, OffloaderFeed):
                 values[index] = offloader = offloader or Offloader()
             elif isinstance(feed, TotalsFeed):
-                values[index] = self._totals_for(at, self._totals[at.stage, tp_rank])
+                values[index] = self._totals_for(at, self._totals[at.stage, member])
         return values
 
     def _totals_for(self, at: Task, totals: BatchTotals) -> Callable[[int, Tensor], Tensor] | None:
@@ -253,14 +256,17 @@ class Interpreter:
 
     def _feeds_per_call(self, dp_rank: int, stage: int) -> list[Any]:
         """Return a stage's feeds, with None for those that each microbatch has of its own."""
-        ranks, feeds = self._ranks(dp_rank, stage), self.program.function(stage).feeds
+        ranks, feeds = self.job.ranks_of(dp_rank, stage), self.program.function(stage).feeds
+        tp, in_order = self.program.stages[stage].tp, list(ranks.values())
+        tensor_groups = [in_order[first : first + tp] for first in range(0, len(in_order), tp)]
         inputs: dict[tuple[int, Feed], Tensor] = {}
         for leaf in sorted({feed.leaf for _, feed in feeds if isinstance(feed, InputFeed)}):
-            copies = self.transport.replicate_input(self.job.inputs[leaf], list(ranks.values()))
-            inputs |= {(tp_rank, InputFeed(leaf)): copy for tp_rank, copy in zip(ranks, copies)}
+            x = self.job.inputs[leaf]
+            copies = [copy for group in tensor_groups for copy in self.transport.replicate_input(x, group)]
+            inputs |= {(member, InputFeed(leaf)): copy for member, copy in zip(ranks, copies)}
         return [
-            inputs[tp_rank, feed] if isinstance(feed, InputFeed) else self._value(ranks[tp_rank], feed)
-            for tp_rank, feed in feeds
+            inputs[member, feed] if isinstance(feed, InputFeed) else self._value(ranks[member], feed)
+            for member, feed in feeds
         ]
 
     def _value(self, rank: int, feed: Feed) -> Any:
@@ -281,19 +287,16 @@ class Interpreter:
                 return {}
             case GroupFeed():
                 return self.transport.tensor_group
+            case ContextGroupFeed():
+                return self.transport.context_group
             case SeedFeed():
                 return self.job.seed
         assert isinstance(feed, _FED_PER_MICROBATCH)
         return None
 
-    def _ranks(self, dp_rank: int, stage: int) -> dict[int, int]:
-        """Return this process's ranks in one tensor group, by `tp_rank`."""
-        mesh = self.job.plan.pipeline.meshes[stage]
-        return {tp_rank: mesh.rank_at(dp_rank, tp_rank) for tp_rank in self.program.tp_ranks_of(stage)}
-
     def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
         if self.program.trace.roles[result] is ResultRole.CACHE:
-            for rank, shard in zip(self._ranks(at.dp_rank, at.stage).values(), copies):
+            for rank, shard in zip(self.job.ranks_of(at.dp_rank, at.stage).values(), copies):
                 self._cache_shards.setdefault(result, {}).setdefault(rank, []).append(shard)
             return
         mergers = self._mergers.setdefault(result, {})

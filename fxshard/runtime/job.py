@@ -72,14 +72,23 @@ class Job:
             return microbatch < len(self.division.chunks) - 1
         return self.replicas_in_step and microbatch >= len(self.division.microbatches_of(dp_rank))
 
-    def sizes_for(self, rows: range, microbatch: int = 0) -> dict[str, int]:
-        """Return the symbols' values for some rows. Of a prompt in chunks, `microbatch` picks one."""
+    def sizes_for(self, rows: range, microbatch: int = 0, dp_rank: int = 0) -> dict[str, int]:
+        """Return a replica's values of the symbols for some rows. `microbatch` picks a prompt's chunk."""
         sizes = {**self.sizes, BATCH: len(rows), FIRST_ROW: rows.start, ALL_ROWS: len(self.rows)}
         if self.spans:
             sizes |= self.spans.sizes_for(rows)
         if chunks := self.division.chunks:
             sizes |= {CHUNK_LENGTH: len(chunks[microbatch]), FIRST_POSITION: chunks[microbatch].start}
+        if context := self.program.lowered.context:
+            sizes |= context.sizes_of(dp_rank % context.cp, sizes)
         return sizes
+
+    def ranks_of(self, dp_rank: int, stage: int) -> dict[int, int]:
+        """Return the ranks that run a stage's function from a replica on, by their keys in it."""
+        mesh, members = self.plan.pipeline.meshes[stage], self.program.members_of(stage)
+        return {
+            member: mesh.rank_at(dp_rank + replica, tp_rank) for member, (replica, tp_rank) in members.items()
+        }
 
     def reshards(
         self, dp_rank: int, transfer: Send | Receive, nodes: Sequence[Node]
@@ -87,12 +96,14 @@ class Job:
         """Return the way of each node's value or gradient, or None between stages of one width."""
         if self.plan.widths[transfer.stage] == self.plan.widths[transfer.peer]:
             return None
-        sizes = self.sizes_for(self.microbatches(dp_rank)[transfer.microbatch], transfer.microbatch)
+        sizes = self.sizes_for(self.microbatches(dp_rank)[transfer.microbatch], transfer.microbatch, dp_rank)
         reshards = [reshard_of(node, sizes) for node in nodes]
         return reshards if transfer.payload is Payload.ACTIVATIONS else [x.reversed() for x in reshards]
 
-    def local_shape(self, node: Node, rows: range, tp_rank: int, microbatch: int = 0) -> tuple[int, ...]:
+    def local_shape(
+        self, node: Node, rows: range, tp_rank: int, microbatch: int = 0, dp_rank: int = 0
+    ) -> tuple[int, ...]:
         """Return the shape of one rank's part of a node's result."""
         return concrete(
-            local_shape(shape(node), sharding_of(node), tp_rank), self.sizes_for(rows, microbatch)
+            local_shape(shape(node), sharding_of(node), tp_rank), self.sizes_for(rows, microbatch, dp_rank)
         )

@@ -26,7 +26,8 @@ def microbatch_gradient(job: Job, result: int, grad: Tensor, dp_rank: int, rows:
     if isinstance(merge, BatchShard):
         by_row = grad.unflatten(merge.dim, batch_dim_sizes(job, result, job.rows))
         return by_row.narrow(merge.dim + 1, rows.start, len(rows)).flatten(merge.dim, merge.dim + 2)
-    is_first = dp_rank == 0 and rows.start == 0  # of a value that all have alike, its copy counts
+    # Of a value that all have alike, the copy of the first replica or context group counts.
+    is_first = dp_rank < job.program.cp and rows.start == 0
     return grad if merge is Merge.SUM or is_first else grad.new_zeros(()).expand_as(grad)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
+from itertools import product
 from typing import TYPE_CHECKING
 
 import sympy
@@ -42,6 +43,7 @@ class Program:
     `trainable` names the weights that require grad. `tp_ranks` are the ranks of each tensor group that this
     process runs: all of them, or one. `in_place` has the cache entry that each of some results is written to.
     If it `compiles`, the functions run under torch.compile. Each fact is worked out when it is first needed.
+    With `runs_all_replicas` the ranks of a context group take turns too.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Program:
         tp_ranks: Sequence[int],
         in_place: Mapping[int, str],
         compiles: bool,
+        runs_all_replicas: bool = False,
     ) -> None:
         self.lowered, self.divides_batch = lowered, divides_batch
         self.trainable, self.tp_ranks = trainable, tp_ranks
@@ -59,19 +62,26 @@ class Program:
         self.results = results(self.trace.graph)
         self._in_place, self.cache_entries_written = in_place, frozenset(in_place.values())
         self._compiler = self._new_compiler() if compiles else None
+        self.cp = lowered.context.cp if lowered.context else 1  # With 1 all replicas may divide the rows.
+        self.replicas_together = self.cp if runs_all_replicas else 1  # in one of its functions
         self._functions: dict[int, StageFunction] = {}
 
     def tp_ranks_of(self, stage: int) -> list[int]:
         """Return the ranks of a stage's tensor group that this process runs."""
         return [tp_rank for tp_rank in self.tp_ranks if tp_rank < self.stages[stage].tp]
 
+    def members_of(self, stage: int) -> dict[int, tuple[int, int]]:
+        """Return the ranks of a stage's function by their keys: each one's replica in it, and `tp_rank`."""
+        places = product(range(self.replicas_together), self.tp_ranks_of(stage))
+        return {replica * self.stages[stage].tp + tp_rank: (replica, tp_rank) for replica, tp_rank in places}
+
     def function(self, stage: int) -> StageFunction:
         """Return what runs a stage's ranks in this process. It is made when it is first needed."""
         if stage not in self._functions:
-            tp_ranks = self.tp_ranks_of(stage)
-            graphs = {rank: self._rank_graph(stage, rank) for rank in tp_ranks}
-            wanted = [self._wanted_outputs(stage, tp_rank) for tp_rank in tp_ranks]
-            self._functions[stage] = lockstep(graphs, wanted, self.trace.grad)
+            members = self.members_of(stage)
+            graphs = {member: self._rank_graph(stage, tp_rank) for member, (_, tp_rank) in members.items()}
+            wanted = [self._wanted_outputs(stage, member) for member in members]
+            self._functions[stage] = lockstep(graphs, wanted, self.trace.grad, self.replicas_together)
             self.lowered.inspector.after_lockstep(self._functions[stage].graph, stage)
             if self._compiler:
                 self._functions[stage] = self._compiler.compiled(self._functions[stage])
@@ -91,9 +101,9 @@ class Program:
 
         return Compiler(self.trace, self.requiring_grad, has_static_cache=bool(self._in_place))
 
-    def _wanted_outputs(self, stage: int, tp_rank: int) -> list[bool]:
+    def _wanted_outputs(self, stage: int, member: int) -> list[bool]:
         """The first rank's copy of a result will do, unless it stays on the ranks or may have a gradient."""
-        graph, is_first = self.stages[stage], tp_rank == self.tp_ranks[0]
+        graph, is_first = self.stages[stage], member == self.tp_ranks[0]
         wanted = [True] * len(graph.sent)
         for index in graph.results:
             role, node = self.trace.roles[index], self.results[index]

@@ -16,6 +16,7 @@ from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.graph import BATCH, ResultRole, Stored, Trace, info
 from fxshard.core.plan import Plan
 from fxshard.core.sharding import Sharding, weight_sharding
+from fxshard.core.sizes import Size
 from fxshard.frontend.host import HostCopies
 from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.effects import Target
@@ -25,8 +26,9 @@ from fxshard.frontend.trace.python_state import dotted
 from fxshard.frontend.trace.pytree import Leaf
 from fxshard.frontend.trace.source_lines import Method
 from fxshard.frontend.trace.tracer import TracedCall, trace
+from fxshard.passes.context import short_lengths
 from fxshard.passes.lower import StageAssignment, lower
-from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling
+from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling, divide_batch
 from fxshard.passes.microbatch.spans import SpanSolver
 from fxshard.runtime.division import Division, warning_of_coupling
 from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
@@ -51,12 +53,22 @@ class CachePlacement(NamedTuple):
     sharding: Sharding
 
 
+class _Lowering(NamedTuple):
+    """What tells apart the programs of one trace."""
+
+    trace: Trace  # the call's, or that of a chunk
+    divides_batch: bool
+    placements: tuple[CachePlacement, ...]
+    cp: int
+    undivided: frozenset[Size]  # the lengths that are shorter than that
+
+
 @dataclass(eq=False)
 class Entry:
-    """A trace, and its programs by what they lower, whether they divide the batch and where the cache is."""
+    """A trace, and its programs by how they are lowered."""
 
     traced: TracedCall
-    programs: dict[tuple[Trace, bool, tuple[CachePlacement, ...]], Program] = field(default_factory=dict)
+    programs: dict["_Lowering", Program] = field(default_factory=dict)
 
 
 class _Match(NamedTuple):
@@ -95,8 +107,10 @@ class CompiledCall:
 class ProgramCache:
     """Keeps the latest traces of one model under one plan, and their programs."""
 
-    def __init__(self, meta_model: nn.Module, plan: Plan, tp_ranks: Sequence[int]) -> None:
-        self.meta_model, self.tp_ranks = meta_model, tp_ranks
+    def __init__(
+        self, meta_model: nn.Module, plan: Plan, tp_ranks: Sequence[int], runs_all_replicas: bool = False
+    ) -> None:
+        self.meta_model, self.tp_ranks, self.runs_all_replicas = meta_model, tp_ranks, runs_all_replicas
         self.state = ModelState(meta_model)
         self.traced = 0  # how many traces were made
         self.is_tracing = False
@@ -144,6 +158,12 @@ class ProgramCache:
         placements = tuple(CachePlacement(leaf, x.stage, x.sharding) for leaf, x in handles.items())
         whole, rows = entry.traced.trace, range(sizes.get(BATCH, 1))
         has_cache = bool(placements) or ResultRole.CACHE in whole.roles
+        cp = 1 if has_cache or generating else self.plan.cp
+        if has_cache and self.plan.cp > 1 and not generating:
+            self.warn_once(
+                "A call with a cache does not divide its positions, and may need more memory than planned. "
+                "Pass use_cache=False."
+            )
         if not call.grad and divides_cache and (has_cache or generating):
             constants = _constants(entry.traced, self.state.buffers)
             step = Step(whole, sizes, inputs, constants, has_cache, reads_cache=bool(placements))
@@ -152,17 +172,22 @@ class ProgramCache:
         else:
             has_rows = sizes.get(BATCH, 0) >= (least_rows or self.plan.dp)
             divided, divides_batch = whole, has_rows and not has_cache and self._can_divide_batch(entry)
-            division = self._by_plan(rows) if divides_batch else Division((rows,) * self.plan.dp)
-        key = divided, divides_batch, placements
+            division = self._by_plan(rows) if divides_batch else Division((rows,) * self.plan.replicas)
+        undivided: frozenset[Size] = frozenset()
+        if cp > 1:
+            by_rows = divide_batch(divided).trace if divides_batch else divided
+            undivided = short_lengths(by_rows, cp, sizes)
+        key = _Lowering(divided, divides_batch, placements, cp, undivided)
         if key not in entry.programs:
-            entry.programs[key] = self._lowered(*key, entry.traced.overwritten)
+            entry.programs[key] = self._lowered(key, entry.traced.overwritten)
         return CompiledCall(
             call, inputs, entry.traced, entry.programs[key], division, sizes, self.state.buffers, host
         )
 
     def _by_plan(self, rows: range) -> Division:
         plan = self.plan
-        return Division(tuple(replica_rows(rows, plan.dp, plan.row_shares)), plan.microbatches)
+        by_context_group = replica_rows(rows, plan.dp, plan.row_shares)
+        return Division(tuple(own for own in by_context_group for _ in range(plan.cp)), plan.microbatches)
 
     def _with_attributes(self, call: Call) -> Call:
         self.state.refresh()
@@ -262,21 +287,17 @@ class ProgramCache:
             self.warn_once(warning_of_coupling(coupling))
         return coupling is None
 
-    def _lowered(
-        self,
-        whole: Trace,
-        divides_batch: bool,
-        placements: Sequence[CachePlacement],
-        overwritten: Mapping[int, int],
-    ) -> Program:
-        plan = self.plan
+    def _lowered(self, lowering: _Lowering, overwritten: Mapping[int, int]) -> Program:
+        plan, (whole, divides_batch, placements, cp, undivided) = self.plan, lowering
         by_name = {cache_entry_name(placement.leaf): placement for placement in placements}
         stored = self._weight_shardings | {name: placement.sharding for name, placement in by_name.items()}
         cache_stages = {name: placement.stage for name, placement in by_name.items()}
         recomputed = frozenset(plan.recomputed if whole.grad else ())
         offloaded = frozenset(plan.offloaded if whole.grad else ())
-        assignment = StageAssignment(plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.dp)
-        lowered = lower(whole, plan.tp, stored, divides_batch, assignment)
+        assignment = StageAssignment(
+            plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.replicas
+        )
+        lowered = lower(whole, plan.tp, stored, divides_batch, assignment, cp, undivided)
         for kind, message in lowered.trace.notes:
             if kind not in ("opaque", REPEATED_TOWER, BALANCING[0]):  # which cost speed, but change no result
                 self.warn_once(message)
@@ -288,7 +309,13 @@ class ProgramCache:
         names = {result: cache_entry_name(leaf) for result, leaf in overwritten.items()}
         in_place = entries_in_place(lowered.trace, names) if names else {}
         return Program(
-            lowered, divides_batch, self.trainable, self.tp_ranks, in_place, plan.request.torch_compile
+            lowered,
+            divides_batch,
+            self.trainable,
+            self.tp_ranks,
+            in_place,
+            plan.request.torch_compile,
+            self.runs_all_replicas,
         )
 
 

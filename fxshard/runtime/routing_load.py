@@ -45,5 +45,5 @@ class RoutingLoad:
         """A call that is larger than planned is held to its own even share, as its router is not at fault."""
         plan, workload = self._plan, self._plan.request.workload
         planned_tokens = ceil(workload.batch * workload.beams * workload.seq / plan.microbatches)
-        tokens = max(planned_tokens, arrival.tokens * plan.dp)
+        tokens = max(planned_tokens, arrival.tokens * plan.replicas)
         return budgeted_rows(tokens, arrival.slots, arrival.own_experts, arrival.experts)

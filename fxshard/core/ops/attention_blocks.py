@@ -33,7 +33,9 @@ def attend_in_blocks(
             continue
         first_head, key_heads = block.key_heads.start - blocks[0].key_heads.start, len(block.key_heads)
         seen = block.positions.stop if is_causal else key.shape[_POSITIONS]
-        keys, values = (_run(_run(x, _HEADS, first_head, key_heads), _POSITIONS, 0, seen) for x in (key, value))
+        keys, values = (
+            _run(_run(x, _HEADS, first_head, key_heads), _POSITIONS, 0, seen) for x in (key, value)
+        )
         served = (len(block.heads) // key_heads,) * key_heads
         if is_causal and block.positions.start:
             results.append(_attend_from_the_end(query, keys, values, served, dropout_p, scale))

@@ -45,6 +45,10 @@ class ContextDivided:
         """Return a rank's values of the symbols that this pass adds, given those of the others."""
         return context_sizes([evaluate(length, sizes) for length in self.lengths], self.cp, cp_rank)
 
+    def is_even(self, sizes: Sizes) -> bool:
+        """Return whether all ranks have as many positions."""
+        return not any(evaluate(length, sizes) % self.cp for length in self.lengths)
+
 
 # The pass depends on no sharding, so it runs once for each trace, degree and set of undivided lengths.
 _Outcomes = dict[tuple[int, frozenset[Size]], ContextDivided]

@@ -160,7 +160,9 @@ class ContextBuilder:
             self._other_forms[node, part] = own
         return self._other_forms[node, part]
 
-    def operands_along(self, node: Node, by_operand: Sequence[Labels], label: Label, part: Divided) -> list[Node]:
+    def operands_along(
+        self, node: Node, by_operand: Sequence[Labels], label: Label, part: Divided
+    ) -> list[Node]:
         """Return a node's operands, divided in the dims that have a label."""
         return [
             self.part_for(node, x, part._replace(dim=labels.index(label)))

@@ -11,8 +11,18 @@ from torch.fx import Node
 from torch.fx.node import Target
 
 from fxshard.core import context_collectives, ops
-from fxshard.core.graph import HeadExchange, aten, info, named, op_name, operands, set_info, shape, value
-from fxshard.core.graph import Value
+from fxshard.core.graph import (
+    HeadExchange,
+    Value,
+    aten,
+    info,
+    named,
+    op_name,
+    operands,
+    set_info,
+    shape,
+    value,
+)
 from fxshard.passes.context.builder import ContextBuilder, Divided, reshaped
 from fxshard.passes.context.by_rule import total_of
 from fxshard.passes.microbatch import losses
@@ -32,6 +42,11 @@ def _as_it_is(builder: ContextBuilder, node: Node) -> bool:
     part = builder.divided[source]
     builder.record(node, builder.copy(node, [builder.copies[source]], part), part)
     return True
+
+
+def _cat(builder: ContextBuilder, node: Node) -> bool:
+    """A cache that starts empty leaves a join of one tensor."""
+    return len(operands(node)) == 1 and _as_it_is(builder, node)
 
 
 def _take(builder: ContextBuilder, node: Node) -> bool:
@@ -136,7 +151,9 @@ def _can_exchange(builder: ContextBuilder, attention: Node) -> bool:
     args, (query, key, values) = named(attention), map(shape, operands(attention)[:3])
     if args["attn_mask"] is not None or len(query) != 4 or key[:3] != values[:3] or query[0] != key[0]:
         return False
-    has_heads = all(isinstance(x[1], int) for x in (query, key)) and (query[1] == key[1] or is_grouped(attention))
+    has_heads = all(isinstance(x[1], int) for x in (query, key)) and (
+        query[1] == key[1] or is_grouped(attention)
+    )
     is_aligned = args["is_causal"] is False or (args["is_causal"] is True and query[2] == key[2])
     return has_heads and is_aligned and builder.is_length(key[2])
 
@@ -144,6 +161,7 @@ def _can_exchange(builder: ContextBuilder, attention: Node) -> bool:
 _HANDLERS: dict[Target, Callable[[ContextBuilder, Node], bool]] = {
     operator.getitem: _as_it_is,
     ops.take: _take,
+    aten.cat.default: _cat,
     aten.reshape.default: _reshape,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,

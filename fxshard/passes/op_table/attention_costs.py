@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from fxshard.core.cluster import Gpu
 from fxshard.core.graph import HeadExchange, info, named, operands, shape, value
-from fxshard.core.sharding import query_groups, query_groups_by_rank
 from fxshard.core.positions import blocks_of, key_heads_of
+from fxshard.core.sharding import query_groups, query_groups_by_rank
 from fxshard.core.sizes import Size
 from fxshard.passes.op_table.costs import (
     FLOAT32_BYTES,

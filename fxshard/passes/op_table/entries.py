@@ -551,7 +551,9 @@ _ENTRIES = [
         [Example(_X, 1, [1, 4, 1], 1, 2, False, None)],
         memory=context_costs.gather_memory,
     ),
-    Op(context_collectives.shift_positions, rules.fill, [Example(_X, 1, 4, 1, 3, None)], memory=saves_nothing),
+    Op(
+        context_collectives.shift_positions, rules.fill, [Example(_X, 1, 4, 1, 3, None)], memory=saves_nothing
+    ),
     _pointwise(context_collectives.sum_over_positions, [Example(_X, None)], memory=saves_nothing),
     _pointwise(context_collectives.copy_to_context_group, [Example(_X, None)], memory=saves_nothing),
     _pointwise(context_collectives.count_gradient_once, [Example(_X, 0)], memory=saves_nothing),

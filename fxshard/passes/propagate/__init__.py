@@ -12,7 +12,7 @@ from itertools import islice
 from torch.fx import Node
 
 from fxshard.core import ops
-from fxshard.core.graph import ResultRole, Stored, Trace, info, is_custom, is_opaque, operands, results, shape
+from fxshard.core.graph import ResultRole, Stored, Trace, info, operands, results, shape
 from fxshard.core.sharding import PARTIAL, PARTIAL_GRAD, REPLICATE, ROUTED, Shard, sharding_of
 from fxshard.passes.op_table import has_own_backward
 from fxshard.passes.propagate.builder import ShardedBuilder

@@ -21,15 +21,16 @@ from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.program_cache import CompiledCall
 from fxshard.runtime.world import World
 
-ByRank = list[list[Tensor]]  # some tensors for each of a tensor group's ranks in this process
+ByRank = list[list[Tensor]]  # some tensors for each of the ranks that run a stage's function
 StreamMaker = Callable[[int, int, int], Stream]  # from the stage, and the counts of stages and microbatches
 
 
 class Transport(ABC):
     """Moves tensors for the interpreter during one call."""
 
-    dp_ranks: Sequence[int]  # the replicas that this process runs
+    dp_ranks: Sequence[int]  # the replicas that this process runs; of those that run together, the first
     tensor_group: torch.distributed.ProcessGroup | None = None
+    context_group: torch.distributed.ProcessGroup | None = None
     loss_gradient = 1.0  # which is 1 / dp where every replica runs the whole batch
 
     @abstractmethod

@@ -307,6 +307,8 @@ def _describe_layout(plan: Plan, meta_model: nn.Module) -> str:
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
     tp = plan.tp if plan.has_equal_widths else plan.widths
     degrees = f"tp={tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
+    if plan.cp > 1:
+        degrees += f" cp={plan.cp}"
     if plan.row_shares:
         degrees += f" row_shares={plan.row_shares}"
     if plan.idle:

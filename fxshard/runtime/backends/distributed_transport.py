@@ -41,8 +41,12 @@ class DistributedTransport(Transport):
         self.gradient_sync, self.groups = gradient_sync, gradient_sync.groups
         self.dp_rank, self.stage, self.tp_rank = gradient_sync.coordinates
         self.dp_ranks, self.tensor_group = [self.dp_rank], self.groups.tensor
+        self.context_group, cp = self.groups.context, job.program.cp
+        # The replicas with which this one divides the batch's rows, and their group.
+        self._dividing_rows = range(self.dp_rank % cp, job.plan.replicas, cp)
+        self._batch_group = self.groups.batch if cp > 1 else self.groups.replicas
         if not job.program.divides_batch:  # every replica has the whole batch, and their gradients are summed
-            self.loss_gradient = 1 / job.plan.dp
+            self.loss_gradient = 1 / len(self._dividing_rows)
         self._reduced_weights: Mapping[str, Tensor] = {}
         self._reduced_inputs: Sequence[Tensor] = ()
         self._posted: list[dist.P2POp] = []
@@ -75,18 +79,20 @@ class DistributedTransport(Transport):
         return DistributedExchange({self.dp_rank: self._own_experts}, self.groups.replicas)
 
     def sum_over_processes(self, x: Tensor) -> Tensor:
-        return x if self.groups.replicas is None else collectives.all_reduce(x, self.groups.replicas)
+        return x if self._batch_group is None else collectives.all_reduce(x, self._batch_group)
 
     def align_fetches(self, microbatch: int, fetchers: Iterable[Fetcher]) -> None:
-        """Replicas with as many rows save alike. Others compare on the host, with no wait for the device.
+        """Replicas with as many tokens save alike. Others compare on the host, with no wait for the device.
 
         One that skips part of a tower saves nothing there, and so would not recompute it either.
         """
         job, group = self.job, self.groups.replicas_on_host
         if group is None or not torch.is_grad_enabled():
             return
-        by_replica = [job.microbatches(dp_rank)[microbatch] for dp_rank in range(job.plan.dp)]
-        if len(set(map(len, by_replica))) == 1 and job.spans is None:
+        by_replica = [job.microbatches(dp_rank)[microbatch] for dp_rank in range(job.plan.replicas)]
+        context = job.program.lowered.context
+        have_as_many = len(set(map(len, by_replica))) == 1 and (context is None or context.is_even(job.sizes))
+        if have_as_many and job.spans is None:
             return
         skip_alike = job.spans is None or len(set(map(job.spans.skipped_by, by_replica))) == 1
         unevenly_used = set() if skip_alike else job.program.tower_weights
@@ -145,7 +151,7 @@ class DistributedTransport(Transport):
 
     def _empty(self, node: Node, rows: range, microbatch: int = 0) -> Tensor:
         return torch.empty(
-            self.job.local_shape(node, rows, self.tp_rank, microbatch),
+            self.job.local_shape(node, rows, self.tp_rank, microbatch, self.dp_rank),
             dtype=value(node).dtype,
             device=self.device,
         )
@@ -187,11 +193,11 @@ class DistributedTransport(Transport):
         return dict(zip(chain.from_iterable(others), cycle(self._ranks_of(stage))))
 
     def _across_replicas(self, result: int, x: Tensor) -> Tensor:
-        job, group, merge = self.job, self.groups.replicas, self.job.program.merges[result]
+        job, group, merge = self.job, self._batch_group, self.job.program.merges[result]
         if group is None:
             return x
         if isinstance(merge, BatchShard):
-            by_replica = tuple(((rows.start, rows.stop),) for rows in map(job.rows_of, range(job.plan.dp)))
+            by_replica = tuple(((rows.start, rows.stop),) for rows in map(job.rows_of, self._dividing_rows))
             return collectives.all_gather(
                 x, merge.dim, batch_dim_sizes(job, result, job.rows), by_replica, group
             )

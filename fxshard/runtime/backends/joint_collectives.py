@@ -24,7 +24,7 @@ def _told_apart(by_rank: Iterable[Tensor]) -> tuple[Tensor, ...]:
     return tuple(x.detach() for x in by_rank)
 
 
-class _Joint(torch.autograd.Function):
+class Joint(torch.autograd.Function):
     """A collective whose backward pass has either all ranks' gradients or none."""
 
     @staticmethod
@@ -43,14 +43,14 @@ class _Joint(torch.autograd.Function):
         ]
 
 
-class _AllReduce(_Joint):
+class _AllReduce(Joint):
     @staticmethod
     def forward(ctx: Context, *xs: Tensor) -> Sequence[Tensor]:
-        return _Joint.remember(ctx, _told_apart(peer_copies.all_reduce(xs)))
+        return Joint.remember(ctx, _told_apart(peer_copies.all_reduce(xs)))
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
-        complete = _Joint.complete(ctx, grads)
+        complete = Joint.complete(ctx, grads)
         return copy_to_tensor_group(complete) if complete else grads
 
 
@@ -58,14 +58,14 @@ def all_reduce(xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return _AllReduce.apply(*xs)
 
 
-class _CopyToTensorGroup(_Joint):
+class _CopyToTensorGroup(Joint):
     @staticmethod
     def forward(ctx: Context, *xs: Tensor) -> Sequence[Tensor]:
-        return _Joint.remember(ctx, _told_apart(xs))
+        return Joint.remember(ctx, _told_apart(xs))
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
-        complete = _Joint.complete(ctx, grads)
+        complete = Joint.complete(ctx, grads)
         return all_reduce(complete) if complete else grads
 
 
@@ -74,18 +74,18 @@ def copy_to_tensor_group(xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return _CopyToTensorGroup.apply(*xs) if is_followed else tuple(xs)
 
 
-class _AllGather(_Joint):
+class _AllGather(Joint):
     @staticmethod
     def forward(
         ctx: Context, dim: int, dim_sizes: Sequence[int], ranges_by_rank: tuple[Ranges, ...], *shards: Tensor
     ) -> Sequence[Tensor]:
         ctx.dim, ctx.dim_sizes, ctx.ranges = dim, dim_sizes, owned(ranges_by_rank)
         gathering = peer_copies.Gathering(shards, dim, ranges_by_rank)
-        return _Joint.remember(ctx, _told_apart(gathering.whole_on(shard.device) for shard in shards))
+        return Joint.remember(ctx, _told_apart(gathering.whole_on(shard.device) for shard in shards))
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
-        if complete := _Joint.complete(ctx, grads):
+        if complete := Joint.complete(ctx, grads):
             grads = tuple(
                 ops.select_ranges(grad.unflatten(ctx.dim, ctx.dim_sizes), ctx.dim + 1, ranges)
                 for grad, ranges in zip(copy_to_tensor_group(complete), ctx.ranges)
@@ -107,17 +107,17 @@ JOINT: dict[object, Callable[..., tuple[Tensor, ...]]] = {
 }
 
 
-class _CrossMesh(_Joint):
+class _CrossMesh(Joint):
     @staticmethod
     def forward(
         ctx: Context, way: CrossMeshReshard, devices: Sequence[torch.device], *xs: Tensor
     ) -> Sequence[Tensor]:
         ctx.way_back, ctx.senders = way.reversed(), [x.device for x in xs]
-        return _Joint.remember(ctx, _told_apart(peer_copies.cross_mesh(xs, way, devices)))
+        return Joint.remember(ctx, _told_apart(peer_copies.cross_mesh(xs, way, devices)))
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
-        if complete := _Joint.complete(ctx, grads):
+        if complete := Joint.complete(ctx, grads):
             return None, None, *cross_mesh(complete, ctx.way_back, ctx.senders)
         return (None,) * len(ctx.needs_input_grad)
 

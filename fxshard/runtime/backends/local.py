@@ -90,7 +90,8 @@ def _in_turn(make_stream: StreamMaker, stages: int, microbatches: int) -> list[I
 class _LocalTransport(Transport):
     def __init__(self, job: Job, store: MirroredStore, devices: dict[int, torch.device]) -> None:
         self.job, self.store, self.devices, self.pipeline = job, store, devices, job.plan.pipeline
-        self.dp_ranks = range(job.division.working_replicas)
+        self._working_replicas = range(job.division.working_replicas * job.program.cp)
+        self.dp_ranks = self._working_replicas[:: job.program.cp]
         self._weights: dict[int, dict[str, Any]] = store.local
         # These lead the gradients of a rank's mirrors to their owners.
         self._links: dict[int, dict[str, Tensor]] = {}
@@ -109,7 +110,7 @@ class _LocalTransport(Transport):
         if self.job.plan.tp == 1:
             return weights
         for mesh in self.pipeline.meshes:
-            for first, *others in map(mesh.tensor_group, self.dp_ranks):
+            for first, *others in map(mesh.tensor_group, self._working_replicas):
                 for name, weight in weights[first].items():
                     if others and weight.requires_grad and self.job.plan.weights[name].dim is None:
                         copies = joint_collectives.replicate(weight, [weights[rank][name] for rank in others])
@@ -140,7 +141,7 @@ class _LocalTransport(Transport):
         turns = [
             (dp_rank, instruction)
             for turn in zip_longest(*orders)
-            for dp_rank, instruction in enumerate(turn)
+            for dp_rank, instruction in zip(self.dp_ranks, turn)
             if instruction is not None
         ]
         return sorted(turns, key=lambda turn: isinstance(turn[1], ReduceGradients | GatherResults))
@@ -178,19 +179,21 @@ class _LocalTransport(Transport):
 
     def wait(self, dp_rank: int, stage: int) -> None:
         """Copy what was sent. Any earlier, and the receiver's own work would be queued behind the copy."""
-        devices = [self.devices[rank] for rank in self.pipeline.meshes[stage].tensor_group(dp_rank)]
         for transfer, nodes, received in self._posted.pop((dp_rank, stage), []):
-            sent, reshards = self._sent.pop((dp_rank, transfer)), self.job.reshards(dp_rank, transfer, nodes)
-            if reshards is None:
-                received += [[x.to(device) for x in tensors] for device, tensors in zip(devices, sent)]
-                continue
-            by_node = [
-                joint_collectives.cross_mesh(xs, way, devices) for xs, way in zip(zip(*sent), reshards)
-            ]
-            received += [[xs[tp_rank] for xs in by_node] for tp_rank in range(len(devices))]
+            sent, senders = self._sent.pop((dp_rank, transfer)), self.job.plan.widths[transfer.peer]
+            for replica, first in enumerate(range(0, len(sent), senders), dp_rank):
+                received += self._copied(replica, transfer, nodes, sent[first : first + senders])
+
+    def _copied(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node], sent: ByRank) -> ByRank:
+        """Return what one tensor group receives from another."""
+        devices = [self.devices[rank] for rank in self.pipeline.meshes[transfer.stage].tensor_group(dp_rank)]
+        if (reshards := self.job.reshards(dp_rank, transfer, nodes)) is None:
+            return [[x.to(device) for x in tensors] for device, tensors in zip(devices, sent)]
+        by_node = [joint_collectives.cross_mesh(xs, way, devices) for xs, way in zip(zip(*sent), reshards)]
+        return [[xs[tp_rank] for xs in by_node] for tp_rank in range(len(devices))]
 
     def reduce_gradients(self, dp_rank: int, stage: int) -> None:
-        for rank in self.pipeline.meshes[stage].tensor_group(dp_rank):
+        for rank in self.job.ranks_of(dp_rank, stage).values():
             for name, link in self._links[rank].items():
                 mirror = self._weights[rank][name]
                 if mirror.grad is not None:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from fxshard.core.local_graph import (
 from fxshard.core.torch_private import mortal_graph_module
 from fxshard.passes.recompute import outline_regions
 from fxshard.passes.to_local import RankGraph
-from fxshard.runtime.backends import joint_collectives, peer_copies
+from fxshard.runtime.backends import joint_collectives, joint_routes, peer_copies
 
 # torch's bindings take the same arguments, at a fraction of the overhead. That shows in decoding.
 _BINDINGS: dict[object, Callable[..., torch.Tensor]] = {
@@ -51,17 +52,20 @@ class StageFunction:
     """
 
     run: Callable[[list[Any]], list[list[Any]]]
-    feeds: tuple[tuple[int, Feed], ...]  # each with its `tp_rank`
+    feeds: tuple[tuple[int, Feed], ...]  # each with its rank's key in `graphs`
     graph: Graph  # that `run` was compiled from
     saves_less: bool  # whether autograd is to keep something else in place of some tensors that it saves
 
 
-def lockstep(graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], grad: bool) -> StageFunction:
-    """Interleave graphs, given by `tp_rank`. The collectives of several become copies and sums.
+def lockstep(
+    graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], grad: bool, cp: int = 1
+) -> StageFunction:
+    """Interleave graphs, those of `cp` tensor groups. The collectives of several become copies and sums.
 
+    A graph's key is `cp_rank * tp + tp_rank`.
     `wanted` says which of each graph's outputs to compute. The others are None.
     """
-    interleaver = _Interleaver(graphs, grad)
+    interleaver = _Interleaver(graphs, grad, cp)
     for turn in zip(*map(interleaver.ops_of, graphs), strict=True):
         interleaver.add_turn(turn)
     interleaver.graph.output(
@@ -96,8 +100,8 @@ def _take(values: list[Any], index: int) -> Any:
 class _Interleaver:
     """Copies the ranks' nodes into one graph, a turn at a time."""
 
-    def __init__(self, graphs: Mapping[int, RankGraph], grad: bool) -> None:
-        self.graphs, self.grad = graphs, grad
+    def __init__(self, graphs: Mapping[int, RankGraph], grad: bool, cp: int) -> None:
+        self.graphs, self.grad, self.tp = graphs, grad, len(graphs) // cp
         self.graph = Graph()
         self.values = self.graph.placeholder("values")
         self.copies: dict[Node, Node] = {}
@@ -123,12 +127,17 @@ class _Interleaver:
                 self._copy(node)
 
     def add_turn(self, by_rank: Sequence[list[Node]]) -> None:
-        """Add one op of every rank."""
-        if len(by_rank) > 1 and by_rank[0][0].target in joint_collectives.JOINT:
-            self._add_collective([node for (node,) in by_rank])
+        """Add one op of every rank. A context group whose shards are empty skips its collective."""
+        tp = self.tp
+        if tp > 1 and by_rank[0][0].target in joint_collectives.JOINT:
+            for first in range(0, len(by_rank), tp):
+                self._add_collective([node for (node,) in by_rank[first : first + tp]], first)
             return
-        for nodes in by_rank:
-            for node in nodes:
+        for context_group in (by_rank[tp_rank::tp] for tp_rank in range(tp)):
+            if len(context_group) > 1 and context_group[0][0].target in joint_routes.JOINT:
+                self._add_joint(joint_routes.JOINT[context_group[0][0].target], [x for (x,) in context_group])
+                continue
+            for node in chain.from_iterable(context_group):
                 self._copy(node)
 
     def _copy(self, node: Node) -> None:
@@ -145,25 +154,31 @@ class _Interleaver:
             self.feeds[tp_rank, feed] = self.graph.call_function(read, (self.values, len(self.feeds)))
         return self.feeds[tp_rank, feed]
 
-    def _add_collective(self, nodes: list[Node]) -> None:
-        target, region = nodes[0].target, local_info(nodes[0]).region
-        operands = [self.copies[node.all_input_nodes[0]] for node in nodes]
-        settings = torch.fx.map_arg(nodes[0].args[1:-1], self.copies.__getitem__)  # between tensor and group
-
-        def call(function: Callable[..., Any], *args: Any) -> Node:
-            node = self.graph.call_function(function, args)
-            set_local_info(node, LocalInfo(region=region))
-            return node
-
+    def _add_collective(self, nodes: list[Node], first_rank: int) -> None:
+        """Add a collective of the tensor group that starts at a key of `graphs`."""
+        target = nodes[0].target
         if self.grad or target is collectives.all_reduce:
-            collective = joint_collectives.JOINT[target] if self.grad else peer_copies.all_reduce
-            outputs = call(collective, operands, *settings)
-            self.copies |= {node: call(operator.getitem, outputs, index) for index, node in enumerate(nodes)}
+            self._add_joint(joint_collectives.JOINT[target] if self.grad else peer_copies.all_reduce, nodes)
             return
         # Without a backward pass, only the ranks that go on with the whole tensor are sent the shards.
         assert target is collectives.all_gather
-        gathering = call(peer_copies.all_gather, operands, *settings)
-        for tp_rank, node in zip(self.graphs, nodes):
+        gathering = self._call_with_all(peer_copies.all_gather, nodes)
+        for rank, node in enumerate(nodes, first_rank):
             self.copies[node] = self.graph.call_method(
-                "whole_on", (gathering, self._read(tp_rank, DeviceFeed()))
+                "whole_on", (gathering, self._read(rank, DeviceFeed()))
             )
+
+    def _add_joint(self, collective: Callable[..., Any], nodes: list[Node]) -> None:
+        outputs = self._call_with_all(collective, nodes)
+        self.copies |= {node: self._call(node, operator.getitem, outputs, i) for i, node in enumerate(nodes)}
+
+    def _call_with_all(self, function: Callable[..., Any], nodes: list[Node]) -> Node:
+        """Call a function with all ranks' operands of a collective, and its settings."""
+        operands = [self.copies[node.all_input_nodes[0]] for node in nodes]
+        settings = torch.fx.map_arg(nodes[0].args[1:-1], self.copies.__getitem__)  # between tensor and group
+        return self._call(nodes[0], function, operands, *settings)
+
+    def _call(self, beside: Node, function: Callable[..., Any], *args: Any) -> Node:
+        node = self.graph.call_function(function, args)
+        set_local_info(node, LocalInfo(region=local_info(beside).region))
+        return node

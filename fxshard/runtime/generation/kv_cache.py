@@ -65,8 +65,8 @@ class CacheHandle(Tensor):
         replicas, (count, *row_shape) = self.replicas, self.whole_shape
         chosen = range(count) if chosen is None else chosen
         replicas.agree_on(chosen)
-        held = replicas.holding(self.rows or (range(count),) * replicas.plan.dp)
-        places = replicas.holding(rows or (range(len(chosen)),) * replicas.plan.dp)
+        held = replicas.holding(self.rows or (range(count),) * replicas.plan.replicas)
+        places = replicas.holding(rows or (range(len(chosen)),) * replicas.plan.replicas)
         shards = replicas.moved(self.shards, held, [chosen[each.start : each.stop] for each in places])
         return self.like((len(chosen), *row_shape), self.sharding, shards, rows)
 

@@ -51,8 +51,10 @@ def divide_step(
         if coupling := batch_coupling(step.trace):
             warn(warning_of_coupling(coupling))
         # The summands of a replica that repeats another's rows would count twice.
-        if coupling or (division.working_replicas < plan.dp and Merge.SUM in divide_batch(step.trace).merges):
-            division = Division((range(count),) * plan.dp)
+        if coupling or (
+            division.working_replicas < plan.replicas and Merge.SUM in divide_batch(step.trace).merges
+        ):
+            division = Division((range(count),) * plan.replicas)
     if generating and step.has_cache and not step.reads_cache and division.microbatches < plan.microbatches:
         return _in_chunks(plan, step, division, generating.device, warn) or (step.trace, division)
     return step.trace, division
@@ -62,10 +64,10 @@ def prompt_rows(plan: Plan, rows: int, together: int) -> tuple[range, ...]:
     """Return each replica's rows, in groups of `together`. Replicas that get none repeat the last one's."""
     together = together if rows % together == 0 else 1
     prompts = range(rows // together)
-    if len(prompts) >= plan.dp:
-        groups = list(replica_rows(prompts, plan.dp, plan.row_shares))
+    if len(prompts) >= plan.replicas:
+        groups = list(replica_rows(prompts, plan.replicas, plan.replica_shares))
     else:
-        groups = divide(prompts, plan.dp) + [prompts[-1:]] * (plan.dp - len(prompts))
+        groups = divide(prompts, plan.replicas) + [prompts[-1:]] * (plan.replicas - len(prompts))
     return tuple(range(group.start * together, group.stop * together) for group in groups)
 
 

@@ -35,6 +35,9 @@ class Groups:
     has_equal_widths: bool = True
     hand_over: HandOver | None = None  # if any rank is idle
     watchdog: Watchdog | None = None
+    # Where `cp` is above 1: the replicas that divide this rank's positions, and those that divide its batch.
+    context: ProcessGroup | None = None
+    batch: ProcessGroup | None = None
 
     def holding(self, stages: tuple[int, ...], is_divided: bool) -> ProcessGroup | None:
         """Return the ranks with this rank's `tp_rank` whose owners of a weight on some stages are alike."""
@@ -119,6 +122,8 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
         tensor = own_group(plan.pipeline.groups(MeshAxis.TP))
         pipeline = own_group(plan.pipeline.pipeline_groups())
         replicas = own_group(plan.pipeline.groups(MeshAxis.DP))
+        context = own_group(plan.pipeline.groups(MeshAxis.CP))
+        batch = own_group(plan.pipeline.batch_groups()) if plan.cp > 1 else None
         holders = {
             stages: tied_group(stages, plan.pipeline.holder_groups) or replicas for stages in stage_sets
         }
@@ -143,6 +148,8 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
             plan.has_equal_widths,
             hand_over,
             peers.watchdog,
+            context,
+            batch,
         )
         summed = {
             (stages_holding(placement), placement.keeping.divided)
@@ -150,13 +157,15 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
             if name in trained
         }
         tied = [made.holding(stages, is_divided) for stages, is_divided in sorted(summed)]
-        for group in dict.fromkeys([tensor, pipeline, replicas, *tied, everyone]):
+        for group in dict.fromkeys([tensor, pipeline, replicas, context, batch, *tied, everyone]):
             if group is not None:
                 _use_collectives(group, device)
         if pipeline is not None:  # only now, since NCCL needs all members in a group's first operation
             _use_transfers(pipeline, device)
         if replicas is not None and plan.expert_parallel:  # an all-to-all is made of such transfers
             _use_transfers(replicas, device)
+        if context is not None:
+            _use_transfers(context, device)
         for message in _messages(device, 1) if plan.idle else ():
             made.hand_to_idle_ranks([message])
         if hasattr(module := torch.get_device_module(device), "synchronize"):
