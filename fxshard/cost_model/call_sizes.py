@@ -15,7 +15,8 @@ def microbatch_sizes(traced: TracedWorkload, trace: Trace, config: ParallelConfi
     workload, rows = config.workload, config.microbatch_rows
     sizes = trace.sizes | dict.fromkeys(traced.lengths, workload.seq)
     sizes |= {BATCH: rows, ALL_ROWS: max(rows, workload.batch * rows_per_input(workload))}
-    sizes |= {name: evaluate(size, sizes) for name, size in trace.estimated.items()}
+    for name, size in trace.estimated.items():  # a later one may follow from an earlier one
+        sizes[name] = evaluate(size, sizes)
     if workload.mode == "generate":
         return with_decoder_length(traced, sizes, decoder_prompt_length(traced, workload))
     return sizes

@@ -23,10 +23,12 @@ from fxshard.core.graph import (
     shape,
     value,
 )
+from fxshard.core.positions import CP_RANK
 from fxshard.core.ranges import count, owned
 from fxshard.core.sharding import REPLICATE, Shard, Sharding, sharding_of, work_sharding
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, Uses
+from fxshard.cost_model.context_exchanges import ContextExchanges
 from fxshard.cost_model.expert_layers import ExpertLayers, expert_layers
 from fxshard.cost_model.group_gpus import GroupGpus
 from fxshard.cost_model.parallel_config import ParallelConfig
@@ -116,6 +118,7 @@ class GraphArrays:
     saved: Uses  # the storages that a node saves for the backward pass
     region_inputs: Uses  # the storages that are saved in their place, if the node's region is recomputed
     experts: tuple[ExpertLayers, ...]
+    exchanges: ContextExchanges | None  # if the graph is that of a rank in a context group
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -210,6 +213,7 @@ class _GraphWalk:
                 self.flags.is_output[self.position[result]] = True
         if self.gathered and not self.trace.grad:
             self._find_what_only_first_rank_needs()
+        is_divided = CP_RANK in self.trace.estimated
         return GraphArrays(
             tp=self.tp,
             gpus=self.gpus,
@@ -235,6 +239,7 @@ class _GraphWalk:
             saved=Uses.from_pairs(self.saved),
             region_inputs=Uses.from_pairs(self.region_inputs),
             experts=expert_layers(self.boundaries.nodes, self.tp),
+            exchanges=ContextExchanges(self.boundaries.nodes, self.tp, self.context) if is_divided else None,
         )
 
     def _find_what_only_first_rank_needs(self) -> None:

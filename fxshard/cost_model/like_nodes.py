@@ -53,6 +53,8 @@ def _own_traits(graph: GraphArrays) -> Iterator[Iterable[Hashable]]:
         yield column.tolist()
     for amounts in (*vars(graph.amounts).values(), *graph.launches, graph.repeats):
         yield amounts.terms_by_position()
+    if graph.exchanges:
+        yield from graph.exchanges.terms_by_position()
     roles: dict[int, tuple[Hashable, ...]] = defaultdict(tuple)
     for position, role in _roles_among_experts(graph):
         roles[position] += (role,)
@@ -108,4 +110,5 @@ def _only_first(graph: GraphArrays, first: Array, set_of: Array) -> GraphArrays:
         differentiated_matrices=of_first(graph.differentiated_matrices),
         gathered=of_first(graph.gathered),
         experts=tuple(map(as_sets, graph.experts)),
+        exchanges=graph.exchanges and graph.exchanges.only(first),
     )

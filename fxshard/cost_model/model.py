@@ -5,6 +5,7 @@ graph_arrays, parameter_bytes   the lowered graph as arrays             given th
 node_costs                      each node's seconds and bytes           and a microbatch's sizes
   kernel_time, host_time        its kernels, and their launches         and the executor
   expert_work                   uneven routing, and all-to-alls         and the replicas that divide experts
+  context_exchanges             the collectives of a context group      and its link
   generation_costs              a prefill, decoding and the cache       and a replica's rows
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
   keeping/                      fetches, decoding, the host's share     and the ZeRO level, offload
@@ -72,7 +73,7 @@ class _LeastSeconds(NamedTuple):
 class CostModel:
     """Prices one traced workload whose weights are sharded in one way over `tp` ranks.
 
-    The configurations that it is given must be at a stage of that width, and on its GPUs.
+    The configurations that it is given must have its `cp`, and be at a stage of that width, on its GPUs.
     """
 
     def __init__(
@@ -83,13 +84,14 @@ class CostModel:
         divides_batch: bool,
         gpus: GroupGpus,
         caches: Caches | None = None,
+        cp: int = 1,
     ) -> None:
         shardings = {
             name: make_shard(dim, traced.weights[name].shape[dim], 1, ranges)
             for name, (dim, ranges) in shards.items()
         }
-        self._traced, self.shards = traced, shards
-        self._trace = lower(traced.trace, tp, shardings, divides_batch).trace
+        self._traced, self.shards, self.cp = traced, shards, cp
+        self._trace = lower(traced.trace, tp, shardings, divides_batch, cp=cp).trace
         self._caches = caches or Caches()
         self._totals: dict[_MicrobatchKey, NodeTotals] = {}
         self._least_seconds: dict[Hashable, _LeastSeconds] = {}
@@ -284,6 +286,8 @@ class CostModel:
             if config.dp_rank is not None:  # it may have fewer rows than those that send it theirs
                 counts += max(config.rows_by_replica), config.replica_rows
             links += config.links.replica_group, config.all_to_all_link
+        if self.cp > 1:
+            counts, links = (*counts, config.cp_rank), (*links, config.context_link)
         return config.workload, counts, links, config.request.executor, config.gpu.launch_s
 
     def sizes(self, config: ParallelConfig) -> dict[str, int]:

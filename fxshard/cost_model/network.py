@@ -8,7 +8,7 @@ from itertools import chain, pairwise
 from typing import TypeVar
 
 from fxshard.core.cluster import Cluster, Gpu
-from fxshard.core.mesh import Mesh, Pipeline
+from fxshard.core.mesh import Mesh, MeshAxis, Pipeline
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.group_gpus import GroupGpus, group_gpus
 
@@ -93,19 +93,21 @@ def ring_link(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Link:
     return Link(min(gpu.link_bytes_per_s, gpu.network_bytes_per_s * pooled), mean_latency_s)
 
 
-def all_to_all_link(cluster: Cluster, pipeline: Pipeline) -> Link:
-    """Return the link over which a rank sends every other replica as much, directly and at once.
+def all_to_all_link(cluster: Cluster, pipeline: Pipeline, axis: MeshAxis = MeshAxis.DP) -> Link:
+    """Return the link over which a rank sends every other along an axis as much, directly and at once.
 
     What goes to other nodes takes the rank's own share of the network, which nothing pools here.
     """
     groups = [mesh.replica_group(end) for mesh in pipeline.meshes for end in (0, -1)]
-    gpu, dp = cluster.weakest_of(chain(*groups)), len(groups[0])
+    size = pipeline.meshes[0].size(axis)
+    groups = [group[first : first + size] for group in groups for first in range(0, len(group), size)]
+    gpu = cluster.weakest_of(chain(*groups))
     fewest_in_node = min(
         min(Counter(rank // cluster.gpus_per_node for rank in group).values()) for group in groups
     )
-    if fewest_in_node == dp:
+    if fewest_in_node == size:
         return Link(gpu.link_bytes_per_s, gpu.link_latency_s)
-    remote_share = (dp - fewest_in_node) / (dp - 1)
+    remote_share = (size - fewest_in_node) / (size - 1)
     return Link(min(gpu.link_bytes_per_s, gpu.network_bytes_per_s / remote_share), gpu.network_latency_s)
 
 

@@ -121,6 +121,12 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
         backward_scratch = backward_scratch * routed.scratch_scale + routed.buffer_bytes
         collective_bytes = collective_bytes + passes * routed.forward_bytes + routed.backward_bytes
         resent_bytes, all_to_alls = routed.forward_bytes, routed.all_to_alls
+    if graph.exchanges:  # They count among the kernels, since they are recomputed too.
+        there, back = graph.exchanges.at(sizes, config)
+        forward = forward._replace(kernels_s=forward.kernels_s + there.seconds)
+        backward = backward._replace(kernels_s=backward.kernels_s + back.seconds)
+        collective_bytes = collective_bytes + passes * there.sent_bytes + back.sent_bytes
+        resent_bytes = resent_bytes + there.sent_bytes
 
     is_activation = (graph.storage == graph.positions) & ~flags.is_stored & ~flags.is_cache
     repeats = graph.repeats.at(sizes)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fxshard.core.batch_rows import rows_by_replica
 from fxshard.core.cluster import Cluster, Gpu, weakest
-from fxshard.core.mesh import Pipeline
+from fxshard.core.mesh import MeshAxis, Pipeline
 from fxshard.core.request import Request, Workload
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.group_gpus import GroupGpus, group_gpus
@@ -60,6 +60,7 @@ class ParallelConfig:
     whole_experts: bool = False  # a tensor group divides a layer's experts, and does not split each of them
     expert_parallel: bool = False  # the replicas divide each rank's experts, and the rows travel to them
     cp: int = 1  # the replicas that take the same rows, and divide their positions
+    cp_rank: int = 0  # the one of them whose traffic is priced
 
     @staticmethod
     def uniform(
@@ -199,10 +200,17 @@ class ParallelConfig:
 
     @cached_property
     def all_to_all_link(self) -> Link:
+        return self._direct_link(MeshAxis.DP)
+
+    @cached_property
+    def context_link(self) -> Link:
+        return self._direct_link(MeshAxis.CP)
+
+    def _direct_link(self, axis: MeshAxis) -> Link:
         cluster = self.request.cluster
         if self.is_one_process and cluster.gpu.kind == "cpu":
             return self.links.replica_group
-        return _all_to_all_link(cluster, self.degrees)
+        return _all_to_all_link(cluster, self.degrees, axis)
 
     @cached_property
     def links(self) -> Links:
@@ -285,8 +293,8 @@ def _links(cluster: Cluster, degrees: Degrees, tp: int, gpus: GroupGpus | None) 
 
 
 @lru_cache(maxsize=1 << 12)
-def _all_to_all_link(cluster: Cluster, degrees: Degrees) -> Link:
-    return all_to_all_link(cluster, degrees.pipeline)
+def _all_to_all_link(cluster: Cluster, degrees: Degrees, axis: MeshAxis) -> Link:
+    return all_to_all_link(cluster, degrees.pipeline, axis)
 
 
 @lru_cache(maxsize=256)

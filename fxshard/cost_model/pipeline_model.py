@@ -212,6 +212,14 @@ class PipelineModel:
         shorter = self.estimate_as(layout, replace(config, request=request))
         return [layout] * longer + [shorter] * (config.replicas - longer)
 
+    def sent_bytes(self, layout: Estimate) -> Array:
+        """Return a layout's `sent_bytes`, with each rank of a context group priced for itself."""
+        sent_bytes, cp = layout.sent_bytes.copy(), layout.config.cp
+        for cp_rank in range(1, cp):
+            at_cp_rank = self.estimate_as(layout, replace(layout.config, cp_rank=cp_rank))
+            sent_bytes[cp_rank::cp] = at_cp_rank.sent_bytes[cp_rank::cp]
+        return sent_bytes
+
     def step_seconds_under(self, layout: Estimate, executor: str) -> float:
         """Return the step time of the same layout under an executor."""
         return self.estimate_as(layout, layout.config.with_executor(executor)).step_s

@@ -125,6 +125,8 @@ def _communicators(config: ParallelConfig, run: SegmentCosts, stage: int) -> Arr
     two stages and no replicas, those are the pipeline's own group.
     """
     of_degrees = sum(degree > 1 for degree in (config.widths[stage], config.pp, config.replicas))
+    if config.cp > 1 and config.dp > 1:  # the replicas that divide the positions, and those that divide rows
+        of_degrees += 2
     shares_tied_weight = run.tied_traffic_bytes >= 1  # less is a rounding error of the tables
     shares_tied_weight &= config.pp * config.replicas > 2
     return of_degrees + shares_tied_weight.astype(int)

@@ -71,6 +71,8 @@ def fastest(
     def accepts(config: ParallelConfig) -> bool:
         if equal_widths and not config.has_equal_widths:
             return False
+        if groups_of and config.cp not in (1, groups_of.cp):
+            return False
         return allowed is None or all(
             len(group.capacities) == 1 or group in allowed for group in tensor_groups(config)
         )
@@ -122,7 +124,8 @@ def may_be_within(space: SearchSpace, request: Request, max_seconds: float) -> b
 
 
 def _rarity(config: ParallelConfig) -> tuple[int, ...]:
-    return not config.has_equal_widths, config.divides_weights, config.whole_experts, config.expert_parallel
+    experts = config.whole_experts, config.expert_parallel
+    return not config.has_equal_widths, config.cp > 1, config.divides_weights, *experts
 
 
 def _first_that_fits(space: SearchSpace, configs: Iterable[ParallelConfig]) -> Estimate | None:
@@ -270,6 +273,7 @@ def _oddness(estimate: Estimate) -> tuple[int, ...]:
         bool(config.capacities),
         bool(config.row_shares),
         config.expert_parallel,
+        config.cp,
     )
 
 

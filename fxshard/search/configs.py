@@ -19,6 +19,8 @@ from fxshard.search.work_shares import WorkShares, work_shares
 _MAX_ROWS_FOR_EVERY_SIZE = 16  # with more, a microbatch's rows are a divisor of them or a power of two
 MAX_NODES_PARTLY_USED = 8  # a larger cluster is searched and advised in whole nodes
 _SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading the weights
+# The fewest positions that a searched `cp` leaves a rank: if every replica could have a row, and if not.
+_LEAST_POSITIONS, _LEAST_POSITIONS_OF_FEW_ROWS = 4096, 2048
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
 
@@ -60,6 +62,7 @@ class ModelTraits(NamedTuple):
     allows_chunks: bool = False  # its prompts can go through in chunks of positions
     has_two_expert_shardings: bool = False  # a tensor group can divide its experts, or split each
     allows_expert_parallel: bool = False
+    has_positions: bool = False  # its inputs have a length that follows `seq`
 
 
 def optional_idle_counts(request: Request) -> Sequence[int]:
@@ -199,10 +202,18 @@ def allowed_degrees(
 def _context_degrees(
     request: Request, traits: ModelTraits, widths: tuple[int, ...], replicas: int
 ) -> list[int]:
-    """Return the values of `cp` that are tried for so many replicas."""
-    if pinned := request.pins.cp:
-        return [pinned] * (replicas % pinned == 0)
-    return [1]
+    """Return the values of `cp` that are tried for so many replicas.
+
+    To divide rows takes no traffic, and leaves a rank as little work. So `cp` can gain only on long rows,
+    where one is too much for a replica or there are too few of them. Each value has a graph of its own.
+    """
+    pins, workload = request.pins, request.workload
+    if pins.cp:
+        return [pins.cp] * (replicas % pins.cp == 0)
+    if pins.has_degrees or workload.mode == "generate" or not traits.has_positions or len(set(widths)) > 1:
+        return [1]
+    least_positions = _LEAST_POSITIONS if workload.batch >= replicas else _LEAST_POSITIONS_OF_FEW_ROWS
+    return [cp for cp in divisors(replicas) if cp == 1 or workload.seq >= cp * least_positions]
 
 
 def spans_nodes(cluster: Cluster, degrees: Degrees) -> bool:

@@ -123,21 +123,29 @@ class _Passes(NamedTuple):
         return _Passes(*(sums(reduce(np.minimum, each)) for each in by_kind))
 
 
-def may_finish(config: ParallelConfig, by_stage: Sequence[StageLoad], max_seconds: float) -> bool:
-    """Return False only if no partition fits within `max_seconds`. Stages of one kind have the same load."""
+def may_finish(
+    config: ParallelConfig, by_stage: Sequence[StageLoad], max_seconds: float, row_share: float = 1
+) -> bool:
+    """Return False only if no partition fits within `max_seconds`. Stages of one kind have the same load.
+
+    A rank has `row_share` of each row for which the loads' `activations` stand.
+    """
+    own_rows = config.microbatch_rows * row_share
     loads = {id(load): load for load in by_stage}
     in_flight = [microbatches_held(config, stage) for stage in range(config.pp)]
     room_bytes = _room_bytes(config)
     for load in loads.values():
         if load.activations:
-            rows = np.where([each is load for each in by_stage], in_flight, 0) * config.microbatch_rows
+            rows = np.where([each is load for each in by_stage], in_flight, 0) * own_rows
             room_bytes = room_bytes - rows * load.activations.narrowest.around_stages(config.pp)
     if room_bytes.min() < 0:
         return False
 
     least = _Passes.least_of(list(loads.values()))
     kinds = {
-        key: _Kind(config, load, _Passes.least_of([load]) if len(loads) > 1 else least, least, max_seconds)
+        key: _Kind(
+            config, load, _Passes.least_of([load]) if len(loads) > 1 else least, least, max_seconds, own_rows
+        )
         for key, load in loads.items()
     }
     stages = list(zip((kinds[id(load)] for load in by_stage), in_flight, room_bytes.tolist()))
@@ -181,11 +189,17 @@ class _Kind:
     """The conditions on the stages that have one load. `least` is for the other stages, of any kind."""
 
     def __init__(
-        self, config: ParallelConfig, load: StageLoad, own: _Passes, least: _Passes, max_seconds: float
+        self,
+        config: ParallelConfig,
+        load: StageLoad,
+        own: _Passes,
+        least: _Passes,
+        max_seconds: float,
+        rows: float,
     ) -> None:
         self._own, self._least, self._activations = own, least, load.activations
         self.once_s, self._lasting_bytes = sums(load.once_s), sums(load.lasting_bytes)
-        self._max_s, self._rows = max_seconds * _ROUNDING, config.microbatch_rows
+        self._max_s, self._rows = max_seconds * _ROUNDING, rows
         self._microbatches, self._is_one_f_one_b = config.microbatches, is_one_f_one_b(config.workload)
 
     def can_take(

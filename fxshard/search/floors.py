@@ -4,6 +4,9 @@ They take a lowered width's times from its `RowCosts`. Until a width has been lo
 the work of one GPU perfectly, and to send nothing. A node for which GPU `g` alone takes `t[g]` then takes
 
     1 / sum(1 / t[g])
+
+A context group is taken to divide a tensor group's times and activations perfectly too, so its own graph is
+lowered only if that may win.
 """
 
 from collections.abc import Hashable
@@ -88,7 +91,7 @@ class Floors:
                     imbalance * forward_s, imbalance * backward_s, once_s, lasting_bytes, costs.activations
                 )
             )
-        return may_finish(config, [loads[kind] for kind in kind_of_stage], max_seconds)
+        return may_finish(config, [loads[kind] for kind in kind_of_stage], max_seconds, 1 / config.cp)
 
     def utilisation(self, config: ParallelConfig) -> float:
         """Return the share of the working GPUs' memory that weights, gradients, state and overhead take."""
@@ -121,7 +124,12 @@ class Floors:
         return self._space.row_costs(self._space.lowered(at_stage), self._request)
 
     def _seconds(self, at_stage: ParallelConfig, any_microbatches: bool) -> SecondsByRead:
-        """Return the least times of a microbatch. Before a lowering, both passes count as the forward one."""
+        """Return the least times of a microbatch."""
+        seconds = self._seconds_without_cp(at_stage, any_microbatches)
+        return seconds if at_stage.cp == 1 else SecondsByRead(*(each / at_stage.cp for each in seconds))
+
+    def _seconds_without_cp(self, at_stage: ParallelConfig, any_microbatches: bool) -> SecondsByRead:
+        """Before a lowering, both passes count as the forward one."""
         rows = at_stage.microbatch_rows
         if self._space.is_lowered(at_stage):
             costs = self._costs(at_stage)

@@ -108,9 +108,9 @@ def _with_limits(model: PipelineModel, best: Estimate, limits: tuple[int, ...]) 
 
 
 def _ranks(model: PipelineModel, best: Estimate, limits: tuple[int, ...]) -> tuple[Rank, ...]:
-    by_replica, ranks = model.estimate_by_replica(best), []
+    by_replica, sent_by_rank, ranks = model.estimate_by_replica(best), model.sent_bytes(best), []
     for rank, (dp_rank, stage, tp_rank) in best.config.pipeline.coordinates.items():
-        costs, sent_bytes = by_replica[dp_rank].stages[stage], int(best.sent_bytes[dp_rank, stage, tp_rank])
+        costs, sent_bytes = by_replica[dp_rank].stages[stage], int(sent_by_rank[dp_rank, stage, tp_rank])
         offloaded = int(costs.host_bytes[tp_rank]), int(costs.copied_bytes[tp_rank])
         ranks.append(Rank(rank, stage, limits[rank], sent_bytes, costs.memory.of_rank(tp_rank), *offloaded))
     gpu_of = best.config.request.cluster.gpu_of

@@ -154,8 +154,9 @@ class RowCosts:
         return is_outside
 
     def _alone(self, rows: int) -> ParallelConfig:
-        """Return the configuration of one tensor group, which has these rows as one microbatch."""
-        request, tp, gpus = self._request, self._graph.tp, self._graph.gpus
-        cluster = Cluster(gpus[0], (gpus[0].memory_bytes,) * tp, gpus_per_node=tp).with_profiles(gpus)
+        """Return the configuration of one stage in one node, which has these rows as one microbatch."""
+        request, tp, cp, gpus = self._request, self._graph.tp, self._model.cp, self._graph.gpus
+        cluster = Cluster(gpus[0], (gpus[0].memory_bytes,) * tp * cp, gpus_per_node=tp * cp)
+        cluster = cluster.with_profiles(gpus * cp)
         alone = replace(request, cluster=cluster, workload=replace(request.workload, batch=rows))
-        return ParallelConfig.uniform(alone, tp, 1, 1, 1, 0)
+        return replace(ParallelConfig.uniform(alone, tp, 1, 1, 1, 0), cp=cp)

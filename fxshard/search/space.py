@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ class SearchSpace:
         self.batch_coupling = batch_coupling(traced.trace)  # why it can't be divided
         self.divides_batch = self.batch_coupling is None
         self._shards: dict[TensorGroup, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
-        self._cost_models: dict[tuple[TensorGroup, frozenset[str]], CostModel] = {}
+        self._cost_models: dict[tuple[TensorGroup, frozenset[str], int], CostModel] = {}
         self._caches = Caches()
         self._on_other_gpus: dict[tuple[CostModel, GroupGpus], CostModel] = {}
         self._pipeline_models: dict[Hashable, PipelineModel] = {}
@@ -108,6 +108,7 @@ class SearchSpace:
             may_chunk,
             has_two_ways,
             self.why_experts_stay is None,
+            has_positions=bool(self.traced.lengths),
         )
 
     @cached_property
@@ -175,11 +176,11 @@ class SearchSpace:
         return known.fastest.among(config)
 
     def is_lowered(self, config: ParallelConfig) -> bool:
-        """Return whether the model of the stage that a configuration is at has been made."""
-        return (tensor_group(config), frozenset()) in self._cost_models
+        """Return whether the model of the stage that a configuration is at has been made, without `cp`."""
+        return (tensor_group(config), frozenset(), 1) in self._cost_models
 
     def lowered(self, config: ParallelConfig) -> CostModel:
-        """Return the model of the stage that a configuration is at, whatever the other stages are."""
+        """Return the model of the stage that a configuration is at, whatever its other stages and `cp`."""
         return self.on_gpus(self._cost_model(tensor_group(config), frozenset()), config.gpus)
 
     def row_costs(self, model: CostModel, request: Request) -> RowCosts:
@@ -207,15 +208,16 @@ class SearchSpace:
     def pipeline_model(self, config: ParallelConfig) -> PipelineModel:
         groups, cluster = tensor_groups(config), config.request.cluster
         replicas = config, *config.unlike_replicas
-        key = groups, tuple(each.gpus_by_stage for each in replicas) if cluster.is_mixed else cluster.gpu
+        gpus_used = tuple(each.gpus_by_stage for each in replicas) if cluster.is_mixed else cluster.gpu
+        key = groups, gpus_used, config.cp
         if key not in self._pipeline_models:
             disputed = self._sharded_in_different_dims(set(groups))
-            models = {group: self._cost_model(group, disputed) for group in dict.fromkeys(groups)}
+            models = {group: self._cost_model(group, disputed, config.cp) for group in dict.fromkeys(groups)}
             by_replica = [
                 [self.on_gpus(models[group], gpus) for group, gpus in zip(groups, each.gpus_by_stage)]
                 for each in replicas
             ]
-            self._pipeline_models[key] = PipelineModel(by_replica, self.unsharded)
+            self._pipeline_models[key] = PipelineModel(by_replica, partial(self.unsharded, config.cp))
         return self._pipeline_models[key]
 
     def on_gpus(self, model: CostModel, gpus: GroupGpus) -> CostModel:
@@ -229,18 +231,18 @@ class SearchSpace:
             self._on_other_gpus[key] = model.on_gpus(gpus)
         return self._on_other_gpus[key]
 
-    def unsharded(self) -> CostModel:
+    def unsharded(self, cp: int = 1) -> CostModel:
         """Return the model of a single GPU."""
-        return self._cost_model(_ONE_GPU, frozenset())
+        return self._cost_model(_ONE_GPU, frozenset(), cp)
 
-    def _cost_model(self, group: TensorGroup, replicated: frozenset[str]) -> CostModel:
+    def _cost_model(self, group: TensorGroup, replicated: frozenset[str], cp: int = 1) -> CostModel:
         shards = self._shards_for(group).weights
-        key = group, replicated.intersection(shards)
+        key = group, replicated.intersection(shards), cp
         if key not in self._cost_models:
-            log.info("Splitting the graph for tp=%d", len(group.capacities))
+            log.info("Splitting the graph for tp=%d%s", len(group.capacities), f", cp={cp}" * (cp > 1))
             shards = {name: shard for name, shard in shards.items() if name not in replicated}
             self._cost_models[key] = CostModel(
-                self.traced, len(group.capacities), shards, self.divides_batch, (self.gpu,), self._caches
+                self.traced, len(group.capacities), shards, self.divides_batch, (self.gpu,), self._caches, cp
             )
         return self._cost_models[key]
 

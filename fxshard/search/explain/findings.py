@@ -24,6 +24,7 @@ from fxshard.passes.op_table import rule_of
 from fxshard.search.branch_and_bound import SearchResult, fastest
 from fxshard.search.configs import divisors, spans_nodes
 from fxshard.search.explain.comparison import with_gpus
+from fxshard.search.explain.context import context_findings
 from fxshard.search.explain.experts import expert_findings
 from fxshard.search.explain.risks import loss_scale_advice
 from fxshard.search.space import SearchSpace
@@ -39,7 +40,7 @@ _NEARLY_FULL_HOST = 0.9  # of its limit
 def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> Iterator[Finding]:
     """Yield the findings. `other_step_s` is the layout's step time under the executor not asked for."""
     best, config = result.best, result.best.config
-    is_divided = config.microbatches * config.replicas > 1
+    is_divided = config.microbatches * config.dp > 1
     applies = {
         REPEATED_TOWER: is_divided,
         BALANCING[0]: space.cost_model(config).graph.forward_passes(config) > 1,
@@ -48,6 +49,7 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     yield from _heads(space, config)
     yield from expert_findings(space, best)
     yield from _ops_without_a_rule(space, config)
+    yield from context_findings(space, config)
     yield from _long_loops(space, config)
     yield from _replicated_weights(space, config)
     yield from _workload(space, config)
@@ -249,8 +251,9 @@ def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
     if request.cluster.gpus == 1:
         return
     pins = request.pins
+    cp = 1 if pins.cp == 1 else None
     unpinned = replace(
-        request, pins=Pins(recompute=pins.recompute, idle=0, expert_parallel=pins.expert_parallel)
+        request, pins=Pins(recompute=pins.recompute, idle=0, expert_parallel=pins.expert_parallel, cp=cp)
     )
     trace = space.microbatch_trace
     sizes = whole_batch_sizes(microbatch_sizes(space.traced, trace, best.config))
