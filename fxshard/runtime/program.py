@@ -79,7 +79,9 @@ class Program:
         """Return what runs a stage's ranks in this process. It is made when it is first needed."""
         if stage not in self._functions:
             members = self.members_of(stage)
-            graphs = {member: self._rank_graph(stage, tp_rank) for member, (_, tp_rank) in members.items()}
+            graphs = {
+                member: self._rank_graph(stage, tp_rank, member) for member, (_, tp_rank) in members.items()
+            }
             wanted = [self._wanted_outputs(stage, member) for member in members]
             self._functions[stage] = lockstep(graphs, wanted, self.trace.grad, self.replicas_together)
             self.lowered.inspector.after_lockstep(self._functions[stage].graph, stage)
@@ -87,13 +89,13 @@ class Program:
                 self._functions[stage] = self._compiler.compiled(self._functions[stage])
         return self._functions[stage]
 
-    def _rank_graph(self, stage: int, tp_rank: int) -> RankGraph:
+    def _rank_graph(self, stage: int, tp_rank: int, member: int) -> RankGraph:
         rank, graph = self.lowered.rank_graph(stage, tp_rank, outlined=False), self.stages[stage]
         returned = enumerate(graph.results, len(graph.sent))
         if entries := {place: self._in_place[x] for place, x in returned if x in self._in_place}:
             write_in_place(rank.graph, entries)
         if self._compiler:
-            self._compiler.prepare(rank.graph, tp_rank)
+            self._compiler.prepare(rank.graph, member)
         return rank
 
     def _new_compiler(self) -> "Compiler":

@@ -96,6 +96,8 @@ JOBS = {
             "divided_experts",
             "experts_for_one_prompt",
             "more_heads_and_rows",
+            "fewer_heads_than_ranks",
+            "context_groups_divide_the_batch",
             "rows_with_and_without_images",
             "stages_with_their_own_shards",
         ],

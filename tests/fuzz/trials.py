@@ -3,7 +3,8 @@
 Each is split under a random layout, at times with its weights cut where no search would cut them, and is
 called with other shapes than the example's. It also runs under torchrun. For every fourth seed, or with
 `--keepings` for all, each weight is divided, offloaded or neither at random. For every third,
-or with `--widths` for all, the stages differ in width.
+or with `--widths` for all, the stages differ in width. For every fifth, or with `--context` for all, the
+replicas divide the positions.
 """
 
 import copy
@@ -28,6 +29,7 @@ from tests.fuzz.programs import WIDTH, build, make_batch, random_program
 PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
 LENGTHS = [0, 1, 1, 2, 2, 2, 3, 3, 4, 5, WIDTH, WIDTH, 7, 9]
 CALLS = 6
+FLAGS = ("keepings", "widths", "context")
 TOLERANCE = 1e-8  # of a tensor's largest value, in float64
 
 
@@ -98,6 +100,12 @@ def cut_anyhow(rng, placement, widths):
 
     ranges, *other_ranges = map(ranges_for, sorted({widths[stage] for stage in placement.stages}))
     return replace(placement, dim=dim, ranges=ranges, other_ranges=tuple(other_ranges))
+
+
+def with_context_groups(rng, plan):
+    """Have some or all of the replicas divide the positions in place of the rows."""
+    cp = rng.choice([size for size in range(2, plan.dp + 1) if plan.dp % size == 0] or [1])
+    return replace(plan, dp=plan.dp // cp, cp=cp)
 
 
 def kept_anyhow(rng, plan):
@@ -171,7 +179,7 @@ def take_a_step(plain, split):
         torch.optim.SGD(model.parameters(), lr=1e-2 / max(float(norm), 1)).step()
 
 
-def trial(seed, keepings=False, widths=False):
+def trial(seed, keepings=False, widths=False, context=False):
     """Return how many calls matched, were refused, or were invalid for the plain module too."""
     rng, counts = random.Random(seed), Counter()
     source = random_program(seed)
@@ -180,6 +188,8 @@ def trial(seed, keepings=False, widths=False):
     where, keepings = "compiling", keepings or seed % 4 == 3
     try:
         plan = random_plan(rng, plain, example, has_widths=PROCESSES != 2 and (widths or seed % 3 == 2))
+        if context or seed % 5 == 1:
+            plan = with_context_groups(random.Random(seed), plan)
         split = fxshard.compile(plain, kept_anyhow(rng, plan) if keepings else plan, example_inputs=example)
         hows = (
             ["eval", "step", "backward"]
@@ -216,11 +226,11 @@ def trial(seed, keepings=False, widths=False):
     return counts
 
 
-def main(first, count, keepings=False, widths=False):
+def main(first, count, keepings=False, widths=False, context=False):
     totals = Counter()
     for seed in range(first, first + count):
         try:
-            counts = trial(seed, keepings, widths)
+            counts = trial(seed, keepings, widths, context)
         except Exception:
             totals["FAILED programs"] += 1
             print(traceback.format_exc(limit=-4), flush=True)
@@ -235,4 +245,4 @@ def main(first, count, keepings=False, widths=False):
 
 if __name__ == "__main__":
     with in_float64():
-        sys.exit(main(*map(int, sys.argv[1:3]), "--keepings" in sys.argv, "--widths" in sys.argv))
+        sys.exit(main(*map(int, sys.argv[1:3]), *(f"--{flag}" in sys.argv for flag in FLAGS)))

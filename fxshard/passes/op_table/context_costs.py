@@ -63,7 +63,6 @@ def _of_attention(node: Node, exchange: HeadExchange, context: Context, cp_rank:
 
 
 def gather_memory(node: Node, context: Context) -> Needs:
-    """What has arrived exists beside the tensor that it is put into, and its gradient leaves as a copy."""
-    traffic = context_traffic(node, context)
-    assert traffic is not None
-    return Needs(forward=traffic.forward, backward=traffic.backward * 2)
+    """What has arrived exists beside the tensor that it is put into, and its gradient takes two buffers."""
+    is_result = node.args[-2]
+    return Needs(forward=(buffer_like(node),), backward=() if is_result else (buffer_like(node, 2),))
