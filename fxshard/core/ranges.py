@@ -77,11 +77,10 @@ def owned(shards: tuple[Ranges, ...]) -> tuple[Ranges, ...]:
     return tuple(disjoint)
 
 
-def overlap(shards: Sequence[Ranges]) -> Ranges:
+@lru_cache(maxsize=1 << 12)
+def overlap(shards: tuple[Ranges, ...]) -> Ranges:
     """Return the indices that are in several shards."""
-    return merged(
-        span for shard, first in zip(shards, owned(tuple(shards))) for span in without(shard, first)
-    )
+    return merged(span for shard, first in zip(shards, owned(shards)) for span in without(shard, first))
 
 
 def by_holders(shards: Sequence[Ranges]) -> dict[frozenset[int], Ranges]:

@@ -6,6 +6,7 @@ the concatenation, reshapes show the products, and attention unifies the three `
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from networkx.utils import UnionFind
 
@@ -229,6 +230,12 @@ def _selected_of_product(parts: Sequence[Dim], box: Mapping[Dim, Ranges]) -> Ran
     if not inner:
         return outer_ranges
     inner_ranges, stride = _selected_of_product(inner, box), product(part.size for part in inner)
+    return _nested(outer_ranges, inner_ranges, stride)
+
+
+@lru_cache(maxsize=1 << 12)
+def _nested(outer_ranges: Ranges, inner_ranges: Ranges, stride: int) -> Ranges:
+    """Return the indices `outer * stride + inner`. Every layer of a model asks for the same ones."""
     if inner_ranges == ((0, stride),):
         return moved(outer_ranges, scale=stride)
     indices = (index for start, stop in outer_ranges for index in range(start, stop))

@@ -183,7 +183,8 @@ class TracingMode(AutocastMode):
         return args
 
     def _detached(self, x: ProxyTensor) -> ProxyTensor:
-        return x if x.node is not None and info(x.node).parameter_free else view(x, aten.detach.default, ())
+        is_detached = x.node is not None and read(x) in self.recorder.without_gradient
+        return x if is_detached else view(x, aten.detach.default, ())
 
     def _read_value(self, op: OpOverload, args: list[Tree], kwargs: Arguments) -> Tree:
         """Return a tensor's value as a Python number: a symbol, or the example's with a guard."""

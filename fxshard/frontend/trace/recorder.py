@@ -23,6 +23,7 @@ from fxshard.core.graph import (
     aten,
     info,
     is_custom,
+    is_opaque,
     is_random,
     leaves,
     may_draw,
@@ -143,6 +144,7 @@ class Recorder:
         self.collected: dict[Node, Dim] = {}  # how many tensors a node of a folded loop stands for in a list
         self.literals: set[Node] = set()  # the constants that the model has made from Python's numbers
         self.copied: set[Node] = set()  # those that also stand for a copy, which the graph leaves out
+        self.without_gradient: set[Node] = set()  # those that have none, whichever weights are trainable
         self.has_host_tensors = False  # whether the model has moved a tensor off its device
         self.batch_symbol: str | None = None  # that of the number of rows, if it has one
         self.keeps_batch_symbol = False  # even if the model loops over the rows, as to place their images
@@ -274,7 +276,14 @@ class Recorder:
         node = add_node(self.graph, target, tuple(args), node_info, **kwargs)
         if spec is not None:
             node.meta[_INFERRED] = _Inferred(spec, viewed)
+        if self.grad and (parameter_free or self._passes_no_gradient(node)):
+            self.without_gradient.add(node)
         return node
+
+    def _passes_no_gradient(self, node: Node) -> bool:
+        if node.op != "call_function" or is_opaque(node.target):
+            return False
+        return node.target is aten.detach.default or self.without_gradient.issuperset(node.all_input_nodes)
 
     def spec_with_strides(self, example: torch.Tensor) -> Spec:
         """Return the spec of a tensor with exactly the example's sizes and strides."""
