@@ -267,3 +267,14 @@ def test_an_output_keeps_the_order_of_items_that_were_set_later():
 def test_a_defaultdict_is_rebuilt_with_its_factory():
     rebuilt = rebuild(flatten(defaultdict(list, layer=3), [], []), iter(()), {})
     assert (rebuilt, rebuilt["other"]) == ({"layer": 3, "other": []}, [])
+
+
+def test_a_tensor_is_detached_once_under_the_models_no_grad():
+    def gated(hidden, x):
+        with torch.no_grad():
+            gate = hidden.exp().sum(-1, keepdim=True).log().sigmoid()
+        return hidden * gate
+
+    graph = trace(meta_copy(Between(gated)), describe_call((torch.randn(3, 4),), {}, grad=True)).trace.graph
+    (detach,) = graph.find_nodes(op="call_function", target=aten.detach.default)
+    assert [user.target for user in detach.users] == [aten.exp.default]
