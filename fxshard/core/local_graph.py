@@ -161,7 +161,7 @@ class ConstantFeed:
 
 @dataclass(frozen=True)
 class CallableFeed:
-    """An opaque module, a recomputed region, or what the owners of some experts run."""
+    """An opaque module, a recomputed region, a chunked run, or what the owners of some experts run."""
 
     name: str
 

@@ -319,6 +319,7 @@ class Plan:
     # The proportions in which the replicas divide a batch, unless they are equal. See `rows_by_replica`.
     row_shares: tuple[int, ...] = ()
     cp: int = 1  # the replicas of a context group, which divide the positions of the same rows
+    chunked_mlps: bool = False  # whether the MLPs of a call with gradients run in chunks of positions
 
     renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
@@ -410,6 +411,7 @@ class Plan:
         Format 1 loads and keeps weights plainly, has `tp * pp * dp` like GPUs, and divides a batch evenly.
         """
         is_plain = self.keeps_plainly and self.zero <= 1 and not self.has_master_weights
+        is_plain = is_plain and not self.chunked_mlps
         is_box = self.has_equal_widths and not self.idle and not self.row_shares and self.cp == 1
         is_usual = not self.request.loading.chosen and not self.request.cluster.is_mixed
         is_usual = is_usual and self.request.workload.padded and not self.request.torch_compile

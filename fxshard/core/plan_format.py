@@ -29,6 +29,7 @@ _OMITTED_AT_DEFAULT = (
     "row_shares",
     "padded",
     "torch_compile",
+    "chunked_mlps",
     "cp",
     "decode_seconds",
     "expert_parallel",

@@ -1,6 +1,7 @@
 """What a user asked for, checked and in canonical spelling."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fxshard.core.cluster import Cluster
 
@@ -39,6 +40,16 @@ class Workload:
     @property
     def media_size(self) -> int | None:
         return self.image_size or self.sound_frames
+
+
+class Chunking(NamedTuple):
+    """What runs in chunks of positions, in a call that has enough of them."""
+
+    loss: bool = False
+    mlps: bool = False
+
+
+NO_CHUNKING = Chunking()
 
 
 @dataclass(frozen=True)

@@ -185,7 +185,7 @@ def _backward_bytes(graph: GraphArrays, costs: NodeCosts) -> Array:
     """Return `backward(p)`. A tensor's gradient lives from the tensor's last use back to where it is made."""
     is_view = graph.storage != graph.positions
     is_view_of_weight = is_view & graph.flags.is_stored[graph.storage]
-    gradient_bytes = masked(graph.flags.requires_grad & ~is_view_of_weight, costs.result_bytes)
+    gradient_bytes = masked(graph.flags.requires_grad & ~is_view_of_weight, costs.gradient_bytes)
     # A view's gradient becomes its source's, so at the view itself only one of the two counts.
     first = np.where(is_view, graph.positions + 1, graph.positions)
     last = np.maximum(graph.last_use, first - 1)

@@ -25,14 +25,17 @@ from fxshard.core.graph import (
 )
 from fxshard.core.positions import CP_RANK
 from fxshard.core.ranges import count, owned
+from fxshard.core.request import NO_CHUNKING, Chunking
 from fxshard.core.sharding import REPLICATE, Shard, Sharding, sharding_of, work_sharding
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, Uses
+from fxshard.cost_model.chunked_runs import ChunkArrays, anchor_of, chunk_arrays
 from fxshard.cost_model.context_exchanges import ContextExchanges
 from fxshard.cost_model.expert_layers import ExpertLayers, expert_layers
 from fxshard.cost_model.group_gpus import GroupGpus
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.symbolic_amounts import SymbolicAmounts
+from fxshard.passes.chunked_runs import ChunkedRun, find_runs, outside_losses
 from fxshard.passes.microbatch.balancing import takes_totals
 from fxshard.passes.op_table import LOOKUPS, Amount, Context, Products, launches, needs, products
 from fxshard.passes.pipeline import (
@@ -119,6 +122,7 @@ class GraphArrays:
     region_inputs: Uses  # the storages that are saved in their place, if the node's region is recomputed
     experts: tuple[ExpertLayers, ...]
     exchanges: ContextExchanges | None  # if the graph is that of a rank in a context group
+    chunks: ChunkArrays | None  # if the graph has chunked runs
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -146,6 +150,15 @@ class GraphArrays:
                 is_inside[first + 1 : last + 1] = True
         return is_inside[self.start_of_read]
 
+    @cached_property
+    def is_inside_chunks(self) -> Array:
+        """A mask of the reads before which a boundary would part a chunked run."""
+        is_inside = np.zeros(len(self.nodes), bool)
+        if self.chunks:
+            for position in np.flatnonzero(self.chunks.tables.is_inside[:, 0]):
+                is_inside[position + 1 : self.last_use[position] + 1] = True
+        return is_inside[self.start_of_read]
+
     def forward_passes(self, config: ParallelConfig) -> int:
         """Return how often each microbatch runs forward, which is twice if `needs_first_pass`."""
         in_turn = config.microbatches * (config.dp if config.is_one_process else 1)
@@ -156,9 +169,11 @@ class GraphArrays:
         return recomputed_blocks[self.block] & (self.region != NO_REGION)
 
 
-def graph_arrays(trace: Trace, tp: int, trainable: Collection[str], gpus: GroupGpus) -> GraphArrays:
+def graph_arrays(
+    trace: Trace, tp: int, trainable: Collection[str], gpus: GroupGpus, chunking: Chunking = NO_CHUNKING
+) -> GraphArrays:
     """Return the arrays of a lowered trace, which has its collectives and a sharding on every node."""
-    return _GraphWalk(trace, tp, trainable, gpus).run()
+    return _GraphWalk(trace, tp, trainable, gpus, chunking).run()
 
 
 def unsharded_matmul_seconds(trace: Trace, trainable: Collection[str], sizes: Sizes, gpu: Gpu) -> float:
@@ -175,13 +190,16 @@ def unsharded_matmul_seconds(trace: Trace, trainable: Collection[str], sizes: Si
 class _GraphWalk:
     """Fills the arrays in one pass over the nodes."""
 
-    def __init__(self, trace: Trace, tp: int, trainable: Collection[str], gpus: GroupGpus) -> None:
+    def __init__(
+        self, trace: Trace, tp: int, trainable: Collection[str], gpus: GroupGpus, chunking: Chunking
+    ) -> None:
         self.trace, self.tp, self.gpus, self.gpu = trace, tp, gpus, weakest(gpus)
         self.boundaries = find_boundaries(trace, tp)
         nodes = self.boundaries.nodes
         self.block_of_read = find_blocks(self.boundaries)
         self.block = by_position(self.boundaries, self.block_of_read)
-        self.regions = find_regions(nodes, self.block) if trace.grad else {}
+        self.runs = find_runs(nodes, chunking)
+        self.regions = outside_losses(find_regions(nodes, self.block), self.runs) if trace.grad else {}
         self.requires_grad = _nodes_requiring_grad(trace, trainable)
         self.context = Context(self.requires_grad, self.gpu)
         self.position = {node: position for position, node in enumerate(nodes)}
@@ -206,6 +224,8 @@ class _GraphWalk:
             self._add_value(node, position)
             if node.op == "call_function":
                 self._add_call(node, position)
+        for run in self.runs:
+            self._keep_inputs(run)
         for result, role in zip(results(self.trace.graph), self.trace.roles):
             if role is ResultRole.CACHE:
                 self.flags.is_cache[self._storage_of(result)] = True
@@ -240,7 +260,19 @@ class _GraphWalk:
             region_inputs=Uses.from_pairs(self.region_inputs),
             experts=expert_layers(self.boundaries.nodes, self.tp),
             exchanges=ContextExchanges(self.boundaries.nodes, self.tp, self.context) if is_divided else None,
+            chunks=chunk_arrays(self.runs, self.position, self.regions, self.tp, self.context),
         )
+
+    def _keep_inputs(self, run: ChunkedRun) -> None:
+        """A chunked run saves its inputs. A summed loss saves their gradients instead, which are as large."""
+        anchor = self.position[anchor_of(run)]
+        inputs = {x for node in run.nodes for x in node.all_input_nodes if x not in run.taken}
+        for x in sorted(x for x in inputs if self.position[x] < anchor):
+            if not run.reduction:
+                self.last_use[self.position[x]] = max(self.last_use[self.position[x]], anchor)
+            is_by_position = any(x is each.tensor for each in run.inputs)
+            if run.last in self.requires_grad and (is_by_position or not run.is_summed):
+                self.saved.append((self._storage_of(x), anchor))
 
     def _find_what_only_first_rank_needs(self) -> None:
         """The caller takes the first rank's results, so the others can leave out what leads only to those."""

@@ -55,6 +55,8 @@ def _own_traits(graph: GraphArrays) -> Iterator[Iterable[Hashable]]:
         yield amounts.terms_by_position()
     if graph.exchanges:
         yield from graph.exchanges.terms_by_position()
+    if graph.chunks:
+        yield from graph.chunks.traits()
     roles: dict[int, tuple[Hashable, ...]] = defaultdict(tuple)
     for position, role in _roles_among_experts(graph):
         roles[position] += (role,)
@@ -111,4 +113,5 @@ def _only_first(graph: GraphArrays, first: Array, set_of: Array) -> GraphArrays:
         gathered=of_first(graph.gathered),
         experts=tuple(map(as_sets, graph.experts)),
         exchanges=graph.exchanges and graph.exchanges.only(first),
+        chunks=graph.chunks and graph.chunks.only(first),
     )

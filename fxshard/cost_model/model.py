@@ -16,6 +16,7 @@ estimate, step_time             its totals, and the critical path of its schedul
 
 import copy
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -95,7 +96,7 @@ class CostModel:
         self._caches = caches or Caches()
         self._totals: dict[_MicrobatchKey, NodeTotals] = {}
         self._least_seconds: dict[Hashable, _LeastSeconds] = {}
-        self.graph = graph_arrays(self._trace, tp, traced.trainable, gpus)
+        self.graph = graph_arrays(self._trace, tp, traced.trainable, gpus, traced.chunking)
         self.parameters = parameter_bytes(traced, shards, self.graph)
         self._like: dict[bool, LikeNodes] = {}
         self._pieces: dict[int, tuple[Array, ParameterBytes]] = {}
@@ -104,7 +105,9 @@ class CostModel:
         """Return the model of the same shards on other GPUs, without lowering the graph again."""
         model = copy.copy(self)
         model._totals, model._least_seconds, model._like = {}, {}, {}
-        model.graph = graph_arrays(self._trace, self.graph.tp, self._traced.trainable, gpus)
+        model.graph = graph_arrays(
+            self._trace, self.graph.tp, self._traced.trainable, gpus, self._traced.chunking
+        )
         return model
 
     def kept_weights(self, config: ParallelConfig, offload: Offload) -> KeptWeights:
@@ -153,6 +156,9 @@ class CostModel:
         kept, reads = self.kept_weights(config, offload), self.weight_reads
         if config.expert_parallel:
             reads = reads.of_pieces(self._with_own_experts(config.replicas)[0])
+        if self.graph.chunks:  # A summed loss needs no weight in its backward pass.
+            is_summed = self.graph.chunks.at(self.sizes(config)).is_summed.any(1)
+            reads = replace(reads, is_saved=reads.is_saved & ~is_summed[reads.last_use])
         return Fetching.of(config, self.graph, kept, reads, recomputed, runs_per_token)
 
     @cached_property
@@ -162,6 +168,15 @@ class CostModel:
     def plain_times(self, config: ParallelConfig) -> NodeTimes:
         """Return the nodes' times, if no weight has to be fetched or decoded."""
         return self._like_costs(config).times
+
+    def unchunked_times(self, config: ParallelConfig) -> NodeTimes:
+        """Return `plain_times` without what chunks add, which a smaller microbatch may be spared."""
+        if not self.graph.chunks:
+            return self.plain_times(config)
+        like = self._like_nodes(config)
+        return like_costs(
+            like._replace(graph=replace(like.graph, chunks=None)), self.sizes(config), config
+        ).times
 
     def node_times(self, config: ParallelConfig, recomputed: Array, offload: Offload) -> NodeTimes:
         """Return the nodes' times, with those of fetching and decoding their weights."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, live_bytes, masked, rows_at, sum_by_index
+from fxshard.cost_model.chunked_runs import Chunked
 from fxshard.cost_model.expert_work import dispatches, kernel_scales
 from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.group_gpus import memory_rates
@@ -39,6 +40,7 @@ class LikeCosts:
 
     result_bytes: Array
     allocated_bytes: Array  # the results that are activations: no views, weights or cache entries
+    gradient_bytes: Array  # of the results, if they require grad
     internal_saved_bytes: Array
     forward_scratch_bytes: Array
     backward_scratch_bytes: Array
@@ -71,6 +73,7 @@ class NodeCosts:
 
     result_bytes: Array
     allocated_bytes: Array
+    gradient_bytes: Array
     internal_saved_bytes: Array
     forward_scratch_bytes: Array
     backward_scratch_bytes: Array
@@ -95,6 +98,10 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
     forward_scratch = amounts.forward_scratch_bytes.at(sizes)
     scales = kernel_scales(graph, sizes, config)
     forward_s, backward_s = kernel_seconds(graph, sizes, result_bytes, forward_scratch, scales)
+    if chunked := graph.chunks and graph.chunks.at(sizes):
+        backward_s = (
+            backward_s + chunked.runs_again * forward_s + chunked.summing_bytes / memory_rates(graph.gpus)
+        )
 
     reduced_bytes = masked(flags.is_all_reduce, result_bytes)
     reduced_gradient_bytes = amounts.gradient_all_reduce_bytes.at(sizes)
@@ -132,8 +139,9 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
     repeats = graph.repeats.at(sizes)
     copies = np.where(graph.outlives_its_turn[:, None], repeats, 1)
     times = node_times(like, sizes, config, forward, backward, all_to_alls).scaled(repeats[like.set_of, 0])
-    return LikeCosts(
+    costs = LikeCosts(
         result_bytes=result_bytes,
+        gradient_bytes=result_bytes,
         allocated_bytes=masked(is_activation, result_bytes * copies),
         internal_saved_bytes=internal_saved * repeats,
         forward_scratch_bytes=forward_scratch,
@@ -143,6 +151,23 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
         resent_bytes=resent_bytes * repeats,
         traffic_bytes=passes * result_bytes,
         times=times._replace(forward=times.forward.scaled(passes)),
+    )
+    return _in_chunks(costs, chunked, like) if chunked else costs
+
+
+def _in_chunks(costs: LikeCosts, chunked: Chunked, like: LikeNodes) -> LikeCosts:
+    """Return the costs with the memory of each long run at its anchor."""
+    is_whole, is_outside = ~chunked.is_inside, ~chunked.is_in_run
+    is_recomputed = ~chunked.is_spared_recomputation.any(1)[like.set_of]
+    return replace(
+        costs,
+        allocated_bytes=is_whole * costs.allocated_bytes,
+        gradient_bytes=is_whole * costs.gradient_bytes,
+        internal_saved_bytes=is_outside * costs.internal_saved_bytes + chunked.saved_bytes,
+        forward_scratch_bytes=is_outside * costs.forward_scratch_bytes + chunked.forward_scratch_bytes,
+        backward_scratch_bytes=is_outside * costs.backward_scratch_bytes + chunked.backward_scratch_bytes,
+        collective_bytes=costs.collective_bytes * (1 + chunked.runs_again),
+        times=costs.times._replace(recompute=costs.times.recompute.scaled(is_recomputed)),
     )
 
 

@@ -1,4 +1,4 @@
-"""The memory of an ordinary forward and backward pass, under a plan that was made for something else."""
+"""The memory of a call, such as one of an ordinary loop, under a plan that was made for something else."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ import numpy as np
 
 from fxshard.core.graph import BATCH, Trace, value
 from fxshard.core.plan import Plan
+from fxshard.core.request import Chunking, Workload
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.graph_arrays import GraphArrays, graph_arrays
 from fxshard.cost_model.keeping.fetching import Fetching
@@ -27,7 +28,7 @@ from fxshard.cost_model.stage_memory import stage_memory
 from fxshard.frontend.workload import TracedWorkload
 
 
-def ordinary_loop_peak_bytes(
+def call_peak_bytes(
     plan: Plan,
     trace: Trace,
     stage_starts: Sequence[int | None],
@@ -35,15 +36,16 @@ def ordinary_loop_peak_bytes(
     sizes: Sizes,
     rows: int,
     microbatches: int,
+    workload: Workload,
+    chunking: Chunking,
 ) -> dict[int, int]:
-    """Return by rank the peak memory of those that work, if `loss.backward()` follows a call.
+    """Return by rank the peak memory of those that work, in a call of the mode and the loop of `workload`.
 
     `trace` is the call's lowered trace, and `stage_starts` has each stage's first position in it, or None for
     a stage that runs nothing. `sizes` are those of a replica's largest microbatch, `microbatches` counts
     its own, and `rows` the whole batch's. The weights, gradients and optimizer state are taken from the plan.
     Every stage is priced as wide as the widest, with no shards on the ranks that it lacks.
     """
-    workload = replace(plan.request.workload, mode="train", loop="backward")
     request, gpu = replace(plan.request, workload=workload), plan.request.cluster.gpu
     config = ParallelConfig(
         request,
@@ -55,7 +57,7 @@ def ordinary_loop_peak_bytes(
         expert_parallel=plan.expert_parallel,
         cp=plan.cp,
     )
-    graph = graph_arrays(trace, plan.tp, trainable, (gpu,))
+    graph = graph_arrays(trace, plan.tp, trainable, (gpu,), chunking)
     like = like_nodes(graph)
     costs = like_costs(like, sizes, config).by_position(graph, like)
     stage_at = {start: stage for stage, start in enumerate(stage_starts) if start is not None}

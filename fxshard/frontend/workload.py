@@ -12,7 +12,7 @@ from torch import Tensor
 from fxshard.core.encoding import Encoding
 from fxshard.core.errors import FxshardError, Untraceable
 from fxshard.core.graph import BATCH, Trace, Value, shape
-from fxshard.core.request import Request, Workload
+from fxshard.core.request import NO_CHUNKING, Chunking, Request, Workload
 from fxshard.core.sizes import symbols
 from fxshard.core.torch_private import tree_leaves, tree_map_only
 from fxshard.frontend.dense import check_dense
@@ -50,6 +50,7 @@ class TracedWorkload:
     least_seq: int = 1  # that holds a row's images or its sound
     # Of a workload of text alone, a call that has an image or a sound too. It shows how to place the tower.
     with_tower: Trace | None = None
+    chunking: Chunking = NO_CHUNKING  # which the search chooses
 
 
 def as_example(user_inputs: object) -> Example:

@@ -109,6 +109,7 @@ class Places:
         self._stage = stage
         self._position = {node: position for position, node in enumerate(stage.nodes)}
         self._regions: dict[int, list[int]] = defaultdict(list)
+        self._runs_at = {node: run.last for run in stage.chunked_runs for node in run.nodes}
         for node, position in self._position.items():
             if node in stage.regions:
                 self._regions[stage.regions[node]].append(position)
@@ -124,6 +125,7 @@ class Places:
     def span(self, reads: Sequence[Node]) -> tuple[int, int]:
         """Return the first and the last position at which the backward pass may need some reads."""
         users = [user for read in reads for user in read.users if user in self._position]
+        users += [self._runs_at[user] for user in users if user in self._runs_at]
         positions = [self._position[node] for node in (*reads, *users)]
         regions = {*map(self.region_at, reads), *map(self._stage.regions.get, users)}
         for region in regions:

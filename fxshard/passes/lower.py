@@ -7,6 +7,7 @@ from typing import Protocol
 
 from fxshard.core.graph import Trace, results
 from fxshard.core.plan import Placement
+from fxshard.core.request import NO_CHUNKING, Chunking
 from fxshard.core.sharding import BatchShard, Sharding
 from fxshard.core.sizes import Size
 from fxshard.passes.context import ContextDivided, divide_context
@@ -59,7 +60,7 @@ def lower(
 
     stages: list[StageGraph] = []
     if assignment:
-        stages = split_stages(sharded, sections, assignment.recomputed_blocks)
+        stages = split_stages(sharded, sections, assignment.recomputed_blocks, assignment.chunking)
         inspector.after_split_stages(sharded, stages)
 
     @cache
@@ -96,6 +97,7 @@ class StageAssignment:
     recomputed_blocks: frozenset[int]
     offloaded_blocks: frozenset[int] = frozenset()  # whose saved activations wait on the host
     replicas: int = 1
+    chunking: Chunking = NO_CHUNKING
 
 
 class _RankGraphs(Protocol):

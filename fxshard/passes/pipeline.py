@@ -25,7 +25,9 @@ from fxshard.core.graph import (
 )
 from fxshard.core.plan import Placement
 from fxshard.core.ranges import count
+from fxshard.core.request import NO_CHUNKING, Chunking
 from fxshard.core.sharding import Shard, Sharding, has_sharding, sharding_of, weight_sharding
+from fxshard.passes.chunked_runs import ChunkedRun, find_runs, outside_losses
 from fxshard.passes.dataflow import dependency_graph, needed_for
 from fxshard.passes.experts import stored_weight
 from fxshard.passes.sections import Place, Section, changes_width, section_of, width_at
@@ -57,6 +59,7 @@ class StageGraph:
     results: tuple[int, ...]  # which of the graph's results it returns, after what it sends
     regions: dict[Node, int]  # the number of the region, for each node that is recomputed
     blocks: dict[Node, int]
+    chunked_runs: tuple[ChunkedRun, ...] = ()
 
 
 def crosses_stages(node: Node) -> bool:
@@ -247,7 +250,10 @@ def _within_its_section(node: Node, stage: int) -> int:
 
 
 def split_stages(
-    trace: Trace, sections: Sequence[Section], recomputed_blocks: frozenset[int] = frozenset()
+    trace: Trace,
+    sections: Sequence[Section],
+    recomputed_blocks: frozenset[int] = frozenset(),
+    chunking: Chunking = NO_CHUNKING,
 ) -> list[StageGraph]:
     """Divide a sharded graph into stages. A weight that is needed after its stage is sent there."""
     widths = [section.tp for section in sections for _ in section.stages]
@@ -259,6 +265,8 @@ def split_stages(
     regions = _recomputed_regions(nodes, stage_at, block_at, recomputed_blocks)
 
     stage_of = _computing_stages(boundaries, places, stage_at)
+    runs = [run for run in find_runs(nodes, chunking) if len({stage_of[x] for x in run.nodes}) == 1]
+    regions = outside_losses(regions, runs)
     entering = _entering(stage_of, len(widths))
     computed: list[list[Node]] = [[] for _ in widths]
     arrivals: list[dict[Node, Node]] = [{} for _ in widths]  # each `cross_mesh`, by its operand
@@ -288,6 +296,7 @@ def split_stages(
                 results=tuple(returned),
                 regions=regions,
                 blocks=blocks,
+                chunked_runs=tuple(run for run in runs if stage_of[run.last] == stage),
             )
         )
     return stages

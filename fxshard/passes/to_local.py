@@ -81,6 +81,7 @@ from fxshard.core.sharding import (
 )
 from fxshard.core.sizes import fold, symbols
 from fxshard.core.torch_private import OpOverload
+from fxshard.passes.chunked_runs import ChunkedRun, outline
 from fxshard.passes.dispatch import Dispatched
 from fxshard.passes.fetching import Fetches
 from fxshard.passes.op_table import is_grouped, rule_of
@@ -113,7 +114,7 @@ class RankGraph:
     graph: Graph
     callables: dict[str, OpaqueTarget | GraphModule] = field(
         default_factory=dict
-    )  # opaque modules, recomputed regions, and what the owners of experts run
+    )  # opaque modules, recomputed regions, chunked runs, and what the owners of experts run
 
 
 def to_local(
@@ -129,6 +130,7 @@ def to_local(
     turns = _block_turns(stage, offloaded_blocks)
     dispatcher = DispatcherFeed(tuple(each.of_rank(tp_rank) for each in dispatches))
     dispatch_of = {node: i for i, each in enumerate(dispatches) for node in (*each.reads, *each.nodes)}
+    run_of = {node: run for run in stage.chunked_runs for node in run.nodes}
     position = {node: i for i, node in enumerate(trace.graph.nodes)}
     for i, node in enumerate(stage.received):
         builder.copies[node] = builder.feed(ReceivedFeed(i))
@@ -144,6 +146,9 @@ def to_local(
         elif (number := dispatch_of.get(node)) is not None:
             if node is dispatches[number].nodes[-1]:
                 builder.copies[node] = builder.add_dispatch(dispatches[number], dispatcher, number)
+        elif node in run_of:
+            if node is run_of[node].last:
+                builder.copies[node] = builder.add_chunked_run(run_of[node])
         elif node in fetches.by_read:
             builder.copies[node] = builder.add_fetched(node)
         elif node in fetches.casts:
@@ -290,6 +295,20 @@ class _LocalBuilder:
         self.callables[name] = dispatched.layers(self._local)
         feeds = self.feed(dispatcher), number, self.feed(CallableFeed(name))
         return self._add(_Call(ops.dispatch, (*feeds, chosen, by_row, shared)), node_info)
+
+    def add_chunked_run(self, run: ChunkedRun) -> Node:
+        """Add one op for a run, at the place of its last node."""
+        node_info = LocalInfo(module=info(run.products[-1]).module, region=self._regions.get(run.last))
+
+        def call(target: Target, args: tuple[Argument, ...]) -> Node:
+            return self._add(_Call(target, args), node_info)
+
+        def attribute(layers: GraphModule) -> Node:
+            name = f"chunked_{len(self.callables)}"
+            self.callables[name] = layers
+            return self.feed(CallableFeed(name))
+
+        return outline.add_run(run, outline.Rank(self._local, self._shape, call, attribute))
 
     def _add(self, call: _Call, node_info: LocalInfo) -> Node:
         added = self.graph.create_node("call_function", call.target, call.args, dict(call.kwargs))

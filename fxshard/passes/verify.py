@@ -280,7 +280,8 @@ def check_rank_graph(rank: RankGraph, stage: StageGraph) -> None:
             _broken("No argument may stand for another value any more.", node)
     if len(results(rank.graph)) != len(stage.sent) + len(stage.results):
         _broken("A rank must return what its stage sends, and then the stage's results.")
-    if _communication(rank.graph.nodes) != _communication(stage.nodes):
+    chunked = {node for run in stage.chunked_runs for node in run.nodes}
+    if _communication(rank.graph.nodes) != _communication(x for x in stage.nodes if x not in chunked):
         _broken("Every rank must run all of its stage's collectives, in the stage's order.")
     for region in rank.callables.values():
         if isinstance(region, GraphModule):

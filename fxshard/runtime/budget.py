@@ -1,12 +1,21 @@
-"""Whether an ordinary forward and backward pass stays within a plan that was not made for one."""
+"""Whether a call stays within a plan that was not made for its kind."""
 
+from dataclasses import replace
+
+from fxshard.core.request import Chunking
 from fxshard.core.units import format_bytes
-from fxshard.cost_model.ordinary_loop import ordinary_loop_peak_bytes
-from fxshard.runtime.job import Job
+from fxshard.cost_model.ordinary_loop import call_peak_bytes
+from fxshard.runtime.job import Job, Mode
+
+_WORKLOADS = {
+    Mode.NO_GRAD: ("infer", "train_step"),
+    Mode.AUTOGRAD: ("train", "backward"),
+    Mode.TRAIN_STEP: ("train", "train_step"),
+}
 
 
 def overrun(job: Job) -> str | None:
-    """Return a warning if a rank would overflow in this call and the backward pass that follows it."""
+    """Return what a rank would need, if it would overflow in this call or in the backward pass after it."""
     plan = job.plan
     if all(stage.start is None for stage in job.program.stages):  # a module that returns its input
         return None
@@ -14,9 +23,7 @@ def overrun(job: Job) -> str | None:
         rank = plan.ranks[index]
         if peak_bytes > rank.limit_bytes:
             return (
-                f"An ordinary forward and backward pass holds every microbatch at once: GPU {rank.rank} "
-                f"would need {format_bytes(peak_bytes)} of {format_bytes(rank.limit_bytes)}. "
-                "Call train_step(), or plan with mode='train' and loop='backward'."
+                f"GPU {rank.rank} would need {format_bytes(peak_bytes)} of {format_bytes(rank.limit_bytes)}"
             )
     return None
 
@@ -28,11 +35,23 @@ def _peaks(job: Job) -> dict[int, int]:
         plan.replica_shares or (1,) * plan.replicas,
         [stage.start for stage in program.stages],
     )
+    mode, loop = _WORKLOADS[job.mode]
+    workload = replace(plan.request.workload, mode=mode, loop=loop)
+    is_loss = {run.reduction is not None for stage in program.stages for run in stage.chunked_runs}
+    chunking = Chunking(loss=True in is_loss, mlps=False in is_loss)
     for share in dict.fromkeys(shares):
         microbatches = job.microbatches(shares.index(share))
         sizes = job.sizes_for(microbatches[0])
-        by_rank = ordinary_loop_peak_bytes(
-            plan, program.trace, stage_starts, program.trainable, sizes, len(job.rows), len(microbatches)
+        by_rank = call_peak_bytes(
+            plan,
+            program.trace,
+            stage_starts,
+            program.trainable,
+            sizes,
+            len(job.rows),
+            len(microbatches),
+            workload,
+            chunking,
         )
         for rank, at in plan.pipeline.coordinates.items():
             if shares[at.dp_rank] == share:

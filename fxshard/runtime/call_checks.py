@@ -26,7 +26,8 @@ class CallChecks:
     def __init__(self, backend: Backend, store: ParameterStore, programs: ProgramCache) -> None:
         self._backend, self._plan, self._store = backend, backend.plan, store
         self._meta_model, self._warn = programs.meta_model, programs.warn_once
-        self._elements_within_budget: float = 0  # of the largest batch that an ordinary loop was checked for
+        # Of the largest batch that was checked, by what the plan was not made for.
+        self._elements_within_budget: dict[tuple[str, Mode], float] = {}
 
     def check_call(self, compiled: CompiledCall, mode: Mode, has_scaler: bool) -> None:
         if compiled.program.is_random and self._backend.mixes_devices_in_a_group:
@@ -40,17 +41,29 @@ class CallChecks:
             self._check_constants(compiled, mode)
 
     def check_budget(self, job: Job) -> None:
-        """Warn if an ordinary training loop would need more memory than a plan that was not made for one."""
+        """Warn if an ordinary loop or a mask would need more memory than a plan that was not made for one."""
         workload = self._plan.request.workload
         is_ordinary_loop = job.mode is Mode.AUTOGRAD and self._meta_model.training
-        if not is_ordinary_loop or (workload.mode, workload.loop) == ("train", "backward"):
-            return
+        if is_ordinary_loop and (workload.mode, workload.loop) != ("train", "backward"):
+            self._check_overrun(
+                job,
+                "An ordinary forward and backward pass holds every microbatch at once",
+                "Call train_step(), or plan with mode='train' and loop='backward'",
+            )
+        if not workload.padded and job.program.has_square_mask:
+            self._check_overrun(
+                job,
+                "The plan is for batches without padding, and this call needs a mask of length by length",
+                "Pass rows that are neither padded nor packed, or plan with padded=True",
+            )
+
+    def _check_overrun(self, job: Job, cause: str, remedy: str) -> None:
         elements = sum(x.numel() for x in job.inputs if isinstance(x, Tensor))
-        if elements > self._elements_within_budget:
-            self._elements_within_budget = elements
-            if message := overrun(job):
-                self._elements_within_budget = float("inf")
-                self._warn(message)
+        if elements > self._elements_within_budget.get((cause, job.mode), 0):
+            need = overrun(job)
+            self._elements_within_budget[cause, job.mode] = math.inf if need else elements
+            if need:
+                self._warn(f"{cause}: {need}. {remedy}.")
 
     def check_room_for(self, weights: Mapping[str, Tensor]) -> None:
         """Warn if weights that were added or thawed may not fit, with their gradients and optimizer state."""

@@ -10,6 +10,8 @@ import torch
 from torch.fx import Node
 
 from fxshard.core.graph import (
+    ALL_ROWS,
+    BATCH,
     ResultRole,
     Stored,
     Value,
@@ -26,6 +28,7 @@ from fxshard.core.graph import (
     starts_autograd,
     value,
 )
+from fxshard.core.sizes import symbols
 from fxshard.frontend.trace.python_state import SCALARS
 from fxshard.passes.lower import Lowered
 from fxshard.passes.to_local import RankGraph
@@ -125,6 +128,15 @@ class Program:
     @cached_property
     def is_random(self) -> bool:
         return any(is_random(node.target, node.args, node.kwargs) for node in self._calls())
+
+    @cached_property
+    def has_square_mask(self) -> bool:
+        """Whether a tensor that depends on no weight has two dims that grow with the lengths."""
+        masks = (info(node).value for node in self._calls() if info(node).parameter_free)
+        counts_of_rows = {BATCH, ALL_ROWS}
+        return any(
+            sum(bool(symbols(n) - counts_of_rows) for n in x.shape) > 1 for x in masks if x is not None
+        )
 
     @cached_property
     def takes_seed(self) -> bool:

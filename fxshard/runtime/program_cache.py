@@ -15,6 +15,7 @@ from fxshard.core.batch_rows import replica_rows
 from fxshard.core.errors import FxshardError, FxshardWarning
 from fxshard.core.graph import BATCH, ResultRole, Stored, Trace, info
 from fxshard.core.plan import Plan
+from fxshard.core.request import NO_CHUNKING, Chunking
 from fxshard.core.sharding import Sharding, weight_sharding
 from fxshard.core.sizes import Size
 from fxshard.frontend.host import HostCopies
@@ -26,6 +27,7 @@ from fxshard.frontend.trace.python_state import dotted
 from fxshard.frontend.trace.pytree import Leaf
 from fxshard.frontend.trace.source_lines import Method
 from fxshard.frontend.trace.tracer import TracedCall, trace
+from fxshard.passes.chunked_runs import ChunkedRun, find_runs
 from fxshard.passes.context import short_lengths
 from fxshard.passes.lower import StageAssignment, lower
 from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling, divide_batch
@@ -61,6 +63,7 @@ class _Lowering(NamedTuple):
     placements: tuple[CachePlacement, ...]
     cp: int
     undivided: frozenset[Size]  # the lengths that are shorter than that
+    chunking: Chunking
 
 
 @dataclass(eq=False)
@@ -69,6 +72,11 @@ class Entry:
 
     traced: TracedCall
     programs: dict["_Lowering", Program] = field(default_factory=dict)
+
+    @cached_property
+    def losses(self) -> list[ChunkedRun]:
+        """Those that can run in chunks."""
+        return find_runs(self.traced.trace.graph.nodes, Chunking(loss=True))
 
 
 class _Match(NamedTuple):
@@ -177,11 +185,20 @@ class ProgramCache:
         if cp > 1:
             by_rows = divide_batch(divided).trace if divides_batch else divided
             undivided = short_lengths(by_rows, cp, sizes)
-        key = _Lowering(divided, divides_batch, placements, cp, undivided)
+        key = _Lowering(divided, divides_batch, placements, cp, undivided, self._chunking(entry, call, sizes))
         if key not in entry.programs:
             entry.programs[key] = self._lowered(key, entry.traced.overwritten)
         return CompiledCall(
             call, inputs, entry.traced, entry.programs[key], division, sizes, self.state.buffers, host
+        )
+
+    def _chunking(self, entry: Entry, call: Call, sizes: Mapping[str, int]) -> Chunking:
+        """A small loss stays as it is, unless it would be large in a batch of the planned size."""
+        if not call.grad:
+            return NO_CHUNKING
+        sizes = {**sizes, BATCH: max(sizes.get(BATCH, 1), self.plan.request.workload.batch)}
+        return Chunking(
+            call.loss_only and any(run.is_long(sizes) for run in entry.losses), self.plan.chunked_mlps
         )
 
     def _by_plan(self, rows: range) -> Division:
@@ -288,14 +305,14 @@ class ProgramCache:
         return coupling is None
 
     def _lowered(self, lowering: _Lowering, overwritten: Mapping[int, int]) -> Program:
-        plan, (whole, divides_batch, placements, cp, undivided) = self.plan, lowering
+        plan, (whole, divides_batch, placements, cp, undivided, chunking) = self.plan, lowering
         by_name = {cache_entry_name(placement.leaf): placement for placement in placements}
         stored = self._weight_shardings | {name: placement.sharding for name, placement in by_name.items()}
         cache_stages = {name: placement.stage for name, placement in by_name.items()}
         recomputed = frozenset(plan.recomputed if whole.grad else ())
         offloaded = frozenset(plan.offloaded if whole.grad else ())
         assignment = StageAssignment(
-            plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.replicas
+            plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.replicas, chunking=chunking
         )
         lowered = lower(whole, plan.tp, stored, divides_batch, assignment, cp, undivided)
         for kind, message in lowered.trace.notes:

@@ -21,6 +21,7 @@ from fxshard.core.request import Request
 from fxshard.cost_model.estimate import TIE, Estimate
 from fxshard.cost_model.parameter_bytes import HALF_PRECISION
 from fxshard.frontend.workload import TracedWorkload
+from fxshard.search import chunking
 from fxshard.search.branch_and_bound import SearchResult, any_that_fits, fastest, may_be_within, search
 from fxshard.search.configs import optional_idle_counts
 from fxshard.search.floors import Floors
@@ -53,6 +54,24 @@ class Budget:
 
 def _with_one_communicator(gpu: Gpu) -> Gpu:
     return replace(gpu, overhead_bytes=gpu.overhead_bytes + gpu.communicator_bytes, communicator_bytes=0)
+
+
+def search_with_chunks(space: SearchSpace, request: Request) -> tuple[SearchSpace, Budget, SearchResult]:
+    """Return `search_safest` with the space that it is of, in which MLPs run in chunks if that is better."""
+    budget, result = search_safest(space, request)
+    safest_first = budgets(space.traced, request)
+    may_gain = budget != safest_first[0] or chunking.may_gain(request, result.best)
+    if not (may_gain and chunking.has_long_mlps(space.traced, request, space.divides_batch)):
+        return space, budget, result
+    other_budget, other = search_safest(space.with_chunked_mlps, request)
+    given_up, other_given_up = (
+        0 if x.is_for_speed else safest_first.index(x) for x in (budget, other_budget)
+    )
+    if result.best.fits and other.best.fits and given_up != other_given_up:
+        is_better = other_given_up < given_up
+    else:
+        is_better = chunking.is_better(request, other.best, result.best)
+    return (space.with_chunked_mlps, other_budget, other) if is_better else (space, budget, result)
 
 
 def search_safest(space: SearchSpace, request: Request) -> tuple[Budget, SearchResult]:

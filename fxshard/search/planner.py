@@ -21,7 +21,7 @@ from fxshard.cost_model.module_memory import MemoryByModule
 from fxshard.cost_model.pipeline_model import PipelineModel
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.search.branch_and_bound import SearchResult
-from fxshard.search.budgets import search_safest
+from fxshard.search.budgets import search_with_chunks
 from fxshard.search.explain.advice import advise
 from fxshard.search.explain.alternatives import alternatives
 from fxshard.search.explain.findings import findings
@@ -42,7 +42,7 @@ def make_plan(
 
     `retrace` gives the model in another dtype, for advice. `limit` is the longest context that it takes.
     """
-    plan, result = _searched(model, space, request, limit)
+    plan, space, result = _searched(model, space, request, limit)
     return replace(
         plan,
         stages=_with_memory_by_module(plan.stages, space, result.best, plan.ranks),
@@ -58,12 +58,12 @@ def brief_plan(model: ModelInfo, space: SearchSpace, request: Request, limit: in
 
 def _searched(
     model: ModelInfo, space: SearchSpace, request: Request, limit: int | None
-) -> tuple[Plan, SearchResult]:
+) -> tuple[Plan, SearchSpace, SearchResult]:
     if not results(space.traced.trace.graph):
         raise FxshardError(
             f"{model.name} computes no tensor from these inputs, so there is nothing to split."
         )
-    budget, result = search_safest(space, request)
+    space, budget, result = search_with_chunks(space, request)
     best, config = result.best, result.best.config
     cost_model = space.pipeline_model(config)
     limits_bytes = budget.request.cluster.limits_bytes
@@ -94,10 +94,11 @@ def _searched(
         offload_seconds=best.offload_s,
         idle_ranks=config.idle_ranks,
         row_shares=config.row_shares,
+        chunked_mlps=space.traced.chunking.mlps,
     )
     if best.fits:
         plan = replace(plan, findings=(*plan.findings, *gpu_use(space, request, best, plan)))
-    return plan, result
+    return plan, space, result
 
 
 def _with_limits(model: PipelineModel, best: Estimate, limits: tuple[int, ...]) -> Estimate:

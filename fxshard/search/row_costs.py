@@ -144,7 +144,7 @@ class RowCosts:
         return self._times(1).scaled(np.array(_MARGIN))
 
     def _times(self, rows: int) -> NodeTimes:
-        return self._model.plain_times(self._alone(rows))
+        return self._model.unchunked_times(self._alone(rows))
 
     @cached_property
     def _is_outside_experts(self) -> Array:

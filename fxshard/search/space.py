@@ -13,7 +13,7 @@ import numpy as np
 from fxshard.core import ops
 from fxshard.core.cluster import Cluster
 from fxshard.core.graph import Trace
-from fxshard.core.request import Request
+from fxshard.core.request import Chunking, Request
 from fxshard.cost_model.caches import Caches
 from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.expert_layers import why_experts_stay
@@ -26,6 +26,7 @@ from fxshard.passes.chunks import position_coupling
 from fxshard.passes.factor_analysis import FactorAnalysis, analyse_factors
 from fxshard.passes.microbatch import batch_coupling, divide_batch
 from fxshard.search import stage_partition
+from fxshard.search.chunking import with_loss_in_chunks
 from fxshard.search.configs import ModelTraits
 from fxshard.search.factor_choice import ways_to_shard_experts
 from fxshard.search.row_costs import RowCosts
@@ -75,7 +76,8 @@ class SearchSpace:
     """
 
     def __init__(self, traced: TracedWorkload, request: Request) -> None:
-        self.traced, self.gpu = traced, request.cluster.gpu
+        self.traced, self.gpu = with_loss_in_chunks(traced, request.workload), request.cluster.gpu
+        self._request = request
         self.batch_coupling = batch_coupling(traced.trace)  # why it can't be divided
         self.divides_batch = self.batch_coupling is None
         self._shards: dict[TensorGroup, TensorShards] = {_ONE_GPU: TensorShards({}, ())}
@@ -85,6 +87,11 @@ class SearchSpace:
         self._pipeline_models: dict[Hashable, PipelineModel] = {}
         self._row_costs: dict[Hashable, RowCosts] = {}
         self._known: dict[Hashable, Known] = defaultdict(Known)
+
+    @cached_property
+    def with_chunked_mlps(self) -> "SearchSpace":
+        """The space of the same workload, if its MLPs run in chunks of positions."""
+        return SearchSpace(replace(self.traced, chunking=Chunking(mlps=True)), self._request)
 
     @property
     def microbatch_trace(self) -> Trace:

@@ -90,6 +90,8 @@ def allowed_beginnings(model: PipelineModel, config: ParallelConfig, candidates:
     anywhere = np.ones(len(candidates), bool)
     if config.expert_parallel:
         anywhere = ~model.widest.graph.is_inside_experts[candidates]
+    if (outside_chunks := anywhere & ~model.widest.graph.is_inside_chunks[candidates]).sum() >= config.pp:
+        anywhere = outside_chunks
     if (
         len(set(groups)) == 1
         or (is_plain := anywhere & model.is_plain_boundary[candidates]).sum() < config.pp

@@ -180,6 +180,8 @@ def _parallel_configuration(plan: Plan) -> str:
         recomputed = sum(stage.recomputed_blocks for stage in plan.stages)
         blocks = counted(sum(stage.blocks for stage in plan.stages), "block")
         parts.append(f"{recomputed} of {blocks} recomputed" if recomputed else "no recomputation")
+    if plan.chunked_mlps:
+        parts.append("MLPs in chunks")
     return ", ".join(parts)
 
 

@@ -7,6 +7,7 @@ from fxshard.core.ops.attention import aligned_mask, grouped_attention
 from fxshard.core.ops.attention_blocks import attend_in_blocks
 from fxshard.core.ops.blocks import enter_block
 from fxshard.core.ops.checks import expect, outline_of, require_same
+from fxshard.core.ops.chunked_runs import in_chunks, reduce_losses
 from fxshard.core.ops.chunks import fill
 from fxshard.core.ops.decoded_weights import decoded
 from fxshard.core.ops.decoding import decode
@@ -39,6 +40,7 @@ __all__ = [
     "fetch",
     "fill",
     "grouped_attention",
+    "in_chunks",
     "index_from",
     "label_weight",
     "linear_by_expert",
@@ -46,6 +48,7 @@ __all__ = [
     "outline_of",
     "place_features",
     "recompute",
+    "reduce_losses",
     "require_same",
     "reseed",
     "restore",

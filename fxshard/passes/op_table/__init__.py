@@ -11,6 +11,7 @@ from fxshard.passes.op_table.custom import register_rule
 from fxshard.passes.op_table.lookup import (
     LOOKUPS,
     has_own_backward,
+    has_products,
     is_linear,
     is_pointwise,
     is_registered,
@@ -37,6 +38,7 @@ __all__ = [
     "attention_kernel",
     "context_traffic",
     "has_own_backward",
+    "has_products",
     "is_grouped",
     "is_linear",
     "is_pointwise",

@@ -48,6 +48,10 @@ def is_linear(node: Node, axis: MeshAxis) -> bool:
     return axis in _entry(node).linear_over
 
 
+def has_products(node: Node) -> bool:
+    return _entry(node).products is not None
+
+
 def products(node: Node, context: Context) -> Products | None:
     """Return a node's matrix products, if it has any."""
     describe = _entry(node).products

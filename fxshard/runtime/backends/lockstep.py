@@ -26,7 +26,7 @@ from fxshard.core.local_graph import (
 from fxshard.core.torch_private import mortal_graph_module
 from fxshard.passes.recompute import outline_regions
 from fxshard.passes.to_local import RankGraph
-from fxshard.runtime.backends import joint_collectives, joint_routes, peer_copies
+from fxshard.runtime.backends import joint_chunks, joint_collectives, joint_routes, peer_copies
 
 # torch's bindings take the same arguments, at a fraction of the overhead. That shows in decoding.
 _BINDINGS: dict[object, Callable[..., torch.Tensor]] = {
@@ -133,6 +133,9 @@ class _Interleaver:
             for first in range(0, len(by_rank), tp):
                 self._add_collective([node for (node,) in by_rank[first : first + tp]], first)
             return
+        if len(by_rank) > 1 and by_rank[0][0].target is ops.in_chunks:
+            self._add_chunked_run([node for (node,) in by_rank])
+            return
         for context_group in (by_rank[tp_rank::tp] for tp_rank in range(tp)):
             if len(context_group) > 1 and context_group[0][0].target in joint_routes.JOINT:
                 self._add_joint(joint_routes.JOINT[context_group[0][0].target], [x for (x,) in context_group])
@@ -153,6 +156,20 @@ class _Interleaver:
             read = _take if isinstance(feed, ReceivedFeed | CacheFeed) else operator.getitem
             self.feeds[tp_rank, feed] = self.graph.call_function(read, (self.values, len(self.feeds)))
         return self.feeds[tp_rank, feed]
+
+    def _add_chunked_run(self, nodes: list[Node]) -> None:
+        """The ranks take turns within each chunk too."""
+        names = [str(node.all_input_nodes[0].target) for node in nodes]
+        name, by_rank = (
+            f"together_{names[0]}",
+            [x.callables[own] for x, own in zip(self.graphs.values(), names)],
+        )
+        self.callables[name] = joint_chunks.in_turns(by_rank, self.tp)
+        arguments = torch.fx.map_arg([node.args[1:] for node in nodes], self.copies.__getitem__)
+        outputs = self._call(
+            nodes[0], joint_chunks.in_chunks, self.graph.create_node("get_attr", name), arguments
+        )
+        self.copies |= {node: self._call(node, operator.getitem, outputs, i) for i, node in enumerate(nodes)}
 
     def _add_collective(self, nodes: list[Node], first_rank: int) -> None:
         """Add a collective of the tensor group that starts at a key of `graphs`."""
