@@ -6,6 +6,7 @@ node_costs                      each node's seconds and bytes           and a mi
   kernel_time, host_time        its kernels, and their launches         and the executor
   expert_work                   uneven routing, and all-to-alls         and the replicas that divide experts
   context_exchanges             the collectives of a context group      and its link
+  chunked_runs                  the loss and MLPs in chunks
   generation_costs              a prefill, decoding and the cache       and a replica's rows
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
   keeping/                      fetches, decoding, the host's share     and the ZeRO level, offload
