@@ -117,7 +117,7 @@ JOBS = {
             "a_call_against_a_barrier",
         ],
     ),
-    "memory": SharedJob(with_a_saved_model, 4, ["loading", "costs"]),
+    "memory": SharedJob(with_a_saved_model, 4, ["loading", "costs", "a_loss_in_chunks"]),
 }
 
 
