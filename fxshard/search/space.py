@@ -144,7 +144,9 @@ class SearchSpace:
     @cached_property
     def head_counts(self) -> list[int]:
         """The different numbers of heads that the model's attentions have."""
-        return sorted({factor.size for factor in self._factors.factors if factor.kind == "heads"})
+        heads = [each for each in self._factors.factors if each.kind == "heads"]
+        within_groups = {each.group for each in heads}  # these count among the heads of their group
+        return sorted({each.size for each in heads if each.factor not in within_groups})
 
     def known(self, config: ParallelConfig) -> Known:
         """Return what was learned of a configuration, which holds however many idle GPUs follow its last."""

@@ -35,7 +35,11 @@ def priced(space, request, recompute, cp):
 
 
 def test_a_rank_has_its_share_of_the_activations_and_sends_the_rest_of_its_heads(asked):
-    whole, divided, recomputed = priced(*asked, "none", 1), priced(*asked, "none", 4), priced(*asked, "full", 4)
+    whole, divided, recomputed = (
+        priced(*asked, "none", 1),
+        priced(*asked, "none", 4),
+        priced(*asked, "full", 4),
+    )
     assert 0.25 <= divided.memory.activations / whole.memory.activations <= 0.3
     # In each of two layers: queries, results, keys and values of two bytes, for the three other ranks.
     one_pass = 2 * (2 * HIDDEN + 2 * HIDDEN * KEY_HEADS / HEADS) * 2 * LENGTH / 4 * 3 / 4
@@ -62,6 +66,10 @@ def test_short_rows_and_generation_are_not_searched_for_it(asked, changes):
     space, request = asked
     request = replace(request, workload=replace(request.workload, **changes))
     assert {config.cp for config in configs_of(space, request)} == {1}
+
+
+def test_grouped_heads_are_counted_as_one_number(asked):
+    assert asked[0].head_counts == [HEADS]
 
 
 class RunningSum(nn.Module):

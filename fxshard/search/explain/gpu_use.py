@@ -24,7 +24,8 @@ _NOTABLE_TRAFFIC = 1.25  # of another layout, over the chosen one's
 def gpu_use(space: SearchSpace, asked: Request, best: Estimate, plan: Plan) -> Iterator[Finding]:
     """Yield the findings on a plan that fits. Whoever pins equal stages has chosen them, and is told less."""
     is_plain = plan.has_equal_widths and not plan.idle
-    is_awkward = not (is_plain and asked.pins.has_degrees) and not is_even(space, asked, plan.gpus)
+    other_gpus = plan.gpus // plan.cp if is_plain else plan.gpus  # any count divides the positions
+    is_awkward = not (is_plain and asked.pins.has_degrees) and not is_even(space, asked, other_gpus)
     if is_awkward:
         yield what_does_not_divide(space, best)
     if (is_awkward or not plan.has_equal_widths) and (sentences := [*_stages(plan), *_replicas(plan)]):
