@@ -113,6 +113,7 @@ JOBS = {
             "quantised_pieces",
             "replicas_that_save_differently",
             "tokens_follow_the_first_rank",
+            "one_compiled_graph",
             "on_simulated_devices",
             "a_call_against_a_barrier",
         ],

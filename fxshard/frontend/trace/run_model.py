@@ -70,7 +70,7 @@ class _InputBuilder:
         if is_batch:
             key = BATCH
         elif self._call.leaves[index].cached:
-            key = dim, example
+            key = self._call.leaves[index].name if dim is None else dim, example
         else:
             key = index, dim, example
         if key not in self._symbols:

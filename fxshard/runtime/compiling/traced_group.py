@@ -55,7 +55,19 @@ def _(x: Tensor, size: Sequence[int], received: Sequence[int], sent: Sequence[in
     return x.new_empty(size)
 
 
-for _op in (_all_reduce, _all_gather, _all_to_all):
+@torch.library.custom_op("fxshard::reduce_scatter", mutates_args=())
+def _reduce_scatter(x: Tensor, size: Sequence[int], group: str) -> Tensor:
+    total = x.new_empty(size)
+    dist.reduce_scatter_single(total, x.contiguous(), group=process_group_named(group))
+    return total
+
+
+@_reduce_scatter.register_fake
+def _(x: Tensor, size: Sequence[int], group: str) -> Tensor:
+    return x.new_empty(size)
+
+
+for _op in (_all_reduce, _all_gather, _all_to_all, _reduce_scatter):
     torch_private.keep_in_order(_op)
 
 
@@ -69,8 +81,7 @@ class TracedGroup:
         return process_group_named(self.name).size()
 
     def allreduce(self, tensors: Sequence[Tensor], options: Any) -> None:
-        if options.reduceOp != dist.ReduceOp.SUM:
-            raise NotImplementedError("A traced group only sums.")
+        _check_is_sum(options)
         for x in tensors:
             x.copy_(_all_reduce(x, self.name))
 
@@ -84,7 +95,16 @@ class TracedGroup:
     ) -> None:
         output.copy_(_all_to_all(x, output.shape, received, sent, self.name))
 
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, options: Any) -> None:
+        _check_is_sum(options)
+        output.copy_(_reduce_scatter(x, output.shape, self.name))
+
     alltoall_base = all_to_all_single  # its name in earlier releases of torch
+
+
+def _check_is_sum(options: Any) -> None:
+    if options.reduceOp != dist.ReduceOp.SUM:
+        raise NotImplementedError("A traced group only sums.")
 
 
 def traced_group(name: str) -> TracedGroup:

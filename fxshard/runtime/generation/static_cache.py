@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torch.fx import Graph, Node
 
 from fxshard.core import ops
-from fxshard.core.graph import Stored, Trace, aten, info, results
+from fxshard.core.graph import TAKE_A_SHAPE, Stored, Trace, aten, info, results
 from fxshard.core.local_graph import CacheFeed, feed_of
 from fxshard.core.sharding import sharding_of
 
@@ -42,7 +42,7 @@ def _is_only_use(new: Node, reads: list[Node]) -> bool:
     A full window is first rolled by one place.
     """
     steps = [new]
-    while steps[-1].target in (*_WRITES, aten.roll.default, aten.reshape.default):
+    while steps[-1].target in (*_WRITES, aten.roll.default, *TAKE_A_SHAPE):
         steps.append(steps[-1].all_input_nodes[0])
     if reads != steps[-1:] or sharding_of(steps[-1]) != sharding_of(new):
         return False
