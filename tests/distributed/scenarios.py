@@ -31,11 +31,8 @@ from tests.devices import backend
 from tests.devices.activity import recording
 from tests.distributed import backward_passes, module_tree
 from tests.distributed.any_count import resuming_across_widths  # noqa: F401
-<<<<<<< HEAD
 from tests.distributed.chunked_runs import a_loss_in_chunks  # noqa: F401
-=======
 from tests.distributed.compiling import one_compiled_graph  # noqa: F401
->>>>>>> 4b1f243 (Test and describe torch_compile and the static cache)
 from tests.distributed.context_groups import context_groups_divide_the_batch, fewer_heads_than_ranks  # noqa: F401
 from tests.distributed.expert_parallel import divided_experts, experts_for_one_prompt  # noqa: F401
 from tests.distributed.images import rows_with_and_without_images  # noqa: F401
