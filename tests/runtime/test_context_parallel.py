@@ -1,7 +1,7 @@
 """Context parallelism in one process. tests/distributed has it under torchrun."""
 
 import json
-from itertools import product
+from itertools import chain, product
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def test_ranks_have_equal_shares_of_attention_for_any_heads(is_causal):
         length = 6 * cp
         by_rank = [blocks_of(groups, length, is_causal, cp, cp_rank) for cp_rank in range(cp)]
         queries = [[cell for x in blocks for cell in product(x.heads, x.positions)] for blocks in by_rank]
-        assert sorted(sum(queries, [])) == list(product(range(sum(groups)), range(length)))
+        assert sorted(chain(*queries)) == list(product(range(sum(groups)), range(length)))
         assert len({sum(at + 1 if is_causal else length for _, at in own) for own in queries}) == 1
 
 
