@@ -15,7 +15,11 @@ So each collective's backward pass is another of them:
     all_reduce               Partial       Replicate     copy_to_tensor_group
     replicate_to_partial     Replicate     Partial       keep_first_gradient
     keep_first_gradient      PartialGrad   Replicate     replicate_to_partial
-    all_gather               Shard         Replicate     each rank takes its shard
+    all_gather               Shard         Replicate     split
+    split                    Replicate     Shard         all_gather
+    reduce_scatter           Partial       Shard         gather_to_tensor_group
+    gather_to_tensor_group   Shard         PartialGrad   reduce_scatter
+    all_to_all               Shard         Shard         all_to_all
 
 The first two are `f` and `g` in Shoeybi et al. 2019, "Megatron-LM". A backward pass here does only its
 collective's forward work, because second derivatives are refused under torchrun. Ranks in one process follow
@@ -25,16 +29,22 @@ The same functions merge the replicas' results along the `dp` axis. Emitted code
 their names and arguments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from fxshard.core import exchanges
+from fxshard.core.exchanges import Partition, owned_shard
 from fxshard.core.ops import select_ranges
 from fxshard.core.ops.context import Context
-from fxshard.core.ranges import Ranges, count, owned, positions
+from fxshard.core.ops.regathering import note_gathered
+from fxshard.core.ranges import Ranges, owned
+
+_Move = Callable[[Tensor], Tensor]
 
 
 def _summed(x: Tensor, group: ProcessGroup | None) -> Tensor:
@@ -106,26 +116,6 @@ def replicate_to_partial(x: Tensor, rank: int, group: ProcessGroup | None) -> Te
     return _ZeroValue.apply(x) if x.requires_grad else torch.zeros_like(x)
 
 
-def owned_shard(
-    x: Tensor, dim: int, dim_sizes: Sequence[int], ranges_by_rank: tuple[Ranges, ...], rank: int
-) -> Tensor:
-    """Return what no earlier rank has of a rank's shard, with `dim` unflattened to (outer, n, inner)."""
-    outer, _, inner = dim_sizes
-    unflattened = x.unflatten(dim, (outer, count(ranges_by_rank[rank]), inner))
-    return select_ranges(unflattened, dim + 1, positions(owned(ranges_by_rank)[rank], ranges_by_rank[rank]))
-
-
-def join_owned_shards(shards: Sequence[Tensor], dim: int, ranges_by_rank: tuple[Ranges, ...]) -> Tensor:
-    """Return the whole tensor from all ranks' `owned_shard`s, which may have padding at their ends."""
-    runs: dict[int, Tensor] = {}
-    for shard, ranges in zip(shards, owned(ranges_by_rank)):
-        offset = 0
-        for start, stop in ranges:
-            runs[start] = shard.narrow(dim + 1, offset, stop - start)
-            offset += stop - start
-    return torch.cat([runs[start] for start in sorted(runs)], dim + 1).flatten(dim, dim + 2)
-
-
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -136,14 +126,8 @@ class _AllGather(torch.autograd.Function):
         ranges_by_rank: tuple[Ranges, ...],
         group: ProcessGroup,
     ) -> Tensor:
-        rank = dist.get_rank(group)
-        ctx.dim, ctx.dim_sizes, ctx.ranges = dim, dim_sizes, owned(ranges_by_rank)[rank]
-        padded_size = list(shard.shape)
-        padded_size[dim + 1] = max(map(count, owned(ranges_by_rank)))  # backends gather equal sizes only
-        shards = [shard.new_empty(padded_size) for _ in ranges_by_rank]
-        shards[rank].narrow(dim + 1, 0, shard.shape[dim + 1]).copy_(shard)
-        dist.all_gather(shards, shards[rank], group=group)
-        return join_owned_shards(shards, dim, ranges_by_rank)
+        ctx.dim, ctx.dim_sizes, ctx.ranges = dim, dim_sizes, owned(ranges_by_rank)[dist.get_rank(group)]
+        return exchanges.gather_unflattened(shard, dim, owned(ranges_by_rank), group)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -159,11 +143,96 @@ def all_gather(
     group: ProcessGroup | None,
 ) -> Tensor:
     """Return the whole of a sharded tensor, given each rank's ranges of `n` in (outer, n, inner)."""
+    if isinstance(dim_sizes[1], torch.SymInt):  # Shares of a length are disjoint, and can't be hashed.
+        partition = Partition(dim, dim_sizes, ranges_by_rank)
+        own_shard = partial(partition.shard_of, rank=dist.get_rank(group))
+        return _Exchange.apply(x, _gathering(partition, group), own_shard)
     shard = owned_shard(x, dim, dim_sizes, ranges_by_rank, dist.get_rank(group))
     return _AllGather.apply(shard, dim, dim_sizes, ranges_by_rank, group)
 
 
-FORWARD_COLLECTIVES = (all_reduce, all_gather)  # which send in the forward pass
+class _Exchange(torch.autograd.Function):
+    """Moves a tensor in one way, and its gradient in another."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, there: _Move, back: _Move) -> Tensor:
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(grad), None, None
+
+
+def _gathering(partition: Partition, group: ProcessGroup | None) -> _Move:
+    return partial(exchanges.gather, partition=partition, group=group)
+
+
+def _summing(partition: Partition, group: ProcessGroup | None) -> _Move:
+    return partial(exchanges.sum_shards, partition=partition, group=group)
+
+
+def split(
+    x: Tensor,
+    dim: int,
+    dim_sizes: Sequence[int],
+    ranges_by_rank: tuple[Ranges, ...],
+    group: ProcessGroup | None,
+) -> Tensor:
+    """Return this rank's shard of a replicated tensor, and gather its gradient. The shards are disjoint."""
+    partition = Partition(dim, dim_sizes, ranges_by_rank)
+    own_shard = partial(partition.copy_of_shard, rank=dist.get_rank(group))
+    return _Exchange.apply(x, own_shard, _gathering(partition, group))
+
+
+def reduce_scatter(
+    x: Tensor,
+    dim: int,
+    dim_sizes: Sequence[int],
+    ranges_by_rank: tuple[Ranges, ...],
+    group: ProcessGroup | None,
+) -> Tensor:
+    """Return this rank's shard of the sum of the ranks' partial tensors. The shards are disjoint."""
+    partition = Partition(dim, dim_sizes, ranges_by_rank)
+    return _Exchange.apply(x, _summing(partition, group), _gathering(partition, group))
+
+
+def gather_to_tensor_group(
+    x: Tensor,
+    dim: int,
+    dim_sizes: Sequence[int],
+    ranges_by_rank: tuple[Ranges, ...],
+    gathers_again: bool,
+    group: ProcessGroup | None,
+) -> Tensor:
+    """Return the whole of a tensor in disjoint shards, and reduce-scatter its gradient.
+
+    With `gathers_again`, autograd may keep the shard in place of the whole. See core/ops/regathering.py.
+    """
+    partition = Partition(dim, dim_sizes, ranges_by_rank)
+    gather = _gathering(partition, group)
+    whole = _Exchange.apply(x, gather, _summing(partition, group))
+    if gathers_again:
+        note_gathered(whole, [x], lambda shards: gather(shards[0]))
+    return whole
+
+
+def all_to_all(
+    x: Tensor,
+    dim: int,
+    dim_sizes: Sequence[int],
+    ranges_by_rank: tuple[Ranges, ...],
+    new_dim: int,
+    new_dim_sizes: Sequence[int],
+    new_ranges_by_rank: tuple[Ranges, ...],
+    group: ProcessGroup | None,
+) -> Tensor:
+    """Return this rank's shard along `new_dim`, given its shard along another dim. Both are disjoint."""
+    old = Partition(dim, dim_sizes, ranges_by_rank)
+    new = Partition(new_dim, new_dim_sizes, new_ranges_by_rank)
+    there = partial(exchanges.repartition, source=old, target=new, group=group)
+    return _Exchange.apply(x, there, partial(exchanges.repartition, source=new, target=old, group=group))
+
 
 # Folders that release 0.1 emitted call these names.
 enter, leave, once = copy_to_tensor_group, keep_first_gradient, replicate_to_partial

@@ -15,7 +15,7 @@ from fxshard.core.graph import Arg, operands, shape
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.plan import Placement
 from fxshard.core.ranges import Ranges, common, count, moved, owned, tiled, without
-from fxshard.core.sizes import Size, product, ratio
+from fxshard.core.sizes import Size, product, quotient, ratio
 
 RankRanges = tuple[Ranges, ...]  # the ranges of each rank along the axis
 
@@ -82,11 +82,58 @@ class Shard:
         return Shard(self.dim, self.n, self.inner, owned(self.ranges), self.axis)
 
     def __str__(self) -> str:
-        by_rank = " | ".join(
-            ",".join(f"{start}:{stop}" for start, stop in ranges) or "-" for ranges in self.ranges
-        )
         unit = "" if self.inner == 1 else f" x {self.inner}"
-        return f"Shard({self.axis}, dim {self.dim}, [{by_rank}] of {self.n}{unit})"
+        return f"Shard({self.axis}, dim {self.dim}, [{_spelled(self.ranges)}] of {self.n}{unit})"
+
+
+@dataclass(frozen=True)
+class SymbolicShard:
+    """Dim `dim` has the size `outer * n * inner`, and each rank has its share of `n`, which may be a symbol.
+
+    `n` is cut into `p` parts, of which part `k` starts at `ceil(n * k / p)`. Each rank has some ranges of the
+    parts, and no other rank has those. Where `n` is less than `p`, some parts are empty.
+    """
+
+    dim: int
+    n: Size
+    inner: Size
+    parts: RankRanges
+    axis: MeshAxis = MeshAxis.TP
+
+    @staticmethod
+    def even(dim: int, n: Size, inner: Size, ranks: int, axis: MeshAxis = MeshAxis.TP) -> "SymbolicShard":
+        """Return the sharding in which each rank has one part, in their order."""
+        return SymbolicShard(dim, n, inner, tuple(((rank, rank + 1),) for rank in range(ranks)), axis)
+
+    @property
+    def part_count(self) -> int:
+        return sum(map(count, self.parts))
+
+    @property
+    def ranges(self) -> RankRanges:
+        """Each rank's ranges of `n`. Their edges are sizes, and at some lengths a range has no index."""
+        return _ranges_of_parts(self.n, self.parts)
+
+    def on_dim(self, dim: int) -> "SymbolicShard":
+        return replace(self, dim=dim)
+
+    def __str__(self) -> str:
+        unit = "" if self.inner == 1 else f" x {self.inner}"
+        parts = f"[{_spelled(self.parts)}] of {self.part_count} parts"
+        return f"Shard({self.axis}, dim {self.dim}, {parts} of {self.n}{unit})"
+
+
+@lru_cache(maxsize=1 << 10)
+def _ranges_of_parts(n: Size, parts: RankRanges) -> RankRanges:
+    part_count = sum(map(count, parts))
+    edges = [0, *(quotient(n * part + part_count - 1, part_count) for part in range(1, part_count)), n]
+    return tuple(tuple((edges[start], edges[stop]) for start, stop in ranges) for ranges in parts)
+
+
+def _spelled(ranges_by_rank: RankRanges) -> str:
+    return " | ".join(
+        ",".join(f"{start}:{stop}" for start, stop in ranges) or "-" for ranges in ranges_by_rank
+    )
 
 
 @dataclass(frozen=True)
@@ -102,7 +149,8 @@ class BatchShard:
         return f"Shard({self.axis}, dim {self.dim}{unit})"
 
 
-Sharding = Replicate | Partial | PartialGrad | Routed | Shard
+AnyShard = Shard | SymbolicShard
+Sharding = Replicate | Partial | PartialGrad | Routed | Shard | SymbolicShard
 
 REPLICATE = Replicate(MeshAxis.TP)
 PARTIAL = Partial(MeshAxis.TP)
@@ -187,7 +235,17 @@ def weight_sharding(placement: Placement) -> Sharding:
     return make_shard(placement.dim, placement.shape[placement.dim], 1, placement.ranges)
 
 
-def outer_size(shard: Shard, size: Size) -> Size:
+def in_parts(shard: AnyShard) -> tuple[int, RankRanges]:
+    """Return a number of equal parts of a sharded dim, and each rank's ranges of them."""
+    return (shard.n, shard.ranges) if isinstance(shard, Shard) else (shard.part_count, shard.parts)
+
+
+def is_disjoint(shard: AnyShard) -> bool:
+    _, ranges = in_parts(shard)
+    return owned(ranges) == ranges
+
+
+def outer_size(shard: AnyShard, size: Size) -> Size:
     """Return the factor `outer` of a sharded dim of this size."""
     return ratio(size, product((shard.n, shard.inner)))
 
@@ -201,10 +259,15 @@ def element_ranges(shard: Shard, size: int) -> RankRanges:
 
 def local_shape(shape: tuple[Size, ...], sharding: Sharding, tp_rank: int) -> tuple[Size, ...]:
     """Return the shape that a tensor has on one rank."""
-    if not isinstance(sharding, Shard):
+    if not isinstance(sharding, AnyShard):
         return shape
-    size = product((ratio(shape[sharding.dim], sharding.n), count(sharding.ranges[tp_rank])))
+    size = _local_size(shape[sharding.dim], sharding.n, sharding.ranges[tp_rank])
     return (*shape[: sharding.dim], size, *shape[sharding.dim + 1 :])
+
+
+@lru_cache(maxsize=1 << 12)
+def _local_size(size: Size, n: Size, ranges: Ranges) -> Size:
+    return product((ratio(size, n), count(ranges)))
 
 
 @lru_cache(maxsize=1 << 12)

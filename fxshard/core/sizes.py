@@ -26,8 +26,18 @@ FUNCTIONS: dict[str, Callable[..., Size]] = {
     "FloorToInt": math.floor, "ceiling": math.ceil, "CeilToInt": math.ceil, "TruncToInt": math.trunc,
     "RoundToInt": round, "OpaqueUnaryFn_sqrt": math.sqrt, "OpaqueUnaryFn_log2": math.log2,
     "BitwiseFn_bitwise_and": operator.and_, "BitwiseFn_bitwise_or": operator.or_,
-    "BitwiseFn_bitwise_xor": operator.xor, "RoundDecimal": round,
+    "BitwiseFn_bitwise_xor": operator.xor, "RoundDecimal": round, "Quotient": operator.floordiv,
 }  # fmt: skip
+
+
+class Quotient(sympy.Function):
+    """A whole number divided by another, rounded down. sympy's `floor` would go through a float."""
+
+    is_integer = True
+
+
+def quotient(a: Size, b: int) -> Size:
+    return a // b if isinstance(a, int) else Quotient(a, b)
 
 
 def symbol(name: str) -> Size:
@@ -99,8 +109,8 @@ def ratio(a: Size, b: Size) -> Size | None:
         return None
     if isinstance(a, int) and isinstance(b, int):
         return None if a % b else a // b
-    quotient = sympy.cancel(sympy.sympify(a) / b)
-    return plain(quotient) if quotient.as_numer_denom()[1] == 1 else None
+    fraction = sympy.cancel(sympy.sympify(a) / b)
+    return plain(fraction) if fraction.as_numer_denom()[1] == 1 else None
 
 
 @lru_cache(maxsize=1 << 14)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from fxshard.core import collectives, ops
+from fxshard.core import ops
 from fxshard.core.cluster import Gpu, weakest
 from fxshard.core.graph import (
     ResultRole,
@@ -26,7 +26,17 @@ from fxshard.core.graph import (
 from fxshard.core.positions import CP_RANK
 from fxshard.core.ranges import count, owned
 from fxshard.core.request import NO_CHUNKING, Chunking
-from fxshard.core.sharding import REPLICATE, Shard, Sharding, sharding_of, work_sharding
+from fxshard.core.reshards import RESHARDS, Sends
+from fxshard.core.sharding import (
+    REPLICATE,
+    AnyShard,
+    Replicate,
+    Sharding,
+    SymbolicShard,
+    in_parts,
+    sharding_of,
+    work_sharding,
+)
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, Uses
 from fxshard.cost_model.chunked_runs import ChunkArrays, anchor_of, chunk_arrays
@@ -46,6 +56,7 @@ from fxshard.passes.pipeline import (
     find_boundaries,
     find_regions,
 )
+from fxshard.passes.propagate.positions import gathers_again
 
 NO_REGION = -1
 _FP64_SLOWDOWN = 2  # against float32
@@ -62,6 +73,11 @@ class NodeAmounts:
     backward_scratch_bytes: SymbolicAmounts
     all_gather_bytes: SymbolicAmounts  # of the longest shard, to which the others are padded
     gradient_all_reduce_bytes: SymbolicAmounts
+    # An exchange is a collective of sequence parallelism. These are what a rank sends each other rank in it.
+    exchange_bytes: SymbolicAmounts
+    backward_exchange_bytes: SymbolicAmounts
+    recomputed_exchange_bytes: SymbolicAmounts  # only if the node's region is recomputed
+    regathered_bytes: SymbolicAmounts  # which are alive while the backward pass is at the node
     routed_weight_bytes: SymbolicAmounts  # of experts' weights, if every token were to read its own anew
 
 
@@ -79,7 +95,7 @@ class NodeFlags:
 
     is_stored: Array  # it reads a weight, a cache entry or a constant
     crosses_stages: Array  # a later stage that needs it receives it, and does not make its own
-    is_replicated: Array  # every rank has all of its value, and of its gradient
+    crosses_widths_whole: Array  # it is replicated, or in shares that are gathered for another width
     requires_grad: Array
     launches_kernel: Array
     is_view: Array  # a call that launches nothing
@@ -89,6 +105,7 @@ class NodeFlags:
     is_cache: Array  # its memory stays after the call, as a cache entry
     is_all_reduce: Array
     is_all_gather: Array
+    is_exchange: Array
     all_reduces_gradient: Array
     only_first_rank_needs: Array  # no backward pass, collective or cache entry follows from it
 
@@ -231,6 +248,7 @@ class _GraphWalk:
                 self.flags.is_cache[self._storage_of(result)] = True
             else:
                 self.flags.is_output[self.position[result]] = True
+        self._save_shares_of_what_is_gathered_again()
         if self.gathered and not self.trace.grad:
             self._find_what_only_first_rank_needs()
         is_divided = CP_RANK in self.trace.estimated
@@ -277,7 +295,7 @@ class _GraphWalk:
     def _find_what_only_first_rank_needs(self) -> None:
         """The caller takes the first rank's results, so the others can leave out what leads only to those."""
         flags = self.flags
-        needs_every_rank = flags.is_all_reduce | flags.is_all_gather | flags.is_cache
+        needs_every_rank = flags.is_all_reduce | flags.is_all_gather | flags.is_exchange | flags.is_cache
         for node, position in reversed(self.position.items()):
             users = [self.position[user] for user in node.users if user in self.position]
             flags.only_first_rank_needs[position] = not flags.is_cache[position] and all(
@@ -295,7 +313,7 @@ class _GraphWalk:
         self.repeats.add(position, ((info(node).repeats,), 1))
         self.flags.is_input[position] = node.op == "placeholder"
         self.flags.crosses_stages[position] = crosses_stages(node)
-        self.flags.is_replicated[position] = sharding_of(node) == REPLICATE
+        self.flags.crosses_widths_whole[position] = isinstance(sharding_of(node), Replicate | SymbolicShard)
         self.flags.requires_grad[position] = node in self.requires_grad
         for operand in node.all_input_nodes:
             self.last_use[self.position[operand]] = position
@@ -303,30 +321,63 @@ class _GraphWalk:
                 self.region_inputs.append((self._storage_of(operand), position))
 
     def _add_call(self, node: Node, position: int) -> None:
-        if node.target is collectives.copy_to_tensor_group and node in self.requires_grad:
-            self.flags.all_reduces_gradient[position] = True
-            self.amounts.gradient_all_reduce_bytes.add(position, _result_bytes(node))
+        reshard = RESHARDS.get(node.target)
+        if reshard and node in self.requires_grad:
+            self._add_backward_collective(node, position, reshard.backward)
         if info(node).alias:
             self.flags.is_view[position] = True
             self.storage[position] = self._storage_of(node.all_input_nodes[0])
             return
-        if node.target in collectives.FORWARD_COLLECTIVES:
-            self._add_collective(node, position)
+        if reshard and reshard.forward is not Sends.NOTHING:
+            self._add_forward_collective(node, position, reshard.forward)
         else:
             self._add_kernel(node, position)
         self._add_memory_needs(node, position)
 
-    def _add_collective(self, node: Node, position: int) -> None:
-        if node.target is collectives.all_reduce:
+    def _add_forward_collective(self, node: Node, position: int, sends: Sends) -> None:
+        if sends is Sends.ALL_REDUCE:
             self.flags.is_all_reduce[position] = True
+        elif sharding_of(node) == REPLICATE:
+            self.flags.is_all_gather[position] = True
+            self.gathered.append((self.position[operands(node)[0]], position))
+            self.amounts.all_gather_bytes.add(position, _message_bytes(node))
+        else:
+            self.flags.is_exchange[position] = True
+            self.amounts.exchange_bytes.add(position, _message_bytes(node))
+
+    def _add_backward_collective(self, node: Node, position: int, sends: Sends) -> None:
+        if sends is Sends.ALL_REDUCE:
+            self.flags.all_reduces_gradient[position] = True
+            self.amounts.gradient_all_reduce_bytes.add(position, _result_bytes(node))
+        elif sends is not Sends.NOTHING:
+            self.amounts.backward_exchange_bytes.add(position, _message_bytes(node))
+
+    def _save_shares_of_what_is_gathered_again(self) -> None:
+        """Have the nodes that would save a gathered tensor save its shares. See core/ops/regathering.py.
+
+        The whole is then scratch space of the backward pass, up to the end of a region that may need it.
+        """
+        nodes = self.boundaries.nodes
+        gathers = {self.position[node]: node for node in filter(gathers_again, nodes)}
+        if not gathers:
             return
-        shard = sharding_of(operands(node)[0])
-        assert isinstance(shard, Shard)
-        dims, itemsize = _result_bytes(node)
-        longest = max(map(count, owned(shard.ranges)))
-        self.flags.is_all_gather[position] = True
-        self.gathered.append((self.position[operands(node)[0]], position))
-        self.amounts.all_gather_bytes.add(position, (dims, itemsize * longest / shard.n))
+        region_ends = {region: self.position[node] for node, region in self.regions.items()}
+        savers, region_users = (_users_among(gathers, uses) for uses in (self.saved, self.region_inputs))
+        for item, gather in gathers.items():
+            if savers[item]:
+                self.amounts.backward_exchange_bytes.add(max(savers[item]), _message_bytes(gather))
+            elif region_users[item]:
+                self.amounts.recomputed_exchange_bytes.add(min(region_users[item]), _message_bytes(gather))
+            if needed_at := savers[item] + [
+                region_ends[self.regions[nodes[at]]] for at in region_users[item]
+            ]:
+                for position in range(item + 1, max(needed_at) + 1):
+                    self.amounts.regathered_bytes.add(position, _result_bytes(gather))
+        shares = {item: self._storage_of(operands(gather)[0]) for item, gather in gathers.items()}
+        self.saved, self.region_inputs = (
+            [(shares.get(item, item), position) for item, position in uses]
+            for uses in (self.saved, self.region_inputs)
+        )
 
     def _add_kernel(self, node: Node, position: int) -> None:
         self.flags.launches_kernel[position] = True
@@ -377,6 +428,25 @@ def _nodes_requiring_grad(trace: Trace, trainable: Collection[str]) -> set[Node]
 
 def _result_bytes(node: Node) -> Amount:
     return shape(node), value(node).dtype.itemsize
+
+
+def _message_bytes(reshard: Node) -> Amount:
+    """Return the most that one rank sends another in a reshard to or from shards."""
+    dims, nbytes = _result_bytes(reshard)
+    for side in sharding_of(operands(reshard)[0]), sharding_of(reshard):
+        if isinstance(side, AnyShard):
+            parts, by_rank = in_parts(side)
+            nbytes = nbytes * max(map(count, owned(by_rank))) / parts
+    return dims, nbytes
+
+
+def _users_among(items: Collection[int], uses: list[tuple[int, int]]) -> dict[int, list[int]]:
+    """Return the positions that use each of some items."""
+    users: dict[int, list[int]] = {item: [] for item in items}
+    for item, position in uses:
+        if item in users:
+            users[item].append(position)
+    return users
 
 
 def _sharding_of_work(node: Node) -> Sharding:

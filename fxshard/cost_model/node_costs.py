@@ -15,6 +15,7 @@ import numpy as np
 from fxshard.core.sizes import Sizes
 from fxshard.cost_model.arrays import Array, live_bytes, masked, rows_at, sum_by_index
 from fxshard.cost_model.chunked_runs import Chunked
+from fxshard.cost_model.exchanges import exchange_costs
 from fxshard.cost_model.expert_work import dispatches, kernel_scales
 from fxshard.cost_model.graph_arrays import GraphArrays
 from fxshard.cost_model.group_gpus import memory_rates
@@ -120,14 +121,18 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
     collective_bytes = (passes * reduced_bytes + reduced_gradient_bytes) * all_reduce_factor(
         tp
     ) + passes * gathering_bytes
-    resent_bytes, all_to_alls = np.zeros_like(result_bytes), None
+    exchanges = exchange_costs(like, sizes, config)
+    collective_bytes = (
+        collective_bytes + passes * exchanges.forward.sent_bytes + exchanges.backward.sent_bytes
+    )
+    resent_bytes, all_to_alls = exchanges.recomputed.sent_bytes, None
     if config.expert_parallel:
         routed = dispatches(graph, sizes, config, result_bytes)
         result_bytes, internal_saved = result_bytes * routed.result_scale, internal_saved + routed.saved_bytes
         forward_scratch = forward_scratch * routed.scratch_scale + routed.buffer_bytes
         backward_scratch = backward_scratch * routed.scratch_scale + routed.buffer_bytes
         collective_bytes = collective_bytes + passes * routed.forward_bytes + routed.backward_bytes
-        resent_bytes, all_to_alls = routed.forward_bytes, routed.all_to_alls
+        resent_bytes, all_to_alls = resent_bytes + routed.forward_bytes, routed.all_to_alls
     if graph.exchanges:  # They count among the kernels, since they are recomputed too.
         there, back = graph.exchanges.at(sizes, config)
         forward = forward._replace(kernels_s=forward.kernels_s + there.seconds)
@@ -138,14 +143,15 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
     is_activation = (graph.storage == graph.positions) & ~flags.is_stored & ~flags.is_cache
     repeats = graph.repeats.at(sizes)
     copies = np.where(graph.outlives_its_turn[:, None], repeats, 1)
-    times = node_times(like, sizes, config, forward, backward, all_to_alls).scaled(repeats[like.set_of, 0])
+    times = node_times(like, sizes, config, forward, backward, all_to_alls)
+    times = exchanges.added_to(times).scaled(repeats[like.set_of, 0])
     costs = LikeCosts(
         result_bytes=result_bytes,
         gradient_bytes=result_bytes,
         allocated_bytes=masked(is_activation, result_bytes * copies),
         internal_saved_bytes=internal_saved * repeats,
         forward_scratch_bytes=forward_scratch,
-        backward_scratch_bytes=backward_scratch + reduced_gradient_bytes,
+        backward_scratch_bytes=backward_scratch + reduced_gradient_bytes + amounts.regathered_bytes.at(sizes),
         cache_bytes=masked(flags.is_cache, result_bytes),
         collective_bytes=collective_bytes * repeats,
         resent_bytes=resent_bytes * repeats,

@@ -50,7 +50,7 @@ def plain_boundaries(unsharded: GraphArrays, graphs: Iterable[GraphArrays]) -> A
     """Return a mask of the reads before which each graph sends what the unsharded one does, replicated."""
     is_plain = np.ones(len(unsharded.start_of_read), bool)
     for graph in graphs:
-        is_split = graph.flags.crosses_stages & ~graph.flags.is_replicated
+        is_split = graph.flags.crosses_stages & ~graph.flags.crosses_widths_whole
         split_tensors = live_bytes(graph.positions + 1, graph.last_use, is_split[:, None])[
             graph.start_of_read, 0
         ]

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from fxshard.core.ranges import count
-from fxshard.core.sharding import RankRanges, Shard, Sharding
+from fxshard.core.sharding import AnyShard, RankRanges, Sharding, in_parts
 from fxshard.core.sizes import Size, Sizes, evaluate
 from fxshard.cost_model.arrays import Array, rows_at, sum_by_index
 from fxshard.passes.op_table import Amount
@@ -34,12 +34,12 @@ class SymbolicAmounts:
         self._terms.append((position, shape_id, self._shard_id(sharding), constant))
 
     def _shard_id(self, sharding: Sharding | None) -> int:
-        if not isinstance(sharding, Shard):
+        if not isinstance(sharding, AnyShard):
             return 0
-        key = sharding.n, sharding.ranges
+        key = parts, by_rank = in_parts(sharding)
         shard_id = self._shard_ids.setdefault(key, len(self._fractions))
         if shard_id == len(self._fractions):
-            fractions = [count(ranges) / sharding.n for ranges in sharding.ranges]
+            fractions = [count(ranges) / parts for ranges in by_rank]
             lacking = len(self._fractions[0]) - len(fractions)  # on a narrower stage of the same graph
             self._fractions.append(fractions + [0.0] * lacking)
         return shard_id

@@ -31,6 +31,7 @@ def lower(
     assignment: "StageAssignment | None" = None,
     cp: int = 1,
     undivided: frozenset[Size] = frozenset(),
+    sequence_parallel: bool = False,
 ) -> "Lowered":
     """Lower a trace for tensor groups of `tp` ranks, whose weights and cache entries are `stored` so.
 
@@ -55,7 +56,7 @@ def lower(
     if assignment:
         weights, cache_entries = assignment.weights, assignment.cache_entries
         sections = find_sections(microbatch.trace, assignment.widths, stored, weights, cache_entries)
-    sharded = propagate_shardings(microbatch.trace, sections)
+    sharded = propagate_shardings(microbatch.trace, sections, sequence_parallel)
     inspector.after_propagate_shardings(sharded)
 
     stages: list[StageGraph] = []

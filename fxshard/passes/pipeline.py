@@ -11,7 +11,6 @@ from itertools import accumulate, groupby, pairwise
 
 from torch.fx import Node
 
-from fxshard.core import collectives
 from fxshard.core.graph import (
     ResultRole,
     Stored,
@@ -26,7 +25,8 @@ from fxshard.core.graph import (
 from fxshard.core.plan import Placement
 from fxshard.core.ranges import count
 from fxshard.core.request import NO_CHUNKING, Chunking
-from fxshard.core.sharding import Shard, Sharding, has_sharding, sharding_of, weight_sharding
+from fxshard.core.reshards import FORWARD_COLLECTIVES
+from fxshard.core.sharding import Shard, Sharding, SymbolicShard, has_sharding, sharding_of, weight_sharding
 from fxshard.passes.chunked_runs import ChunkedRun, find_runs, outside_losses
 from fxshard.passes.dataflow import dependency_graph, needed_for
 from fxshard.passes.experts import stored_weight
@@ -106,7 +106,10 @@ def _widths(trace: Trace, nodes: Sequence[Node], tp: int) -> list[int]:
 
 
 def _width(node: Node, tp: int) -> int:
-    """Return the bytes that all ranks of a tensor group together would send for one tensor."""
+    """Return the bytes that all ranks of a tensor group together would send for one tensor.
+
+    Shares of the positions count as whole, so that sequence parallelism moves no boundary and no block.
+    """
     tensor = info(node).value
     if tensor is None or info(storage(node)).stored or stored_weight(storage(node)):
         return NEVER
@@ -149,7 +152,7 @@ def find_regions(nodes: Sequence[Node], blocks: Sequence[object]) -> dict[Node, 
     """
     runs: list[list[Node]] = [[]]
     for i, node in enumerate(nodes):
-        communicates = node.target in collectives.FORWARD_COLLECTIVES
+        communicates = node.target in FORWARD_COLLECTIVES
         if communicates or (i > 0 and blocks[i] != blocks[i - 1]):
             runs.append([])
         if node.op == "call_function" and not communicates and not info(node).parameter_free:
@@ -158,9 +161,11 @@ def find_regions(nodes: Sequence[Node], blocks: Sequence[object]) -> dict[Node, 
 
 
 def _saves_much(node: Node) -> bool:
-    """Return whether a node is attention, or uses a weight matrix."""
+    """Return whether a node is attention, or uses a weight matrix, or any weight on shares as norms do."""
     if node.target in (aten.scaled_dot_product_attention.default, aten.softmax.int):
         return True
+    if has_sharding(node) and isinstance(sharding_of(node), SymbolicShard):
+        return any(info(storage(x)).stored is Stored.WEIGHT for x in node.all_input_nodes)
     return any(info(x).stored is Stored.WEIGHT and len(shape(x)) > 1 for x in node.all_input_nodes)
 
 

@@ -1,16 +1,18 @@
-"""Moves a tensor from the sharding that it has to the one that an op wants. `_reshard` is the whole table."""
+"""Moves a tensor from the sharding that it has to the one that an op wants, by the steps of core/reshards.py."""
 
 from dataclasses import replace
 
 from torch.fx import Graph, Node
 from torch.fx.node import Target
 
-from fxshard.core import collectives, ops
+from fxshard.core import ops
 from fxshard.core.graph import Arg, Info, add_node, info, is_differentiable, shape, value
 from fxshard.core.ranges import count, positions
+from fxshard.core.reshards import reshard_between
 from fxshard.core.sharding import (
     PARTIAL_GRAD,
     REPLICATE,
+    AnyShard,
     Partial,
     PartialGrad,
     PerRank,
@@ -18,12 +20,15 @@ from fxshard.core.sharding import (
     Routed,
     Shard,
     Sharding,
+    SymbolicShard,
     aligned,
     covers,
+    is_disjoint,
     outer_size,
     set_sharding,
     sharding_of,
 )
+from fxshard.core.sizes import Size
 
 
 class Group:
@@ -73,30 +78,43 @@ class Resharder:
         match sharding_of(x), want:
             case (Routed(), _) | (_, Routed()):
                 raise AssertionError("Only a layer of experts makes or takes routed rows.")
-            case Shard() as have, Replicate():
-                return self._all_gather(x, have)
-            case Partial(), Replicate():
-                return self._add_step(collectives.all_reduce, x, (GROUP,), want)
-            case PartialGrad(), Replicate() if self.may_require_grad(x):
-                return self._add_step(
-                    collectives.keep_first_gradient, x, (self._tp_rank, GROUP), want, alias=True
-                )
+            case Shard() | SymbolicShard() | Partial(), Replicate():
+                return self._step(x, want)
             case PartialGrad(), Replicate():
-                return x
+                return self._step(x, want, self._tp_rank) if self.may_require_grad(x) else x
             case Shard() as have, Shard() as shard if have.dim == shard.dim and covers(have, shard):
                 return self._take(x, have, shard)
-            # The other ways lead through Replicate.
+            case Partial(), SymbolicShard():
+                return self._step(x, want)
+            case Replicate(), SymbolicShard() if self.may_require_grad(x):
+                return self._step(x, want)
+            case SymbolicShard(), PartialGrad() if self.may_require_grad(x):
+                return self._step(x, want, False)  # `keep_only_shares` decides on `gathers_again`
+            case Shard() as have, SymbolicShard() as shares if have.dim != shares.dim:
+                return self._step(self.reshard(x, have.disjoint()), want)
+            case SymbolicShard() as have, Shard() as shard if have.dim != shard.dim and is_disjoint(shard):
+                return self._step(x, want)
+            # The other ways lead through the whole tensor.
+            case _, SymbolicShard() as shares:
+                return self._take_share(self.reshard(x, PARTIAL_GRAD), shares)
             case _, Shard() as shard:
                 everything = replace(shard, ranges=(((0, shard.n),),) * self.tp)
                 return self._take(self.reshard(x, PARTIAL_GRAD), everything, shard)
             case _, Partial():
-                whole = self.reshard(x, REPLICATE)
-                return self._add_step(collectives.replicate_to_partial, whole, (self._tp_rank, GROUP), want)
+                return self._step(self.reshard(x, REPLICATE), want, self._tp_rank, have=REPLICATE)
             case _, PartialGrad() if self.may_require_grad(x):
-                whole = self.reshard(x, REPLICATE)
-                return self._add_step(collectives.copy_to_tensor_group, whole, (GROUP,), want, alias=True)
+                return self._step(self.reshard(x, REPLICATE), want)
             case _:
                 return self.reshard(x, REPLICATE)
+
+    def _step(self, x: Node, want: Sharding, *settings: Arg, have: Sharding | None = None) -> Node:
+        """Add the table's reshard that leads straight to `want`, from `have` or else from what `x` has."""
+        have = have or sharding_of(x)
+        reshard, partitions = reshard_between(have, want), []
+        for side in have, want:
+            if isinstance(side, AnyShard):
+                partitions += [side.dim, _dim_sizes(x, side), PerRank((side.ranges,) * self.tp)]
+        return self._add_step(reshard.target, x, (*partitions, *settings, GROUP), want, reshard.is_view)
 
     def _add_step(
         self, target: Target, x: Node, args: tuple[Arg, ...], sharding: Sharding, alias: bool = False
@@ -112,10 +130,10 @@ class Resharder:
             sharding,
         )
 
-    def _all_gather(self, x: Node, have: Shard) -> Node:
-        dim_sizes = [outer_size(have, shape(x)[have.dim]), have.n, have.inner]
-        all_ranges = PerRank((have.ranges,) * self.tp)
-        return self._add_step(collectives.all_gather, x, (have.dim, dim_sizes, all_ranges, GROUP), REPLICATE)
+    def _take_share(self, whole: Node, want: SymbolicShard) -> Node:
+        dim_sizes = _dim_sizes(whole, want)
+        is_view = dim_sizes[0] == 1 and all(len(parts) < 2 for parts in want.parts)
+        return self._add_step(ops.take, whole, (want.dim, dim_sizes, PerRank(want.ranges)), want, is_view)
 
     def _take(self, x: Node, have: Shard, want: Shard) -> Node:
         """Let each rank take the shard that it wants from the one that it has."""
@@ -129,3 +147,7 @@ class Resharder:
         local_ranges = tuple(map(positions, wanted.ranges, source.ranges))
         is_view = outer == 1 and all(len(ranges) < 2 for ranges in local_ranges)
         return self._add_step(ops.take, x, (have.dim, dim_sizes, PerRank(local_ranges)), want, is_view)
+
+
+def _dim_sizes(x: Node, shard: AnyShard) -> list[Size]:
+    return [outer_size(shard, shape(x)[shard.dim]), shard.n, shard.inner]

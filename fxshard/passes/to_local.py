@@ -16,7 +16,7 @@ import sympy
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, Target
 
-from fxshard.core import collectives, context_collectives, ops
+from fxshard.core import context_collectives, ops
 from fxshard.core.context_collectives import ContextGroup
 from fxshard.core.graph import (
     BATCH,
@@ -68,8 +68,10 @@ from fxshard.core.local_graph import (
 )
 from fxshard.core.ops.decoded_weights import EncodedShard
 from fxshard.core.positions import CP_RANK, counts_own_positions
+from fxshard.core.reshards import RESHARDS
 from fxshard.core.sharding import (
     LOCAL_SHAPE,
+    AnyShard,
     PerRank,
     Shard,
     Sharding,
@@ -90,7 +92,7 @@ from fxshard.passes.reshard import GROUP
 
 _ACCEPT_EMPTY_SHARDS = {
     aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default,
-    aten.cat.default, ops.take, ops.class_statistics, operator.getitem, collectives.all_gather,
+    aten.cat.default, ops.take, ops.class_statistics, operator.getitem, *RESHARDS,
 }  # fmt: skip
 _FEED_OF_STORED: dict[Stored, Callable[[str], Feed]] = {
     Stored.WEIGHT: WeightFeed,
@@ -320,7 +322,7 @@ class _LocalBuilder:
         tensors = [node] if info(node).value else node.users
         has_rows = any(BATCH in symbols(size) for tensor in tensors for size in shape(tensor))
         first_row = self.feed(SizeFeed(FIRST_ROW), FIRST_ROW) if has_rows or may_be_empty(node) else 0
-        shard = self.tp_rank if isinstance(sharding_of(node), Shard) else 0
+        shard = self.tp_rank if isinstance(sharding_of(node), AnyShard) else 0
         is_divided = any(counts_own_positions(size) for tensor in tensors for size in shape(tensor))
         cp_rank = [self.feed(SizeFeed(CP_RANK), CP_RANK)] if is_divided else []
         return self.feed(DeviceFeed()), self.feed(SeedFeed()), position, shard, first_row, *cp_rank

@@ -10,7 +10,6 @@ import networkx as nx
 import sympy
 from torch.fx import Graph, GraphModule, Node
 
-from fxshard.core import collectives
 from fxshard.core.cross_mesh import crossing_sharding
 from fxshard.core.graph import (
     BATCH,
@@ -30,7 +29,10 @@ from fxshard.core.local_graph import local_info
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.positions import counts_own_positions
 from fxshard.core.ranges import merged
+from fxshard.core.reshards import FORWARD_COLLECTIVES, RESHARDS, Reshard
 from fxshard.core.sharding import (
+    REPLICATE,
+    AnyShard,
     BatchShard,
     Partial,
     PartialGrad,
@@ -38,7 +40,10 @@ from fxshard.core.sharding import (
     Replicate,
     Routed,
     Shard,
+    SymbolicShard,
     has_sharding,
+    in_parts,
+    is_disjoint,
     outer_size,
     sharding_of,
 )
@@ -50,15 +55,6 @@ from fxshard.passes.printer import format_node
 from fxshard.passes.reshard import Group
 from fxshard.passes.sections import changes_width, section_of, width_at
 from fxshard.passes.to_local import RankGraph
-
-# The sharding that each collective takes, and the one that it gives.
-_COLLECTIVES: dict[object, tuple[type, type]] = {
-    collectives.all_gather: (Shard, Replicate),
-    collectives.all_reduce: (Partial, Replicate),
-    collectives.copy_to_tensor_group: (Replicate, PartialGrad),
-    collectives.keep_first_gradient: (PartialGrad, Replicate),
-    collectives.replicate_to_partial: (Replicate, Partial),
-}
 
 
 class BrokenInvariant(AssertionError):
@@ -142,7 +138,7 @@ def check_sharded(trace: Trace, tp: int) -> None:
     for node in nodes:
         if not has_sharding(node) or sharding_of(node).axis is not MeshAxis.TP:
             _broken("Every node must have a sharding along the tensor group's axis.", node)
-        if isinstance(shard := sharding_of(node), Shard):
+        if isinstance(shard := sharding_of(node), AnyShard):
             _check_shard(node, shard, width_at(node, tp))
         if changes_width(node):
             _check_width_change(node, node in requires_grad)
@@ -151,12 +147,8 @@ def check_sharded(trace: Trace, tp: int) -> None:
             section_of(x) is not section_of(node) and not _fits_any_width(x) for x in node.all_input_nodes
         ):
             _broken("A tensor must go through cross_mesh before ranks of another width use it.", node)
-        if node.target in _COLLECTIVES:
-            takes, gives = _COLLECTIVES[node.target]
-            if not isinstance(sharding_of(node.all_input_nodes[0]), takes) or not isinstance(
-                sharding_of(node), gives
-            ):
-                _broken(f"This collective must turn {takes.__name__} into {gives.__name__}.", node)
+        if node.target in RESHARDS:
+            _check_reshard(node, RESHARDS[node.target], node in requires_grad)
         else:
             for operand in node.all_input_nodes:
                 _check_operand(node, operand, operand in requires_grad)
@@ -187,7 +179,21 @@ def _check_width_change(node: Node, requires_grad: bool) -> None:
         _broken("Shards on both sides of a boundary between widths must be of one dim.", node)
 
 
-def _check_shard(node: Node, shard: Shard, tp: int) -> None:
+def _check_reshard(node: Node, reshard: Reshard, requires_grad: bool) -> None:
+    have, want = sharding_of(node.all_input_nodes[0]), sharding_of(node)
+    # Without a gradient, PartialGrad is Replicate.
+    is_alike = isinstance(have, PartialGrad) and not requires_grad and reshard.takes is Replicate
+    if not reshard.leads(REPLICATE if is_alike else have, want):
+        takes, gives = (getattr(kind, "__name__", "Shard") for kind in (reshard.takes, reshard.gives))
+        _broken(f"This collective must turn {takes} into {gives}.", node)
+    shards = [side for side in (have, want) if isinstance(side, AnyShard)]
+    if reshard.needs_disjoint_shards and not all(map(is_disjoint, shards)):
+        _broken("This collective's shards must be disjoint.", node)
+    if len(shards) == 2 and shards[0].dim == shards[1].dim:
+        _broken("An all-to-all must lead from one dim to another.", node)
+
+
+def _check_shard(node: Node, shard: AnyShard, tp: int) -> None:
     if len(shard.ranges) != tp or not _has_every_index(shard):
         _broken("A Shard must have ranges for each rank, which together are the whole factor.", node)
     tensor = info(node).value
@@ -198,8 +204,9 @@ def _check_shard(node: Node, shard: Shard, tp: int) -> None:
 
 
 @lru_cache(maxsize=1 << 10)
-def _has_every_index(shard: Shard) -> bool:
-    return merged(span for ranges in shard.ranges for span in ranges) == ((0, shard.n),)
+def _has_every_index(shard: AnyShard) -> bool:
+    parts, by_rank = in_parts(shard)
+    return merged(span for ranges in by_rank for span in ranges) == ((0, parts),)
 
 
 def _check_operand(node: Node, operand: Node, requires_grad: bool) -> None:
@@ -222,6 +229,12 @@ def _check_operand(node: Node, operand: Node, requires_grad: bool) -> None:
             _broken("A partial sum must go through all_reduce, or stay partial.", node)
         case Shard() if isinstance(result, Replicate):
             _broken("A shard must go through all_gather before a replicated op uses it.", node)
+        case SymbolicShard() as shares if not (
+            isinstance(result, SymbolicShard) and (result.n, result.parts) == (shares.n, shares.parts)
+        ):
+            _broken("Shares of the positions must be gathered, unless the op keeps them apart.", node)
+        case Shard() if isinstance(result, SymbolicShard):
+            _broken("A shard must go through all_to_all before an op on shares uses it.", node)
         case Routed() if not isinstance(result, Routed | Partial):
             _broken("Routed rows must stay routed until a layer of experts sums them.", node)
 
@@ -246,7 +259,7 @@ def check_stages(trace: Trace, stages: Sequence[StageGraph]) -> None:
                 _broken(f"Stage {number} must receive or compute each operand before it uses it.", node)
             if width_at(node, stage.tp) != stage.tp and not _fits_any_width(node):
                 _broken(f"Stage {number} must run only what was sharded for its width.", node)
-            if node in stage.regions and node.target in collectives.FORWARD_COLLECTIVES:
+            if node in stage.regions and node.target in FORWARD_COLLECTIVES:
                 _broken("A recomputed region must not communicate.", node)
             available.add(node)
         for node in (*stage.sent, *(graph_results[i] for i in stage.results)):
@@ -289,4 +302,4 @@ def check_rank_graph(rank: RankGraph, stage: StageGraph) -> None:
 
 
 def _communication(nodes: Iterable[Node]) -> list[object]:
-    return [node.target for node in nodes if node.target in collectives.FORWARD_COLLECTIVES]
+    return [node.target for node in nodes if node.target in FORWARD_COLLECTIVES]

@@ -35,6 +35,7 @@ from fxshard.core.local_graph import (
 from fxshard.core.ops.decoded_weights import EncodedShard, decoding_again
 from fxshard.core.ops.dispatch import Dispatcher
 from fxshard.core.ops.fetching import Fetcher, fetching_again
+from fxshard.core.ops.regathering import gathering_again
 from fxshard.core.schedule import (
     Backward,
     Forward,
@@ -70,12 +71,13 @@ class Task(NamedTuple):
 
 @contextlib.contextmanager
 def _saving_less(feeds: Sequence[object]) -> Iterator[None]:
-    """Run a stage so that autograd keeps no fetched or decoded weight, and offloads what the plan says."""
+    """Run a stage so that autograd keeps nothing fetched, decoded or gathered, and offloads as planned."""
     with contextlib.ExitStack() as layers:
         if offloader := next((x for x in feeds if isinstance(x, Offloader)), None):
             layers.callback(offloader.finish)
             layers.enter_context(offloader.saving(staying=feeds))
         layers.enter_context(fetching_again())
+        layers.enter_context(gathering_again())
         if any(isinstance(x, EncodedShard | Dispatcher) for x in feeds):
             layers.enter_context(decoding_again())
         yield

@@ -324,3 +324,30 @@ def ctc_memory(node: Node, context: Context) -> Needs:
 def all_gather_memory(node: Node, context: Context) -> Needs:
     """The padded shards exist beside the tensor that they are joined to."""
     return Needs(forward=(buffer_like(node),))
+
+
+def _gathering_scratch(node: Node) -> tuple[Buffer, ...]:
+    """Return the padded shards, which exist beside the tensor that they are joined to."""
+    return (buffer_like(node)._replace(divided=False),)
+
+
+def _summing_scratch(node: Node, context: Context) -> tuple[Buffer, ...]:
+    """Return the padded summands that a rank sends. On the CPU, those that it receives are as large."""
+    return (buffer_like(node, copies=1 if context.cuda else 2)._replace(divided=False),)
+
+
+def split_memory(node: Node, context: Context) -> Needs:
+    return Needs(backward=_gathering_scratch(node))
+
+
+def reduce_scatter_memory(node: Node, context: Context) -> Needs:
+    return Needs(forward=_summing_scratch(node, context), backward=_gathering_scratch(node))
+
+
+def gather_to_tensor_group_memory(node: Node, context: Context) -> Needs:
+    return Needs(forward=_gathering_scratch(node), backward=_summing_scratch(node, context))
+
+
+def all_to_all_memory(node: Node, context: Context) -> Needs:
+    """What a rank sends and what it receives each lie in one flat tensor."""
+    return Needs(forward=(buffer_like(node, copies=2),), backward=(buffer_like(node, copies=2),))

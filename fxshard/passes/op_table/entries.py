@@ -544,6 +544,10 @@ _ENTRIES = [
         launches=Launches(1, 0),
     ),
     Op(collectives.all_gather, memory=costs.all_gather_memory),
+    Op(collectives.split, memory=costs.split_memory),
+    Op(collectives.reduce_scatter, memory=costs.reduce_scatter_memory),
+    Op(collectives.gather_to_tensor_group, memory=costs.gather_to_tensor_group_memory),
+    Op(collectives.all_to_all, memory=costs.all_to_all_memory),
     # A context group's collectives, which a tensor group may shard. The examples are for a group of one.
     Op(
         context_collectives.gather_positions,

@@ -18,21 +18,23 @@ from fxshard.passes.op_table import has_own_backward
 from fxshard.passes.propagate.builder import ShardedBuilder
 from fxshard.passes.propagate.by_rule import shard_by_rule
 from fxshard.passes.propagate.partial_sums import keep_partial
+from fxshard.passes.propagate.positions import keep_only_shares, shard_by_position
 from fxshard.passes.propagate.special_ops import shard_special_op
 from fxshard.passes.propagate.width_changes import arrive, depart, receive_only_shards
 from fxshard.passes.sections import Section, set_section
 
 
-def propagate_shardings(trace: Trace, sections: Sequence[Section]) -> Trace:
+def propagate_shardings(trace: Trace, sections: Sequence[Section], sequence_parallel: bool = False) -> Trace:
     """Return the graph in which the ranks of each section's tensor group run its nodes."""
-    builder = ShardedBuilder(sections[0], trace.grad)
+    builder = ShardedBuilder(sections[0], trace.grad, sequence_parallel)
     traced_results = results(trace.graph)
     returned: dict[int, Node] = {}
     sent: dict[Node, Node] = {}  # by the traced node
     for section, following in zip(sections, [*sections[1:], None]):
         first_position = len(builder.graph.nodes)
         builder.enter(section)
-        builder.copies |= arrive(builder, sent)
+        for node, x in arrive(builder, sent).items():
+            builder.copies[node] = builder.reshard(x, builder.shares_of(x) or REPLICATE)
         for node in section.nodes:
             builder.copies[node] = _shard_node(builder, node)
         for index, (node, role) in enumerate(zip(traced_results, trace.roles)):
@@ -46,6 +48,7 @@ def propagate_shardings(trace: Trace, sections: Sequence[Section]) -> Trace:
                 set_section(node, section)
     builder.graph.output(tuple(returned[index] for index in range(len(traced_results))))
     receive_only_shards(builder.graph)
+    keep_only_shares(builder.graph)
     return replace(trace, graph=builder.graph, measured={})
 
 
@@ -80,9 +83,11 @@ def _shard_op(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Node:
     if ROUTED in shardings and node.target is not ops.expert_linear:
         inputs = [x if sharding_of(x) == ROUTED else builder.reshard(x, PARTIAL_GRAD) for x in inputs]
         return builder.copy(node, inputs, ROUTED)
+    if PARTIAL in shardings and (still_partial := keep_partial(builder, node, inputs)):
+        return still_partial
+    if on_shares := shard_by_position(builder, node, inputs):
+        return on_shares
     if PARTIAL in shardings:
-        if still_partial := keep_partial(builder, node, inputs):
-            return still_partial
         inputs = [builder.reshard(x, REPLICATE) if sharding_of(x) == PARTIAL else x for x in inputs]
     if node.target is operator.getitem:
         return builder.copy(node, inputs, sharding_of(inputs[0]))

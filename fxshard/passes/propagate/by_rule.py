@@ -11,6 +11,7 @@ from fxshard.core.sharding import (
     PARTIAL,
     PARTIAL_GRAD,
     REPLICATE,
+    AnyShard,
     PerRank,
     Shard,
     Sharding,
@@ -55,7 +56,7 @@ def shard_by_rule(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> No
 
 
 def reshard_along(
-    builder: ShardedBuilder, inputs: list[Node], rule: Rule, label: Label, shard: Shard
+    builder: ShardedBuilder, inputs: list[Node], rule: Rule, label: Label, shard: AnyShard
 ) -> list[Node]:
     """Return the operands as an op needs them to work on this shard of a label."""
     resharded = []

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from fxshard.core.graph import aten, info, op_name, operands, value
 from fxshard.core.mesh import MeshAxis
-from fxshard.core.sharding import PARTIAL, PARTIAL_GRAD, Shard, sharding_of
+from fxshard.core.sharding import PARTIAL, PARTIAL_GRAD, Shard, SymbolicShard, sharding_of
 from fxshard.passes.op_table import is_linear
 from fxshard.passes.propagate.builder import ShardedBuilder
 
@@ -25,6 +25,10 @@ def keep_partial(builder: ShardedBuilder, node: Node, inputs: list[Node]) -> Nod
     partial, result = partials[0], info(node).value
     if result is None:
         return None
+    if any(isinstance(sharding_of(x), SymbolicShard) and value(x).shape == result.shape for x in inputs):
+        return None  # To reduce-scatter the sum sends less than to gather those shares and then do so.
+    if op_name(node.target) == "dropout" and builder.shares_of(partial):
+        return None  # On shares, a rank saves only its part of the mask.
     source = value(partial)
     if len(inputs) == 1 and is_linear(node, MeshAxis.TP) and result.dtype == source.dtype:
         if op_name(node.target) == "dropout":  # The ranks must draw one mask, and it follows the strides.

@@ -43,6 +43,10 @@ def shard_special_op(builder: ShardedBuilder, node: Node, inputs: list[Node]) ->
     return handler(builder, node, inputs) if handler else None
 
 
+def has_handler(node: Node) -> bool:
+    return node.target in _HANDLERS
+
+
 def _sharded_ranges(x: Node, dim: int) -> RankRanges | None:
     """Return each rank's elements of a dim, if `x` is sharded along it and its size is a number."""
     sharding, size = sharding_of(x), shape(x)[dim]

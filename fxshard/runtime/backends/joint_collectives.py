@@ -6,17 +6,21 @@ torchrun. Their backward passes are collectives too, which makes second derivati
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fxshard.core import collectives, ops
 from fxshard.core.cross_mesh import CrossMeshReshard
+from fxshard.core.exchanges import Partition, owned_shard
 from fxshard.core.ops.context import Context
+from fxshard.core.ops.regathering import note_gathered
 from fxshard.core.ranges import Ranges, owned
 from fxshard.runtime.backends import peer_copies
 
 Gradients = tuple[Tensor | None, ...]
+_Move = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 def _told_apart(by_rank: Iterable[Tensor]) -> tuple[Tensor, ...]:
@@ -96,14 +100,90 @@ class _AllGather(Joint):
 def all_gather(
     xs: Sequence[Tensor], dim: int, dim_sizes: Sequence[int], ranges_by_rank: tuple[Ranges, ...]
 ) -> tuple[Tensor, ...]:
-    shards = [collectives.owned_shard(x, dim, dim_sizes, ranges_by_rank, rank) for rank, x in enumerate(xs)]
+    shards = [owned_shard(x, dim, dim_sizes, ranges_by_rank, rank) for rank, x in enumerate(xs)]
     return _AllGather.apply(dim, dim_sizes, ranges_by_rank, *shards)
+
+
+class _Exchange(_Joint):
+    """Moves the ranks' tensors in one way, and their gradients by another collective."""
+
+    @staticmethod
+    def forward(ctx: Context, there: _Move, back: _Move, *xs: Tensor) -> Sequence[Tensor]:
+        ctx.back = back
+        return _Joint.remember(ctx, _told_apart(there(xs)))
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        complete = _Joint.complete(ctx, grads)
+        return None, None, *(ctx.back(complete) if complete else grads)
+
+
+def split(
+    xs: Sequence[Tensor], dim: int, dim_sizes: Sequence[int], ranges_by_rank: tuple[Ranges, ...]
+) -> tuple[Tensor, ...]:
+    partition = Partition(dim, dim_sizes, ranges_by_rank)
+    return _Exchange.apply(
+        lambda wholes: list(map(partition.copy_of_shard, wholes, partition.ranks)),
+        lambda grads: all_gather(grads, *partition),
+        *xs,
+    )
+
+
+def reduce_scatter(
+    xs: Sequence[Tensor], dim: int, dim_sizes: Sequence[int], ranges_by_rank: tuple[Ranges, ...]
+) -> tuple[Tensor, ...]:
+    partition = Partition(dim, dim_sizes, ranges_by_rank)
+    return _Exchange.apply(
+        partial(peer_copies.reduce_scatter, partition=partition),
+        lambda grads: gather_to_tensor_group(grads, *partition, gathers_again=False),
+        *xs,
+    )
+
+
+def gather_to_tensor_group(
+    xs: Sequence[Tensor],
+    dim: int,
+    dim_sizes: Sequence[int],
+    ranges_by_rank: tuple[Ranges, ...],
+    gathers_again: bool,
+) -> tuple[Tensor, ...]:
+    partition = Partition(dim, dim_sizes, ranges_by_rank)
+
+    def gather(shards: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(peer_copies.all_gather(shards, *partition).whole_on, (x.device for x in shards)))
+
+    def gather_on(device: torch.device, shards: Sequence[Tensor]) -> Tensor:
+        return peer_copies.all_gather(shards, *partition).whole_on(device)
+
+    wholes = _Exchange.apply(gather, lambda grads: reduce_scatter(grads, *partition), *xs)
+    for whole in wholes if gathers_again else ():
+        note_gathered(whole, xs, partial(gather_on, whole.device))
+    return wholes
+
+
+def all_to_all(
+    xs: Sequence[Tensor],
+    dim: int,
+    dim_sizes: Sequence[int],
+    ranges_by_rank: tuple[Ranges, ...],
+    new_dim: int,
+    new_dim_sizes: Sequence[int],
+    new_ranges_by_rank: tuple[Ranges, ...],
+) -> tuple[Tensor, ...]:
+    old = Partition(dim, dim_sizes, ranges_by_rank)
+    new = Partition(new_dim, new_dim_sizes, new_ranges_by_rank)
+    there = partial(peer_copies.all_to_all, source=old, target=new)
+    return _Exchange.apply(there, lambda grads: all_to_all(grads, *new, *old), *xs)
 
 
 JOINT: dict[object, Callable[..., tuple[Tensor, ...]]] = {
     collectives.all_reduce: all_reduce,
     collectives.all_gather: all_gather,
     collectives.copy_to_tensor_group: copy_to_tensor_group,
+    collectives.split: split,
+    collectives.reduce_scatter: reduce_scatter,
+    collectives.gather_to_tensor_group: gather_to_tensor_group,
+    collectives.all_to_all: all_to_all,
 }
 
 

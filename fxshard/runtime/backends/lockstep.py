@@ -24,6 +24,7 @@ from fxshard.core.local_graph import (
     set_local_info,
 )
 from fxshard.core.torch_private import mortal_graph_module
+from fxshard.passes.propagate.positions import gathers_again
 from fxshard.passes.recompute import outline_regions
 from fxshard.passes.to_local import RankGraph
 from fxshard.runtime.backends import joint_chunks, joint_collectives, joint_routes, peer_copies
@@ -89,7 +90,10 @@ def lockstep(
             call.replace_all_uses_with(joint)
             joined.graph.erase_node(call)
     run, feeds = mortal_graph_module(joined.callables, joined.graph).forward, tuple(interleaver.feeds)
-    return StageFunction(run, feeds, joined.graph, grad and any(isinstance(x, KeepingFeed) for _, x in feeds))
+    saves_less = any(isinstance(x, KeepingFeed) for _, x in feeds) or any(
+        map(gathers_again, next(iter(graphs.values())).graph.nodes)
+    )
+    return StageFunction(run, feeds, joined.graph, grad and saves_less)
 
 
 def _take(values: list[Any], index: int) -> Any:
@@ -174,11 +178,11 @@ class _Interleaver:
     def _add_collective(self, nodes: list[Node], first_rank: int) -> None:
         """Add a collective of the tensor group that starts at a key of `graphs`."""
         target = nodes[0].target
-        if self.grad or target is collectives.all_reduce:
-            self._add_joint(joint_collectives.JOINT[target] if self.grad else peer_copies.all_reduce, nodes)
+        if self.grad or target is not collectives.all_gather:
+            only_sums = target is collectives.all_reduce and not self.grad
+            self._add_joint(peer_copies.all_reduce if only_sums else joint_collectives.JOINT[target], nodes)
             return
         # Without a backward pass, only the ranks that go on with the whole tensor are sent the shards.
-        assert target is collectives.all_gather
         gathering = self._call_with_all(peer_copies.all_gather, nodes)
         for rank, node in enumerate(nodes, first_rank):
             self.copies[node] = self.graph.call_method(

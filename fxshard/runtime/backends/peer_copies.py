@@ -15,10 +15,10 @@ from torch.autograd import forward_ad
 from torch.cuda import nccl
 
 from fxshard.core import torch_private
-from fxshard.core.collectives import join_owned_shards, owned_shard
 from fxshard.core.cross_mesh import CrossMeshReshard
 from fxshard.core.errors import FxshardWarning, first_line
-from fxshard.core.ranges import Ranges
+from fxshard.core.exchanges import Partition, join_unflattened, owned_shard
+from fxshard.core.ranges import Ranges, owned
 
 _NCCL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WARM_UP_ELEMENTS = (1, 2**22)  # NCCL sets up other buffers for large messages than for small ones
@@ -107,7 +107,7 @@ class Gathering:
     def whole_on(self, device: torch.device) -> Tensor:
         if device not in self._wholes:
             shards = [shard.to(device) for shard in self._shards]
-            self._wholes[device] = join_owned_shards(shards, self._dim, self._ranges_by_rank)
+            self._wholes[device] = join_unflattened(shards, self._dim, owned(self._ranges_by_rank))
         return self._wholes[device]
 
 
@@ -116,6 +116,19 @@ def all_gather(
 ) -> Gathering:
     shards = [owned_shard(x, dim, dim_sizes, ranges_by_rank, rank) for rank, x in enumerate(xs)]
     return Gathering(shards, dim, ranges_by_rank)
+
+
+def reduce_scatter(xs: Sequence[Tensor], partition: Partition) -> list[Tensor]:
+    """Return each rank's shard of the sum of the ranks' tensors, on its device."""
+    return [
+        _sum_in_order([partition.shard_of(x, rank).to(own.device) for x in xs]).contiguous()
+        for rank, own in enumerate(xs)
+    ]
+
+
+def all_to_all(xs: Sequence[Tensor], source: Partition, target: Partition) -> list[Tensor]:
+    """Return each rank's shard along one dim, given their shards along another."""
+    return [source.join([target.shard_of(x, rank).to(own.device) for x in xs]) for rank, own in enumerate(xs)]
 
 
 def cross_mesh(xs: Sequence[Tensor], way: CrossMeshReshard, devices: Sequence[torch.device]) -> list[Tensor]:
