@@ -291,6 +291,7 @@ def _settled_by(saved: Plan) -> dict[str, object]:
     settled = {name: getattr(saved, name) for name in ("pp", "dp", "cp", "idle", "microbatches", "zero")}
     settled["tp"] = saved.tp if saved.has_equal_widths else saved.widths
     settled["expert_parallel"] = saved.expert_parallel
+    settled["sequence_parallel"] = saved.sequence_parallel
     settled["master_weights"] = saved.has_master_weights
     if isinstance(saved.request.loading.lora, int) and not saved.request.loading.lora_targets:
         settled["lora_targets"] = (ALL_LINEAR,)

@@ -149,12 +149,19 @@ def _with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
         rich_help_panel="Workload",
         show_default=False,
     )
+    positions = typer.Option(
+        "--sequence-parallel/--no-sequence-parallel",
+        help="A tensor group divides the activations between its blocks by position.",
+        rich_help_panel=_LAYOUT,
+        show_default=False,
+    )
     flags: dict[str, object] = {
         "torch_compile": Annotated[bool | None, compiles],
         "trust_remote_code": Annotated[bool | None, trust],
         "master_weights": Annotated[bool | None, masters],
         "padded": Annotated[bool | None, padded],
         "expert_parallel": Annotated[bool | None, experts],
+        "sequence_parallel": Annotated[bool | None, positions],
     }
     for panel, options in _OPTIONS.items():
         for name, (metavar, text) in options.items():

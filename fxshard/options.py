@@ -400,6 +400,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "slack": _parse_slack,
     "headroom": _parse_headroom,
     "expert_parallel": _parse_switch,
+    "sequence_parallel": _parse_switch,
     "master_weights": _parse_switch,
     "padded": _parse_switch,
     "torch_compile": _parse_switch,

@@ -320,6 +320,7 @@ class Plan:
     row_shares: tuple[int, ...] = ()
     cp: int = 1  # the replicas of a context group, which divide the positions of the same rows
     chunked_mlps: bool = False  # whether the MLPs of a call with gradients run in chunks of positions
+    sequence_parallel: bool = False  # a tensor group divides the activations between its blocks by position
 
     renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
@@ -415,6 +416,7 @@ class Plan:
         is_box = self.has_equal_widths and not self.idle and not self.row_shares and self.cp == 1
         is_usual = not self.request.loading.chosen and not self.request.cluster.is_mixed
         is_usual = is_usual and self.request.workload.padded and not self.request.torch_compile
+        is_usual = is_usual and not self.sequence_parallel
         return 1 if is_plain and is_box and is_usual else 2
 
     def to_dict(self) -> plan_format.Document:

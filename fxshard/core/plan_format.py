@@ -33,6 +33,7 @@ _OMITTED_AT_DEFAULT = (
     "cp",
     "decode_seconds",
     "expert_parallel",
+    "sequence_parallel",
 )
 
 Document = dict[str, Any]  # a plan in JSON's own types

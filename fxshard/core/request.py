@@ -65,6 +65,7 @@ class Pins:
     widths: tuple[int, ...] = ()  # of the stages, if they differ. `tp` is then None, and `pp` their number.
     idle: int | None = None
     expert_parallel: bool | None = None  # whether the replicas divide the experts of a mixture
+    sequence_parallel: bool | None = None  # whether a tensor group divides its activations by position
     cp: int | None = None
 
     @property

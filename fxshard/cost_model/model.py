@@ -87,13 +87,14 @@ class CostModel:
         gpus: GroupGpus,
         caches: Caches | None = None,
         cp: int = 1,
+        sequence_parallel: bool = False,
     ) -> None:
         shardings = {
             name: make_shard(dim, traced.weights[name].shape[dim], 1, ranges)
             for name, (dim, ranges) in shards.items()
         }
         self._traced, self.shards, self.cp = traced, shards, cp
-        self._trace = lower(traced.trace, tp, shardings, divides_batch, cp=cp).trace
+        self._trace = lower(traced.trace, tp, shardings, divides_batch, cp=cp, sequence_parallel=sequence_parallel).trace
         self._caches = caches or Caches()
         self._totals: dict[_MicrobatchKey, NodeTotals] = {}
         self._least_seconds: dict[Hashable, _LeastSeconds] = {}

@@ -59,6 +59,7 @@ class ParallelConfig:
     tp_rank: int | None = None  # the rank that `gpus` speaks of, where tables have only one; None for all
     whole_experts: bool = False  # a tensor group divides a layer's experts, and does not split each of them
     expert_parallel: bool = False  # the replicas divide each rank's experts, and the rows travel to them
+    sequence_parallel: bool = False  # a tensor group divides the activations between its blocks by position
     cp: int = 1  # the replicas that take the same rows, and divide their positions
     cp_rank: int = 0  # the one of them whose traffic is priced
 

@@ -1,4 +1,4 @@
-"""Moves a tensor from the sharding that it has to the one that an op wants, by the steps of core/reshards.py."""
+"""Moves a tensor from its sharding to the one that an op wants, by the steps of core/reshards.py."""
 
 from dataclasses import replace
 

@@ -125,7 +125,7 @@ def may_be_within(space: SearchSpace, request: Request, max_seconds: float) -> b
 
 def _rarity(config: ParallelConfig) -> tuple[int, ...]:
     experts = config.whole_experts, config.expert_parallel
-    return not config.has_equal_widths, config.cp > 1, config.divides_weights, *experts
+    return not config.has_equal_widths, config.cp > 1, config.divides_weights, *experts, config.sequence_parallel
 
 
 def _first_that_fits(space: SearchSpace, configs: Iterable[ParallelConfig]) -> Estimate | None:
@@ -226,7 +226,14 @@ def _leanest(configs: Iterable[ParallelConfig]) -> list[ParallelConfig]:
 
 def _kind(config: ParallelConfig) -> Hashable:
     experts = config.whole_experts, config.expert_parallel
-    return config.degrees, config.capacities, config.row_shares, max(config.zero, 1), experts
+    return (
+        config.degrees,
+        config.capacities,
+        config.row_shares,
+        max(config.zero, 1),
+        experts,
+        config.sequence_parallel,
+    )
 
 
 def _least_full(configs: Sequence[ParallelConfig]) -> list[ParallelConfig]:
@@ -274,6 +281,7 @@ def _oddness(estimate: Estimate) -> tuple[int, ...]:
         bool(config.row_shares),
         config.expert_parallel,
         config.cp,
+        config.sequence_parallel,
     )
 
 

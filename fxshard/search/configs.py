@@ -21,6 +21,7 @@ MAX_NODES_PARTLY_USED = 8  # a larger cluster is searched and advised in whole n
 _SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading the weights
 # The fewest positions that a searched `cp` leaves a rank: if every replica could have a row, and if not.
 _LEAST_POSITIONS, _LEAST_POSITIONS_OF_FEW_ROWS = 4096, 2048
+_SHORTEST_SEARCHED_SHARES = 4096  # a shorter sequence gains too little to be worth lowering each width twice
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
 
@@ -139,7 +140,17 @@ def families_with(request: Request, traits: ModelTraits, tier: Tier, degrees: De
                 expert_parallel=expert_parallel,
                 cp=cp,
             )
-            yield Family(leanest, counts, levels)
+            for sequence_parallel in _sequence_parallel_choices(request, widths):
+                yield Family(replace(leanest, sequence_parallel=sequence_parallel), counts, levels)
+
+
+def _sequence_parallel_choices(request: Request, widths: tuple[int, ...]) -> tuple[bool, ...]:
+    """It is tried for training on long sequences. Between widths it would gather what it has divided."""
+    pinned, workload = request.pins.sequence_parallel, request.workload
+    if max(widths) == 1 or pinned is not None:
+        return (bool(pinned) and max(widths) > 1,)
+    may_pay = workload.mode == "train" and workload.seq >= _SHORTEST_SEARCHED_SHARES and len(set(widths)) == 1
+    return (False, True) if may_pay else (False,)
 
 
 def expert_choices(request: Request, traits: ModelTraits, degrees: Degrees) -> list[tuple[bool, bool]]:
@@ -194,6 +205,8 @@ def allowed_degrees(
         allowed = _preferring(allowed, lambda degrees: max(degrees.widths) == 1)
     if pins.expert_parallel and traits.allows_expert_parallel:
         allowed = _preferring(allowed, lambda degrees: degrees.replicas > 1)
+    if pins.sequence_parallel:
+        allowed = _preferring(allowed, lambda degrees: max(degrees.widths) > 1)
     if not across_nodes:
         allowed = _preferring(allowed, lambda degrees: not spans_nodes(cluster, degrees))
     return allowed

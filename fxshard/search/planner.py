@@ -95,6 +95,7 @@ def _searched(
         idle_ranks=config.idle_ranks,
         row_shares=config.row_shares,
         chunked_mlps=space.traced.chunking.mlps,
+        sequence_parallel=config.sequence_parallel,
     )
     if best.fits:
         plan = replace(plan, findings=(*plan.findings, *gpu_use(space, request, best, plan)))

@@ -42,6 +42,7 @@ class TensorGroup(NamedTuple):
     # A plan has one set of ranges for a weight at each width. So on stages, tied ones ignore the capacities.
     ties_evenly: bool = False
     whole_experts: bool = False
+    sequence_parallel: bool = False
 
 
 _ONE_GPU = TensorGroup((1.0,))
@@ -171,6 +172,7 @@ class SearchSpace:
             config.row_shares,
             config.whole_experts,
             config.expert_parallel,
+            config.sequence_parallel,
         )
         return self._known[priced_by, chosen]
 
@@ -203,6 +205,7 @@ class SearchSpace:
         return self._shards_for(tensor_group(config))
 
     def _shards_for(self, group: TensorGroup) -> TensorShards:
+        group = group._replace(sequence_parallel=False)  # which divides no weight
         if group not in self._shards:
             evenly = self._tied_weights if group.ties_evenly else ()
             self._shards[group] = choose_shards(
@@ -251,7 +254,14 @@ class SearchSpace:
             log.info("Splitting the graph for tp=%d%s", len(group.capacities), f", cp={cp}" * (cp > 1))
             shards = {name: shard for name, shard in shards.items() if name not in replicated}
             self._cost_models[key] = CostModel(
-                self.traced, len(group.capacities), shards, self.divides_batch, (self.gpu,), self._caches, cp
+                self.traced,
+                len(group.capacities),
+                shards,
+                self.divides_batch,
+                (self.gpu,),
+                self._caches,
+                cp,
+                group.sequence_parallel,
             )
         return self._cost_models[key]
 
@@ -283,22 +293,26 @@ def tensor_groups(config: ParallelConfig) -> tuple[TensorGroup, ...]:
     Unless the configuration has its own, the capacities are equal in a pipeline, whose boundaries make up for
     GPUs of different sizes. In a single stage they follow the memory.
     """
+    choices = config.whole_experts, config.sequence_parallel
     if config.capacities:
-        return tuple(
-            _group(each, config.pp > 1 and min(each) < 1, config.whole_experts) for each in config.capacities
-        )
+        return tuple(_group(each, config.pp > 1 and min(each) < 1, *choices) for each in config.capacities)
     if config.pp == 1:
-        return (_group(_by_memory(config), False, config.whole_experts),)
-    return _even_groups(config.widths, config.whole_experts)
+        return (_group(_by_memory(config), False, *choices),)
+    return _even_groups(config.widths, *choices)
 
 
-def _group(capacities: Capacities, ties_evenly: bool, whole_experts: bool) -> TensorGroup:
-    return TensorGroup(capacities, ties_evenly, whole_experts and len(capacities) > 1)
+def _group(
+    capacities: Capacities, ties_evenly: bool, whole_experts: bool, sequence_parallel: bool
+) -> TensorGroup:
+    has_peers = len(capacities) > 1
+    return TensorGroup(capacities, ties_evenly, whole_experts and has_peers, sequence_parallel and has_peers)
 
 
 @lru_cache(maxsize=4096)
-def _even_groups(widths: tuple[int, ...], whole_experts: bool) -> tuple[TensorGroup, ...]:
-    by_width = {tp: _group((1.0,) * tp, False, whole_experts) for tp in set(widths)}
+def _even_groups(
+    widths: tuple[int, ...], whole_experts: bool, sequence_parallel: bool
+) -> tuple[TensorGroup, ...]:
+    by_width = {tp: _group((1.0,) * tp, False, whole_experts, sequence_parallel) for tp in set(widths)}
     return tuple(map(by_width.__getitem__, widths))
 
 

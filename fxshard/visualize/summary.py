@@ -172,6 +172,8 @@ def _parallel_configuration(plan: Plan) -> str:
         parts[0] += f" x context {plan.cp}"
     if plan.idle:
         parts.insert(1, f"{counted(plan.idle, 'GPU')} idle")
+    if plan.sequence_parallel:
+        parts.append("sequence-parallel")
     if plan.expert_parallel:
         parts.append("expert-parallel")
     if plan.zero:

@@ -4,7 +4,8 @@ Each is split under a random layout, at times with its weights cut where no sear
 called with other shapes than the example's. It also runs under torchrun. For every fourth seed, or with
 `--keepings` for all, each weight is divided, offloaded or neither at random. For every third,
 or with `--widths` for all, the stages differ in width. For every fifth, or with `--context` for all, the
-replicas divide the positions.
+replicas divide the positions. For two seeds of five, or with `--shares` for all, the tensor groups are
+sequence-parallel.
 """
 
 import copy
@@ -29,7 +30,7 @@ from tests.fuzz.programs import WIDTH, build, make_batch, random_program
 PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
 LENGTHS = [0, 1, 1, 2, 2, 2, 3, 3, 4, 5, WIDTH, WIDTH, 7, 9]
 CALLS = 6
-FLAGS = ("keepings", "widths", "context")
+FLAGS = ("keepings", "widths", "context", "shares")
 TOLERANCE = 1e-8  # of a tensor's largest value, in float64
 
 
@@ -43,7 +44,7 @@ def in_float64():
         torch.set_default_dtype(torch.float32)
 
 
-def random_plan(rng, model, example, has_widths):
+def random_plan(rng, model, example, has_widths, has_shares=False):
     """Replicas and stages give way to tensor parallelism where the module can't have them."""
     layouts = [
         (widths, dp)
@@ -51,6 +52,7 @@ def random_plan(rng, model, example, has_widths):
         for widths in product((1, 2, 3, 4), repeat=pp)
         for dp in (1, 2, 3)
         if (len(set(widths)) > 1) == has_widths and PROCESSES in (1, sum(widths) * dp)
+        if max(widths) > 1 or not has_shares
     ]
     widths, dp = rng.choice(layouts)
     options = {"mode": "train", "batch": 9, "microbatches": rng.randint(1, 3), "example_inputs": example}
@@ -65,12 +67,17 @@ def random_plan(rng, model, example, has_widths):
         plan = fxshard.plan(
             model, tp=sum(widths) * dp, pp=1, dp=1, **options | {"batch": None, "microbatches": 1}
         )
-    if plan.tp == 1 or rng.random() < 0.5:
+    plan = replace(plan, sequence_parallel=has_shares)
+    if plan.tp == 1 or rng.random() < (0.1 if has_shares else 0.5):
         return plan
     weights = plan.weights
     if has_widths:  # The search puts a boundary between widths where little crosses.
         weights = staged_anyhow(rng, weights, plan.pp)
-    return replace(plan, weights={name: cut_anyhow(rng, each, plan.widths) for name, each in weights.items()})
+    weights = {name: cut_anyhow(rng, each, plan.widths) for name, each in weights.items()}
+    if has_shares:  # Only ops without a sharded weight run on shares.
+        whole = [name for name in weights if rng.random() < 0.4]
+        weights |= {name: replace(weights[name], dim=None, ranges=(), other_ranges=()) for name in whole}
+    return replace(plan, weights=weights)
 
 
 def staged_anyhow(rng, weights, stages):
@@ -179,7 +186,7 @@ def take_a_step(plain, split):
         torch.optim.SGD(model.parameters(), lr=1e-2 / max(float(norm), 1)).step()
 
 
-def trial(seed, keepings=False, widths=False, context=False):
+def trial(seed, keepings=False, widths=False, context=False, shares=False):
     """Return how many calls matched, were refused, or were invalid for the plain module too."""
     rng, counts = random.Random(seed), Counter()
     source = random_program(seed)
@@ -187,7 +194,8 @@ def trial(seed, keepings=False, widths=False, context=False):
     example = make_batch(rng, *rng.choice([(3, 7), (5, 4)]))
     where, keepings = "compiling", keepings or seed % 4 == 3
     try:
-        plan = random_plan(rng, plain, example, has_widths=PROCESSES != 2 and (widths or seed % 3 == 2))
+        has_widths = PROCESSES != 2 and (widths or seed % 3 == 2)
+        plan = random_plan(rng, plain, example, has_widths, has_shares=shares or seed % 5 < 2)
         if context or seed % 5 == 1:
             plan = with_context_groups(random.Random(seed), plan)
         split = fxshard.compile(plain, kept_anyhow(rng, plan) if keepings else plan, example_inputs=example)
@@ -226,11 +234,11 @@ def trial(seed, keepings=False, widths=False, context=False):
     return counts
 
 
-def main(first, count, keepings=False, widths=False, context=False):
+def main(first, count, keepings=False, widths=False, context=False, shares=False):
     totals = Counter()
     for seed in range(first, first + count):
         try:
-            counts = trial(seed, keepings, widths, context)
+            counts = trial(seed, keepings, widths, context, shares)
         except Exception:
             totals["FAILED programs"] += 1
             print(traceback.format_exc(limit=-4), flush=True)

@@ -9,9 +9,10 @@ import torch
 
 from fxshard.core import collectives
 from fxshard.core.choices import DEFAULT_GPUS_PER_NODE
-from fxshard.core.graph import aten, info, op_name_for_users
+from fxshard.core.graph import aten, info, op_name_for_users, operands
 from fxshard.core.plan import Finding
 from fxshard.core.request import Pins
+from fxshard.core.sharding import Shard, sharding_of
 from fxshard.core.sizes import evaluate
 from fxshard.core.units import format_bytes, format_seconds
 from fxshard.cost_model.call_sizes import microbatch_sizes, whole_batch_sizes
@@ -27,6 +28,7 @@ from fxshard.search.explain.comparison import with_gpus
 from fxshard.search.explain.context import context_findings
 from fxshard.search.explain.experts import expert_findings
 from fxshard.search.explain.risks import loss_scale_advice
+from fxshard.search.explain.sequence_parallel import sequence_parallel_findings
 from fxshard.search.space import SearchSpace
 
 _SHARDED_WITHOUT_A_RULE = (aten.reshape.default, aten.cross_entropy_loss.default)
@@ -50,6 +52,7 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     yield from expert_findings(space, best)
     yield from _ops_without_a_rule(space, config)
     yield from context_findings(space, config)
+    yield from sequence_parallel_findings(space, config)
     yield from _long_loops(space, config)
     yield from _replicated_weights(space, config)
     yield from _workload(space, config)
@@ -89,7 +92,11 @@ def _heads(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
 def _ops_without_a_rule(space: SearchSpace, config: ParallelConfig) -> Iterator[Finding]:
     calls = [node for node in space.traced.trace.graph.nodes if node.op == "call_function"]
     without_rule = {node.target for node in calls if not rule_of(node)}.difference(_SHARDED_WITHOUT_A_RULE)
-    gathers = [node for node in space.cost_model(config).graph.nodes if node.target is collectives.all_gather]
+    gathers = [
+        node
+        for node in space.cost_model(config).graph.nodes
+        if node.target is collectives.all_gather and isinstance(sharding_of(operands(node)[0]), Shard)
+    ]
     first_module: dict[str, str] = {}
     for gather in gathers:
         for user in gather.users:
@@ -253,7 +260,14 @@ def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
     pins = request.pins
     cp = 1 if pins.cp == 1 else None
     unpinned = replace(
-        request, pins=Pins(recompute=pins.recompute, idle=0, expert_parallel=pins.expert_parallel, cp=cp)
+        request,
+        pins=Pins(
+            recompute=pins.recompute,
+            idle=0,
+            cp=cp,
+            expert_parallel=pins.expert_parallel,
+            sequence_parallel=pins.sequence_parallel,
+        ),
     )
     trace = space.microbatch_trace
     sizes = whole_batch_sizes(microbatch_sizes(space.traced, trace, best.config))
