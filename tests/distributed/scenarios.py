@@ -45,6 +45,7 @@ from tests.distributed.kept_weights import (  # noqa: F401
 from tests.distributed.mixed_gpus import more_heads_and_rows, stages_with_their_own_shards  # noqa: F401
 from tests.distributed.saving import saving  # noqa: F401
 from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
+from tests.distributed.sequence_parallel import shares_of_positions  # noqa: F401
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model
 from tests.fuzz.trials import in_float64, trial
 from tests.models import assert_near, assert_same_gradients, assert_same_outputs, batch, build, split

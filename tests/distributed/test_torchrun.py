@@ -77,7 +77,13 @@ JOBS = {
     "three ranks": SharedJob(
         on_one_node(3),
         3,
-        ["op_rules", "whole_weights_stay_alike", "collectives_of_pieces", "resuming_across_widths"],
+        [
+            "op_rules",
+            "whole_weights_stay_alike",
+            "collectives_of_pieces",
+            "resuming_across_widths",
+            "shares_of_positions",
+        ],
     ),
     "two nodes": SharedJob(on_two_nodes, 4, [*TRAINING, "generation", "nodes", "disagreement"]),
     "four ranks": SharedJob(
