@@ -76,6 +76,7 @@ class NodeAmounts:
     # An exchange is a collective of sequence parallelism. These are what a rank sends each other rank in it.
     exchange_bytes: SymbolicAmounts
     backward_exchange_bytes: SymbolicAmounts
+    repeated_exchange_bytes: SymbolicAmounts  # of a gather that the backward pass makes again
     recomputed_exchange_bytes: SymbolicAmounts  # only if the node's region is recomputed
     regathered_bytes: SymbolicAmounts  # which are alive while the backward pass is at the node
     routed_weight_bytes: SymbolicAmounts  # of experts' weights, if every token were to read its own anew
@@ -365,7 +366,7 @@ class _GraphWalk:
         savers, region_users = (_users_among(gathers, uses) for uses in (self.saved, self.region_inputs))
         for item, gather in gathers.items():
             if savers[item]:
-                self.amounts.backward_exchange_bytes.add(max(savers[item]), _message_bytes(gather))
+                self.amounts.repeated_exchange_bytes.add(item, _message_bytes(gather))
             elif region_users[item]:
                 self.amounts.recomputed_exchange_bytes.add(min(region_users[item]), _message_bytes(gather))
             if needed_at := savers[item] + [

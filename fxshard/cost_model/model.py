@@ -94,7 +94,9 @@ class CostModel:
             for name, (dim, ranges) in shards.items()
         }
         self._traced, self.shards, self.cp = traced, shards, cp
-        self._trace = lower(traced.trace, tp, shardings, divides_batch, cp=cp, sequence_parallel=sequence_parallel).trace
+        self._trace = lower(
+            traced.trace, tp, shardings, divides_batch, cp=cp, sequence_parallel=sequence_parallel
+        ).trace
         self._caches = caches or Caches()
         self._totals: dict[_MicrobatchKey, NodeTotals] = {}
         self._least_seconds: dict[Hashable, _LeastSeconds] = {}

@@ -122,9 +122,7 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
         tp
     ) + passes * gathering_bytes
     exchanges = exchange_costs(like, sizes, config)
-    collective_bytes = (
-        collective_bytes + passes * exchanges.forward.sent_bytes + exchanges.backward.sent_bytes
-    )
+    collective_bytes = collective_bytes + exchanges.sent_bytes(passes)
     resent_bytes, all_to_alls = exchanges.recomputed.sent_bytes, None
     if config.expert_parallel:
         routed = dispatches(graph, sizes, config, result_bytes)
@@ -151,14 +149,19 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
         allocated_bytes=masked(is_activation, result_bytes * copies),
         internal_saved_bytes=internal_saved * repeats,
         forward_scratch_bytes=forward_scratch,
-        backward_scratch_bytes=backward_scratch + reduced_gradient_bytes + amounts.regathered_bytes.at(sizes),
+        backward_scratch_bytes=backward_scratch + reduced_gradient_bytes,
         cache_bytes=masked(flags.is_cache, result_bytes),
         collective_bytes=collective_bytes * repeats,
         resent_bytes=resent_bytes * repeats,
         traffic_bytes=passes * result_bytes,
         times=times._replace(forward=times.forward.scaled(passes)),
     )
-    return _in_chunks(costs, chunked, like) if chunked else costs
+    if chunked:
+        costs = _in_chunks(costs, chunked, like)
+    if amounts.regathered_bytes:
+        with_regathered = costs.backward_scratch_bytes + amounts.regathered_bytes.at(sizes)
+        costs = replace(costs, backward_scratch_bytes=with_regathered)
+    return costs
 
 
 def _in_chunks(costs: LikeCosts, chunked: Chunked, like: LikeNodes) -> LikeCosts:

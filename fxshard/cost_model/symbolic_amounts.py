@@ -28,6 +28,9 @@ class SymbolicAmounts:
         self._products: dict[Hashable, Array] = {}  # of the shapes, by the sizes
         self._table = np.zeros((0, 4))  # the terms, converted when they are first evaluated
 
+    def __bool__(self) -> bool:
+        return bool(self._terms)
+
     def add(self, position: int, amount: Amount, sharding: Sharding | None = None) -> None:
         sizes, constant = amount
         shape_id = self._shape_ids.setdefault(sizes, len(self._shape_ids))

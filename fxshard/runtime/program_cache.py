@@ -314,7 +314,9 @@ class ProgramCache:
         assignment = StageAssignment(
             plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.replicas, chunking=chunking
         )
-        lowered = lower(whole, plan.tp, stored, divides_batch, assignment, cp, undivided, plan.sequence_parallel)
+        lowered = lower(
+            whole, plan.tp, stored, divides_batch, assignment, cp, undivided, plan.sequence_parallel
+        )
         for kind, message in lowered.trace.notes:
             if kind not in ("opaque", REPEATED_TOWER, BALANCING[0]):  # which cost speed, but change no result
                 self.warn_once(message)

@@ -125,7 +125,13 @@ def may_be_within(space: SearchSpace, request: Request, max_seconds: float) -> b
 
 def _rarity(config: ParallelConfig) -> tuple[int, ...]:
     experts = config.whole_experts, config.expert_parallel
-    return not config.has_equal_widths, config.cp > 1, config.divides_weights, *experts, config.sequence_parallel
+    return (
+        not config.has_equal_widths,
+        config.cp > 1,
+        config.divides_weights,
+        *experts,
+        config.sequence_parallel,
+    )
 
 
 def _first_that_fits(space: SearchSpace, configs: Iterable[ParallelConfig]) -> Estimate | None:

@@ -74,7 +74,7 @@ def test_shards_of_features_and_shares_of_positions_meet_by_all_to_all():
 
 
 def test_autograd_keeps_only_shares():
-    """Besides the input, nothing that is saved has all positions of the four features that are not sharded."""
+    """Besides the input, nothing that is saved has all positions of the four unsharded features."""
     model = Small(lambda self, x: self.mlp(self.mlp(x).tanh()).square().sum())
     sharded, x, saved = with_weights_cut(model, {"mlp.0.weight": 0, "mlp.2.weight": 1}), rows(1, 15), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

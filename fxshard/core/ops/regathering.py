@@ -44,7 +44,7 @@ _GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, _Gathered] = weakref.
 
 def note_gathered(whole: Tensor, shards: Sequence[Tensor], gather: Gather) -> None:
     """Say that `gather(shards)` makes the memory of `whole` again. It must not refer to `whole`."""
-    if torch.is_grad_enabled() and type(whole) is Tensor and whole.numel():
+    if torch.is_grad_enabled() and whole.numel():
         _GATHERED[whole.untyped_storage()] = _Gathered(shards, gather)
 
 

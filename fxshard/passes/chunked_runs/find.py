@@ -11,7 +11,7 @@ from torch.fx import Node
 from fxshard.core import collectives, ops
 from fxshard.core.graph import TAKE_A_SHAPE, aten, info, may_draw, named, operands, shape, value
 from fxshard.core.request import Chunking
-from fxshard.core.sharding import Shard, has_sharding, sharding_of
+from fxshard.core.sharding import Shard, SymbolicShard, has_sharding, sharding_of
 from fxshard.core.torch_private import OpOverload
 from fxshard.passes.chunked_runs.run import ChunkedRun, Moves, Reduction
 from fxshard.passes.op_table import has_products, rule_of
@@ -152,6 +152,8 @@ def _has_features(x: Node) -> bool:
     if not isinstance(shape(x)[-1], int) or shape(x)[-1] == 0:
         return False
     sharding = sharding_of(x) if has_sharding(x) else None
+    if isinstance(sharding, SymbolicShard):  # A run's ranks have the same positions.
+        return False
     return not (isinstance(sharding, Shard) and sharding.dim == len(shape(x)) - 1) or all(sharding.ranges)
 
 

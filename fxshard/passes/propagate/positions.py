@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from fxshard.core import collectives, ops
 from fxshard.core.graph import aten, info, is_custom, may_be_empty, result_shape, shape
+from fxshard.core.request import Chunking
 from fxshard.core.reshards import FORWARD_COLLECTIVES
 from fxshard.core.sharding import (
     Partial,
@@ -23,6 +24,7 @@ from fxshard.core.sharding import (
     through_reshape,
     work_sharding,
 )
+from fxshard.passes.chunked_runs import find_runs
 from fxshard.passes.op_table import Label, Labels, Rule, rule_of
 from fxshard.passes.propagate.builder import ShardedBuilder
 from fxshard.passes.propagate.by_rule import reshard_along
@@ -120,10 +122,13 @@ def keep_only_shares(graph: Graph) -> None:
 
     A rank does that when it first reads such a result, be it to recompute a region, which ends at the next
     collective. All ranks must get there at the same point among their collectives. So up to there none may be
-    idle, since it would read nothing.
+    idle, since it would read nothing. What a loss takes is kept: in chunks it saves a gradient as large.
     """
-    for gather in graph.find_nodes(op="call_function", target=collectives.gather_to_tensor_group):
-        gather.update_arg(_GATHERS_AGAIN, _all_ranks_save_alike(gather))
+    gathers = graph.find_nodes(op="call_function", target=collectives.gather_to_tensor_group)
+    losses = find_runs(graph.nodes, Chunking(loss=True, mlps=False)) if gathers else []
+    taken_by_losses = {each.tensor for loss in losses for each in loss.inputs}
+    for gather in gathers:
+        gather.update_arg(_GATHERS_AGAIN, gather not in taken_by_losses and _all_ranks_save_alike(gather))
 
 
 def gathers_again(node: Node) -> bool:

@@ -104,17 +104,17 @@ def all_gather(
     return _AllGather.apply(dim, dim_sizes, ranges_by_rank, *shards)
 
 
-class _Exchange(_Joint):
+class _Exchange(Joint):
     """Moves the ranks' tensors in one way, and their gradients by another collective."""
 
     @staticmethod
     def forward(ctx: Context, there: _Move, back: _Move, *xs: Tensor) -> Sequence[Tensor]:
         ctx.back = back
-        return _Joint.remember(ctx, _told_apart(there(xs)))
+        return Joint.remember(ctx, _told_apart(there(xs)))
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
-        complete = _Joint.complete(ctx, grads)
+        complete = Joint.complete(ctx, grads)
         return None, None, *(ctx.back(complete) if complete else grads)
 
 

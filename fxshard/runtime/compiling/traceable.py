@@ -25,6 +25,10 @@ _OWN_OPS = {
     ops.embedding_range, ops.grouped_attention, ops.index_from, ops.label_weight, ops.nearest_row,
     ops.select_ranges, ops.take, ops.unless_empty, ops.zeros_after, dropout,
 }  # fmt: skip
+# These run between the parts, so that autograd can keep a share in place of what is gathered from it.
+_OF_SHARES = {
+    collectives.all_to_all, collectives.gather_to_tensor_group, collectives.reduce_scatter, collectives.split,
+}  # fmt: skip
 _READING_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # Where the tags mislead. The tracer has turned every index that is a mask into positions.
 _IS_TRACEABLE = {"index": True, "ctc_loss": False}
@@ -47,7 +51,7 @@ def _is_traceable(target: Target) -> bool:
         return _IS_TRACEABLE.get(op_name(target), is_plain)
     if isinstance(target, BuiltinFunctionType):  # such as torch's own bindings of ATen ops
         return target is operator.getitem or target.__module__.startswith("torch")
-    return target in _OWN_OPS or _is_collective(target)
+    return target in _OWN_OPS or (_is_collective(target) and target not in _OF_SHARES)
 
 
 def _is_collective(target: Target) -> bool:
