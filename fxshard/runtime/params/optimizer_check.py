@@ -20,7 +20,7 @@ from fxshard.runtime.params.ownership import innermost, weights_of
 from fxshard.runtime.params.store import SUPERSEDED
 
 _CHECKED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # with so many groups
-_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 _FLOAT16_ROUNDS_TO_ZERO = 2**-25
 
 
@@ -93,7 +93,7 @@ def _fault(cls: type[Optimizer], group: Settings, sliced: bool) -> str | None:
     scales = torch.linspace(0.2, 3, 8, device="cpu")[:, None]  # so that the slices' norms differ
     accepted = inspect.signature(cls).parameters
     settings = {
-        key: x for key, x in group.items() if key in accepted and key not in ("params", *_KERNEL_CHOICES)
+        key: x for key, x in group.items() if key in accepted and key not in ("params", *KERNEL_CHOICES)
     }
     if settings.get("lr") is not None:  # a warm-up begins at 0
         settings["lr"] = 0.1
