@@ -106,6 +106,12 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
+def other_tensors_sharing(x: torch.Tensor) -> int:
+    """Return how many other tensors have a tensor's memory."""
+    storage = x.untyped_storage()  # which counts as one user, and `x` as another
+    return torch._C._storage_Use_Count(storage._cdata) - 2
+
+
 def symbol_source(name: str) -> Source:
     """Return the origin that a shape environment asks for with each new symbol."""
     from torch._dynamo.source import ConstantSource

@@ -1,5 +1,6 @@
 """One kind of call, lowered for a plan: the function that each stage runs, and facts about its graph."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from itertools import product
@@ -17,6 +18,7 @@ from fxshard.core.graph import (
     Value,
     ancestors,
     info,
+    is_opaque,
     is_random,
     leaf_of,
     leaves,
@@ -33,6 +35,7 @@ from fxshard.frontend.trace.python_state import SCALARS
 from fxshard.passes.lower import Lowered
 from fxshard.passes.to_local import RankGraph
 from fxshard.runtime.backends.lockstep import StageFunction, lockstep
+from fxshard.runtime.backends.lone_rank import overlap_collectives
 from fxshard.runtime.generation.static_cache import write_in_place
 from fxshard.runtime.torchrun.agreement import checksum
 
@@ -99,6 +102,8 @@ class Program:
             write_in_place(rank.graph, entries)
         if self._compiler:
             self._compiler.prepare(rank.graph, member)
+        elif len(self.tp_ranks) < graph.tp:
+            overlap_collectives(rank.graph, joins_projections=self.trace.grad)
         return rank
 
     def _new_compiler(self) -> "Compiler":
@@ -171,6 +176,17 @@ class Program:
     @cached_property
     def weights_read(self) -> set[str]:
         return _weight_names(set(self.trace.graph.find_nodes(op="get_attr")))
+
+    @cached_property
+    def stages_reading(self) -> dict[str, int]:
+        """How many stages read each weight, in the order of the weights' first reads."""
+        reads = self.trace.graph.find_nodes(op="get_attr")
+        counts = Counter(name for stage in self.stages for name in _weight_names(set(stage.nodes)))
+        return {str(x.target): counts[str(x.target)] for x in reads if info(x).stored is Stored.WEIGHT}
+
+    @cached_property
+    def has_opaque_calls(self) -> bool:
+        return any(is_opaque(node.target) for node in self._calls())
 
     @cached_property
     def tower_weights(self) -> set[str]:

@@ -16,7 +16,7 @@ from fxshard.core import keeping
 from fxshard.core.keeping import PLAIN, Keeping
 from fxshard.core.ops import select_ranges
 from fxshard.runtime.torchrun import pieces
-from fxshard.runtime.torchrun.pieces import Division, Gather, reduce_scatter
+from fxshard.runtime.torchrun.pieces import Division, Gather, ReduceScatter
 from tests.distributed.backward_passes import Tower, assert_same_grads
 from tests.models import assert_near, assert_same_gradients, batch, build, split
 from tests.small_modules import Small, assert_same_calls, rows
@@ -53,7 +53,7 @@ def collectives_of_pieces(folder):
             gather.start(own)
             gathered = gather.finish([None] * len(divisions))
             gradients = [None if rank == 0 else (rank + 1) * x.half() for x in shards]
-            sums = reduce_scatter(gradients, divisions, torch.float32, CPU, group)
+            sums = list(ReduceScatter(gradients, divisions, torch.float32, CPU, group).finish())
         assert_close(gathered, [x.to(dtype) for x, dtype in zip(shards, dtypes)], rtol=0, atol=0)
         assert_close(sums, [5 * x for x in own], rtol=0, atol=0)
 

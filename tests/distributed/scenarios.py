@@ -43,6 +43,7 @@ from tests.distributed.kept_weights import (  # noqa: F401
     replicas_that_save_differently,
 )
 from tests.distributed.mixed_gpus import more_heads_and_rows, stages_with_their_own_shards  # noqa: F401
+from tests.distributed.overlap import collectives_overlap, gradients_keep_their_memory  # noqa: F401
 from tests.distributed.saving import saving  # noqa: F401
 from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
 from tests.distributed.sequence_parallel import shares_of_positions  # noqa: F401

@@ -214,8 +214,12 @@ class _WorkingCall(_Call):
 
     def _backward_pass(self, grads: Mapping[int, Tensor], reached: GradientPaths, retain_graph: bool) -> None:
         recording = self._recording or self._recomputed()
-        in_place = self._expect_gradients(reached)
-        recording.run_backward(grads, reached.nodes, retain_graph and not self.is_recomputed)
+        names = [name for name in reached.weights if name in self.linked_weights]
+        with_copies = dict.fromkeys(filter(self.rank.gradient_sync.has_copies, names))
+        in_place = self._lend_gradients([name for name in names if name not in with_copies])
+        inputs = [self._inputs[leaf] for leaf in reached.inputs]
+        with self.transport.expecting_gradients(names, with_copies, inputs, memory={}):
+            recording.run_backward(grads, reached.nodes, retain_graph and not self.is_recomputed)
         finish_uploads()
         for name in in_place:
             self.linked_weights[name].grad = _take_grad(self.weights[name])
@@ -232,22 +236,19 @@ class _WorkingCall(_Call):
         recording.run_without_results()
         return recording
 
-    def _expect_gradients(self, reached: GradientPaths) -> list[str]:
-        """Make the leaves ready, and return the weights whose own `.grad` the pass adds to as it goes.
+    def _lend_gradients(self, names: Sequence[str]) -> list[str]:
+        """Of some weights without copies, return those whose own `.grad` the pass adds to as it goes.
 
-        Those never have an old and a new gradient at once. The others' are summed over their copies first,
-        or are returned to autograd, which runs hooks on them or hands them to `autograd.grad`.
+        Those never have an old and a new gradient at once. The others' are returned to autograd, which runs
+        hooks on them or hands them to `autograd.grad`.
         """
-        names = [name for name in reached.weights if name in self.linked_weights]
-        with_copies = dict.fromkeys(filter(self.rank.gradient_sync.has_copies, names))
-        self.transport.expect_gradients(names, with_copies, [self._inputs[leaf] for leaf in reached.inputs])
         if not torch_private.backward_pass_fills_every_grad():
             return []
         in_place = []
         for name in names:
             weight, leaf = self.linked_weights[name], self.weights[name]
             is_plain = weight.requires_grad and not torch_private.has_gradient_hooks(weight)
-            if name not in with_copies and is_plain and weight.grad_dtype == leaf.dtype:
+            if is_plain and weight.grad_dtype == leaf.dtype:
                 leaf.grad = weight.grad
                 in_place.append(name)
         return in_place

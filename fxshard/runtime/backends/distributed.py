@@ -25,7 +25,7 @@ from fxshard.runtime.backends.ranks import IdleRank, Rank, WorkingRank
 from fxshard.runtime.copies import finish_uploads
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job, Mode
-from fxshard.runtime.params import gathered_copies
+from fxshard.runtime.params import gathered_copies, gradient_buckets
 from fxshard.runtime.params.grad_sync import GradientSync
 from fxshard.runtime.params.store import (
     IDLE_PARAMETER,
@@ -216,8 +216,11 @@ class DistributedBackend(Backend):
                 owners_in(store),
                 (store.working[self.rank], store.own_experts.working[self.rank]),
             )
+            if job.mode is not Mode.TRAIN_STEP:  # Such a call has the room that `zero_grad()` has made.
+                gradient_buckets.release_memory(store)
+            memory = gradient_buckets.memory_of(store)
             rank = WorkingRank(
-                self.world, self.device, self.groups, owners, self.gradient_sync, *working, constants
+                self.world, self.device, self.groups, owners, self.gradient_sync, *working, constants, memory
             )
         if job.mode is Mode.NO_GRAD:
             return rank.run(job)

@@ -10,11 +10,13 @@ from collections.abc import Callable, Container, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from fxshard.core import torch_private
 from fxshard.runtime.copies import Copy, Direction, on_side_stream, start_upload
-from fxshard.runtime.params import gathered_copies
+from fxshard.runtime.params import changes, gathered_copies
 from fxshard.runtime.params.grad_sync import GradientSync
+from fxshard.runtime.params.gradient_buckets import GradientBuckets
 from fxshard.runtime.params.host_gradients import GradientSender, awaiting_gradient
-from fxshard.runtime.torchrun.pieces import Division, Gather, division_of, reduce_scatter
+from fxshard.runtime.torchrun.pieces import Division, Gather, ReduceScatter, division_of
 
 
 class DistributedSupply:
@@ -38,6 +40,8 @@ class DistributedSupply:
         self._replicas, self._at = gradient_sync.groups.replicas, gradient_sync.coordinates
         self._sender = GradientSender()
         self.reached: Container[str] = ()  # the weights that the coming backward pass reaches on any rank
+        self.buckets: GradientBuckets | None = None  # in which it leaves their gradients
+        self._arriving: list[tuple[list[str], ReduceScatter]] = []
 
     def owners(self, names: Sequence[str]) -> list[Tensor]:
         return [
@@ -102,7 +106,11 @@ class DistributedSupply:
     def owner_gradients(
         self, names: Sequence[str], gradients: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        """Which gradients are reduce-scattered follows from the graph, and not from this replica's rows."""
+        """Which gradients are reduce-scattered follows from the graph, and not from this replica's rows.
+
+        Where it can, a reduce-scatter runs until the next one starts. Autograd is then given None, and the
+        pieces are added to `.grad` when they have arrived.
+        """
         by_name = dict(zip(names, gradients, strict=True))
         for_owners: dict[str, Tensor] = {}
         divided: dict[torch.dtype, list[str]] = {}
@@ -112,12 +120,36 @@ class DistributedSupply:
                 divided.setdefault(dtype, []).append(name)
             elif name in self.reached and gradient is not None:
                 for_owners[name] = gradient.to(dtype)
+        if divided:
+            self._add_arriving_gradients()
         for dtype, alike in divided.items():
             shards, divisions = [by_name[name] for name in alike], [self._division(name) for name in alike]
-            for_owners |= zip(alike, reduce_scatter(shards, divisions, dtype, self._device, self._replicas))
+            scatter = ReduceScatter(shards, divisions, dtype, self._device, self._replicas)
+            if all(map(self._may_arrive_later, alike)):
+                self._arriving.append((alike, scatter))
+                torch_private.after_backward_pass(self._add_arriving_gradients)
+            else:
+                for_owners |= zip(alike, map(Tensor.clone, scatter.finish()))
         if on_host := [name for name in for_owners if self._is_on_host(name)]:
             for_owners |= zip(on_host, self._sender.send([for_owners[name] for name in on_host]))
         return [for_owners.get(name) for name in names]
+
+    def forget_gradients(self) -> None:
+        """Let go of what the backward passes have used, also if one of them has failed."""
+        self.buckets, self._arriving = None, []
+
+    def _may_arrive_later(self, name: str) -> bool:
+        """Hooks, and the copy to the host, need a gradient that autograd brings."""
+        return not (self._is_on_host(name) or torch_private.has_gradient_hooks(self._leaves[name]))
+
+    def _add_arriving_gradients(self) -> None:
+        while self._arriving:
+            names, scatter = self._arriving.pop(0)
+            with changes.only_reading():  # A device has a thread of its own for the backward pass.
+                for name, piece in zip(names, scatter.finish()):
+                    if self.buckets is None or not self.buckets.add(name, piece):
+                        leaf = self._leaves[name]
+                        leaf.grad = piece.clone() if leaf.grad is None else leaf.grad.add_(piece)
 
     def _division(self, name: str) -> Division:
         return division_of(self._plan.placement(name, self._at.stage), self._at.tp_rank, self._plan.replicas)

@@ -1,6 +1,7 @@
 """Moves one call's tensors between this process's rank and the others, over torch.distributed."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
 from typing import Any
 
@@ -23,6 +24,7 @@ from fxshard.runtime.copies import to_device
 from fxshard.runtime.job import Job
 from fxshard.runtime.merging import batch_dim_sizes
 from fxshard.runtime.params.grad_sync import GradientSync
+from fxshard.runtime.params.gradient_buckets import GradientBuckets, GradientMemory
 
 
 class DistributedTransport(Transport):
@@ -49,20 +51,33 @@ class DistributedTransport(Transport):
             self.loss_gradient = 1 / len(self._dividing_rows)
         self._reduced_weights: Mapping[str, Tensor] = {}
         self._reduced_inputs: Sequence[Tensor] = ()
+        self._buckets: GradientBuckets | None = None
         self._posted: list[dist.P2POp] = []
         # From a stage of another width: the list that a tensor is for, its way, and each sender's message.
         self._arriving: list[tuple[list[Tensor], CrossMeshReshard, list[Tensor]]] = []
 
-    def expect_gradients(
-        self, names: Collection[str], summed: Iterable[str], inputs: Sequence[Tensor]
-    ) -> None:
-        """Before a backward pass, name the weights and inputs whose `.grad` it reaches on any rank.
+    @contextlib.contextmanager
+    def expecting_gradients(
+        self, names: Collection[str], summed: Iterable[str], inputs: Sequence[Tensor], memory: GradientMemory
+    ) -> Iterator[None]:
+        """Around the backward passes, name the weights and inputs whose `.grad` they reach on any rank.
 
-        Those of the inputs and of the `summed` weights are added up over their copies when it ends.
+        Those of the inputs and of the `summed` weights are added up over their copies by the passes' end.
         """
         self._supply.reached = self._own_experts.reached = frozenset(names)
         self._reduced_weights, self._reduced_inputs = {name: self.weights[name] for name in summed}, inputs
         self.gradient_sync.prepare(self._reduced_weights)
+        buckets = self.gradient_sync.buckets(self._reduced_weights, self.job, memory)
+        self._buckets = self._supply.buckets = buckets
+        try:
+            yield
+        except BaseException:
+            memory.clear()  # A sum may still be writing there.
+            raise
+        finally:
+            buckets.close()
+            self._supply.forget_gradients()
+            self._buckets = None
 
     def instructions(self, make_stream: StreamMaker) -> Iterable[tuple[int, Instruction]]:
         stream = make_stream(self.stage, self.job.plan.pp, len(self.job.microbatches(self.dp_rank)))
@@ -157,8 +172,10 @@ class DistributedTransport(Transport):
         )
 
     def reduce_gradients(self, dp_rank: int, stage: int) -> None:
-        weights = self._reduced_weights
-        self.gradient_sync.reduce({name: x.grad for name, x in weights.items() if x.grad is not None})
+        assert self._buckets is not None
+        self._buckets.finish()
+        weight_grads = {name: x.grad for name, x in self._reduced_weights.items() if x.grad is not None}
+        self.gradient_sync.reduce(weight_grads, self._buckets.summed)
         # They are copied, since autograd may have made a view of the caller's own tensor a `.grad`.
         grads = [
             torch.zeros_like(x, device=self.device) if x.grad is None else x.grad.to(self.device, copy=True)

@@ -20,6 +20,7 @@ from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.interpreter import Interpreter
 from fxshard.runtime.job import Job
 from fxshard.runtime.params.grad_sync import GradientSync
+from fxshard.runtime.params.gradient_buckets import GradientMemory
 from fxshard.runtime.torchrun.groups import Groups
 from fxshard.runtime.torchrun.peers import Peers
 from fxshard.runtime.world import World
@@ -62,6 +63,7 @@ class WorkingRank(Rank):
     working: Mapping[str, Tensor]  # the working copies
     own_experts: Mapping[str, Tensor]  # the pieces of expert-parallel weights that stay on the device
     constants: DeviceConstants
+    gradient_memory: GradientMemory
 
     @property
     def devices(self) -> dict[int, torch.device]:
@@ -80,8 +82,8 @@ class WorkingRank(Rank):
     def train_step(self, job: Job) -> list[Any]:
         transport, reached = self.transport(job, self.weights), job.program.weights_upstream_of_loss
         trained = [name for name, x in self.weights.items() if x.requires_grad and name in reached]
-        transport.expect_gradients(trained, trained, _trained_inputs(job))
-        return self._interpret(job, transport)
+        with transport.expecting_gradients(trained, trained, _trained_inputs(job), self.gradient_memory):
+            return self._interpret(job, transport)
 
     def _interpret(self, job: Job, transport: DistributedTransport) -> list[Any]:
         return self.handed_over(job, Interpreter(job, transport, self.devices, self.constants).run())

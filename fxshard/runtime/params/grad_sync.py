@@ -1,7 +1,7 @@
 """Under torchrun: sums the gradients of weights that several ranks hold, and takes their norm."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,8 @@ from fxshard.core.ops import select_ranges
 from fxshard.core.plan import Placement, Plan
 from fxshard.core.ranges import Ranges, common, count, merged, overlap, positions, without
 from fxshard.runtime.copies import to_device
+from fxshard.runtime.job import Job
+from fxshard.runtime.params.gradient_buckets import GradientBuckets, GradientMemory, Summing
 from fxshard.runtime.params.store import owned_ranges, ranges_of
 from fxshard.runtime.params.tied_gradients import sum_over_holders
 from fxshard.runtime.torchrun.buckets import in_buckets
@@ -45,6 +47,7 @@ class GradientSync:
             if name not in self._across_widths and (ranges := overlap(placement.ranges))
         }
         self._whole = {name for name, placement in own.items() if placement.dim is None and self._width > 1}
+        self._divides_any = any(placement.keeping.divided for placement in plan.weights.values())
 
     def _of_owners(self, name: str, stage: int) -> Placement:
         """Return a weight's placement on a stage, with only those ranges that this replica's owners have."""
@@ -59,7 +62,8 @@ class GradientSync:
         for name, weight in weights.items():
             placement = self._placements[name]
             if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
+                if weight.device != self.device:  # The others get their places in buckets.
+                    weight.grad = torch.zeros_like(weight)
             elif not self._is_in_first_group(placement):
                 weight.grad.zero_()
             elif placement.dim is not None and (name in self._overlaps or name in self._across_widths):
@@ -68,16 +72,38 @@ class GradientSync:
                 for view in _views(weight.grad, placement.dim, not_owned, ranges):
                     view.zero_()
 
-    def reduce(self, grads: Mapping[str, Tensor]) -> None:
-        """Replace each gradient by its sum over all copies.
+    def buckets(self, weights: Mapping[str, Tensor], job: Job, memory: GradientMemory) -> GradientBuckets:
+        """Return the buckets of those weights that are on the device, which sum all but the tied ones.
+
+        Divided weights have collectives of their own among the replicas, whose order among the sums could
+        differ from rank to rank. An opaque module may run backward passes of its own. Then no sum is early.
+        """
+        program = job.program
+        may_be_early = not (self._divides_any or program.has_opaque_calls)
+
+        def summing_of(name: str) -> Summing:
+            placement = self._placements[name]
+            stages = stages_holding(placement)
+            if len(stages) > 1 or program.stages_reading[name] > 1:
+                return Summing(None, is_early=False)
+            group = self.groups.holding(stages, placement.keeping.divided)
+            return Summing(group, is_early=may_be_early and group is not None)
+
+        in_order = (name for name in reversed(program.stages_reading) if name in weights)
+        on_device = {name: weights[name] for name in in_order if weights[name].device == self.device}
+        return GradientBuckets(on_device, summing_of, len(job.microbatches(self.dp_rank)), memory)
+
+    def reduce(self, grads: Mapping[str, Tensor], summed: Container[str] = ()) -> None:
+        """Replace each gradient by its sum over all copies. Those that are `summed` lack no replica's.
 
         The replicas come first, since each rank of a tensor group, or of stages with different widths, may
         add them up in another order.
         """
         by_holders: dict[tuple[bool, tuple[int, ...]], list[Tensor]] = defaultdict(list)
         for name, grad in grads.items():
-            placement = self._placements[name]
-            by_holders[placement.keeping.divided, stages_holding(placement)].append(grad)
+            if name not in summed:
+                placement = self._placements[name]
+                by_holders[placement.keeping.divided, stages_holding(placement)].append(grad)
         for is_divided, stages in sorted(by_holders):
             if (group := self.groups.holding(stages, is_divided)) is not None:
                 self._all_reduce(by_holders[is_divided, stages], group)

@@ -20,6 +20,7 @@ from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.copies import to_device
+from fxshard.runtime.params.gradient_buckets import release_memory
 from fxshard.runtime.params.master_weights import MasterWeights
 from fxshard.runtime.params.ownership import engine_of, innermost, weights_of
 
@@ -54,6 +55,7 @@ def _unscale(
         return unscale(no_overflow.device)
     if isinstance(innermost(optimizer), MasterWeights):
         # Once they are unscaled, the small ones would be zero in float16.
+        release_memory(engine.store)
         engine.store.widen_gradients(weights_of(optimizer))
     try:
         flags = unscale(torch.device("cpu") if _has_host_weights(optimizer) else no_overflow.device)

@@ -15,7 +15,7 @@ gloo's own all-gather holds its result twice, and its reduce-scatter sends as mu
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -137,6 +137,11 @@ class _Buffer:
             torch.cat(views, division.dim, out=out)
         return out
 
+    def piece(self, index: int, replica: int) -> Tensor:
+        """Return one replica's piece of a shard, as a view if it is one run."""
+        views = self._views(index, replica)
+        return views[0] if len(views) == 1 else self.read(index, replica)
+
     def _views(self, index: int, replica: int | None) -> list[Tensor]:
         elements = self.flat.view(self.dtypes[index])
         part_offsets = [start // elements.itemsize for start in self._part_starts]
@@ -185,53 +190,51 @@ class Gather:
         return shards
 
 
-def reduce_scatter(
-    gradients: Sequence[Tensor | None],
-    divisions: Sequence[Division],
-    dtype: torch.dtype,
-    device: torch.device,
-    group: ProcessGroup | None,
-) -> list[Tensor]:
-    """Return this replica's piece of each shard's gradient, summed over the replicas in `dtype`."""
-    buffer, rank = _Buffer(divisions, [dtype] * len(divisions), device), _rank_in(group)
-    for index, gradient in enumerate(gradients):
-        buffer.write(index, gradient)
-    if group is not None:
-        _sum_parts(buffer, dtype.to_real(), group)  # not every call takes complex numbers
-    return [buffer.read(index, rank) for index in range(len(gradients))]
+class ReduceScatter:
+    """Sums each replica's piece of some shards' gradients on that replica, in `dtype`. It starts at once."""
+
+    def __init__(
+        self,
+        gradients: Sequence[Tensor | None],
+        divisions: Sequence[Division],
+        dtype: torch.dtype,
+        device: torch.device,
+        group: ProcessGroup | None,
+    ) -> None:
+        self._buffer, self._rank = _Buffer(divisions, [dtype] * len(divisions), device), _rank_in(group)
+        for index, gradient in enumerate(gradients):
+            self._buffer.write(index, gradient)
+        # Not every call takes complex numbers.
+        self._parts = [part.view(dtype.to_real()) for part in self._buffer.parts]
+        self._received: list[Tensor] = []  # on gloo, what each other replica has of this one's part
+        self._works = [] if group is None else self._start(group)
+
+    def finish(self) -> Iterator[Tensor]:
+        """Wait, and yield this replica's pieces. They may be views, which keep the whole buffer."""
+        while self._works:
+            self._works.pop().wait()
+        while self._received:
+            self._parts[self._rank].add_(self._received.pop(0))
+        for index in range(len(self._buffer.divisions)):
+            yield self._buffer.piece(index, self._rank)
+
+    def _start(self, group: ProcessGroup) -> list[dist.Work]:
+        parts, own = self._parts, self._parts[self._rank]
+        if self._buffer.layout.is_padded:
+            return [_reduce_scatter_flat(own, self._buffer.flat.view(own.dtype), group=group, async_op=True)]
+        if not self._buffer.is_on_gloo:
+            return [
+                dist.reduce(part, group=group, group_dst=replica, async_op=True)
+                for replica, part in enumerate(parts)
+                if part.numel()
+            ]
+        others = [replica for replica in range(len(parts)) if replica != self._rank]
+        self._received = [torch.empty_like(own) for _ in others]
+        messages = [(dist.irecv, x, peer) for peer, x in zip(others, self._received)]
+        messages += [(dist.isend, parts[peer], peer) for peer in others]
+        transfers = [dist.P2POp(op, x, group=group, group_peer=peer) for op, x, peer in messages if x.numel()]
+        return dist.batch_isend_irecv(transfers) if transfers else []
 
 
 def _rank_in(group: ProcessGroup | None) -> int:
     return 0 if group is None else group.rank()
-
-
-def _sum_parts(buffer: _Buffer, dtype: torch.dtype, group: ProcessGroup) -> None:
-    """Leave each replica with the sum of all replicas' values of its part."""
-    parts = [part.view(dtype) for part in buffer.parts]
-    if buffer.layout.is_padded:
-        _reduce_scatter_flat(parts[group.rank()], buffer.flat.view(dtype), group=group)
-    elif buffer.is_on_gloo:
-        _add_others_parts(parts, group)
-    else:
-        for replica, part in enumerate(parts):
-            if part.numel():
-                dist.reduce(part, group=group, group_dst=replica)
-
-
-def _add_others_parts(parts: Sequence[Tensor], group: ProcessGroup) -> None:
-    """Add to this rank's own part what each other rank has of it, with room for one at a time."""
-    rank, size = group.rank(), group.size()
-    received = torch.empty_like(parts[rank])
-    for distance in range(1, size):
-        receiver, sender = (rank + distance) % size, (rank - distance) % size
-        transfers = [
-            dist.P2POp(operation, x, group=group, group_peer=peer)
-            for operation, x, peer in [
-                (dist.irecv, received, sender),
-                (dist.isend, parts[receiver], receiver),
-            ]
-            if x.numel()
-        ]
-        for work in dist.batch_isend_irecv(transfers) if transfers else ():
-            work.wait()
-        parts[rank].add_(received)
