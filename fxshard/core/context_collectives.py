@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fxshard.core import collectives, routes
+from fxshard.core import collectives, exchanges, routes
 from fxshard.core.ops.context import Context
 from fxshard.core.routes import Route
 
@@ -43,27 +42,10 @@ def _all_to_all(route: Route, xs: Sequence[Tensor], group: Group) -> list[Tensor
             [math.prod(route.shape(like, box)) for _, _, box in route.messages(peer, own) if peer != own]
             for peer in ranks
         ]
-        received = _swapped(like, outgoing, list(map(sum, arriving)), group)
+        received = exchanges.swap(like, outgoing, list(map(sum, arriving)), group)
         for peer, (flat, sizes) in enumerate(zip(received, arriving)):
             by_sender[peer] += flat.split(sizes) if sizes else ()
     return route.assembled(own, like, by_sender)
-
-
-def _swapped(
-    like: Tensor, outgoing: Sequence[Sequence[Tensor]], arriving: list[int], group: ProcessGroup
-) -> Sequence[Tensor]:
-    """Send each rank some tensors, and return the elements that come from each. Bytes suit every dtype."""
-    parts = [part for by_peer in outgoing for part in by_peer]
-    sizes = [part.numel() for part in parts]
-    sent, received = like.new_empty(sum(sizes)), like.new_empty(sum(arriving))
-    for part, place in zip(parts, sent.split(sizes) if parts else ()):
-        place.view_as(part).copy_(part)
-    sent_bytes = [sum(part.numel() for part in by_peer) * like.itemsize for by_peer in outgoing]
-    received_bytes = [elements * like.itemsize for elements in arriving]
-    dist.all_to_all_single(
-        received.view(torch.uint8), sent.view(torch.uint8), received_bytes, sent_bytes, group
-    )
-    return received.split(arriving)
 
 
 class _AlongRoute(torch.autograd.Function):

@@ -123,9 +123,26 @@ def repartition(shard: Tensor, source: Partition, target: Partition, group: Proc
     sent = [target.shard_of(shard, receiver) for receiver in target.ranks]
     own_size = sent[dist.get_rank(group)].shape
     sizes = [_resized(own_size, source.dim, source.length(sender)) for sender in source.ranks]
-    sent_counts, received_counts = [x.numel() for x in sent], list(map(math.prod, sizes))
-    outgoing, incoming = shard.new_empty(sum(sent_counts)), shard.new_empty(sum(received_counts))
-    for room, x in zip(outgoing.split(sent_counts), sent):
-        room.view(x.shape).copy_(x)
-    dist.all_to_all_single(incoming, outgoing, received_counts, sent_counts, group=group)
-    return source.join([x.view(size) for x, size in zip(incoming.split(received_counts), sizes)])
+    received = swap(shard, [[x] for x in sent], list(map(math.prod, sizes)), group)
+    return source.join([x.view(size) for x, size in zip(received, sizes)])
+
+
+def swap(
+    like: Tensor, by_receiver: Sequence[Sequence[Tensor]], arriving: list[int], group: ProcessGroup | None
+) -> Sequence[Tensor]:
+    """Send each rank some tensors in one all-to-all, and return the elements that come from each, flat."""
+    parts = [part for to_one in by_receiver for part in to_one]
+    sizes = [part.numel() for part in parts]
+    outgoing, incoming = like.new_empty(sum(sizes)), like.new_empty(sum(arriving))
+    for room, part in zip(outgoing.split(sizes) if parts else (), parts):
+        room.view(part.shape).copy_(part)
+    leaving = [sum(part.numel() for part in to_one) for to_one in by_receiver]
+    dist.all_to_all_single(_in_a_known_dtype(incoming), _in_a_known_dtype(outgoing), arriving, leaving, group)
+    return incoming.split(arriving)
+
+
+def _in_a_known_dtype(x: Tensor) -> Tensor:
+    """Return a view of the same bits. Backends take neither floats of 8 bits nor integers of 16."""
+    if x.dtype.itemsize == 1:
+        return x.view(torch.uint8)
+    return x.view(torch.float16) if x.dtype is torch.int16 else x
