@@ -38,7 +38,9 @@ def measure(model: torch.nn.Module, **options: Any) -> Measurement:
     sharded = fxshard.compile(model, gpu="cpu", **options)
     work = sharded.plan.request.workload
     training = work.mode == "train"
-    inputs = example_inputs(sharded.source, batch=work.batch, seq=work.seq, labels=training)
+    inputs = example_inputs(
+        sharded.source, batch=work.batch, seq=work.seq, labels=training, padded=work.padded
+    )
     optimizer = sharded.train(training).make_optimizer(torch.optim.AdamW)
 
     def step() -> None:
