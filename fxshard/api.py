@@ -290,6 +290,7 @@ def _settled_by(saved: Plan) -> dict[str, object]:
     """Return what planning made of the options that a request may leave open."""
     settled = {name: getattr(saved, name) for name in ("pp", "dp", "cp", "idle", "microbatches", "zero")}
     settled["tp"] = saved.tp if saved.has_equal_widths else saved.widths
+    settled["schedule"] = saved.schedule
     settled["expert_parallel"] = saved.expert_parallel
     settled["sequence_parallel"] = saved.sequence_parallel
     settled["master_weights"] = saved.has_master_weights

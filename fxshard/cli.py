@@ -94,6 +94,7 @@ _OPTIONS = {
         "cp": ("N", "Replicas that divide the sequence. Default: 1 if tp, pp or dp is pinned."),
         "idle": ("N", "GPUs that stay unused. Default: 0 if tp, pp or dp is pinned."),
         "microbatches": ("N", "Microbatches of each replica."),
+        "schedule": ("ORDER", "The order of train_step's passes: 1f1b, interleaved or zero-bubble."),
         "recompute": ("WHAT", "Activations made again in the backward pass: none or full."),
         "zero": (
             "0|1|2|3",

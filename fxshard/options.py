@@ -41,6 +41,7 @@ _ALIASES = {
     "generation": "generate",
     "adam": "adamw",  # the same state, and so the same budget
     "one_process": "one-process",
+    "zero_bubble": "zero-bubble",
 }
 # What transformers and TRL call some options.
 _NAMES_ELSEWHERE = {

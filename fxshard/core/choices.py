@@ -9,6 +9,7 @@ MAX_TOKENS = 2**24
 MAX_BEAMS = 2**10
 MAX_IMAGES = 2**10
 MAX_IMAGE_SIZE = 2**13
+MAX_LAPS = 2**6
 MAX_LABELS = 1_000_000
 MAX_LORA_RANK = 2**16
 MAX_MEMORY_BYTES = 2**50
@@ -39,6 +40,7 @@ WORDS = {
     "autocast": ("float16", "bfloat16"),
     "optimizer": ("adamw", "sgd", "adafactor"),
     "recompute": ("none", "full"),
+    "schedule": ("1f1b", "interleaved", "zero-bubble"),
     "objective": ("comm", "time", "memory"),
     "executor": ("torchrun", "one-process"),
     "offload": ("none", "auto", "full"),

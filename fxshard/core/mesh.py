@@ -117,6 +117,9 @@ class Pipeline:
     def rank_at(self, dp_rank: int, stage: int, tp_rank: int) -> int:
         return self.meshes[stage].rank_at(dp_rank, tp_rank)
 
+    def mesh_of(self, virtual_stage: int) -> Mesh:
+        return self.meshes[virtual_stage % len(self.meshes)]
+
     def groups(self, axis: MeshAxis) -> list[list[int]]:
         """Return every stage's groups along an axis."""
         return [group for mesh in self.meshes for group in mesh.groups(axis)]

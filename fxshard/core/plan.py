@@ -16,6 +16,7 @@ from fxshard.core import choices, plan_format
 from fxshard.core.expert_parallel import EXPERTS_DIM, divides_by_expert
 from fxshard.core.keeping import PLAIN, Keeping, divided_dim, replica_ranges
 from fxshard.core.mesh import Pipeline
+from fxshard.core.pass_orders import PassOrder
 from fxshard.core.ranges import Ranges, Span, common
 from fxshard.core.request import Request
 from fxshard.core.textfile import write_text
@@ -39,6 +40,13 @@ class Placement:
     keeping: Keeping = PLAIN
     # A tied weight may be on stages of several widths. `ranges` are for one of them, and these for the rest.
     other_ranges: tuple[tuple[Ranges, ...], ...] = ()
+    laps: tuple[int, ...] = ()  # of each use, under the interleaved schedule
+
+    def on_virtual_stages(self, pp: int) -> "Placement":
+        """Return the placement in a pipeline that has a stage for each lap of each of these."""
+        if not self.laps:
+            return self
+        return replace(self, stages=tuple(lap * pp + s for lap, s in zip(self.laps, self.stages)), laps=())
 
     def at_width(self, tp: int) -> "Placement":
         """Return the placement as a stage of this width has it, if one holds the weight."""
@@ -207,11 +215,23 @@ def largest_entries(entries: Iterable[ModuleMemory], most: int) -> tuple[ModuleM
 
 
 @dataclass(frozen=True)
+class PassSeconds:
+    """One microbatch's times in one lap of a stage, under a schedule other than 1F1B."""
+
+    forward: float
+    backward: float  # without the weights' gradients that are put off
+    weight_gradients: float
+    # Those of the transfers across the boundary that follows, as far as they run beside the passes.
+    activation_transfer: float
+    gradient_transfer: float
+
+
+@dataclass(frozen=True)
 class Stage:
     """The forecast for one stage of the pipeline."""
 
     modules: tuple[str, ...]  # the largest modules that it holds whole, in running order
-    forward_seconds: float  # for one microbatch, collectives and transfers included
+    forward_seconds: float  # for one microbatch, with its collectives, and the transfers that it waits for
     backward_seconds: float
     blocks: int
     recomputed_blocks: int
@@ -220,6 +240,7 @@ class Stage:
     memory_by_module: tuple[ModuleMemory, ...] = ()  # of that rank, the largest first
     tp: int = 0  # its width. In a plan, a stage that has none gets the plan's.
     decode_seconds: float = 0.0  # for all tokens of a generation after the first
+    passes: tuple[PassSeconds, ...] = ()  # by lap
 
 
 @dataclass(frozen=True)
@@ -246,6 +267,7 @@ class Alternative:
     reason: str  # why it lost, in a few words
     widths: tuple[int, ...] = ()  # of the stages, if they differ; `tp` is then the widest
     idle: int = 0
+    schedule: str = "1f1b"
     cp: int = 1
 
 
@@ -321,6 +343,8 @@ class Plan:
     cp: int = 1  # the replicas of a context group, which divide the positions of the same rows
     chunked_mlps: bool = False  # whether the MLPs of a call with gradients run in chunks of positions
     sequence_parallel: bool = False  # a tensor group divides the activations between its blocks by position
+    schedule: str = "1f1b"  # of `train_step`
+    laps: int = 1  # how often a microbatch goes round the stages, in any call
 
     renderer: ClassVar[Renderer]  # set in fxshard/__init__.py
 
@@ -365,6 +389,23 @@ class Plan:
     def pipeline(self) -> Pipeline:
         """The mesh of each stage."""
         return Pipeline.of(self.widths, self.replicas, self.idle_ranks, self.cp)
+
+    @cached_property
+    def pass_order(self) -> PassOrder:
+        return PassOrder(self.schedule, self.laps)
+
+    @cached_property
+    def virtual_widths(self) -> tuple[int, ...]:
+        """The width of each virtual stage. Without laps those are the stages."""
+        return self.widths * self.laps
+
+    @property
+    def defers_weight_gradients(self) -> bool:
+        """Whether a backward pass leaves them for later. A fetched weight's is sent off with its bucket."""
+        if not self.pass_order.splits_backward or self.request.torch_compile:
+            return False
+        is_on_host = self.offloaded or any(placement.keeping.on_host for placement in self.weights.values())
+        return self.zero < 2 and not is_on_host
 
     @property
     def mode(self) -> str:
@@ -417,6 +458,7 @@ class Plan:
         is_usual = not self.request.loading.chosen and not self.request.cluster.is_mixed
         is_usual = is_usual and self.request.workload.padded and not self.request.torch_compile
         is_usual = is_usual and not self.sequence_parallel
+        is_usual = is_usual and self.pass_order.is_plain
         return 1 if is_plain and is_box and is_usual else 2
 
     def to_dict(self) -> plan_format.Document:
@@ -464,7 +506,11 @@ def _checked_plan(document: plan_format.Document, name: str) -> Plan:
     """Return the plan in a document, or raise at its first fault. Each check relies on those before it."""
     plan = plan_format.decode(document, Plan, name)
     faults = chain(
-        _option_faults(plan), _placement_faults(plan, document), _keeping_faults(plan), _forecast_faults(plan)
+        _option_faults(plan),
+        _placement_faults(plan, document),
+        _schedule_faults(plan),
+        _keeping_faults(plan),
+        _forecast_faults(plan),
     )
     if fault := next(faults, None):
         raise plan_format.damaged(f"{name} is inconsistent: {fault}")
@@ -521,6 +567,19 @@ def _placement_faults(plan: Plan, document: plan_format.Document) -> Iterator[st
             yield f"the weight {name!r} {fault}"
 
 
+def _schedule_faults(plan: Plan) -> Iterator[str]:
+    if not 1 <= plan.laps <= choices.MAX_LAPS or (plan.laps > 1) != (plan.schedule == "interleaved"):
+        yield f"laps is {plan.laps}, but schedule is {plan.schedule!r}"
+    if plan.pp == 1 and not plan.pass_order.is_plain:
+        yield f"schedule is {plan.schedule!r}, but there is only one stage"
+    if not plan.pass_order.is_plain and any(len(stage.passes) != plan.laps for stage in plan.stages):
+        yield "each stage needs the passes of each lap"
+    for name, placement in plan.weights.items():
+        has_all = len(placement.laps) == (len(placement.stages) if plan.laps > 1 else 0)
+        if not has_all or not all(0 <= lap < plan.laps for lap in placement.laps):
+            yield f"the weight {name!r} has the laps {list(placement.laps)}, but laps is {plan.laps}"
+
+
 def _keeping_faults(plan: Plan) -> Iterator[str]:
     for name, placement in plan.weights.items():
         keeping = placement.keeping
@@ -540,6 +599,7 @@ def _forecast_faults(plan: Plan) -> Iterator[str]:
         times += [plan.generation.first_token_seconds, plan.generation.tokens_per_second]
     for stage in plan.stages:
         times += [stage.forward_seconds, stage.backward_seconds, stage.decode_seconds]
+        times += chain.from_iterable(map(astuple, stage.passes))
     if not all(0 <= seconds < math.inf for seconds in times):
         yield "a time is negative or not finite"
     for rank in plan.ranks:

@@ -67,6 +67,7 @@ class Pins:
     expert_parallel: bool | None = None  # whether the replicas divide the experts of a mixture
     sequence_parallel: bool | None = None  # whether a tensor group divides its activations by position
     cp: int | None = None
+    schedule: str | None = None  # 1f1b, interleaved, zero-bubble
 
     @property
     def chosen(self) -> dict[str, object]:

@@ -1,7 +1,10 @@
 """The instruction stream: what each stage does in one call, and in what order.
 
 The interpreter runs these streams, and the simulator prices them, draws them and shows them free of deadlock.
-All ranks of a stage run the same stream.
+All ranks of a stage run the same stream. This module writes the plain ones, and pass_orders.py the others.
+
+Where a microbatch goes round the stages in several laps, a stage runs one part of the graph in each: a
+virtual stage. Passes and transfers name those, in running order, so number `v` is on stage `v % stages`.
 """
 
 from dataclasses import dataclass
@@ -32,18 +35,30 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class WeightGradients:
+    """Compute the weights' gradients that a microbatch's backward pass has put off."""
+
+    stage: int
+    microbatch: int
+
+
+@dataclass(frozen=True)
 class Send:
-    """Post a transfer to the stage `peer`. It starts at the next `Wait`."""
+    """Post a transfer to the stage `peer`. It starts at the next `Start` or `Wait`."""
 
     stage: int
     microbatch: int
     peer: int
     payload: Payload
+
+    @property
+    def other_end(self) -> "Receive":
+        return Receive(self.peer, self.microbatch, self.stage, self.payload)
 
 
 @dataclass(frozen=True)
 class Receive:
-    """Post a transfer from the stage `peer`. It starts at the next `Wait`."""
+    """Post a transfer from the stage `peer`. It starts at the next `Start` or `Wait`."""
 
     stage: int
     microbatch: int
@@ -52,10 +67,18 @@ class Receive:
 
 
 @dataclass(frozen=True)
-class Wait:
-    """Start the transfers that were posted, all at once, and wait until they are done."""
+class Start:
+    """Start the transfers that were posted, as one batch. A stage's batches run one after the other."""
 
     stage: int
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Start the transfers that were posted, and wait for all batches but the last `pending` ones."""
+
+    stage: int
+    pending: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,7 +95,8 @@ class GatherResults:
     stage: int
 
 
-Instruction = Forward | Backward | Send | Receive | Wait | ReduceGradients | GatherResults
+Pass = Forward | Backward | WeightGradients
+Instruction = Pass | Send | Receive | Start | Wait | ReduceGradients | GatherResults
 Stream = tuple[Instruction, ...]
 Schedule = tuple[Stream, ...]  # by stage
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fxshard.core.cluster import Cluster, Gpu
-from fxshard.core.plan import Memory
+from fxshard.core.plan import Memory, PassSeconds
 from fxshard.cost_model import step_time
 from fxshard.cost_model.arrays import Array, padded
 from fxshard.cost_model.group_gpus import per_rank
@@ -23,7 +23,7 @@ class Estimate:
     """A layout, and what it is forecast to cost. Arrays by tp_rank have zeros beyond a stage's width."""
 
     config: ParallelConfig
-    first_reads: tuple[int, ...]  # the stage boundaries: each stage's first index in `Boundaries.reads`
+    first_reads: tuple[int, ...]  # the stage boundaries: each virtual stage's first of `Boundaries.reads`
     recomputed: Array  # a mask over the blocks of its `PipelineModel`
     stages: tuple[StageCosts, ...]  # their arrays are by tp_rank
     one_thread_s: float  # see `host_time.one_thread_seconds`
@@ -48,27 +48,48 @@ class Estimate:
         return [stage.of_slowest_rank() for stage in self.stages]
 
     @cached_property
+    def virtual_seconds(self) -> list[PassSeconds]:
+        """The passes of each virtual stage, unless the schedule is 1F1B."""
+        return [each.of_slowest_rank() for lap in zip(*(stage.laps for stage in self.stages)) for each in lap]
+
+    @property
+    def microbatch_seconds(self) -> Array:
+        return np.array([stage.forward + stage.backward for stage in self.stage_seconds])
+
+    @cached_property
     def step_s(self) -> float:
-        schedule_s = step_time.step_seconds(
-            self.config.workload, self.stage_seconds, self.config.microbatches
-        )
+        config = self.config
+        if config.schedule.is_plain:
+            schedule_s = step_time.step_seconds(config.workload, self.stage_seconds, config.microbatches)
+        else:
+            once_s = [stage.reduce_gradients + stage.gather_results for stage in self.stage_seconds]
+            schedule_s = step_time.fuller_step_seconds(config, self.virtual_seconds, once_s)
         return max(schedule_s, self.one_thread_s, *(other.step_s for other in self.others))
 
     @property
     def nominal_s(self) -> float:
-        replicas = self, *self.others
-        return max(
-            step_time.nominal_seconds(each.stage_seconds, each.config.microbatches) for each in replicas
-        )
+        return max(each._own_nominal_s for each in (self, *self.others))
+
+    @property
+    def _own_nominal_s(self) -> float:
+        """Transfers that run beside the passes count in full here, so that boundaries stay narrow."""
+        microbatches, share = self.config.microbatches, self.config.schedule.bubble_share
+        if self.config.schedule.is_plain:
+            return step_time.nominal_seconds(self.stage_seconds, microbatches)
+        once_s = np.array([(stage.once_s + microbatches * stage.transfers_s).max() for stage in self.stages])
+        pace_s = step_time.pace_seconds(self.microbatch_seconds, once_s, microbatches, share)
+        return float(share * self.microbatch_seconds.sum() + pace_s.max())
 
     def takes_at_most(self, seconds: float) -> bool:
         """Return whether the step is this fast. It is simulated only if its lower bound allows that."""
         if seconds == math.inf:
             return True
-        stages = self.stage_seconds
-        microbatch_s = np.array([stage.forward + stage.backward for stage in stages])
-        # The paths of the bound end on the first stage, which then still has its gradients to reduce.
-        least_s = step_time.least_partition_seconds(self.config, microbatch_s) + stages[0].reduce_gradients
+        least_s = step_time.least_partition_seconds(self.config, self.microbatch_seconds)
+        if self.config.schedule.is_plain:
+            # The paths of the bound end on the first stage, which then still has its gradients to reduce.
+            least_s += self.stage_seconds[0].reduce_gradients
+        elif self.config.schedule.splits_backward:
+            least_s = max(least_s, step_time.least_zero_bubble_seconds(self.config, self.virtual_seconds))
         return max(least_s, self.one_thread_s) <= seconds * TIE and self.step_s <= seconds * TIE
 
     @cached_property

@@ -10,7 +10,9 @@ node_costs                      each node's seconds and bytes           and a mi
   generation_costs              a prefill, decoding and the cache       and a replica's rows
 segment_costs                   the same for each run of nodes          and boundaries, recomputation
   keeping/                      fetches, decoding, the host's share     and the ZeRO level, offload
+  deferred_work                 the weights' gradients, taken apart     and the schedule
 stage_costs                     a stage's memory, time and traffic      and the parallel configuration
+  laps                          the same, if it has a run in each lap
 pipeline_model                  a layout, with a model for each stage   and the widths of the others
 estimate, step_time             its totals, and the critical path of its schedule
 """
@@ -29,6 +31,7 @@ from fxshard.core.sharding import make_shard
 from fxshard.cost_model import call_sizes
 from fxshard.cost_model.arrays import Array, Uses, sum_by_index
 from fxshard.cost_model.caches import Caches
+from fxshard.cost_model.deferred_work import DeferrableProducts, with_deferred_work
 from fxshard.cost_model.expert_layers import layer_of_expert_weights
 from fxshard.cost_model.generation_costs import generation_costs
 from fxshard.cost_model.graph_arrays import NO_REGION, graph_arrays
@@ -50,7 +53,7 @@ from fxshard.cost_model.parameter_bytes import (
     parameter_bytes,
     with_own_experts,
 )
-from fxshard.cost_model.segment_costs import SegmentCosts, segment_costs, with_replicas
+from fxshard.cost_model.segment_costs import SegmentCosts, columns, segment_costs, with_replicas
 from fxshard.cost_model.segments import Segments
 from fxshard.frontend.workload import TracedWorkload
 from fxshard.passes.lower import lower
@@ -234,6 +237,21 @@ class CostModel:
         configurations.
         """
         starts = self.graph.start_of_read[first_reads]
+        tables = self._segment_costs(config, starts, recomputed, tp_rank, offload)
+        is_fetched = config.divides_weights or offload
+        if not config.schedule.splits_backward or is_fetched or config.request.torch_compile:
+            return tables
+        costs, fetching = self.node_costs(config), self.fetching(config, recomputed, offload)
+        costs = (fetching.added_to(costs) if fetching else costs).for_ranks(columns(tp_rank))
+        return with_deferred_work(tables, self.graph, costs, self._deferrable, starts, recomputed)
+
+    @cached_property
+    def _deferrable(self) -> DeferrableProducts:
+        return DeferrableProducts.of(self.graph)
+
+    def _segment_costs(
+        self, config: ParallelConfig, starts: Array, recomputed: Array, tp_rank: int | None, offload: Offload
+    ) -> SegmentCosts:
         if not self.keeps_plainly(config, offload):
             kept, fetching = self.kept_weights(config, offload), self.fetching(config, recomputed, offload)
             offloaded = as_mask(offload.activations, self.graph.block_count)

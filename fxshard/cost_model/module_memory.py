@@ -56,10 +56,10 @@ class MemoryByModule:
     def _find_weight_paths(self) -> list[dict[int, str]]:
         """Return each stage's weights, by row. On a later stage a tied one counts for its reader."""
         graph, first_reads = self._model.graph, self._layout.first_reads
-        by_stage: list[dict[int, str]] = [{} for _ in first_reads]
+        by_stage: list[dict[int, str]] = [{} for _ in self._layout.stages]
         for row, (name, reads) in enumerate(self._model.parameters.reads.items()):
             for read in reads:
-                stage = np.searchsorted(first_reads, read, "right") - 1
+                stage = (np.searchsorted(first_reads, read, "right") - 1) % len(by_stage)
                 path = (
                     name.rpartition(".")[0] if read == reads[0] else info(graph.boundaries.reads[read]).module
                 )
@@ -70,7 +70,7 @@ class MemoryByModule:
         """Return each field of a rank's memory but the overhead, in parts that add up to it exactly."""
         parameters, rows = self._parameters, list(self._weight_paths[stage])
         weight_paths = self._weight_paths[stage].values()
-        positions = slice(self._segments.starts[stage], self._segments.stops[stage])
+        positions = np.flatnonzero(self._segments.of_position % self._layout.config.pp == stage)
         gradients = parameters.gradient_bytes[rows, tp_rank]
         half_gradients = parameters.half_gradient_bytes[rows, tp_rank]
         expert_bytes = parameters.expert_gradient_bytes[rows, tp_rank]
@@ -88,22 +88,27 @@ class MemoryByModule:
             "gradients": _summed(weight_paths, gradients),
             "optimizer": _summed(weight_paths, state),
             "activations": self._activation_shares(stage, tp_rank, positions),
-            "kv_cache": _summed(self.node_paths[positions], self._costs.cache_bytes[positions, tp_rank]),
+            "kv_cache": _summed(self._paths_at(positions), self._costs.cache_bytes[positions, tp_rank]),
         }
         return {part: _divided(getattr(memory, part), of_part) for part, of_part in shares.items()}
 
-    def _activation_shares(self, stage: int, tp_rank: int, positions: slice) -> Shares:
+    def _paths_at(self, positions: Array) -> list[str]:
+        return [self.node_paths[position] for position in positions.tolist()]
+
+    def _activation_shares(self, stage: int, tp_rank: int, positions: Array) -> Shares:
         """Price the stage again without its peak, and without what it saves, to see what each adds."""
         config, run = self._layout.config, self._tables.of_segment(stage)
+        if config.schedule.laps > 1:  # which of its laps has the peak is not kept
+            return _summed(self._paths_at(positions), self._activations.peak_bytes[positions, tp_rank])
         nothing, output_bytes = np.zeros_like(run.saved_bytes), self._model.batch_output_bytes(config)
         without_peak = replace(run, peak_activation_bytes=nothing)
         total, but_peak, of_no_module = (
             float(stage_memory(config, each, stage, output_bytes).activations[tp_rank])
-            for each in (run, without_peak, replace(without_peak, saved_bytes=nothing))
+            for each in (run, without_peak, replace(without_peak, saved_bytes=nothing, deferred=None))
         )
         saved, at_peak = (by_position[positions, tp_rank] for by_position in self._activations)
         by_position = _scaled(at_peak, total - but_peak) + _scaled(saved, but_peak - of_no_module)
-        return _summed(self.node_paths[positions], by_position) | {None: of_no_module}
+        return _summed(self._paths_at(positions), by_position) | {None: of_no_module}
 
 
 def _summed(paths: Iterable[str], amounts: Sequence[float] | Array) -> Shares:

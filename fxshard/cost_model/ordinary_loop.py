@@ -41,8 +41,8 @@ def call_peak_bytes(
 ) -> dict[int, int]:
     """Return by rank the peak memory of those that work, in a call of the mode and the loop of `workload`.
 
-    `trace` is the call's lowered trace, and `stage_starts` has each stage's first position in it, or None for
-    a stage that runs nothing. `sizes` are those of a replica's largest microbatch, `microbatches` counts
+    `trace` is the call's lowered trace, and `stage_starts` has each virtual stage's first position in it, or
+    None for one that runs nothing. `sizes` are those of a replica's largest microbatch, `microbatches` counts
     its own, and `rows` the whole batch's. The weights, gradients and optimizer state are taken from the plan.
     Every stage is priced as wide as the widest, with no shards on the ranks that it lacks.
     """
@@ -72,8 +72,12 @@ def call_peak_bytes(
     output_bytes = costs.result_bytes[graph.flags.is_output, 0].sum() * rows / sizes[BATCH]
 
     call_bytes = np.full((plan.pp, plan.tp), float(gpu.overhead_bytes))
-    for segment, stage in enumerate(stage_at.values()):
-        call_bytes[stage] = stage_memory(config, tables.of_segment(segment), stage, output_bytes).peak_bytes
+    for segment, virtual_stage in enumerate(stage_at.values()):
+        (lap, stage), run = divmod(virtual_stage, plan.pp), tables.of_segment(segment)
+        if lap:  # All microbatches are in flight in each lap, but only one pass runs at a time.
+            call_bytes[stage] += microbatches * (run.saved_bytes + run.inbound_bytes + run.outbound_bytes)
+        else:
+            call_bytes[stage] = stage_memory(config, run, stage, output_bytes).peak_bytes
     peak_bytes = {}
     for rank, (_, stage, tp_rank) in plan.pipeline.coordinates.items():
         planned = plan.ranks[rank].memory

@@ -10,6 +10,7 @@ import numpy as np
 from fxshard.core.batch_rows import rows_by_replica
 from fxshard.core.cluster import Cluster, Gpu, weakest
 from fxshard.core.mesh import MeshAxis, Pipeline
+from fxshard.core.pass_orders import ONE_F_ONE_B, PassOrder
 from fxshard.core.request import Request, Workload
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.group_gpus import GroupGpus, group_gpus
@@ -62,6 +63,7 @@ class ParallelConfig:
     sequence_parallel: bool = False  # a tensor group divides the activations between its blocks by position
     cp: int = 1  # the replicas that take the same rows, and divide their positions
     cp_rank: int = 0  # the one of them whose traffic is priced
+    schedule: PassOrder = ONE_F_ONE_B
 
     @staticmethod
     def uniform(
@@ -168,6 +170,20 @@ class ParallelConfig:
     @property
     def pp(self) -> int:
         return len(self.widths)
+
+    @property
+    def virtual_stages(self) -> int:
+        return len(self.widths) * self.schedule.laps
+
+    def width_of(self, virtual_stage: int) -> int:
+        return self.widths[virtual_stage % len(self.widths)]
+
+    def boundary_link(self, virtual_stage: int) -> Link:
+        """Return the link to the next one. That back to the first stage is as slow as any on the way."""
+        boundaries, stage = self.links.boundaries, virtual_stage % len(self.widths)
+        if stage < len(boundaries):
+            return boundaries[stage]
+        return min(boundaries, key=lambda link: link.bytes_per_s)
 
     @cached_property
     def has_equal_widths(self) -> bool:

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +17,14 @@ from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.host_time import one_thread_seconds, turn_taking_seconds
 from fxshard.cost_model.keeping.offload import NO_OFFLOAD, Offload
+from fxshard.cost_model.laps import interleaved_stage_costs, weights_by_stage
 from fxshard.cost_model.model import CostModel
 from fxshard.cost_model.network import all_reduce_factor
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.reshards import Crossings, Reshards, plain_boundaries, tied_shares
 from fxshard.cost_model.segment_costs import SegmentCosts
 from fxshard.cost_model.segments import Segments
-from fxshard.cost_model.stage_costs import costs_as_stages, least_once_seconds
+from fxshard.cost_model.stage_costs import StageCosts, costs_as_stages, least_once_seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,11 +93,15 @@ class PipelineModel:
         return [(self, config), *zip(self._others, config.unlike_replicas, strict=True)]
 
     def blocks_by_stage(self, first_reads: Sequence[int]) -> list[Array]:
-        """Return the block of each read of each stage."""
+        """Return the block of each read of each stage, in all of its laps."""
+        blocks, pp = self.blocks_by_virtual_stage(first_reads), len(self.kind_of_stage)
+        return [np.concatenate(blocks[stage::pp]) for stage in range(pp)]
+
+    def blocks_by_virtual_stage(self, first_reads: Sequence[int]) -> list[Array]:
         stops = *first_reads[1:], None
         return [
             kind.blocks.start + kind.model.graph.block_of_read[first:stop]
-            for kind, first, stop in zip(self.kind_of_stage, first_reads, stops)
+            for kind, first, stop in zip(cycle(self.kind_of_stage), first_reads, stops)
         ]
 
     def crossings(self, config: ParallelConfig) -> Crossings | None:
@@ -140,6 +146,9 @@ class PipelineModel:
                 kind.segment_costs(config, edges[:-1], recomputed, offload),
                 kind.config(config),
             )
+            if config.schedule.laps > 1:
+                costs |= _interleaved(kind, at_stage, edges, tables, offload, crossings, tied_bytes)
+                continue
             for stage in kind.stages:
                 reshards = Reshards.around(crossings, edges[stage], edges[stage + 1])
                 run = tables.of_segment(stage)
@@ -163,7 +172,7 @@ class PipelineModel:
         for row, name, reads in self._tied_weights:
             kinds = {
                 stage: self.kind_of_stage[stage]
-                for stage in (bisect_right(first_reads, read) - 1 for read in reads)
+                for stage in ((bisect_right(first_reads, read) - 1) % config.pp for read in reads)
             }
             widths = {stage: config.widths[stage] for stage in kinds}
             if len(set(widths.values())) == 1:
@@ -265,7 +274,32 @@ class PipelineModel:
         for kind in self.kinds:
             graph = kind.model.graph
             stages = Segments(graph.start_of_read[np.array(first_reads)], len(graph.nodes))
-            yield kind, np.isin(stages.of_position, kind.stages)
+            yield kind, np.isin(stages.of_position % len(self.kind_of_stage), kind.stages)
+
+
+def _interleaved(
+    kind: StageKind,
+    config: ParallelConfig,
+    edges: Array,
+    tables: SegmentCosts,
+    offload: Offload,
+    crossings: Crossings | None,
+    tied_bytes: dict[int, Array],
+) -> dict[int, StageCosts]:
+    """Return the costs of a kind's stages, from tables whose segments are the virtual stages."""
+    model, costs = kind.model, {}
+    segments = Segments(model.graph.start_of_read[edges[:-1]], len(model.graph.nodes))
+    weights = weights_by_stage(config, model.kept_weights(config, kind.offload(offload)), segments)
+    for stage in kind.stages:
+        laps = range(stage, config.virtual_stages, config.pp)
+        own = {name: table[stage, stage] for name, table in weights.items()}
+        own["tied_traffic_bytes"] = own["tied_traffic_bytes"] + tied_bytes.get(stage, 0)
+        runs = [tables.of_segment(each) for each in laps]
+        reshards = [Reshards.around(crossings, edges[each], edges[each + 1]) for each in laps]
+        costs[stage] = interleaved_stage_costs(
+            config, stage, runs, reshards, own, model.batch_output_bytes(config)
+        )
+    return costs
 
 
 def _part_of_replicas(config: ParallelConfig) -> float:

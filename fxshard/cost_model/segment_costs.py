@@ -36,6 +36,13 @@ class KeptCosts(NamedTuple):
     copied_bytes_per_step: Array
 
 
+class DeferredCosts(NamedTuple):
+    """The tables of the weights' gradients that a microbatch's backward pass puts off."""
+
+    seconds: Array  # which are a part of `backward_s`
+    kept_bytes: Array  # until then
+
+
 @dataclass(frozen=True)
 class SegmentCosts:
     """Tables by [first segment, last segment, tp_rank]. What concerns activations is for one microbatch.
@@ -69,14 +76,14 @@ class SegmentCosts:
     outbound_gradient_bytes: Array
     outbound_traffic_bytes: Array
     kept: KeptCosts | None = None
+    deferred: DeferredCosts | None = None
 
     def select(self, first: Array | int, last: Array | int, tp_rank: slice | int) -> "SegmentCosts":
         """Return the same entries of every table."""
-        *tables, kept = vars(self).values()
-        selected = SegmentCosts(*(table[first, last, tp_rank] for table in tables))
-        if kept is None:
-            return selected
-        return replace(selected, kept=KeptCosts(*(table[first, last, tp_rank] for table in kept)))
+        *tables, kept, deferred = vars(self).values()
+        entries = first, last, tp_rank
+        kept, deferred = (each and each._make(table[entries] for table in each) for each in (kept, deferred))
+        return SegmentCosts(*[*(table[entries] for table in tables), kept, deferred])
 
     def of_segment(self, segment: int) -> "SegmentCosts":
         """Return the costs of a single segment, by tp_rank."""
@@ -103,9 +110,9 @@ def segment_costs(
     activations = activation_memory(graph, costs, segments, is_recomputed, offloaded)
     weights = _parameter_tables(parameters, tuple(starts), len(graph.nodes), tp_rank)
     times, table_shape = costs.times, activations.saved_bytes.shape
-    forward_s = _pass_seconds(segments, times.forward)
-    decode_s = 0.0 if times.decode is None else _pass_seconds(segments, times.decode)
-    backward_s = _pass_seconds(segments, times.backward.plus(times.recompute.scaled(is_recomputed)))
+    forward_s = pass_seconds(segments, times.forward)
+    decode_s = 0.0 if times.decode is None else pass_seconds(segments, times.decode)
+    backward_s = pass_seconds(segments, times.backward.plus(times.recompute.scaled(is_recomputed)))
     return SegmentCosts(
         **weights._asdict(),
         tied_traffic_bytes=tied_traffic(segments, parameters, replicas, tp_rank),
@@ -133,7 +140,7 @@ def with_replicas(
     return replace(tables, tied_traffic_bytes=tied_traffic(segments, parameters, replicas, tp_rank))
 
 
-def _pass_seconds(segments: Segments, seconds: Seconds) -> Array:
+def pass_seconds(segments: Segments, seconds: Seconds) -> Array:
     """Return the table of a pass over each run, in which the host and the devices work at once."""
     return np.maximum(segments.total(seconds.device[:, None]), segments.total(seconds.host[:, None]))
 
@@ -156,7 +163,11 @@ class _ParameterTables(NamedTuple):
 def _parameter_tables(
     parameters: ParameterBytes, starts: tuple[int, ...], positions: int, tp_rank: int | None
 ) -> _ParameterTables:
-    segments, ranks, uses = Segments(np.array(starts), positions), columns(tp_rank), parameters.uses
+    return parameter_tables(parameters, Segments(np.array(starts), positions), tp_rank)
+
+
+def parameter_tables(parameters: ParameterBytes, segments: Segments, tp_rank: int | None) -> _ParameterTables:
+    ranks, uses = columns(tp_rank), parameters.uses
     gradient_bytes, expert_bytes = (
         parameters.gradient_bytes[:, ranks],
         parameters.expert_gradient_bytes[:, ranks],

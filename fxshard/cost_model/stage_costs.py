@@ -1,13 +1,14 @@
 """A stage's memory, time and traffic in one step, from the costs of its run of segments."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fxshard.core.cross_mesh import boundary_traffic
+from fxshard.core.plan import PassSeconds
 from fxshard.core.sharding import REPLICATE
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
@@ -19,12 +20,27 @@ from fxshard.cost_model.stage_memory import StageMemory, host_bytes, stage_memor
 from fxshard.cost_model.step_time import StageSeconds, imbalance_factor
 
 
+class PassCosts(NamedTuple):
+    """What one microbatch costs a virtual stage, under a schedule whose transfers run beside the passes."""
+
+    forward_s: Array
+    backward_s: Array
+    weight_gradients_s: Array  # which are a part of `backward_s`
+    activation_transfer_s: Array  # across the boundary that follows
+    gradient_transfer_s: Array
+    sent_bytes: Array
+
+    def of_slowest_rank(self) -> PassSeconds:
+        forward_s, backward_s, weights_s, *transfers_s = (float(by_rank.max()) for by_rank in self[:-1])
+        return PassSeconds(forward_s, max(backward_s - weights_s, 0.0), weights_s, *transfers_s)
+
+
 @dataclass(frozen=True)
 class StageCosts:
     """The arrays have the shape of the segment costs that were given: by tp_rank, or by candidate run."""
 
     memory: StageMemory
-    forward_s: Array  # of one microbatch, with its transfers
+    forward_s: Array  # of one microbatch, with the transfers that it waits for
     backward_s: Array
     reduce_gradients_s: Array  # once a step, with the optimizer's update
     gather_results_s: Array  # once a step
@@ -34,6 +50,12 @@ class StageCosts:
     returned_bytes_per_microbatch: Array  # in one process, sent to rank 0 by the first rank of a tensor group
     host_bytes: Array  # at the peak
     copied_bytes: Array  # to and from the host, in a step
+    laps: tuple[PassCosts, ...] = ()  # unless the schedule is 1F1B
+
+    @property
+    def transfers_s(self) -> Array | float:
+        """The time of a microbatch's transfers to and from later stages, which run beside the passes."""
+        return sum((lap.activation_transfer_s + lap.gradient_transfer_s for lap in self.laps), 0.0)
 
     @property
     def microbatch_s(self) -> Array:
@@ -84,7 +106,7 @@ def costs_as_stages(
         copied_bytes = config.microbatches * kept.copied_bytes_per_microbatch + kept.copied_bytes_per_step
     for stage in stages:
         forward, backward, decode_s = _boundaries(config, run, stage, reshards)
-        yield StageCosts(
+        costs = StageCosts(
             memory=stage_memory(config, run, stage, batch_output_bytes),
             forward_s=forward_s + forward.seconds,
             backward_s=backward_s + backward.seconds if is_training else zeros,
@@ -99,6 +121,32 @@ def costs_as_stages(
             host_bytes=host_bytes(config, kept, stage) if kept else zeros,
             copied_bytes=copied_bytes,
         )
+        if not config.schedule.is_plain:
+            lap = pass_costs(config, run, stage, reshards)
+            costs = replace(costs, forward_s=lap.forward_s, backward_s=lap.backward_s, laps=(lap,))
+        yield costs
+
+
+def pass_costs(config: ParallelConfig, run: SegmentCosts, stage: int, reshards: Reshards | None) -> PassCosts:
+    """Price a virtual stage. In one process a copy holds up both devices, so there it adds to the passes."""
+    imbalance, zeros = imbalance_factor(config), np.zeros_like(run.weight_bytes)
+    forward, backward, _ = _boundaries(config, run, stage, reshards)
+    forward_s, backward_s, transfers_s = imbalance * run.forward_s, imbalance * run.backward_s, [zeros, zeros]
+    if config.is_one_process:
+        forward_s, backward_s = forward_s + forward.seconds, backward_s + backward.seconds
+    elif stage + 1 < config.virtual_stages:
+        crossing = run.outbound_traffic_bytes, run.outbound_gradient_bytes
+        if reshards and config.width_of(stage) != config.width_of(stage + 1):
+            crossing = reshards.outbound
+        transfers_s = [
+            zeros
+            + _crossing(config, sender, receiver, nbytes, sends=True).seconds
+            + _crossing(config, receiver, sender, nbytes, sends=False).seconds
+            for (sender, receiver), nbytes in zip([(stage, stage + 1), (stage + 1, stage)], crossing)
+        ]
+    weights_s = imbalance * run.deferred.seconds if run.deferred else zeros
+    sent_bytes = run.collective_bytes + forward.sent_bytes + backward.sent_bytes
+    return PassCosts(forward_s, backward_s, weights_s, transfers_s[0], transfers_s[1], sent_bytes)
 
 
 def surroundings(config: ParallelConfig, stage: int) -> Hashable:
@@ -144,10 +192,10 @@ def _boundaries(
         (stage - 1, False, run.inbound_bytes, run.inbound_traffic_bytes, run.inbound_gradient_bytes),
         (stage + 1, True, run.outbound_bytes, run.outbound_traffic_bytes, run.outbound_gradient_bytes),
     ):
-        if neighbour not in range(config.pp):
+        if neighbour not in range(config.virtual_stages):
             continue
         all_passes = activations
-        if reshards and config.widths[neighbour] != config.widths[stage]:
+        if reshards and config.width_of(neighbour) != config.width_of(stage):
             activations, gradients = reshards.outbound if sends else reshards.inbound
         crossing = partial(_crossing, config, stage, neighbour)
         transfer = crossing(activations, sends)
@@ -167,8 +215,8 @@ def _crossing(
 
     Each end has half of the time, so that a pass through all stages pays for the transfer once.
     """
-    link = config.links.boundaries[min(stage, neighbour)]
-    tp, other_tp = config.widths[stage], config.widths[neighbour]
+    link = config.boundary_link(min(stage, neighbour))
+    tp, other_tp = config.width_of(stage), config.width_of(neighbour)
     if tp == other_tp:
         return _Transfer(link.seconds(nbytes, messages) / 2, nbytes * sends)
     seconds = link.seconds(nbytes / min(tp, other_tp), messages) / 2

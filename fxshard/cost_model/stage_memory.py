@@ -10,7 +10,8 @@ In every mode:
 
     overhead    = context + communicators * NCCL's buffers + slack * (activations + gradients + cache)
 
-What is fetched or decoded for a moment counts among the activations.
+What is fetched or decoded for a moment counts among the activations. Under zero-bubble so do three buffers of
+transfers under way, and on stage `s` what `s` microbatches keep for their weights' gradients.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fxshard.core.keeping import FETCH_BUCKET_BYTES
+from fxshard.core.pass_orders import microbatch_groups
 from fxshard.core.plan import Memory
 from fxshard.core.schedule import microbatches_in_flight
 from fxshard.cost_model.arrays import Array
@@ -110,9 +112,11 @@ def _gradient_copies(config: ParallelConfig) -> int:
 
 
 def microbatches_held(config: ParallelConfig, stage: int) -> int:
-    """Return how many are in flight. Among stages of one width, memory differs by nothing else."""
+    """Return how many are in flight. Under 1F1B, stages of one width differ in nothing else for memory."""
     if config.workload.mode != "train":
         return 1
+    if config.schedule.laps > 1:  # at most, in any one lap
+        return min(2 * len(microbatch_groups(config.pp, config.microbatches)[0]), config.microbatches)
     if is_one_f_one_b(config.workload):
         return microbatches_in_flight(stage, config.pp, config.microbatches)
     return config.microbatches
@@ -139,7 +143,17 @@ def _training_activations(
     if not is_one_f_one_b(config.workload):
         peak = peak + _gathering_bytes(config, run, batch_output_bytes)
     boundaries = run.inbound_bytes + run.outbound_bytes
-    return peak + (in_flight - 1) * run.saved_bytes + in_flight * boundaries + run.outbound_gradient_bytes
+    nbytes = peak + (in_flight - 1) * run.saved_bytes + in_flight * boundaries + run.outbound_gradient_bytes
+    if not config.schedule.splits_backward or config.microbatches == 1:
+        return nbytes
+    nbytes = nbytes + run.inbound_bytes + run.outbound_gradient_bytes + run.inbound_gradient_bytes
+    if run.deferred is None:
+        return nbytes
+    # Microbatches wait for their weights' gradients, first beside all in flight and then in their place.
+    waiting = min(stage, config.microbatches - 1)
+    beside = min(waiting, config.microbatches - in_flight)
+    in_place_bytes = np.maximum(run.deferred.kept_bytes - run.saved_bytes - boundaries, 0)
+    return nbytes + beside * run.deferred.kept_bytes + (waiting - beside) * in_place_bytes
 
 
 def _gathering_bytes(config: ParallelConfig, run: SegmentCosts, batch_output_bytes: float) -> Array:

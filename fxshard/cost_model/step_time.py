@@ -13,6 +13,13 @@ of once a step as the tail. It is exact for equal stages, and guides the choice 
 The bound can't do that job too. Its tail is the time of the later stages, so it does not separate by stage as
 dynamic programming needs, and it counts only half of the queueing where all microbatches are in flight.
 
+The other schedules leave only a share `a` of 1F1B's bubble, so their closed form is
+
+    a * T + (microbatches - a) * t[s]       and at least 2 / 3 * T, for one microbatch's way there and back
+
+It is what equal stages take at best. Their steps are simulated too, but never taken to be shorter than this:
+a gain that rests on an uneven stage hiding the bubble is not counted. So it is their lower bound as well.
+
 Of a generation, only the prefill is such a step. Each later token waits for the one before, so the stages'
 times for decoding are added to it.
 """
@@ -26,6 +33,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fxshard.core import schedule
+from fxshard.core.pass_orders import PassOrder, microbatch_groups
+from fxshard.core.plan import PassSeconds
 from fxshard.core.request import Workload
 from fxshard.core.simulator import Event, critical_path_seconds, simulate
 from fxshard.cost_model.arrays import Array
@@ -36,6 +45,8 @@ from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 STAGE_ERROR = 0.03
 _SIMULATED_PASSES = 2048  # a step is simulated in full up to this many stages times microbatches
 _MIN_STEADY_ROUNDS = 32  # a larger one, for at least this many microbatches after the pipeline has filled
+_SIMULATED_GROUPS = 4  # of microbatches, under the other schedules; the second is in the steady state
+_LEAST_WAY = 2 / 3  # of `T`, which is what is left without the weights' gradients
 
 _StreamMaker = Callable[[int, int, int], schedule.Stream]
 
@@ -83,6 +94,69 @@ def step_seconds(workload: Workload, stages: Sequence[StageSeconds], microbatche
     return simulated_s + (microbatches - simulated) * period_s + sum(stage.decode for stage in stages)
 
 
+def simulate_passes(
+    order: PassOrder, passes: Sequence[PassSeconds], once_s: Sequence[float], microbatches: int
+) -> list[Event]:
+    """Return the same under another schedule, from each virtual stage's passes and each stage's last work."""
+
+    def seconds(instruction: schedule.Instruction) -> float:
+        match instruction:
+            case schedule.Forward():
+                return passes[instruction.stage].forward
+            case schedule.Backward():
+                return passes[instruction.stage].backward
+            case schedule.WeightGradients():
+                return passes[instruction.stage].weight_gradients
+            case schedule.ReduceGradients():
+                return once_s[instruction.stage]
+        return 0.0
+
+    def transfer_seconds(send: schedule.Send) -> float:
+        if send.payload is schedule.Payload.ACTIVATIONS:
+            return passes[send.stage].activation_transfer
+        return passes[send.peer].gradient_transfer
+
+    streams = tuple(order.train_step(stage, len(once_s), microbatches) for stage in range(len(once_s)))
+    return simulate(streams, seconds, transfer_seconds)
+
+
+def simulated_microbatches(stages: int, microbatches: int) -> int:
+    """Return how many of a step's are simulated under the other schedules. The later ones hold no more."""
+    return microbatch_groups(stages, microbatches)[:_SIMULATED_GROUPS][-1].stop
+
+
+def fuller_step_seconds(
+    config: ParallelConfig, passes: Sequence[PassSeconds], once_s: Sequence[float]
+) -> float:
+    """Return the step under another schedule. Each microbatch that is not simulated adds a period."""
+    by_lap = np.array([each.forward + each.backward + each.weight_gradients for each in passes])
+    microbatch_s = by_lap.reshape(-1, config.pp).sum(0)
+    simulated = simulated_microbatches(config.pp, config.microbatches)
+    events = simulate_passes(config.schedule, passes, once_s, simulated)
+    step_s = critical_path_seconds(events)
+    if simulated < config.microbatches:
+        steady = microbatch_groups(config.pp, simulated)[1]
+        ends_s = {
+            instruction.microbatch: stop_s
+            for instruction, _, stop_s in events
+            if isinstance(instruction, schedule.Backward) and instruction.stage == 0
+        }
+        period_s = max((ends_s[steady.stop] - ends_s[steady.start]) / len(steady), microbatch_s.max())
+        step_s += (config.microbatches - simulated) * period_s
+    return max(float(step_s), least_partition_seconds(config, microbatch_s))
+
+
+def least_zero_bubble_seconds(config: ParallelConfig, passes: Sequence[PassSeconds]) -> float:
+    """Return the longest path that follows the first microbatch there and back, and then stays at a stage."""
+    forward_s, backward_s, weights_s = np.array(
+        [(each.forward, each.backward, each.weight_gradients) for each in passes]
+    ).T
+    microbatches, later_s = config.microbatches, backward_s.sum() - np.cumsum(backward_s)
+    forwards_left = np.maximum(microbatches - np.arange(config.pp, 0, -1), 0)
+    stay_s = forwards_left * forward_s + microbatches * (backward_s + weights_s)
+    return float(forward_s.sum() + (later_s + stay_s).max())
+
+
 def imbalance_factor(config: ParallelConfig) -> float:
     """Return how much longer a pipeline's passes take, because its stages are not as equal as forecast.
 
@@ -105,9 +179,11 @@ def path_seconds(total_s: Array | float, stage_s: Array, rounds: float, tail_s: 
     return total_s + rounds * stage_s + tail_s
 
 
-def pace_seconds(microbatch_s: Array, once_s: Array | float, microbatches: int) -> Array:
-    """Return what queueing at a stage adds to `T` in the nominal time."""
-    return path_seconds(0.0, microbatch_s, microbatches - 1, once_s)
+def pace_seconds(
+    microbatch_s: Array, once_s: Array | float, microbatches: int, bubble_share: float = 1.0
+) -> Array:
+    """Return what queueing at a stage adds to `a * T` in the nominal time."""
+    return path_seconds(0.0, microbatch_s, microbatches - bubble_share, once_s)
 
 
 def nominal_seconds(stages: Sequence[StageSeconds], microbatches: int) -> float:
@@ -131,6 +207,9 @@ def least_step_seconds(
     back: `T + (m - k) * t[s] + later_s`. The bound for stage 0 holds for any stage.
     """
     microbatches = config.microbatches
+    if not config.schedule.is_plain:
+        share = config.schedule.bubble_share
+        return np.maximum(path_seconds(share * total_s, stage_s, microbatches - share), _LEAST_WAY * total_s)
     if not is_one_f_one_b(config.workload):
         return path_seconds(total_s, stage_s, microbatches - 1)
     in_one_direction_s = path_seconds(total_s, stage_s, (microbatches - 1) / 2)
@@ -158,6 +237,10 @@ def least_config_seconds(config: ParallelConfig, node_s: Array, once_s: float) -
     1F1B. Besides, some stage has the slowest node, and some stage has at least its part of all the work.
     """
     microbatches, total_s = config.microbatches, node_s.sum()
+    if not config.schedule.is_plain:
+        slowest_s = np.maximum(node_s.max(), total_s / config.pp)
+        least_s = float(least_step_seconds(config, total_s, slowest_s, np.zeros(()), stage=0))
+        return max(least_s, (microbatches * total_s + once_s) / config.pp)
     capacity = config.pp  # in units of K / (m - 1)
     if is_one_f_one_b(config.workload):
         capacity += max(config.pp - microbatches + 1, 0)
@@ -176,16 +259,16 @@ def least_unlike_seconds(config: ParallelConfig, whole_s: Sequence[float]) -> fl
     linear in `K` but where one more stage is just full, so the least step is at one of those points.
     Besides, each stage runs all microbatches.
     """
-    microbatches, pp = config.microbatches, config.pp
-    if microbatches == 1:
+    microbatches, pp, share = config.microbatches, config.pp, config.schedule.bubble_share
+    if microbatches == share:
         return min(whole_s)
     least_s, parts, total = math.inf, 0.0, 0.0  # the last two are for each second of K
     for stage in sorted(range(pp), key=whole_s.__getitem__):
-        rounds: float = microbatches - 1
-        if is_one_f_one_b(config.workload):
+        rounds: float = microbatches - share
+        if is_one_f_one_b(config.workload) and config.schedule.is_plain:
             rounds = max(rounds / 2, microbatches - schedule.microbatches_in_flight(stage, pp, microbatches))
         parts, total = parts + 1 / rounds / whole_s[stage], total + 1 / rounds
-        least_s = min(least_s, (total + 1) / parts)
+        least_s = min(least_s, (share * total + 1) / parts)
     return max(least_s, microbatches / sum(1 / seconds for seconds in whole_s))
 
 

@@ -52,10 +52,19 @@ def emit(
     request = parse_options(**options) if plan is None else api.request_of(plan, options)
     source = api.open_source(model, request, weights, options)
     may_choose = plan is None and request.pins.expert_parallel is None
+    may_choose_schedule = plan is None and request.pins.schedule is None
     plan = api.plan_for(model, source, request, example_inputs, plan, options)
     if may_choose and plan.expert_parallel:  # An emitted rank talks to no other replica.
         request = replace(request, pins=replace(request.pins, expert_parallel=False))
         plan = api.plan_for(model, source, request, example_inputs, None, options)
+    if may_choose_schedule and plan.laps > 1:
+        request = replace(request, pins=replace(request.pins, schedule="1f1b"))
+        plan = api.plan_for(model, source, request, example_inputs, None, options)
+    if plan.laps > 1:
+        raise FxshardError(
+            "An emitted rank has one graph, and under the interleaved schedule it runs one in each lap. "
+            "Plan with schedule='1f1b' or 'zero-bubble'."
+        )
     workload, folder = plan.request.workload, as_path(folder, "folder")
     with in_mode(source.meta_model, workload.mode == "train"):
         call = _call_to_emit(source, plan.request, example_inputs)

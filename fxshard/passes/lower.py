@@ -11,6 +11,7 @@ from fxshard.core.request import NO_CHUNKING, Chunking
 from fxshard.core.sharding import BatchShard, Sharding
 from fxshard.core.sizes import Size
 from fxshard.passes.context import ContextDivided, divide_context
+from fxshard.passes.deferral import with_deferred_products
 from fxshard.passes.dispatch import Dispatched, plan_dispatches
 from fxshard.passes.fetching import Fetches, plan_fetches
 from fxshard.passes.inspection import Inspector
@@ -62,6 +63,8 @@ def lower(
     stages: list[StageGraph] = []
     if assignment:
         stages = split_stages(sharded, sections, assignment.recomputed_blocks, assignment.chunking)
+        if assignment.defers_weight_gradients:
+            stages = with_deferred_products(sharded, stages, assignment.recomputed_blocks)
         inspector.after_split_stages(sharded, stages)
 
     @cache
@@ -92,13 +95,14 @@ def lower(
 class StageAssignment:
     """Which stages the stored tensors are on. The search has none yet: it prices every boundary at once."""
 
-    widths: tuple[int, ...]  # of each stage
+    widths: tuple[int, ...]  # of each stage; virtual ones count as stages in all passes
     weights: Mapping[str, Placement]
     cache_entries: Mapping[str, int]
     recomputed_blocks: frozenset[int]
     offloaded_blocks: frozenset[int] = frozenset()  # whose saved activations wait on the host
     replicas: int = 1
     chunking: Chunking = NO_CHUNKING
+    defers_weight_gradients: bool = False
 
 
 class _RankGraphs(Protocol):

@@ -6,12 +6,13 @@ goes where the fewest bytes cross. A parameter-free tensor never crosses, since 
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby, pairwise
 
 from torch.fx import Node
 
 from fxshard.core.graph import (
+    Arg,
     ResultRole,
     Stored,
     Trace,
@@ -60,6 +61,8 @@ class StageGraph:
     regions: dict[Node, int]  # the number of the region, for each node that is recomputed
     blocks: dict[Node, int]
     chunked_runs: tuple[ChunkedRun, ...] = ()
+    # The arguments of `ops.deferring_linear`, for each product that it stands for.
+    deferred: Mapping[Node, tuple[Arg, ...]] = field(default_factory=dict)
 
 
 def crosses_stages(node: Node) -> bool:

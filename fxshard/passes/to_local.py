@@ -128,7 +128,7 @@ def to_local(
     offloaded_blocks: frozenset[int],
 ) -> RankGraph:
     """Return the graph of one rank of a stage."""
-    builder = _LocalBuilder(tp_rank, stage.regions, fetches)
+    builder = _LocalBuilder(tp_rank, stage, fetches)
     turns = _block_turns(stage, offloaded_blocks)
     dispatcher = DispatcherFeed(tuple(each.of_rank(tp_rank) for each in dispatches))
     dispatch_of = {node: i for i, each in enumerate(dispatches) for node in (*each.reads, *each.nodes)}
@@ -179,8 +179,9 @@ def _block_turns(stage: StageGraph, offloaded_blocks: frozenset[int]) -> dict[No
 class _LocalBuilder:
     """Builds the graph of one rank."""
 
-    def __init__(self, tp_rank: int, regions: Mapping[Node, int], fetches: Fetches) -> None:
-        self.tp_rank, self._regions, self._fetches = tp_rank, regions, fetches
+    def __init__(self, tp_rank: int, stage: StageGraph, fetches: Fetches) -> None:
+        self.tp_rank, self._fetches = tp_rank, fetches
+        self._regions, self._deferred = stage.regions, stage.deferred
         self.graph = Graph()
         self.callables: dict[str, OpaqueTarget | GraphModule] = {}
         self.copies: dict[Node, Node] = {}  # by the node of the tensor group's graph
@@ -220,6 +221,8 @@ class _LocalBuilder:
             call = _Call(ops.routed_linear, (source, self._routing(node, node_info), weight))
         elif node.target is aten.scaled_dot_product_attention.default:
             call = self._attention_call(node, node_info)
+        elif node in self._deferred:
+            call = _Call(ops.deferring_linear, tuple(self._local(self._deferred[node])))
         else:
             call = self._local_call(node)
         if self._is_idle(node):

@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule
 
 from fxshard.core import torch_private
 from fxshard.core.local_graph import ConstantFeed, feed_of
+from fxshard.passes.laps import join_laps
 from fxshard.runtime.engine import Engine
 from fxshard.runtime.params.store import IDLE_PARAMETER, ParameterStore
 from fxshard.runtime.program_cache import CompiledCall
@@ -17,7 +18,9 @@ def graph_module(engine: Engine, compiled: CompiledCall, rank: int) -> GraphModu
     if rank in engine.plan.idle_ranks:
         return _idle_module(engine.store.idle_parameters[rank])
     _, stage, tp_rank = engine.plan.pipeline.coordinates[rank]
-    local, weights = compiled.program.lowered.rank_graph(stage, tp_rank), _weights_of(engine.store, rank)
+    lowered, weights = compiled.program.lowered, _weights_of(engine.store, rank)
+    virtual_stages = range(stage, len(lowered.stages), engine.plan.pp)
+    local = join_laps([lowered.rank_graph(each, tp_rank) for each in virtual_stages])
     attributes: dict[str, Any] = {**local.callables, **weights}
     for node in local.graph.find_nodes(op="get_attr"):
         if isinstance(feed_of(node), ConstantFeed):

@@ -33,6 +33,7 @@ from fxshard.core.local_graph import (
     WeightFeed,
 )
 from fxshard.core.ops.decoded_weights import EncodedShard, decoding_again
+from fxshard.core.ops.deferring import DeferredGradients
 from fxshard.core.ops.dispatch import Dispatcher
 from fxshard.core.ops.fetching import Fetcher, fetching_again
 from fxshard.core.ops.regathering import gathering_again
@@ -45,9 +46,9 @@ from fxshard.core.schedule import (
     Receive,
     ReduceGradients,
     Send,
+    Start,
     Wait,
-    forward_only,
-    one_f_one_b,
+    WeightGradients,
 )
 from fxshard.passes.microbatch import needs_first_pass
 from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
@@ -65,7 +66,7 @@ class Task(NamedTuple):
     """One stage's work on one microbatch. In one process the rest of the replica's context group joins in."""
 
     dp_rank: int
-    stage: int
+    stage: int  # the virtual one, as in the program
     microbatch: int
 
 
@@ -104,6 +105,7 @@ class Interpreter:
         self._received: dict[Task, ByRank] = {}
         self._outputs: dict[Task, ByRank] = {}
         self._output_grads: dict[Task, ByRank] = {}
+        self._deferred: dict[Task, DeferredGradients] = {}
         self._mergers: dict[int, dict[int, Merger]] = {}  # by result and `dp_rank`
         self._cache_shards: dict[int, dict[int, list[Tensor]]] = {}  # by result, rank and microbatch
         working = job.plan.pipeline.coordinates
@@ -125,13 +127,18 @@ class Interpreter:
         self._send_inputs()
         if (scale := self.job.loss_scale) is not None:
             self._loss_scales = {device: scale.to(device) for device in self.devices.values()}
-        self._run_stream(one_f_one_b if self.is_train_step else forward_only)
+        order = job.plan.pass_order
+        self._run_stream(order.train_step if self.is_train_step else order.forward_only)
         results, self._results = self._results, []
         return results
 
     def _send_inputs(self) -> None:
         """Inputs go out first. Later, a copy would wait for the work that is queued on their device."""
-        self._per_call_feeds = {stream: self._feeds_per_call(*stream) for stream in self._streams}
+        self._per_call_feeds = {
+            (dp_rank, virtual_stage): self._feeds_per_call(dp_rank, virtual_stage)
+            for dp_rank, stage in self._streams
+            for virtual_stage in range(stage, len(self.program.stages), self.job.plan.pp)
+        }
 
     def _run_stream(self, make_stream: StreamMaker) -> None:
         for dp_rank, instruction in self.transport.instructions(make_stream):
@@ -143,6 +150,8 @@ class Interpreter:
                 self._forward(Task(dp_rank, stage, microbatch))
             case Backward(stage, microbatch):
                 self._backward(Task(dp_rank, stage, microbatch))
+            case WeightGradients(stage, microbatch):
+                self._deferred.pop(Task(dp_rank, stage, microbatch)).compute()
             case Send(stage, microbatch, _, payload):
                 tensors_of = self._activations if payload is Payload.ACTIVATIONS else self._input_grads
                 tensors = tensors_of(Task(dp_rank, stage, microbatch))
@@ -151,8 +160,10 @@ class Interpreter:
                 by_task = self._received if payload is Payload.ACTIVATIONS else self._output_grads
                 tensors = self.transport.receive(dp_rank, instruction, self._transferred(instruction))
                 by_task[Task(dp_rank, stage, microbatch)] = tensors
-            case Wait(stage):
-                self.transport.wait(dp_rank, stage)
+            case Start(stage):
+                self.transport.start(dp_rank, stage)
+            case Wait(stage, pending):
+                self.transport.wait(dp_rank, stage, pending)
             case ReduceGradients(stage):
                 self.transport.reduce_gradients(dp_rank, stage)
             case GatherResults():
@@ -166,8 +177,12 @@ class Interpreter:
         return [node for node in nodes if node in self._with_gradient]
 
     def _forward(self, at: Task) -> None:
-        outputs = self._run_stage(at)
-        if self.is_train_step or at.stage < self.job.plan.pp - 1:
+        if self.is_train_step and self.job.plan.pass_order.splits_backward:
+            with self._deferred.setdefault(at, DeferredGradients()).collecting():
+                outputs = self._run_stage(at)
+        else:
+            outputs = self._run_stage(at)
+        if self.is_train_step or at.stage < len(self.program.stages) - 1:
             self._outputs[at] = outputs
 
     def _run_stage(self, at: Task) -> ByRank:
@@ -332,7 +347,7 @@ class _FirstPass(Interpreter):
     def totals(self) -> dict[tuple[int, int], BatchTotals]:
         with torch.no_grad():
             self._send_inputs()
-            self._run_stream(forward_only)
+            self._run_stream(self.job.plan.pass_order.forward_only)
         return self._totals
 
     def _totals_for(self, at: Task, totals: BatchTotals) -> Callable[[int, Tensor], Tensor] | None:

@@ -85,7 +85,7 @@ class Job:
 
     def ranks_of(self, dp_rank: int, stage: int) -> dict[int, int]:
         """Return the ranks that run a stage's function from a replica on, by their keys in it."""
-        mesh, members = self.plan.pipeline.meshes[stage], self.program.members_of(stage)
+        mesh, members = self.plan.pipeline.mesh_of(stage), self.program.members_of(stage)
         return {
             member: mesh.rank_at(dp_rank + replica, tp_rank) for member, (replica, tp_rank) in members.items()
         }
@@ -94,7 +94,7 @@ class Job:
         self, dp_rank: int, transfer: Send | Receive, nodes: Sequence[Node]
     ) -> list[CrossMeshReshard] | None:
         """Return the way of each node's value or gradient, or None between stages of one width."""
-        if self.plan.widths[transfer.stage] == self.plan.widths[transfer.peer]:
+        if self.plan.virtual_widths[transfer.stage] == self.plan.virtual_widths[transfer.peer]:
             return None
         sizes = self.sizes_for(self.microbatches(dp_rank)[transfer.microbatch], transfer.microbatch, dp_rank)
         reshards = [reshard_of(node, sizes) for node in nodes]

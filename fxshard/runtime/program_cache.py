@@ -311,8 +311,10 @@ class ProgramCache:
         cache_stages = {name: placement.stage for name, placement in by_name.items()}
         recomputed = frozenset(plan.recomputed if whole.grad else ())
         offloaded = frozenset(plan.offloaded if whole.grad else ())
+        weights = {name: placement.on_virtual_stages(plan.pp) for name, placement in plan.weights.items()}
+        defers = whole.grad and plan.defers_weight_gradients
         assignment = StageAssignment(
-            plan.widths, plan.weights, cache_stages, recomputed, offloaded, plan.replicas, chunking=chunking
+            plan.virtual_widths, weights, cache_stages, recomputed, offloaded, plan.replicas, chunking, defers
         )
         lowered = lower(
             whole, plan.tp, stored, divides_batch, assignment, cp, undivided, plan.sequence_parallel

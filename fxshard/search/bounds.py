@@ -182,6 +182,8 @@ def _least_replica_seconds(
     by_stage = [work[kind].by_read_s for kind in model.kind_of_stage]
     least_s = spread_seconds(config, by_stage, min(each.once_s for each in work.values()))
     decode_s = least_sum([work[kind].decode_s for kind in model.kind_of_stage])
+    if not config.schedule.is_plain:  # under which a microbatch's way may be shorter than its passes
+        return least_s
     return max(least_s, least_sum(by_stage) + boundary_latency_seconds(config)) + decode_s
 
 
@@ -197,7 +199,7 @@ def spread_seconds(config: ParallelConfig, by_stage: Sequence[Array], once_s: fl
     # Counted in parts of its own time for the whole graph, the stages' work adds up to about 1.
     whole_s = {kind: max(float(by_read_s.sum()), _TINY) for kind, by_read_s in kinds.items()}
     parts = {kind: by_read_s / whole_s[kind] for kind, by_read_s in kinds.items()}
-    least_parts = least_sum([parts[id(each)] for each in by_stage])
+    least_parts = least_sum([parts[id(each)] for each in by_stage] * config.schedule.laps)
     return max(least_s, least_parts * least_unlike_seconds(config, [whole_s[id(each)] for each in by_stage]))
 
 

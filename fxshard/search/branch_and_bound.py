@@ -17,10 +17,12 @@ from fxshard.search.configs import (
     configs_with,
     idle_choices,
     optional_idle_counts,
+    spans_nodes,
     tiers,
 )
 from fxshard.search.floors import Floors
 from fxshard.search.frontier import Frontier, Scope, has_room_for_idle_ranks
+from fxshard.search.schedules import fuller_families, fuller_schedules
 from fxshard.search.space import SearchSpace, tensor_groups
 
 log = logging.getLogger("fxshard")
@@ -45,7 +47,8 @@ def search(space: SearchSpace, request: Request) -> SearchResult:
     scopes = [_scope(request, tier) for tier in tiers(request)]
     for tried, scope in enumerate(scopes, 1):
         if result := _best_that_fits(space, scope) or _best_that_fits(space, _across_nodes(space, scope)):
-            return _with_idle_gpus(space, scopes[:tried], result) or result
+            result = _with_idle_gpus(space, scopes[:tried], result) or result
+            return _with_fuller_schedule(space, scope, result)
     if result := _with_idle_gpus(space, scopes):
         return result
     closest = [result for scope in scopes if (result := _closest(space, scope))]
@@ -78,7 +81,8 @@ def fastest(
         )
 
     for tier in tiers(request):
-        scope = Scope(request, tier, _every_idle_count(request), accepts=accepts)
+        fuller = request.objective == "time"
+        scope = Scope(request, tier, _every_idle_count(request), accepts=accepts, fuller=fuller)
         if solved := _least_time(space, Frontier(space, scope), max_seconds):
             return solved[0]
     return None
@@ -86,9 +90,8 @@ def fastest(
 
 def fastest_like(space: SearchSpace, config: ParallelConfig) -> Estimate | None:
     """Return the fastest layout that fits, of the configurations that differ only in their microbatches."""
-    request, tier = config.request, Tier((config.zero,), config.offloads_to_fit)
-    alike = configs_with(request, space.traits(request), tier, config.degrees)
-    bounds = [lower_bound(space, each) for each in alike if _kind(each) == _kind(config)]
+    tier = Tier((config.zero,), config.offloads_to_fit)
+    bounds = [lower_bound(space, each) for each in _of_kind(space, tier, config)]
     solved = _branch_and_bound(
         [bound for bound in bounds if bound.may_fit],
         cost=lambda layout: layout.step_s,
@@ -114,10 +117,13 @@ def any_that_fits(space: SearchSpace, request: Request) -> Estimate | None:
 
 def may_be_within(space: SearchSpace, request: Request, max_seconds: float) -> bool:
     """Return whether the floors allow a layout on all GPUs that fits, and takes at most `max_seconds`."""
-    floors = Floors(space, request)
+    floors, fuller = Floors(space, request), fuller_schedules(space, request)
     return any(
         floors.utilisation(family.leanest) <= 1
-        and floors.may_take(family.leanest, max_seconds, any_microbatches=True)
+        and any(
+            floors.may_take(each.leanest, max_seconds, any_microbatches=True)
+            for each in (family, *fuller_families(family, fuller))
+        )
         for tier in tiers(request)
         for family in Scope(request, tier, (0,)).families(space, idle=0)
     )
@@ -167,9 +173,9 @@ def _roomy_idle_counts(request: Request) -> list[int]:
 
 
 def _scope(request: Request, tier: Tier) -> Scope:
-    """Return what competes on equal terms. Under `comm`, idle GPUs have to be much better."""
-    idle_counts = _every_idle_count(request)
-    return Scope(request, tier, idle_counts if request.objective == "time" else idle_counts[:1])
+    """Return what competes on equal terms. Under `comm`, idle GPUs and other schedules must be faster."""
+    idle_counts, is_for_time = _every_idle_count(request), request.objective == "time"
+    return Scope(request, tier, idle_counts if is_for_time else idle_counts[:1], fuller=is_for_time)
 
 
 def _across_nodes(space: SearchSpace, scope: Scope) -> Scope:
@@ -211,6 +217,27 @@ def _with_idle_gpus(
     return None
 
 
+def _with_fuller_schedule(space: SearchSpace, scope: Scope, plain: SearchResult) -> SearchResult:
+    """Return under `comm` the best layout under another schedule, if it is faster by more than the slack.
+
+    Unequal widths are tried only with the tensor groups of the plain layout, since lowering others is slow.
+    """
+    request, config = scope.request, plain.best.config
+    if request.objective != "comm" or not fuller_schedules(space, request):
+        return plain
+    groups = set(tensor_groups(config))
+    fuller = replace(
+        scope,
+        idle_counts=tuple(dict.fromkeys((*scope.idle_counts, len(config.idle_ranks)))),
+        across_nodes=spans_nodes(request.cluster, config.degrees),
+        accepts=lambda each: each.has_equal_widths or groups.issuperset(tensor_groups(each)),
+        plain=False,
+        fuller=True,
+    )
+    result = _best_that_fits(space, fuller, plain.best.step_s / (1 + request.slack) / TIE**2)
+    return SearchResult(result.best, (plain.best, *plain.others), plain.bounds) if result else plain
+
+
 def _closest(space: SearchSpace, scope: Scope) -> SearchResult | None:
     """Return the least full layout of equal widths on all GPUs, where the search found none that fits."""
     is_pinned = bool(scope.request.pins.widths)
@@ -239,6 +266,7 @@ def _kind(config: ParallelConfig) -> Hashable:
         max(config.zero, 1),
         experts,
         config.sequence_parallel,
+        config.schedule,
     )
 
 
@@ -251,9 +279,15 @@ def _least_full(configs: Sequence[ParallelConfig]) -> list[ParallelConfig]:
 
 def _kind_may_fit(space: SearchSpace, scope: Scope, config: ParallelConfig) -> bool:
     """Return whether a layout fits for any configuration of the same kind."""
-    of_degrees = configs_with(scope.request, space.traits(scope.request), scope.tier, config.degrees)
-    of_kind = [each for each in of_degrees if _kind(each) == _kind(config)]
-    return any(map(space.least_time, _least_full(of_kind)))
+    return any(map(space.least_time, _least_full(_of_kind(space, scope.tier, config))))
+
+
+def _of_kind(space: SearchSpace, tier: Tier, config: ParallelConfig) -> list[ParallelConfig]:
+    request = config.request
+    of_degrees = configs_with(request, space.traits(request), tier, config.degrees)
+    if request.pins.schedule is None and not config.schedule.is_plain:
+        of_degrees = (replace(each, schedule=config.schedule) for each in of_degrees)
+    return [each for each in of_degrees if _kind(each) == _kind(config)]
 
 
 def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> list[Estimate]:
@@ -288,6 +322,8 @@ def _oddness(estimate: Estimate) -> tuple[int, ...]:
         config.expert_parallel,
         config.cp,
         config.sequence_parallel,
+        not config.schedule.is_plain,
+        config.schedule.laps,
     )
 
 
@@ -341,8 +377,14 @@ def _why_impossible(space: SearchSpace, request: Request) -> FxshardError:
     """Return the error for a request that has no layout at all, not even one that overflows."""
     scope = Scope(request, tiers(request)[0], (request.pins.idle or 0,), across_nodes=True)
     if configs := list(scope.configs(space)):
-        shortest = min(configs, key=lambda config: config.pp)
-        max_pp = len(stage_partition.candidate_boundaries(space.pipeline_model(shortest), shortest.pp))
+        shortest = min(configs, key=lambda config: config.virtual_stages)
+        model, laps = space.pipeline_model(shortest), shortest.schedule.laps
+        max_pp = len(stage_partition.candidate_boundaries(model, shortest.virtual_stages)) // laps
+        if laps > 1:
+            return FxshardError(
+                f"pp={shortest.pp} is too many to interleave: this model has room for at most {max_pp} "
+                f"stages of {laps} laps. Lower pp, or drop schedule."
+            )
         return FxshardError(
             f"pp={shortest.pp} is too many: this model has room for at most {max_pp} stages. Lower pp."
         )

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from fxshard.core.batch_rows import least_replica_batch, rows_by_replica
 from fxshard.core.choices import ZERO_LEVELS
 from fxshard.core.cluster import Cluster
+from fxshard.core.pass_orders import ONE_F_ONE_B, PassOrder, interleaved
 from fxshard.core.request import Request
-from fxshard.cost_model.parallel_config import Degrees, ParallelConfig, rows_per_input
+from fxshard.cost_model.parallel_config import Degrees, ParallelConfig, is_one_f_one_b, rows_per_input
 from fxshard.passes.chunks import LEAST_CHUNK_LENGTH
 from fxshard.search.widths import unequal_widths
 from fxshard.search.work_shares import WorkShares, work_shares
@@ -22,6 +23,7 @@ _SHORTEST_SEARCHED_CHUNK = 128  # a shorter one takes about as long, for reading
 # The fewest positions that a searched `cp` leaves a rank: if every replica could have a row, and if not.
 _LEAST_POSITIONS, _LEAST_POSITIONS_OF_FEW_ROWS = 4096, 2048
 _SHORTEST_SEARCHED_SHARES = 4096  # a shorter sequence gains too little to be worth lowering each width twice
+LAPS = (2, 4)  # that are tried under the interleaved schedule
 _WHOLE_LEVELS, _DIVIDING_LEVELS = (0, 1), (2, 3)  # of ZeRO: each replica has whole shards, or pieces of them
 
 
@@ -140,8 +142,10 @@ def families_with(request: Request, traits: ModelTraits, tier: Tier, degrees: De
                 expert_parallel=expert_parallel,
                 cp=cp,
             )
-            for sequence_parallel in _sequence_parallel_choices(request, widths):
-                yield Family(replace(leanest, sequence_parallel=sequence_parallel), counts, levels)
+            ways = _sequence_parallel_choices(request, widths), _pinned_schedules(request, len(widths))
+            for sequence_parallel, order in product(*ways):
+                variant = replace(leanest, sequence_parallel=sequence_parallel, schedule=order)
+                yield Family(variant, counts, levels)
 
 
 def _sequence_parallel_choices(request: Request, widths: tuple[int, ...]) -> tuple[bool, ...]:
@@ -151,6 +155,14 @@ def _sequence_parallel_choices(request: Request, widths: tuple[int, ...]) -> tup
         return (bool(pinned) and max(widths) > 1,)
     may_pay = workload.mode == "train" and workload.seq >= _SHORTEST_SEARCHED_SHARES and len(set(widths)) == 1
     return (False, True) if may_pay else (False,)
+
+
+def _pinned_schedules(request: Request, pp: int) -> list[PassOrder]:
+    """Return what the pin stands for. Without one that is 1F1B, and schedules.py adds the others."""
+    pinned = request.pins.schedule
+    if pinned is None or pp == 1 or not is_one_f_one_b(request.workload):
+        return [ONE_F_ONE_B]
+    return list(map(interleaved, LAPS)) if pinned == "interleaved" else [PassOrder(pinned)]
 
 
 def expert_choices(request: Request, traits: ModelTraits, degrees: Degrees) -> list[tuple[bool, bool]]:

@@ -20,6 +20,9 @@ after it, `step_time.least_step_seconds` explains that the stay is at least each
     t + later + (m - 1) * max(f, b)     with t for max(f, b) unless the schedule is 1F1B
     t + 2 * later + (m - k) * t         under 1F1B, if m > k
 
+Under zero-bubble the stay is `m * t`, only the stage's own work follows it, and the step is at least its
+closed form. Interleaved stages are no runs of reads, so only their total is looked at.
+
 What does not fit is recomputed. For any price `p` in seconds a byte, a stage that saves at most `room` has
 
     t >= sum over its blocks of min(time + p * saved bytes) - p * room
@@ -37,6 +40,7 @@ import numpy as np
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.stage_memory import microbatches_held
+from fxshard.cost_model.step_time import least_config_seconds
 
 Sums = Sequence[float]  # before each read, and after the last
 
@@ -132,6 +136,8 @@ def may_finish(
     """
     own_rows = config.microbatch_rows * row_share
     loads = {id(load): load for load in by_stage}
+    if config.schedule.laps > 1:
+        return _may_finish_in_laps(config, list(loads.values()), max_seconds)
     in_flight = [microbatches_held(config, stage) for stage in range(config.pp)]
     room_bytes = _room_bytes(config)
     for load in loads.values():
@@ -160,10 +166,18 @@ def may_finish(
         kind, held, room = stages[0]
         if not kind.can_take(held, room, stop, first_once_s)(0):
             return False
-        if kind.once_s[stop] <= first_once_s:
+        if kind.once_s[stop] <= first_once_s or not config.schedule.is_plain:
             break
         first_once_s = kind.once_s[stop]
     return True
+
+
+def _may_finish_in_laps(config: ParallelConfig, loads: Sequence[StageLoad], max_seconds: float) -> bool:
+    both_s, once_s, lasting_bytes = np.min(
+        [(load.forward_s + load.backward_s, load.once_s, load.lasting_bytes) for load in loads], 0
+    )
+    has_room = lasting_bytes.sum() <= _room_bytes(config).sum() * _ROUNDING
+    return has_room and least_config_seconds(config, both_s, once_s.sum()) <= max_seconds * _ROUNDING
 
 
 def _room_bytes(config: ParallelConfig) -> Array:
@@ -201,13 +215,15 @@ class _Kind:
         self.once_s, self._lasting_bytes = sums(load.once_s), sums(load.lasting_bytes)
         self._max_s, self._rows = max_seconds * _ROUNDING, rows
         self._microbatches, self._is_one_f_one_b = config.microbatches, is_one_f_one_b(config.workload)
+        self._bubble_share = config.schedule.bubble_share
 
     def can_take(
         self, in_flight: int, room_bytes: float, stop: int, first_once_s: float
     ) -> Callable[[int], bool]:
         """Return the test of whether a stage can run from a read to `stop`."""
         own, least, activations, rows = self._own, self._least, self._activations, self._rows
-        microbatches = self._microbatches
+        microbatches, share = self._microbatches, self._bubble_share
+        total_s = least.forward_s[-1] + least.backward_s[-1]
         later_s = least.forward_s[-1] - least.forward_s[stop] + least.backward_s[-1] - least.backward_s[stop]
         room_bytes = room_bytes * _ROUNDING - self._lasting_bytes[stop]
 
@@ -220,11 +236,16 @@ class _Kind:
                 if saved.to_stop[stop] - saved.to_first[first] > row_room_bytes:
                     return False
                 row_s = priced.to_stop[stop] - priced.to_first[first] - price * row_room_bytes
-                if rows * (least.row_s[first] + microbatches * row_s) + first_once_s > self._max_s:
+                before_s = least.row_s[first] if share == 1 else share * (least.row_s[-1] - row_s)
+                if rows * (before_s + microbatches * row_s) + first_once_s > self._max_s:
                     return False
             forward_s = own.forward_s[stop] - own.forward_s[first]
             backward_s = own.backward_s[stop] - own.backward_s[first]
             both_s = forward_s + backward_s
+            if share < 1:
+                once_s = self.once_s[stop] - self.once_s[first]
+                path_s = least.forward_s[first] + microbatches * both_s + once_s
+                return max(path_s, share * total_s + (microbatches - share) * both_s) <= self._max_s
             queueing_s = max(forward_s, backward_s) if self._is_one_f_one_b else both_s
             stay_s = max(microbatches * both_s, both_s + later_s + (microbatches - 1) * queueing_s)
             if self._is_one_f_one_b and microbatches > in_flight:

@@ -4,7 +4,7 @@ With idle GPUs and widths there are thousands of configurations, and most are ho
 a best-first search of a tree, in which each level has a closer and dearer bound than the one above it:
 
     a count of idle GPUs    `Floors.of_count`
-    a family                `Floors.of_config`, for any microbatches
+    a family                `Floors.of_config`, for any microbatches; one node stands for its other schedules
     its microbatches        `Floors.of_config`, and again after each of its widths has been lowered
     the same, priced        `least_plain_seconds`, which prices the graph for them
     a configuration         its `LowerBound`, which adds what depends on the ZeRO level
@@ -16,7 +16,7 @@ closer than its bound, but gives no order. So each walk starts at the top, and o
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 
@@ -26,6 +26,7 @@ from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.search.bounds import LowerBound, least_plain_seconds, lower_bound, may_take
 from fxshard.search.configs import Family, Tier, allowed_degrees, families_with, idle_choices
 from fxshard.search.floors import Floors
+from fxshard.search.schedules import fuller_families, fuller_schedules
 from fxshard.search.space import SearchSpace, tensor_groups
 
 ConfigFilter = Callable[[ParallelConfig], bool]
@@ -43,6 +44,10 @@ class Scope:
     idle_counts: tuple[int, ...]
     across_nodes: bool = False
     accepts: ConfigFilter = lambda config: True
+    # Whether a frontier has them under the pinned schedule or 1F1B, which needs the least memory, and under
+    # the others that are searched. The methods here give only the former.
+    plain: bool = True
+    fuller: bool = False
 
     def configs(self, space: SearchSpace) -> Iterator[ParallelConfig]:
         families = chain.from_iterable(self.families(space, idle) for idle in self.idle_counts)
@@ -79,6 +84,7 @@ class Frontier:
         self._space, self.scope, self._floors = space, scope, Floors(space, scope.request)
         # The floors need the graph of one GPU, which is not worth lowering if there is only one width.
         self._has_floors = not scope.request.pins.tp
+        self._fuller = fuller_schedules(space, scope.request) if scope.fuller else []
         self._counts = sorted(map(self._count, scope.idle_counts))
 
     def __iter__(self) -> Iterator[LowerBound]:
@@ -101,19 +107,33 @@ class Frontier:
         return _Node(least_s, (idle,), partial(self._families, idle))
 
     def _families(self, idle: int) -> Iterator[_Node]:
-        floors = self._floors
         for index, family in enumerate(self.scope.families(self._space, idle)):
-            order, leanest = (idle, index), family.leanest
-            if not self._has_floors:
-                for config in family.members():
-                    yield from self._leaf((*order, config.microbatches, config.zero), config)
-            elif floors.utilisation(leanest) <= 1:
-                yield _Node(
-                    floors.of_config(leanest, any_microbatches=True),
-                    order,
-                    partial(self._microbatch_counts, order, family),
-                    partial(floors.may_take, leanest, any_microbatches=True),
-                )
+            if self._has_floors and self._floors.utilisation(family.leanest) > 1:
+                continue
+            if self.scope.plain:
+                yield from self._family((idle, index, 0), family)
+            if fuller := list(fuller_families(family, self._fuller)):
+                # The floor of the schedule with the least bubble holds for all.
+                best_case = replace(family.leanest, schedule=self._fuller[0])
+                least_s = self._floors.of_config(best_case, any_microbatches=True) if self._has_floors else 0
+                yield _Node(least_s, (idle, index, 1), partial(self._schedules, (idle, index), fuller))
+
+    def _schedules(self, order: _Order, families: list[Family]) -> Iterator[_Node]:
+        for number, family in enumerate(families, 1):
+            yield from self._family((*order, number), family)
+
+    def _family(self, order: _Order, family: Family) -> Iterator[_Node]:
+        floors, leanest = self._floors, family.leanest
+        if not self._has_floors:
+            for config in family.members():
+                yield from self._leaf((*order, config.microbatches, config.zero), config)
+            return
+        yield _Node(
+            floors.of_config(leanest, any_microbatches=True),
+            order,
+            partial(self._microbatch_counts, order, family),
+            partial(floors.may_take, leanest, any_microbatches=True),
+        )
 
     def _microbatch_counts(self, order: _Order, family: Family) -> Iterator[_Node]:
         for count in family.microbatch_counts:

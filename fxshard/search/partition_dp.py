@@ -57,6 +57,12 @@ def least_maximum(tables: Sequence[Array]) -> float:
     return float(_cost_to_go(tables, np.maximum)[0][0])
 
 
+def least_total(tables: Sequence[Array]) -> Partition | None:
+    """Return the partition whose stages cost the least together, if there is any."""
+    rest = _cost_to_go(tables, np.add)
+    return _least_sum(tables, rest) if np.isfinite(rest[0][0]) else None
+
+
 def costs_along(tables: Sequence[Array], partition: Partition) -> Array:
     """Return each stage's cost under a partition."""
     stops = [*partition[1:], len(tables[0])]
@@ -116,9 +122,9 @@ def _cost_to_go(tables: Sequence[Array], combine: np.ufunc) -> Array:
     return rest[:, : segments + 1]
 
 
-def _least_sum(tables: Sequence[Array]) -> Partition:
-    rest, next_first = _cost_to_go(tables, np.add), _next_first(tables[0])
-    partition = [0]
+def _least_sum(tables: Sequence[Array], rest: Array | None = None) -> Partition:
+    rest = _cost_to_go(tables, np.add) if rest is None else rest
+    partition, next_first = [0], _next_first(tables[0])
     for table, later in zip(tables[:-1], rest[1:]):
         stops = next_first[partition[-1]]
         partition.append(int(stops[(table[partition[-1]] + later[stops]).argmin()]))

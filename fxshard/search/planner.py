@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +94,8 @@ def _searched(
         offload_seconds=best.offload_s,
         idle_ranks=config.idle_ranks,
         row_shares=config.row_shares,
+        schedule=config.schedule.name,
+        laps=config.schedule.laps,
         chunked_mlps=space.traced.chunking.mlps,
         sequence_parallel=config.sequence_parallel,
     )
@@ -131,7 +133,7 @@ class _Blocks(NamedTuple):
 
     @staticmethod
     def of(model: PipelineModel, best: Estimate) -> "_Blocks":
-        blocks = np.concatenate(model.blocks_by_stage(best.first_reads))
+        blocks = np.concatenate(model.blocks_by_virtual_stage(best.first_reads))
         if not len(blocks):  # a graph may read no weight at all
             blocks = np.array([0])
         starts_block = np.diff(blocks, prepend=-1) != 0
@@ -145,9 +147,12 @@ def _placements(space: SearchSpace, best: Estimate, blocks: _Blocks) -> dict[str
     model, block_of_read = space.pipeline_model(best.config), blocks.of_read.tolist()
     kept, placements = model.widest.kept_weights(best.config, best.offload).keepings(), {}
     for name, reads in model.widest.parameters.reads.items():
-        stages = tuple(bisect_right(best.first_reads, read) - 1 for read in reads)
+        virtual_stages = [bisect_right(best.first_reads, read) - 1 for read in reads]
+        stages = tuple(each % best.config.pp for each in virtual_stages)
         shape = space.traced.weights[name].shape
         placement = Placement(shape, stages, tuple(block_of_read[read] for read in reads), keeping=kept[name])
+        if best.config.schedule.laps > 1:
+            placement = replace(placement, laps=tuple(each // best.config.pp for each in virtual_stages))
         holders = [model.kind_of_stage[stage].model for stage in stages]
         if shards := {each.graph.tp: each.shards[name] for each in holders if name in each.shards}:
             dim = shards[max(shards)].dim
@@ -163,18 +168,20 @@ def _stages(model: PipelineModel, best: Estimate) -> tuple[Stage, ...]:
     modules = largest_modules(
         [paths[first:stop] for first, stop in pairwise((*best.first_reads, len(paths)))]
     )
-    stages = []
+    stages, config = [], best.config
     for stage, blocks in enumerate(map(np.unique, model.blocks_by_stage(best.first_reads))):
+        senders = range(stage, config.virtual_stages - 1, config.pp)
         stages.append(
             Stage(
-                modules=modules[stage],
+                modules=tuple(chain.from_iterable(modules[stage :: config.pp])),
                 forward_seconds=float(best.stages[stage].forward_s.max()),
                 backward_seconds=float(best.stages[stage].backward_s.max()),
                 decode_seconds=float(best.stages[stage].decode_s.max()),
                 blocks=len(blocks),
                 recomputed_blocks=int(best.recomputed[blocks].sum()),
-                sends=_crossings(model, best, stage) if stage < best.config.pp - 1 else (),
-                tp=best.config.widths[stage],
+                sends=tuple(chain.from_iterable(_crossings(model, best, each) for each in senders)),
+                tp=config.widths[stage],
+                passes=tuple(best.virtual_seconds[stage :: config.pp]),
             )
         )
     return tuple(stages)
@@ -202,10 +209,10 @@ def _with_memory_by_module(
 
 
 def _crossings(model: PipelineModel, best: Estimate, stage: int) -> tuple[Crossing, ...]:
-    """Return the tensors that a stage sends to the next. Between widths, each element goes once."""
-    kind = model.kind_of_stage[stage]
+    """Return the tensors that a virtual stage sends to the next. Between widths, each element goes once."""
+    kind = model.kind_of_stage[stage % best.config.pp]
     sender, config = kind.model, kind.config(best.config)
-    if config.widths[stage] != config.widths[stage + 1]:
+    if config.width_of(stage) != config.width_of(stage + 1):
         sender, config = model.unsharded(), config.on_one_gpu()
     graph, sizes = sender.graph, sender.sizes(config)
     result_bytes = sender.node_costs(config).result_bytes

@@ -13,7 +13,7 @@ import numpy as np
 from fxshard.core import ops
 from fxshard.core.cluster import Cluster
 from fxshard.core.graph import Trace
-from fxshard.core.request import Chunking, Request
+from fxshard.core.request import Chunking, Request, Workload
 from fxshard.cost_model.caches import Caches
 from fxshard.cost_model.estimate import Estimate
 from fxshard.cost_model.expert_layers import why_experts_stay
@@ -88,6 +88,7 @@ class SearchSpace:
         self._pipeline_models: dict[Hashable, PipelineModel] = {}
         self._row_costs: dict[Hashable, RowCosts] = {}
         self._known: dict[Hashable, Known] = defaultdict(Known)
+        self.schedule_traits: dict[Workload, tuple[bool, bool]] = {}  # which schedules.py works out
 
     @cached_property
     def with_chunked_mlps(self) -> "SearchSpace":
@@ -164,6 +165,7 @@ class SearchSpace:
             config.widths,
             config.dp,
             config.cp,
+            config.schedule,
             idle_ranks,
             config.microbatches,
             config.zero,

@@ -16,7 +16,7 @@ Where a configuration offloads to fit, both ends recompute all that they may, an
 nothing and everything.
 
 `partition_dp` chooses by these tables, and by the nominal step time. Its choice is then priced exactly, for
-every rank and in whole blocks, and its step is simulated.
+every rank and in whole blocks, and its step is simulated. The interleaved schedule has a module of its own.
 """
 
 import math
@@ -39,7 +39,7 @@ from fxshard.cost_model.segment_costs import SegmentCosts
 from fxshard.cost_model.stage_costs import StageCosts, costs_as_stages, surroundings
 from fxshard.cost_model.stage_memory import microbatches_held, stage_memory
 from fxshard.passes.pipeline import NEVER
-from fxshard.search import offloading, partition_dp, recomputation
+from fxshard.search import interleaving, offloading, partition_dp, recomputation
 from fxshard.search.partition_dp import Partition, StageTables
 
 _CANDIDATES = 160  # boundaries tried in a deep model, besides the starts of blocks; tables grow as its square
@@ -81,22 +81,21 @@ def candidate_boundaries(model: PipelineModel, pp: int) -> Array:
 
 
 def allowed_beginnings(model: PipelineModel, config: ParallelConfig, candidates: Array) -> list[Array]:
-    """Return for each stage a mask of the candidates that it may begin with.
+    """Return for each virtual stage a mask of the candidates that it may begin with.
 
     The width, or the ranks' capacities, change only at plain boundaries, if there are enough for all stages.
     Under expert parallelism no stage begins inside a layer of experts, whose rows would travel twice.
     """
-    groups: Sequence[object] = config.capacities or config.widths
+    groups: Sequence[object] = (config.capacities or config.widths) * config.schedule.laps
     anywhere = np.ones(len(candidates), bool)
     if config.expert_parallel:
         anywhere = ~model.widest.graph.is_inside_experts[candidates]
-    if (outside_chunks := anywhere & ~model.widest.graph.is_inside_chunks[candidates]).sum() >= config.pp:
+    if (outside_chunks := anywhere & ~model.widest.graph.is_inside_chunks[candidates]).sum() >= len(groups):
         anywhere = outside_chunks
-    if (
-        len(set(groups)) == 1
-        or (is_plain := anywhere & model.is_plain_boundary[candidates]).sum() < config.pp
+    if len(set(groups)) == 1 or (is_plain := anywhere & model.is_plain_boundary[candidates]).sum() < len(
+        groups
     ):
-        return [anywhere] * config.pp
+        return [anywhere] * len(groups)
     return [anywhere, *(anywhere if before == after else is_plain for before, after in pairwise(groups))]
 
 
@@ -115,6 +114,8 @@ def least_time(
 
     if config.pp == 1:
         estimate = _fitted(model, config, (0,), max_seconds=max_seconds)
+    elif config.schedule.laps > 1:
+        estimate = _interleaved(model, config, max_seconds=max_seconds)
     else:
         estimate = fastest_of_runs_within(max_seconds)
         if (
@@ -142,7 +143,8 @@ def least_traffic(
     """
 
     def may_be_in_time(seconds: Array, total_s: float, later_s: Array) -> Array:
-        nominal_s = total_s + step_time.pace_seconds(seconds, 0.0, config.microbatches)
+        share = config.schedule.bubble_share
+        nominal_s = share * total_s + step_time.pace_seconds(seconds, 0.0, config.microbatches, share)
         return nominal_s <= deadline.nominal_s * _TABLE_ERROR
 
     def fewest_bytes(stages: list[StageTables]) -> Partition | None:
@@ -153,7 +155,7 @@ def least_traffic(
     def fastest(stages: list[StageTables]) -> Partition | None:
         return partition_dp.least_time(partition_dp.balanced(stages, config.request.slack))
 
-    if config.pp == 1:
+    if config.pp == 1 or config.schedule.laps > 1:
         return least_time(model, config, deadline.simulated_s)
     runs = _price_runs(model, config, may_be_in_time)
     if runs is None:
@@ -174,6 +176,8 @@ def least_memory(model: PipelineModel, config: ParallelConfig) -> Estimate | Non
     """
     if config.pp == 1:
         return _fitted(model, config, (0,), max_utilisation=0)
+    if config.schedule.laps > 1:
+        return _interleaved(model, config, max_utilisation=0)
     runs = _price_runs(model, config)
     if runs is None:
         return None
@@ -182,6 +186,14 @@ def least_memory(model: PipelineModel, config: ParallelConfig) -> Estimate | Non
         return None
     partition = partition_dp.least_time(runs.tables(utilisation))
     return None if partition is None else runs.estimate(partition, max_utilisation=0)
+
+
+def _interleaved(
+    model: PipelineModel, config: ParallelConfig, max_seconds: float = math.inf, max_utilisation: float = 1.0
+) -> Estimate | None:
+    candidates = candidate_boundaries(model, config.virtual_stages)
+    beginnings = allowed_beginnings(model, config, candidates)
+    return interleaving.balanced_layout(model, config, candidates, beginnings, max_seconds, max_utilisation)
 
 
 def _fitted(
@@ -244,7 +256,8 @@ class _RunsAsStage:
             queueing_share=np.broadcast_to(self.queueing_share, self.seconds.shape)[:, :longest_run],
         )
 
-    def tables(self, max_utilisation: float, microbatches: int) -> StageTables:
+    def tables(self, max_utilisation: float, microbatches: int, bubble_share: float = 1.0) -> StageTables:
+        """Return the tables, whose seconds are a stage's share of the first term of the nominal time."""
         with np.errstate(invalid="ignore"):  # a run that is ruled out is infinite in both
             freed = np.maximum(self.utilisation - self.lean_utilisation, _TINY)
             fraction = np.clip((self.utilisation - max_utilisation) / freed, 0, 1)
@@ -252,8 +265,9 @@ class _RunsAsStage:
         once_s = self.once_s
         if self.lean_once_s is not None:
             once_s = once_s + fraction * (self.lean_once_s - once_s)
-        pace = step_time.pace_seconds(seconds * self.queueing_share, once_s, microbatches)
-        return StageTables(seconds, pace, self.sent_bytes).only(self.least_utilisation <= max_utilisation)
+        pace = step_time.pace_seconds(seconds * self.queueing_share, once_s, microbatches, bubble_share)
+        tables = StageTables(bubble_share * seconds, pace, self.sent_bytes)
+        return tables.only(self.least_utilisation <= max_utilisation)
 
 
 @dataclass(frozen=True)
@@ -266,8 +280,8 @@ class _PricedRuns:
     stages: list[_RunsAsStage]
 
     def tables(self, max_utilisation: float) -> list[StageTables]:
-        microbatches = self.config.microbatches
-        return partition_dp.each_once(lambda stage: stage.tables(max_utilisation, microbatches), self.stages)
+        rounds = self.config.microbatches, self.config.schedule.bubble_share
+        return partition_dp.each_once(lambda stage: stage.tables(max_utilisation, *rounds), self.stages)
 
     def estimate(
         self, partition: Partition, max_utilisation: float = 1.0, max_seconds: float = math.inf
@@ -286,6 +300,7 @@ class _PricedRuns:
             if partition is None:
                 return None
             seconds = partition_dp.costs_along([stage.seconds for stage in tables], partition)
+            seconds = seconds / self.config.schedule.bubble_share
             shares = [np.broadcast_to(stage.queueing_share, stage.seconds.shape) for stage in self.stages]
             microbatch_s = seconds * partition_dp.costs_along(shares, partition)
             least_s = step_time.least_partition_seconds(self.config, microbatch_s)
@@ -389,6 +404,7 @@ def _as_stages(
     def timed(costs: Sequence[StageCosts]) -> _RunsAsStage:
         plain, lean = costs[0], costs[-1]
         sent_bytes = plain.sent_bytes_per_microbatch * microbatches + plain.sent_bytes_per_step
+        transfers_s = config.microbatches * plain.transfers_s  # as in `Estimate.nominal_s`
         queueing_share: Array | float = 1.0
         if config.workload.mode == "generate":
             shares = [
@@ -400,8 +416,8 @@ def _as_stages(
             lean_utilisation=np.empty(0),
             seconds=as_table(plain.microbatch_s + plain.decode_s),
             lean_seconds=as_table(lean.microbatch_s + lean.decode_s),
-            once_s=as_table(plain.once_s),
-            lean_once_s=as_table(lean.once_s) if config.offloads_to_fit else None,
+            once_s=as_table(plain.once_s + transfers_s),
+            lean_once_s=as_table(lean.once_s + transfers_s) if config.offloads_to_fit else None,
             sent_bytes=as_table(weight * sent_bytes),
             queueing_share=queueing_share,
         )
@@ -414,7 +430,7 @@ def _as_stages(
     utilisations: dict[Hashable, list[Array]] = {}
     tables: dict[Hashable, _RunsAsStage] = {}
     for stage, place in zip(kind.stages, places):
-        room = microbatches_held(config, stage), limits[stage]
+        room = microbatches_held(config, stage) if config.schedule.is_plain else stage, limits[stage]
         if room not in utilisations:
             peaks = (stage_memory(config, runs, stage, output_bytes).peak_bytes for runs in extremes)
             utilisations[room] = [as_table(peak_bytes / limits[stage], np.inf) for peak_bytes in peaks]

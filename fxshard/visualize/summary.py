@@ -174,6 +174,8 @@ def _parallel_configuration(plan: Plan) -> str:
         parts.insert(1, f"{counted(plan.idle, 'GPU')} idle")
     if plan.sequence_parallel:
         parts.append("sequence-parallel")
+    if not plan.pass_order.is_plain:
+        parts.append(f"interleaved in {plan.laps} laps" if plan.laps > 1 else plan.schedule)
     if plan.expert_parallel:
         parts.append("expert-parallel")
     if plan.zero:
@@ -356,6 +358,8 @@ def layout_rows(plan: Plan, most: int) -> list[tuple[str, ...]]:
         rare = (getattr(layout, name) for name in _rare_columns(plan))
         degrees = map(str, (tp, layout.pp, layout.dp, *rare, layout.microbatches))
         costs = format_seconds(layout.step_seconds), format_bytes(layout.comm_bytes), format_bytes(peak_bytes)
+        if layout is not plan and layout.schedule != plan.schedule:
+            reason += f" ({layout.schedule})"
         return (label, *degrees, *costs, reason)
 
     if not plan.alternatives:

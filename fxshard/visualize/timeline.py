@@ -3,24 +3,27 @@
 from dataclasses import dataclass
 
 from fxshard.core.plan import Plan
-from fxshard.core.schedule import Backward, Forward
-from fxshard.core.simulator import critical_path_seconds
-from fxshard.cost_model.step_time import StageSeconds, simulate_step
+from fxshard.core.schedule import Backward, Forward, WeightGradients
+from fxshard.core.simulator import Event, critical_path_seconds
+from fxshard.cost_model.step_time import StageSeconds, simulate_passes, simulate_step
 
 MAX_ROWS = 16
 # Two microbatches for each stage show the steady state. These limit that count, if the plan has more.
 MIN_MICROBATCHES = 16
 MAX_MICROBATCHES = 48
 
+_KINDS = {Forward: "forward", Backward: "backward", WeightGradients: "gradients"}
+
 
 @dataclass(frozen=True)
 class Bar:
     """One pass of one microbatch on a stage."""
 
-    kind: str  # "forward" or "backward"
+    kind: str  # "forward", "backward", or "gradients" for those of the weights that were put off
     microbatch: int
     start_s: float
     stop_s: float
+    lap: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,21 @@ class Timeline:
 
 def timeline(plan: Plan) -> Timeline:
     microbatches = min(plan.microbatches, max(MIN_MICROBATCHES, 2 * plan.pp), MAX_MICROBATCHES)
-    stages = [StageSeconds(stage.forward_seconds, stage.backward_seconds) for stage in plan.stages]
-    events = simulate_step(plan.request.workload, stages, microbatches)
+    events = _events(plan, microbatches)
     row_count = min(plan.pp, MAX_ROWS)
     rows: dict[int, list[Bar]] = {
         row * (plan.pp - 1) // max(row_count - 1, 1): [] for row in range(row_count)
     }
     for instruction, start_s, stop_s in events:
-        if isinstance(instruction, Forward | Backward) and instruction.stage in rows:
-            kind = "forward" if isinstance(instruction, Forward) else "backward"
-            rows[instruction.stage].append(Bar(kind, instruction.microbatch, start_s, stop_s))
+        lap, stage = divmod(instruction.stage, plan.pp)
+        if isinstance(instruction, Forward | Backward | WeightGradients) and stage in rows:
+            rows[stage].append(Bar(_KINDS[type(instruction)], instruction.microbatch, start_s, stop_s, lap))
     return Timeline(rows, microbatches, critical_path_seconds(events))
+
+
+def _events(plan: Plan, microbatches: int) -> list[Event]:
+    if plan.pass_order.is_plain:
+        stages = [StageSeconds(stage.forward_seconds, stage.backward_seconds) for stage in plan.stages]
+        return simulate_step(plan.request.workload, stages, microbatches)
+    passes = [each for lap in zip(*(stage.passes for stage in plan.stages)) for each in lap]
+    return simulate_passes(plan.pass_order, passes, [0.0] * plan.pp, microbatches)

@@ -46,6 +46,7 @@ from tests.distributed.mixed_gpus import more_heads_and_rows, stages_with_their_
 from tests.distributed.overlap import collectives_overlap, gradients_keep_their_memory  # noqa: F401
 from tests.distributed.saving import saving  # noqa: F401
 from tests.distributed.saving_kept_weights import saving_kept_weights  # noqa: F401
+from tests.distributed.schedules import fuller_schedules, memory_of_fuller_schedules  # noqa: F401
 from tests.distributed.sequence_parallel import shares_of_positions  # noqa: F401
 from tests.frontend.test_autograd_habits import FUNCTIONS, Model
 from tests.fuzz.trials import in_float64, trial

@@ -100,6 +100,7 @@ JOBS = {
             "overflow_on_one_rank",
             "master_weights_under_zero",
             "divided_experts",
+            "fuller_schedules",
             "experts_for_one_prompt",
             "more_heads_and_rows",
             "fewer_heads_than_ranks",
@@ -126,7 +127,9 @@ JOBS = {
             "a_call_against_a_barrier",
         ],
     ),
-    "memory": SharedJob(with_a_saved_model, 4, ["loading", "costs", "a_loss_in_chunks"]),
+    "memory": SharedJob(
+        with_a_saved_model, 4, ["loading", "costs", "a_loss_in_chunks", "memory_of_fuller_schedules"]
+    ),
 }
 
 

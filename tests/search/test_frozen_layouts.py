@@ -76,7 +76,7 @@ def planned_as_released(frozen, monkeypatch):
     monkeypatch.setattr(stage_partition, "candidate_boundaries", released_boundaries)
     monkeypatch.setattr("fxshard.search.planner.advise", lambda *_: ())  # adapters rename the modules
     try:
-        plan = planned(frozen, **{name: frozen["layout"][name] for name in DEGREES})
+        plan = planned(frozen, schedule="1f1b", **{name: frozen["layout"][name] for name in DEGREES})
     except fxshard.DoesNotFit as error:
         return error.plan
     assert layout_of(plan)["placements"] == frozen["layout"]["placements"]

@@ -11,6 +11,7 @@ from fxshard.core.ops.chunked_runs import in_chunks, reduce_losses
 from fxshard.core.ops.chunks import fill
 from fxshard.core.ops.decoded_weights import decoded
 from fxshard.core.ops.decoding import decode
+from fxshard.core.ops.deferring import deferring_linear
 from fxshard.core.ops.dispatch import dispatch
 from fxshard.core.ops.experts import expert_linear, linear_by_expert, route, routed_linear
 from fxshard.core.ops.features import index_from, place_features, unless_empty
@@ -32,6 +33,7 @@ __all__ = [
     "ctc_targets",
     "decode",
     "decoded",
+    "deferring_linear",
     "dispatch",
     "embedding_range",
     "enter_block",

@@ -71,10 +71,15 @@ class Transport(ABC):
 
     @abstractmethod
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
-        """Return lists that hold the values of some nodes once the stage's next `wait` is over."""
+        """Return lists that hold the values of some nodes once their batch has been waited for."""
 
     @abstractmethod
-    def wait(self, dp_rank: int, stage: int) -> None: ...
+    def start(self, dp_rank: int, stage: int) -> None:
+        """Start the transfers that were posted, if there are any, as one batch."""
+
+    @abstractmethod
+    def wait(self, dp_rank: int, stage: int, pending: int = 0) -> None:
+        """Start those that were posted, and finish all batches but the last `pending` ones."""
 
     @abstractmethod
     def reduce_gradients(self, dp_rank: int, stage: int) -> None: ...

@@ -310,6 +310,8 @@ def _describe_layout(plan: Plan, meta_model: nn.Module) -> str:
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
     tp = plan.tp if plan.has_equal_widths else plan.widths
     degrees = f"tp={tp} pp={plan.pp} dp={plan.dp} microbatches={plan.microbatches}"
+    if not plan.pass_order.is_plain:
+        degrees += f" schedule={plan.schedule} laps={plan.laps}"
     if plan.cp > 1:
         degrees += f" cp={plan.cp}"
     if plan.row_shares:

@@ -1,7 +1,9 @@
 """Moves one call's tensors between this process's rank and the others, over torch.distributed."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, cycle
 from typing import Any
 
@@ -25,6 +27,17 @@ from fxshard.runtime.job import Job
 from fxshard.runtime.merging import batch_dim_sizes
 from fxshard.runtime.params.grad_sync import GradientSync
 from fxshard.runtime.params.gradient_buckets import GradientBuckets, GradientMemory
+
+
+@dataclass
+class _Batch:
+    """Transfers that start together."""
+
+    is_posted: bool = False  # A boundary that nothing crosses has a batch too, so that the counts agree.
+    transfers: list[dist.P2POp] = field(default_factory=list)
+    works: list[dist.Work] = field(default_factory=list)
+    # From a stage of another width: the list that a tensor is for, its way, and each sender's message.
+    arriving: list[tuple[list[Tensor], CrossMeshReshard, list[Tensor]]] = field(default_factory=list)
 
 
 class DistributedTransport(Transport):
@@ -52,9 +65,7 @@ class DistributedTransport(Transport):
         self._reduced_weights: Mapping[str, Tensor] = {}
         self._reduced_inputs: Sequence[Tensor] = ()
         self._buckets: GradientBuckets | None = None
-        self._posted: list[dist.P2POp] = []
-        # From a stage of another width: the list that a tensor is for, its way, and each sender's message.
-        self._arriving: list[tuple[list[Tensor], CrossMeshReshard, list[Tensor]]] = []
+        self._posted, self._started = _Batch(), deque[_Batch]()
 
     @contextlib.contextmanager
     def expecting_gradients(
@@ -127,6 +138,7 @@ class DistributedTransport(Transport):
         return copies[0]
 
     def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
+        self._posted.is_posted = True
         reshards, peers = self.job.reshards(dp_rank, transfer, nodes), self._ranks_of(transfer.peer)
         if reshards is None:
             for x in tensors[0]:
@@ -137,6 +149,7 @@ class DistributedTransport(Transport):
                 self._post(dist.isend, message.contiguous(), peer)
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
+        self._posted.is_posted = True
         reshards, peers = self.job.reshards(dp_rank, transfer, nodes), self._ranks_of(transfer.peer)
         if reshards is None:
             rows = self.job.microbatches(dp_rank)[transfer.microbatch]
@@ -147,21 +160,31 @@ class DistributedTransport(Transport):
             messages = way.empty_messages_to(self.tp_rank, self.device)
             for peer, message in zip(peers, messages, strict=True):
                 self._post(dist.irecv, message, peer)
-            self._arriving.append((tensors, way, messages))
+            self._posted.arriving.append((tensors, way, messages))
         return [tensors]
 
-    def wait(self, dp_rank: int, stage: int) -> None:
-        posted, self._posted = self._posted, []
-        self.groups.exchange(posted)
-        while self._arriving:
-            tensors, way, messages = self._arriving.pop(0)
-            tensors.append(way.completed(self.tp_rank, messages, self.tensor_group))
+    def start(self, dp_rank: int, stage: int) -> None:
+        if self._posted.is_posted or self._posted.transfers:
+            self._posted.works = self.groups.start_batch(self._posted.transfers)
+            self._started.append(self._posted)
+            self._posted = _Batch()
+
+    def wait(self, dp_rank: int, stage: int, pending: int = 0) -> None:
+        self.start(dp_rank, stage)
+        while len(self._started) > pending:
+            batch = self._started.popleft()
+            for work in batch.works:
+                work.wait()
+            del batch.transfers[:], batch.works[:]  # so that each message is freed once it has been used
+            while batch.arriving:
+                tensors, way, messages = batch.arriving.pop(0)
+                tensors.append(way.completed(self.tp_rank, messages, self.tensor_group))
 
     def _ranks_of(self, stage: int) -> list[int]:
-        return self.job.plan.pipeline.meshes[stage].tensor_group(self.dp_rank)
+        return self.job.plan.pipeline.mesh_of(stage).tensor_group(self.dp_rank)
 
     def _post(self, operation: Callable[..., dist.Work | None], x: Tensor, peer: int) -> Tensor:
-        self._posted.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
+        self._posted.transfers.append(dist.P2POp(operation, x, peer, self.groups.pipeline))
         return x
 
     def _empty(self, node: Node, rows: range, microbatch: int = 0) -> Tensor:
@@ -199,7 +222,7 @@ class DistributedTransport(Transport):
                     for receiver in receivers:
                         self._post(dist.isend, dense, receiver)
             else:
-                sender = self._senders_of_results(program.result_stages[result])[own_rank]
+                sender = self._senders_of_results(program.result_stages[result] % self.job.plan.pp)[own_rank]
                 gathered.append(self._post(dist.irecv, self._empty(node, self.job.rows), sender))
             self.wait(self.dp_rank, self.stage)
         return gathered

@@ -1,8 +1,9 @@
 """The backend for one process, which runs every rank on that rank's device."""
 
 import functools
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fxshard.core.mesh import MeshAxis
+from fxshard.core.pass_orders import PassOrder
 from fxshard.core.plan import Plan
 from fxshard.core.schedule import (
-    Backward,
-    Forward,
     GatherResults,
     Instruction,
     Receive,
@@ -35,7 +35,7 @@ from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.program_cache import CompiledCall
 from fxshard.runtime.world import World
 
-_RELATIVE_TIMES = {Forward: 1.0, Backward: 2.0}
+_Arrival = tuple[Receive, Sequence[Node], ByRank]  # the last is filled when the tensors are copied
 
 
 class LocalBackend(Backend):
@@ -80,10 +80,11 @@ class LocalBackend(Backend):
 
 
 @functools.lru_cache(maxsize=64)
-def _in_turn(make_stream: StreamMaker, stages: int, microbatches: int) -> list[Instruction]:
+def _in_turn(make_stream: StreamMaker, order: PassOrder, stages: int, microbatches: int) -> list[Instruction]:
     """Return all stages' instructions in the order in which they would end if the stages were alike."""
     schedule = tuple(make_stream(stage, stages, microbatches) for stage in range(stages))
-    events = simulate(schedule, lambda instruction: _RELATIVE_TIMES.get(type(instruction), 0.0))
+    ticks = order.ticks
+    events = simulate(schedule, lambda instruction: ticks.get(type(instruction), 0))
     return [event.instruction for event in sorted(events, key=lambda event: event.stop_s)]
 
 
@@ -100,7 +101,9 @@ class _LocalTransport(Transport):
         elif job.mode is Mode.TRAIN_STEP:
             self._weights = self._weights_for_step()
         self._sent: dict[tuple[int, Receive], ByRank] = {}
-        self._posted: dict[tuple[int, int], list[tuple[Receive, Sequence[Node], ByRank]]] = {}
+        # By `dp_rank` and stage: what the next batch of transfers receives, and what the started ones do.
+        self._posted: dict[tuple[int, int], list[_Arrival]] = {}
+        self._batches: dict[tuple[int, int], deque[list[_Arrival]]] = defaultdict(deque)
 
     def _weights_for_autograd(self) -> dict[int, dict[str, Any]]:
         """Autograd takes each mirror's gradient to its owner, once for each tensor group."""
@@ -135,8 +138,10 @@ class _LocalTransport(Transport):
         A copy between two GPUs makes each wait for all that the other has queued. So gradients and results
         are sent only when every rank's passes are queued.
         """
+        plan = self.job.plan
         orders = [
-            _in_turn(make_stream, self.job.plan.pp, len(self.job.microbatches(r))) for r in self.dp_ranks
+            _in_turn(make_stream, plan.pass_order, plan.pp, len(self.job.microbatches(r)))
+            for r in self.dp_ranks
         ]
         turns = [
             (dp_rank, instruction)
@@ -169,24 +174,32 @@ class _LocalTransport(Transport):
         return joint_collectives.take_first_copy(computed) if has_gradient else computed[0]
 
     def send(self, dp_rank: int, transfer: Send, nodes: Sequence[Node], tensors: ByRank) -> None:
-        receive = Receive(transfer.peer, transfer.microbatch, transfer.stage, transfer.payload)
-        self._sent[dp_rank, receive] = tensors
+        self._posted.setdefault((dp_rank, transfer.stage % self.job.plan.pp), [])
+        self._sent[dp_rank, transfer.other_end] = tensors
 
     def receive(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node]) -> ByRank:
         tensors: ByRank = []
-        self._posted.setdefault((dp_rank, transfer.stage), []).append((transfer, nodes, tensors))
+        posted = self._posted.setdefault((dp_rank, transfer.stage % self.job.plan.pp), [])
+        posted.append((transfer, nodes, tensors))
         return tensors
 
-    def wait(self, dp_rank: int, stage: int) -> None:
+    def start(self, dp_rank: int, stage: int) -> None:
+        if (dp_rank, stage) in self._posted:
+            self._batches[dp_rank, stage].append(self._posted.pop((dp_rank, stage)))
+
+    def wait(self, dp_rank: int, stage: int, pending: int = 0) -> None:
         """Copy what was sent. Any earlier, and the receiver's own work would be queued behind the copy."""
-        for transfer, nodes, received in self._posted.pop((dp_rank, stage), []):
-            sent, senders = self._sent.pop((dp_rank, transfer)), self.job.plan.widths[transfer.peer]
+        self.start(dp_rank, stage)
+        batches = self._batches[dp_rank, stage]
+        finished = [batches.popleft() for _ in range(len(batches) - pending)]
+        for transfer, nodes, received in chain.from_iterable(finished):
+            sent, senders = self._sent.pop((dp_rank, transfer)), self.job.plan.virtual_widths[transfer.peer]
             for replica, first in enumerate(range(0, len(sent), senders), dp_rank):
                 received += self._copied(replica, transfer, nodes, sent[first : first + senders])
 
     def _copied(self, dp_rank: int, transfer: Receive, nodes: Sequence[Node], sent: ByRank) -> ByRank:
         """Return what one tensor group receives from another."""
-        devices = [self.devices[rank] for rank in self.pipeline.meshes[transfer.stage].tensor_group(dp_rank)]
+        devices = [self.devices[rank] for rank in self.pipeline.mesh_of(transfer.stage).tensor_group(dp_rank)]
         if (reshards := self.job.reshards(dp_rank, transfer, nodes)) is None:
             return [[x.to(device) for x in tensors] for device, tensors in zip(devices, sent)]
         by_node = [joint_collectives.cross_mesh(xs, way, devices) for xs, way in zip(zip(*sent), reshards)]

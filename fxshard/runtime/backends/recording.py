@@ -9,7 +9,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.fx import Node
 
 from fxshard.core.graph import ResultRole
-from fxshard.core.schedule import backward_only
 from fxshard.runtime.backends.base import ByRank, Transport
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.interpreter import Interpreter, Task
@@ -55,13 +54,13 @@ class Recording(Interpreter):
         Each is the whole batch's gradient, or that of this rank's shard of a cache entry.
         """
         self._result_grads, self._with_gradient, self._retains_graph = grads, reached, retain_graph
-        self._run_stream(backward_only)
+        self._run_stream(self.job.plan.pass_order.backward_only)
         self._result_grads = {}
 
     def _forward(self, at: Task) -> None:
         (outputs,) = self._run_stage(at)
         self._edges[at] = [get_gradient_edge(x) if x.requires_grad else None for x in outputs]
-        if at.stage < self.job.plan.pp - 1:
+        if at.stage < len(self.program.stages) - 1:
             self._outputs[at] = [[x.detach() for x in outputs]]
 
     def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:

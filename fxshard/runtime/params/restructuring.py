@@ -59,4 +59,4 @@ def _beside(name: str, shape: tuple[int, ...], placed: Mapping[str, Placement]) 
     nearest = max(placed, key=common_steps, default=None)
     if nearest is None:
         return Placement(shape, stages=(0,), blocks=(0,))
-    return Placement(shape, placed[nearest].stages, placed[nearest].blocks)
+    return Placement(shape, placed[nearest].stages, placed[nearest].blocks, laps=placed[nearest].laps)

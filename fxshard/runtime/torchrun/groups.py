@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.plan import Placement, Plan
 from fxshard.runtime.torchrun.peers import backend_for, connect
-from fxshard.runtime.torchrun.transfers import HandOver, exchange
+from fxshard.runtime.torchrun.transfers import HandOver, exchange, start_batch
 from fxshard.runtime.torchrun.watchdog import Watchdog
 
 # NCCL picks its algorithm and its channels by a message's size, and makes their buffers at first use.
@@ -48,6 +48,10 @@ class Groups:
     def exchange(self, transfers: Iterable[dist.P2POp]) -> None:
         assert self.watchdog is not None
         exchange(transfers, self.watchdog)
+
+    def start_batch(self, transfers: Iterable[dist.P2POp]) -> list[dist.Work]:
+        assert self.watchdog is not None
+        return start_batch(transfers, self.watchdog)
 
     def hand_to_idle_ranks(self, tensors: Sequence[Tensor]) -> None:
         """Fill the idle ranks' tensors with the values that all working ranks have."""

@@ -12,10 +12,16 @@ from fxshard.runtime.torchrun.watchdog import Watchdog
 
 def exchange(transfers: Iterable[dist.P2POp], watchdog: Watchdog) -> None:
     """Start some transfers at once, and wait for them. Two ranks must list theirs in the same order."""
-    if batch := [transfer for transfer in transfers if transfer.tensor.numel()]:
-        watchdog.unmatched_transfers += sum(1 if transfer.op is dist.isend else -1 for transfer in batch)
-        for work in dist.batch_isend_irecv(batch):
-            work.wait()
+    for work in start_batch(transfers, watchdog):
+        work.wait()
+
+
+def start_batch(transfers: Iterable[dist.P2POp], watchdog: Watchdog) -> list[dist.Work]:
+    """Start some transfers at once, and return what to wait for."""
+    if not (batch := [transfer for transfer in transfers if transfer.tensor.numel()]):
+        return []
+    watchdog.unmatched_transfers += sum(1 if transfer.op is dist.isend else -1 for transfer in batch)
+    return dist.batch_isend_irecv(batch)
 
 
 class HandOver:

@@ -73,7 +73,7 @@ def _other_pins(space: SearchSpace, request: Request) -> Iterator[Advice]:
     config = unpinned.config
     fitting = vars(
         Pins(config.tp, config.pp, config.dp, config.microbatches, "full", config.zero, cp=config.cp)
-    )
+    ) | {"schedule": config.schedule.name}
     changes = {name: fitting[name] for name, pin in vars(pins).items() if pin not in (None, fitting[name])}
     if changes and any_that_fits(space, replace(request, pins=replace(pins, **changes))):
         yield Advice("another layout", " ".join(f"--{name} {pin}" for name, pin in changes.items()))

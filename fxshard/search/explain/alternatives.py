@@ -100,6 +100,7 @@ def _describe(kind: str, estimate: Estimate, best: Estimate, limits: tuple[int, 
         widths=() if config.has_equal_widths else config.widths,
         idle=len(config.idle_ranks),
         cp=config.cp,
+        schedule=config.schedule.name,
     )
 
 

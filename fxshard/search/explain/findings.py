@@ -28,6 +28,7 @@ from fxshard.search.explain.comparison import with_gpus
 from fxshard.search.explain.context import context_findings
 from fxshard.search.explain.experts import expert_findings
 from fxshard.search.explain.risks import loss_scale_advice
+from fxshard.search.explain.schedule import schedule_findings
 from fxshard.search.explain.sequence_parallel import sequence_parallel_findings
 from fxshard.search.space import SearchSpace
 
@@ -53,6 +54,7 @@ def findings(space: SearchSpace, result: SearchResult, other_step_s: float) -> I
     yield from _ops_without_a_rule(space, config)
     yield from context_findings(space, config)
     yield from sequence_parallel_findings(space, config)
+    yield from schedule_findings(space, best)
     yield from _long_loops(space, config)
     yield from _replicated_weights(space, config)
     yield from _workload(space, config)
@@ -240,7 +242,7 @@ def _executor(best: Estimate, other_step_s: float) -> Iterator[Finding]:
 
 def _tied_weights(space: SearchSpace, best: Estimate) -> Iterator[Finding]:
     for name, reads in space.cost_model(best.config).parameters.reads.items():
-        stages = len({bisect_right(best.first_reads, read) for read in reads})
+        stages = len({bisect_right(best.first_reads, read) % best.config.pp for read in reads})
         nbytes = space.traced.weights[name].nbytes({})
         if stages > 1 and nbytes > _NOTABLE_TIED_FRACTION * best.peak_bytes.max():
             yield Finding(
@@ -267,6 +269,7 @@ def _fewer_gpus(space: SearchSpace, result: SearchResult) -> Iterator[Finding]:
             cp=cp,
             expert_parallel=pins.expert_parallel,
             sequence_parallel=pins.sequence_parallel,
+            schedule=pins.schedule,
         ),
     )
     trace = space.microbatch_trace
