@@ -47,6 +47,7 @@ class Chunking(NamedTuple):
 
     loss: bool = False
     mlps: bool = False
+    trainable: frozenset[str] = frozenset()  # the weights whose gradients the chunks add up
 
 
 NO_CHUNKING = Chunking()

@@ -38,7 +38,7 @@ def _peaks(job: Job) -> dict[int, int]:
     mode, loop = _WORKLOADS[job.mode]
     workload = replace(plan.request.workload, mode=mode, loop=loop)
     is_loss = {run.reduction is not None for stage in program.stages for run in stage.chunked_runs}
-    chunking = Chunking(loss=True in is_loss, mlps=False in is_loss)
+    chunking = Chunking(loss=True in is_loss, mlps=False in is_loss, trainable=frozenset(program.trainable))
     for share in dict.fromkeys(shares):
         microbatches = job.microbatches(shares.index(share))
         sizes = job.sizes_for(microbatches[0])

@@ -72,11 +72,7 @@ class Entry:
 
     traced: TracedCall
     programs: dict["_Lowering", Program] = field(default_factory=dict)
-
-    @cached_property
-    def losses(self) -> list[ChunkedRun]:
-        """Those that can run in chunks."""
-        return find_runs(self.traced.trace.graph.nodes, Chunking(loss=True))
+    losses: list[ChunkedRun] | None = None  # those that can run in chunks, once they have been looked for
 
 
 class _Match(NamedTuple):
@@ -130,6 +126,7 @@ class ProgramCache:
         """Drop all traces, since the weights are no longer those that they were made for."""
         self.plan = plan
         self.trainable = {name for name, weight in self.meta_model.named_parameters() if weight.requires_grad}
+        self._trained = frozenset(self.trainable)
         self._weight_shardings = {
             name: weight_sharding(placement) for name, placement in plan.weights.items()
         }
@@ -196,9 +193,13 @@ class ProgramCache:
         """A small loss stays as it is, unless it would be large in a batch of the planned size."""
         if not call.grad:
             return NO_CHUNKING
+        if entry.losses is None:
+            entry.losses = find_runs(
+                entry.traced.trace.graph.nodes, Chunking(call.loss_only, False, self._trained)
+            )
         sizes = {**sizes, BATCH: max(sizes.get(BATCH, 1), self.plan.request.workload.batch)}
         return Chunking(
-            call.loss_only and any(run.is_long(sizes) for run in entry.losses), self.plan.chunked_mlps
+            any(run.is_long(sizes) for run in entry.losses), self.plan.chunked_mlps, self._trained
         )
 
     def _by_plan(self, rows: range) -> Division:

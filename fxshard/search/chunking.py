@@ -20,7 +20,7 @@ def with_loss_in_chunks(traced: TracedWorkload, workload: Workload) -> TracedWor
     is_large = is_one_f_one_b(workload) and _has_long_run(
         traced, Chunking(loss=True), workload, workload.batch
     )
-    return replace(traced, chunking=traced.chunking._replace(loss=is_large))
+    return replace(traced, chunking=traced.chunking._replace(loss=is_large, trainable=traced.trainable))
 
 
 def has_long_mlps(traced: TracedWorkload, request: Request, divides_batch: bool) -> bool:
@@ -35,6 +35,7 @@ def has_long_mlps(traced: TracedWorkload, request: Request, divides_batch: bool)
 
 def _has_long_run(traced: TracedWorkload, chunking: Chunking, workload: Workload, rows: int) -> bool:
     sizes = traced.trace.sizes | dict.fromkeys(traced.lengths, workload.seq) | {BATCH: rows}
+    chunking = chunking._replace(trainable=traced.trainable)
     return any(run.is_long(sizes) for run in find_runs(traced.trace.graph.nodes, chunking))
 
 

@@ -5,6 +5,7 @@ product has narrowed its features again, and begins with the products that widen
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from torch.fx import Node
 
@@ -33,7 +34,7 @@ def find_runs(nodes: Collection[Node], chunking: Chunking) -> list[ChunkedRun]:
         if run and covered.isdisjoint(run.nodes):
             runs.append(run)
             covered.update(run.nodes)
-    return runs
+    return [replace(run, trainable=chunking.trainable) for run in runs]
 
 
 def outside_losses(regions: Mapping[Node, int], runs: Sequence[ChunkedRun]) -> dict[Node, int]:

@@ -8,12 +8,13 @@ import torch
 from torch.fx import Node
 
 from fxshard.core import ops
-from fxshard.core.graph import aten, named, shape, value
+from fxshard.core.graph import ancestors, aten, named, nominal_elements, shape, value
 from fxshard.core.sizes import Size, Sizes, evaluate, product
 from fxshard.passes.op_table import has_products
 
 # Of a chunk's widest tensor. Smaller chunks would be bound by their launches, and larger ones gain no speed.
 LEAST_ELEMENTS, MOST_ELEMENTS = 1 << 22, 1 << 28
+_FULL_SPEED_LENGTH = 512  # from about here on, a GPU takes longer to multiply by a matrix than to read it
 NO_REDUCTION, MEAN = 0, 1  # ATen's values of the argument `reduction`; the third is a sum
 
 Moves = tuple[Node, ...]  # ops that pick or reorder positions, in running order
@@ -55,6 +56,7 @@ class ChunkedRun:
     taken: dict[Node, dict[Node, Moves]]
     moving: frozenset[Node]  # the nodes that only pick, reorder or regroup positions
     reduction: Reduction | None  # if the run ends in a cross-entropy
+    trainable: frozenset[str] = frozenset()  # of the model's weights
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -90,17 +92,30 @@ class ChunkedRun:
         return max(shape(x)[-1] for node in self.products for x in self.taken[node] if x not in self.taken)
 
     @cached_property
+    def _trained_width(self) -> int:
+        """The elements of the matrices that are trained, for each of the widest features."""
+        matrices = {x for node in self.products for x in node.all_input_nodes if x not in self.taken[node]}
+        trained = (x for x in matrices if any(_reads(each, self.trainable) for each in ancestors([x])))
+        return min(sum(nominal_elements(shape(x)) for x in trained) // self.widest, self._input_width)
+
+    @cached_property
     def chunk_length(self) -> int:
-        """Each chunk adds to the weights' gradients, which takes as long as the products of a few hundred
-        positions. So a chunk has twice as many positions as an input has features, within the limits.
+        """The positions of a chunk.
+
+        Each chunk adds to the weights' gradients, which takes as long as the products of some hundred
+        positions. With twice as many positions as the trained matrices are wide, a chunk hides that, and its
+        own memory is of the order of theirs.
         """
-        wanted = min(2 * self._input_width, MOST_ELEMENTS // self.widest)
-        return max(wanted, LEAST_ELEMENTS // self.widest, 1)
+        wanted = min(max(2 * self._trained_width, _FULL_SPEED_LENGTH), 2 * self._input_width)
+        return max(min(wanted, MOST_ELEMENTS // self.widest), LEAST_ELEMENTS // self.widest, 1)
 
     @property
     def most_whole(self) -> int:
-        """The most positions that run at once. Chunks would free less than their sums of gradients take."""
-        return self.chunk_length + self._input_width // 2
+        """The most positions that run at once. Chunks would free less than their sums of gradients take.
+
+        A position has about three floats for each of the widest features, and the sums `_trained_width`.
+        """
+        return self.chunk_length + self._trained_width // 3
 
     def is_long(self, sizes: Sizes) -> bool:
         return evaluate(product(self.position_sizes), sizes) > self.most_whole
@@ -114,6 +129,10 @@ class ChunkedRun:
         if self.reduction is None or any(value(node).dtype is torch.float16 for node in self.nodes):
             return False
         return self.reduction.kind != NO_REDUCTION or _is_only_summed(self.last)
+
+
+def _reads(node: Node, weights: frozenset[str]) -> bool:
+    return node.op == "get_attr" and node.target in weights
 
 
 def _is_only_summed(x: Node) -> bool:
