@@ -16,6 +16,7 @@ import transformers
 
 import fxshard
 from fxshard.frontend.example_inputs import example_inputs
+from fxshard.runtime.params.gradient_buckets import memory_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def measure(model: torch.nn.Module, **options: Any) -> Measurement:
     step()
     state = [x for entry in getattr(optimizer, "optim", optimizer).state.values() for x in entry.values()]
     working_copies = sharded._engine.store.working[dist.get_rank()].values()
-    held = sum(x.nbytes for x in {*sharded.parameters(), *working_copies, *state})
+    gradient_buckets = memory_of(sharded._engine.store).values()
+    held = sum(x.nbytes for x in {*sharded.parameters(), *working_copies, *gradient_buckets, *state})
     gc.collect()
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

@@ -17,10 +17,11 @@ class OptimizerTraits(NamedTuple):
     memory_passes: int  # the reads and writes of one step
     temporaries: int  # alive while it updates one tensor
     uses_foreach: bool  # on CUDA it updates all tensors at once
+    fuses: bool = False  # `make_optimizer` gives it a kernel without temporaries
 
 
 OPTIMIZERS = {
-    "adamw": OptimizerTraits(state=2.0, memory_passes=20, temporaries=2, uses_foreach=True),
+    "adamw": OptimizerTraits(state=2.0, memory_passes=20, temporaries=2, uses_foreach=True, fuses=True),
     "sgd": OptimizerTraits(state=1.0, memory_passes=8, temporaries=1, uses_foreach=True),
     "adafactor": OptimizerTraits(state=0.01, memory_passes=12, temporaries=3, uses_foreach=False),
 }
@@ -56,7 +57,12 @@ def optimizer_bytes(
     traits = OPTIMIZERS[config.workload.optimizer]
     all_at_once = traits.uses_foreach and config.gpu.kind == "cuda" and not on_host
 
+    # A GPU keeps room for the temporaries of an optimizer that the user makes, since it can't swap.
+    is_fused = traits.fuses and config.gpu.kind == "cpu" and not on_host
+
     def update_bytes(updated: Array, largest_updated: Array) -> Array:
+        if is_fused:
+            return np.zeros_like(updated)
         return updated if all_at_once else traits.temporaries * np.minimum(largest_updated, updated)
 
     share = _share_updated(config, gradient_bytes, largest, expert_bytes)

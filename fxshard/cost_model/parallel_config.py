@@ -215,6 +215,11 @@ class ParallelConfig:
         """Whether all replicas take part in collectives of each microbatch."""
         return self.divides_weights or self.expert_parallel
 
+    @property
+    def hides_gradient_sums(self) -> bool:
+        """Whether the last backward pass hides the replicas' sums. On the CPU they take the same cores."""
+        return self.gpu.kind == "cuda" and not (self.is_one_process or self.runs_in_step)
+
     @cached_property
     def all_to_all_link(self) -> Link:
         return self._direct_link(MeshAxis.DP)

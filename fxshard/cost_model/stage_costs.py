@@ -11,7 +11,7 @@ from fxshard.core.cross_mesh import boundary_traffic
 from fxshard.core.plan import PassSeconds
 from fxshard.core.sharding import REPLICATE
 from fxshard.cost_model.arrays import Array
-from fxshard.cost_model.network import all_reduce_factor, all_reduce_hops
+from fxshard.cost_model.network import BUCKET_BYTES, all_reduce_factor, all_reduce_hops
 from fxshard.cost_model.optimizer_costs import optimizer_seconds
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.reshards import Reshards
@@ -171,9 +171,20 @@ def replica_traffic_bytes(config: ParallelConfig, gradient_bytes: Array) -> Arra
 def least_once_seconds(
     config: ParallelConfig, gradient_bytes: Array, expert_bytes: Array | float = 0.0
 ) -> Array:
-    """Return the time to sum gradients over the replicas and to update their weights, without latencies."""
+    """Return the time to sum gradients over the replicas and to update their weights, without latencies.
+
+    It leaves out `early_sum_seconds`.
+    """
     sum_s = config.links.replica_group.seconds(replica_traffic_bytes(config, gradient_bytes - expert_bytes))
-    return sum_s + optimizer_seconds(config, gradient_bytes, expert_bytes)
+    early_s = early_sum_seconds(config, gradient_bytes)
+    return np.maximum(sum_s - early_s, 0) + optimizer_seconds(config, gradient_bytes, expert_bytes)
+
+
+def early_sum_seconds(config: ParallelConfig, gradient_bytes: Array, hops: Array | int = 0) -> Array:
+    """Return the time of the all-reduces that may run beside the last backward pass."""
+    if not config.hides_gradient_sums:
+        return np.zeros_like(gradient_bytes)
+    return config.links.replica_group.seconds(gradient_bytes * all_reduce_factor(config.replicas), hops)
 
 
 def boundary_latency_seconds(config: ParallelConfig) -> float:
@@ -239,6 +250,7 @@ def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
     hops = 0 if config.divides_weights else all_reduce_hops(config.replicas) * np.ceil(run.gradient_buckets)
     seconds = (
         links.replica_group.seconds(among_replicas, hops)
+        - _hidden_seconds(config, run, hops)
         + links.tied_weights.seconds(run.tied_traffic_bytes)
         + links.tensor_group.seconds(in_tensor_group)
         + optimizer_seconds(config, run.gradient_bytes, run.expert_gradient_bytes)
@@ -248,6 +260,23 @@ def _reduce_gradients(config: ParallelConfig, run: SegmentCosts) -> _Transfer:
         return _Transfer(seconds, sent_bytes)
     kept = _update_kept(config, run.kept)
     return _Transfer(seconds + kept.seconds, sent_bytes + kept.sent_bytes)
+
+
+def _hidden_seconds(config: ParallelConfig, run: SegmentCosts, hops: Array | int) -> Array | float:
+    """Return how much of the replicas' sums is done when the last backward pass ends.
+
+    With a share `q` of the bytes in a bucket, the pass `B` completes the first bucket after `q B`, and the
+    last at its end. So sums that take `S` end at
+
+        max(q B + S, B + q S) = B + S - (1 - q) min(S, B)
+    """
+    if config.replicas == 1 or not config.hides_gradient_sums:
+        return 0.0
+    bucket_bytes = np.maximum(run.largest_gradient_bytes, BUCKET_BYTES)
+    bucket_share = bucket_bytes / np.maximum(run.gradient_bytes, bucket_bytes)
+    return (1 - bucket_share) * np.minimum(
+        early_sum_seconds(config, run.gradient_bytes, hops), run.backward_s
+    )
 
 
 def _update_kept(config: ParallelConfig, run: KeptCosts) -> _Transfer:

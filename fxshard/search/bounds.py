@@ -15,6 +15,7 @@ from fxshard.cost_model.parameter_bytes import ParameterBytes
 from fxshard.cost_model.pipeline_model import PipelineModel, StageKind
 from fxshard.cost_model.stage_costs import (
     boundary_latency_seconds,
+    early_sum_seconds,
     least_once_seconds,
     replica_traffic_bytes,
 )
@@ -89,6 +90,7 @@ def may_take(space: SearchSpace, config: ParallelConfig, max_seconds: float) -> 
             least_once_seconds(at_stage, gradient_bytes, expert_bytes).mean(1),
             (by_read(on_device.weight_bytes) + gradient_bytes + state_bytes).mean(1),
             row_costs.activations_at(row_s) if space.divides_batch else None,
+            early_sum_seconds(at_stage, gradient_bytes).mean(1),
         )
     max_seconds -= least_sum([decode_s[kind] for kind in model.kind_of_stage])
     return may_finish(config, [loads[kind] for kind in model.kind_of_stage], max_seconds)
@@ -155,7 +157,11 @@ def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offl
     model, config = kind.model, kind.config(config)
     recomputed, offload = recomputed[kind.blocks], kind.offload(offload)
     kept = model.kept_weights(config, offload)
+    forward_s, backward_s, decode_s = model.least_seconds_by_read(config, recomputed, offload)
     once_s = least_once_seconds(config, *kept.on_device.totals[1:])
+    if len(kind.stages) == config.pp:  # The last backward pass and the early sums take the longer of the two.
+        early_s = early_sum_seconds(config, kept.on_device.totals.gradient_bytes)
+        once_s = once_s + np.maximum(early_s - imbalance_factor(config) * backward_s.sum(), 0)
     if offload:
         once_s = once_s + optimizer_seconds(config, *kept.on_host.totals[1:], on_host=True)
     if config.offloads_to_fit and len(kind.stages) == config.pp:
@@ -163,8 +169,6 @@ def _least_work(kind: StageKind, config: ParallelConfig, recomputed: Array, offl
             config, _least_host_gradient_bytes(config, kept.on_device), 0, on_host=True
         )
         once_s = np.maximum(once_s, on_host_s)
-
-    forward_s, backward_s, decode_s = model.least_seconds_by_read(config, recomputed, offload)
     return _Work(imbalance_factor(config) * (forward_s + backward_s), float(once_s.max()), decode_s)
 
 

@@ -113,6 +113,7 @@ class StageLoad(NamedTuple):
     once_s: Array
     lasting_bytes: Array
     activations: Activations | None
+    early_sum_s: Array | None = None  # besides `once_s`; the last backward pass hides as much as it lasts
 
 
 class _Passes(NamedTuple):
@@ -213,6 +214,7 @@ class _Kind:
     ) -> None:
         self._own, self._least, self._activations = own, least, load.activations
         self.once_s, self._lasting_bytes = sums(load.once_s), sums(load.lasting_bytes)
+        self._early_sum_s = sums(0 * load.once_s if load.early_sum_s is None else load.early_sum_s)
         self._max_s, self._rows = max_seconds * _ROUNDING, rows
         self._microbatches, self._is_one_f_one_b = config.microbatches, is_one_f_one_b(config.workload)
         self._bubble_share = config.schedule.bubble_share
@@ -250,7 +252,10 @@ class _Kind:
             stay_s = max(microbatches * both_s, both_s + later_s + (microbatches - 1) * queueing_s)
             if self._is_one_f_one_b and microbatches > in_flight:
                 stay_s = max(stay_s, (1 + microbatches - in_flight) * both_s + 2 * later_s)
-            after_s = max(self.once_s[stop] - self.once_s[first], least.backward_s[first] + first_once_s)
+            unhidden_s = max(self._early_sum_s[stop] - self._early_sum_s[first] - backward_s, 0)
+            after_s = max(
+                self.once_s[stop] - self.once_s[first] + unhidden_s, least.backward_s[first] + first_once_s
+            )
             return least.forward_s[first] + stay_s + after_s <= self._max_s
 
         return can_begin_at

@@ -32,10 +32,10 @@ class Mlp(nn.Module):
         return {"loss": y.sum()} if self.training else y
 
 
-def priced(mode, tp=1, pp=1, dp=1, microbatches=1, zero=0):
+def priced(mode, tp=1, pp=1, dp=1, microbatches=1, zero=0, **options):
     """Return the cost model and the configuration, with ROWS rows in a microbatch."""
     example = (ones(ROWS * dp * microbatches, WIDTH),)
-    space, request = space_of(Mlp(), example, gpus=tp * pp * dp, mode=mode)
+    space, request = space_of(Mlp(), example, gpus=tp * pp * dp, mode=mode, **options)
     uneven = (((0, 48),), ((48, 64),))
     shards = {"up.weight": WeightShard(0, uneven), "down.weight": WeightShard(1, uneven)} if tp == 2 else {}
     return CostModel(space.traced, tp, shards, True, (space.gpu,)), ParallelConfig.uniform(
@@ -136,8 +136,7 @@ def test_replicas_and_zero(zero, state_bytes, sent_bytes):
     """In matrices, of which there are two. Under ZeRO the bound for a replica of four is 1.25."""
     layout = estimate(*priced("train", dp=4, zero=zero))
     memory = layout.stages[0].memory
-    temporaries = max(2 * MATRIX - memory.activations.item(), 0)
-    assert memory.optimizer == state_bytes * MATRIX + temporaries
+    assert memory.optimizer == state_bytes * MATRIX
     assert layout.sent_bytes.ravel().tolist() == [sent_bytes * MATRIX] * 4
 
 
@@ -166,3 +165,21 @@ def test_small_gradients_share_a_bucket_and_large_ones_are_not_cut(bucket_bytes,
     model, config = priced("train", dp=2)
     latencies_s = estimate(model, config).stages[0].once_s - least_once_seconds(config, np.array(2 * MATRIX))
     assert latencies_s == pytest.approx(buckets * 2 * config.request.cluster.gpu.link_latency_s)
+
+
+@pytest.mark.parametrize(("backward_in_sums", "hidden_in_sums"), [(0.2, 0.1), (1, 0.5), (9, 0.5)])
+def test_the_backward_pass_hides_the_sum_of_all_but_the_last_bucket(
+    backward_in_sums, hidden_in_sums, monkeypatch
+):
+    """Each of the two matrices is a bucket."""
+    for module in ("segment_costs", "stage_costs"):
+        monkeypatch.setattr(f"fxshard.cost_model.{module}.BUCKET_BYTES", MATRIX)
+    model, config = priced("train", dp=2, gpu="a100-80gb")
+    run = model.segment_costs(config, np.array([0]), np.zeros(model.graph.block_count, bool)).of_segment(0)
+    gpu = config.request.cluster.gpu
+    sum_s = 2 * MATRIX / gpu.link_bytes_per_s + 2 * 2 * gpu.link_latency_s
+
+    def once_s(backward_s):
+        return stage_costs(config, replace(run, backward_s=np.array([backward_s])), 0, 0).once_s.item()
+
+    assert once_s(0) - once_s(backward_in_sums * sum_s) == pytest.approx(hidden_in_sums * sum_s)

@@ -6,7 +6,8 @@ Weights come a bucket at a time, and the next bucket is on its way while one is 
     backward   the same in reverse, the bucket's gradients, and the buffer in which they are reduce-scattered
 
 An encoded weight is decoded for each use. Autograd keeps none of this, so it all counts as scratch space.
-A fetch takes the time that the bucket before it does not hide. A reduce-scatter is not hidden.
+A fetch takes the time that the bucket before it does not hide. Under torchrun a reduce-scatter runs beside
+the next bucket's backward pass, and shares the link with the fetch that runs then.
 
 Nothing here depends on the stage boundaries, so the last bucket of a stage is taken to fetch ahead too.
 """
@@ -160,6 +161,11 @@ class Fetching:
         return self._gathered_share * self._gradient_bytes
 
     @cached_property
+    def _is_scattered_meanwhile(self) -> Array:
+        """A mask of the reads whose reduce-scatter runs while the backward pass goes on."""
+        return self._is_divided & ~self.kept.is_on_host[self.reads.weight] & (self._bucket > 0)
+
+    @cached_property
     def _copied_bytes(self) -> Array:
         return self.kept.copied_bytes(self.config.is_one_process)[self.reads.weight]
 
@@ -239,13 +245,25 @@ class Fetching:
         gradient_bytes = masked(np.asarray(self._gradient_bytes.any(1)), gradient_bytes)
         piece_bytes = self.kept.owners.gradient_bytes[reads.weight]
         leaving_bytes = masked(self.kept.is_on_host[reads.weight], piece_bytes)
+        # gloo receives each other replica's part in a tensor of its own.
+        received_bytes = piece_bytes * (self.config.replicas - 1 if self.config.gpu.kind == "cpu" else 0)
+        scattering_bytes = np.maximum(  # One reduce-scatter ends before the next begins.
+            self._from_each_read_on(
+                masked(self._is_divided, self._gradient_bytes + np.maximum(piece_bytes, received_bytes))
+            ),
+            self._alive(
+                self._of_neighbour(self._starts, -1),
+                starts - 1,
+                masked(self._is_scattered_meanwhile, self._gradient_bytes + received_bytes),
+            ),
+        )
         return (
             self._alive(starts, requested, fetched_bytes)
             + self._alive(needed[self._bucket], needed[self._bucket], masked(self._is_divided, fetched_bytes))
             + self._alive(reads.position, reads.last_use, masked(is_decoded, reads.result_bytes))
             + self._alive(reads.last_use, reads.last_use, masked(is_decoded, reads.decoding_bytes))
             + self._alive(starts, reads.position - 1, gradient_bytes)
-            + self._from_each_read_on(masked(self._is_divided, self._gradient_bytes + piece_bytes))
+            + scattering_bytes
             + self._alive(self._of_neighbour(self._starts, -1), starts - 1, leaving_bytes)
         )
 
@@ -262,6 +280,10 @@ class Fetching:
     def _overlaps(self) -> bool:
         """Whether transfers run beside the kernels. On the CPU they take the same cores."""
         return self.config.gpu.kind == "cuda"
+
+    @cached_property
+    def _hides_scatter(self) -> Array:
+        return self._is_scattered_meanwhile & (self._overlaps and not self.config.is_one_process)
 
     def _pass_seconds(self, passes: Array, computing: Seconds) -> Seconds:
         """Return what a forward pass gains, whose nodes take `computing`."""
@@ -298,7 +320,7 @@ class Fetching:
         packed_bytes = _PACKING_PASSES * masked(self._is_divided, self._gradient_bytes)
         work_s = (
             packed_bytes / memory_rates(self.graph.gpus)
-            + self._among_replicas_seconds(self._scattered_bytes)
+            + self._among_replicas_seconds(masked(~self._hides_scatter, self._scattered_bytes))
             + _ACCUMULATION_PASSES * self._downloaded_bytes / gpu.host_memory_bytes_per_s
         )
         return self._work(self.reads.position, work_s, self._gradient_bytes.any(1) * self._copy_launches)
@@ -323,7 +345,11 @@ class Fetching:
         if not self._overlaps:
             return bucket_s
         in_order_s, computing_s = bucket_s[::ahead], np.add.reduceat(computing.device, self._starts)[::ahead]
-        waiting_s = np.maximum(np.append(in_order_s[1:], 0) - computing_s, 0)
+        link_s = np.append(in_order_s[1:], 0)
+        if ahead < 0:
+            scatter_s = self._among_replicas_seconds(masked(self._hides_scatter, self._scattered_bytes))
+            link_s[1:] += np.add.reduceat(scatter_s, self._first_read).max(1)[:0:-1]
+        waiting_s = np.maximum(link_s - computing_s, 0)
         waiting_s[0] += in_order_s[0]
         return waiting_s[::ahead]
 
