@@ -101,7 +101,7 @@ class Program:
         if entries := {place: self._in_place[x] for place, x in returned if x in self._in_place}:
             write_in_place(rank.graph, entries)
         if self._compiler:
-            self._compiler.prepare(rank.graph, member)
+            self._compiler.prepare(rank, member)
         elif len(self.tp_ranks) < graph.tp:
             overlap_collectives(rank.graph, joins_projections=self.trace.grad)
         return rank

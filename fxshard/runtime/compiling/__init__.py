@@ -16,10 +16,11 @@ from fxshard.core import ops, torch_private
 from fxshard.core.graph import Trace
 from fxshard.core.local_graph import CacheFeed, ConstantFeed, WeightFeed
 from fxshard.core.sizes import FUNCTIONS
+from fxshard.passes.to_local import RankGraph
 from fxshard.runtime.backends import joint_collectives
 from fxshard.runtime.backends.lockstep import StageFunction
 from fxshard.runtime.compiling import dropout
-from fxshard.runtime.compiling.cuts import Cuts, run_of
+from fxshard.runtime.compiling.cuts import Cuts, mark_as_one_run, run_of
 from fxshard.runtime.compiling.part import Part, ReplayedPart, is_worth_compiling, outlined, region_of
 from fxshard.runtime.compiling.traceable import is_traceable
 
@@ -36,10 +37,14 @@ class Compiler:
         self._has_static_cache = has_static_cache
         self._parts: dict[Hashable, Part] = {}  # by their code
 
-    def prepare(self, graph: Graph, rank: Hashable) -> None:
+    def prepare(self, local: RankGraph, rank: Hashable) -> None:
         """Change a rank's graph, before it takes turns with others, into one that `compiled` can take."""
-        dropout.draw_by_key(graph)
-        self._cuts.mark(graph, rank)
+        dropout.draw_by_key(local.graph)
+        self._cuts.mark(local.graph, rank)
+        for loop in local.graph.find_nodes(op="call_function", target=ops.in_chunks):
+            layers = local.callables[str(loop.all_input_nodes[0].target)]
+            assert isinstance(layers, GraphModule)
+            mark_as_one_run(layers.graph, rank)
 
     def compiled(self, function: StageFunction) -> StageFunction:
         """Return a function with the same feeds and outputs. Each part is compiled when it first runs."""
@@ -127,8 +132,16 @@ class _Builder:
 
     def _copy(self, node: Node) -> None:
         if node.op == "get_attr":
-            self.callables[str(node.target)] = getattr(self._source, str(node.target))
+            self.callables[str(node.target)] = self._attribute(node)
         self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
+
+    def _attribute(self, node: Node) -> Any:
+        """Return what a node reads. A loop over chunks runs eagerly, and its layers are compiled."""
+        attribute = getattr(self._source, str(node.target))
+        is_region = any(x.target in _RECOMPUTING and x.args[0] is node for x in node.users)
+        if isinstance(attribute, GraphModule) and not is_region and any(map(run_of, attribute.graph.nodes)):
+            return _Builder(attribute, self._parts).module()
+        return attribute
 
     def _close(self, rank: Hashable) -> None:
         nodes = self._open.pop(rank, [])

@@ -34,6 +34,11 @@ def run_of(node: Node) -> tuple[Hashable, int] | None:
     return node.meta.get(_RUN)
 
 
+def mark_as_one_run(graph: Graph, rank: Hashable) -> None:
+    for node in graph.nodes:
+        node.meta[_RUN] = rank, 0
+
+
 class Cuts:
     """Marks the runs in the ranks' graphs of one trace."""
 

@@ -23,7 +23,7 @@ from fxshard.runtime.compiling.traced_group import traced_group
 _OWN_OPS = {
     ops.aligned_mask, ops.among_rows, ops.batch_norm_step, ops.class_statistics, ops.cross_entropy_of,
     ops.embedding_range, ops.grouped_attention, ops.index_from, ops.label_weight, ops.nearest_row,
-    ops.select_ranges, ops.take, ops.unless_empty, ops.zeros_after, dropout,
+    ops.reduce_losses, ops.select_ranges, ops.take, ops.unless_empty, ops.zeros_after, dropout,
 }  # fmt: skip
 # These run between the parts, so that autograd can keep a share in place of what is gathered from it.
 _OF_SHARES = {
