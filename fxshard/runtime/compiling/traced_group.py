@@ -41,33 +41,7 @@ def _(x: Tensor, ranks: int, group: str) -> Tensor:
     return x.new_empty(ranks, *x.shape)
 
 
-@torch.library.custom_op("fxshard::all_to_all", mutates_args=())
-def _all_to_all(
-    x: Tensor, size: Sequence[int], received: Sequence[int], sent: Sequence[int], group: str
-) -> Tensor:
-    result = x.new_empty(size)
-    dist.all_to_all_single(result, x.contiguous(), list(received), list(sent), process_group_named(group))
-    return result
-
-
-@_all_to_all.register_fake
-def _(x: Tensor, size: Sequence[int], received: Sequence[int], sent: Sequence[int], group: str) -> Tensor:
-    return x.new_empty(size)
-
-
-@torch.library.custom_op("fxshard::reduce_scatter", mutates_args=())
-def _reduce_scatter(x: Tensor, size: Sequence[int], group: str) -> Tensor:
-    total = x.new_empty(size)
-    dist.reduce_scatter_single(total, x.contiguous(), group=process_group_named(group))
-    return total
-
-
-@_reduce_scatter.register_fake
-def _(x: Tensor, size: Sequence[int], group: str) -> Tensor:
-    return x.new_empty(size)
-
-
-for _op in (_all_reduce, _all_gather, _all_to_all, _reduce_scatter):
+for _op in (_all_reduce, _all_gather):
     torch_private.keep_in_order(_op)
 
 
@@ -81,7 +55,8 @@ class TracedGroup:
         return process_group_named(self.name).size()
 
     def allreduce(self, tensors: Sequence[Tensor], options: Any) -> None:
-        _check_is_sum(options)
+        if options.reduceOp != dist.ReduceOp.SUM:
+            raise NotImplementedError("A traced group only sums.")
         for x in tensors:
             x.copy_(_all_reduce(x, self.name))
 
@@ -89,22 +64,6 @@ class TracedGroup:
         for by_rank, x in zip(outputs, inputs):
             for output, gathered in zip(by_rank, _all_gather(x, len(by_rank), self.name).unbind()):
                 output.copy_(gathered)
-
-    def all_to_all_single(
-        self, output: Tensor, x: Tensor, received: Sequence[int], sent: Sequence[int], options: Any
-    ) -> None:
-        output.copy_(_all_to_all(x, output.shape, received, sent, self.name))
-
-    def reduce_scatter_single(self, output: Tensor, x: Tensor, options: Any) -> None:
-        _check_is_sum(options)
-        output.copy_(_reduce_scatter(x, output.shape, self.name))
-
-    alltoall_base = all_to_all_single  # its name in earlier releases of torch
-
-
-def _check_is_sum(options: Any) -> None:
-    if options.reduceOp != dist.ReduceOp.SUM:
-        raise NotImplementedError("A traced group only sums.")
 
 
 def traced_group(name: str) -> TracedGroup:
