@@ -12,6 +12,7 @@ import fxshard
 from fxshard.core.reshards import RESHARDS
 from fxshard.core.sharding import SymbolicShard
 from fxshard.core.sizes import evaluate, symbol
+from tests.launch import ROOT
 from tests.models import assert_same_gradients, assert_same_outputs, batch, build, split
 from tests.small_modules import Small, assert_same_calls, compiled, rows
 
@@ -63,7 +64,14 @@ def test_stages_that_recompute_train_alike_on_rows_shorter_than_the_group():
     assert_same_gradients(sharded, model, *(batch("llama", 4, length, labels=True) for length in (7, 2)))
     assert_same_outputs(sharded.eval(), model, batch("llama"))
     assert reshards_of(sharded)["reduce_scatter"] and not reshards_of(sharded)["all_reduce"]
-    assert sharded.plan.format == 2 and fxshard.Plan.from_dict(sharded.plan.to_dict()).sequence_parallel
+
+
+def test_the_stored_sample_runs():
+    plan = fxshard.Plan.load(ROOT / "tests/data/plan-format-2-shares.json")
+    assert plan.sequence_parallel and plan.to_dict()["format"] == 2
+    model = Small()
+    sharded = split(model, plan, example_inputs=(rows(),))
+    assert_same_calls(model, sharded=sharded)
 
 
 def test_shards_of_features_and_shares_of_positions_meet_by_all_to_all():
