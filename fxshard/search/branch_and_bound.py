@@ -28,6 +28,7 @@ from fxshard.search.space import SearchSpace, tensor_groups
 log = logging.getLogger("fxshard")
 
 _MAX_NODES_PER_TENSOR_GROUP = 2  # unless the pins ask for more
+_MOST_GPUS_FOR_ANY_WIDTHS = 16  # under `comm`, for the schedules other than 1F1B
 
 
 @dataclass(frozen=True)
@@ -220,21 +221,21 @@ def _with_idle_gpus(
 def _with_fuller_schedule(space: SearchSpace, scope: Scope, plain: SearchResult) -> SearchResult:
     """Return under `comm` the best layout under another schedule, if it is faster by more than the slack.
 
-    Unequal widths are tried only with the tensor groups of the plain layout, since lowering others is slow.
+    A large cluster tries unequal widths only with the plain layout's tensor groups, as lowering is slow.
     """
     request, config = scope.request, plain.best.config
     if request.objective != "comm" or not fuller_schedules(space, request):
         return plain
-    groups = set(tensor_groups(config))
+    groups, is_small = set(tensor_groups(config)), request.cluster.gpus <= _MOST_GPUS_FOR_ANY_WIDTHS
     fuller = replace(
         scope,
-        idle_counts=tuple(dict.fromkeys((*scope.idle_counts, len(config.idle_ranks)))),
         across_nodes=spans_nodes(request.cluster, config.degrees),
-        accepts=lambda each: each.has_equal_widths or groups.issuperset(tensor_groups(each)),
+        accepts=lambda each: is_small or each.has_equal_widths or groups.issuperset(tensor_groups(each)),
         plain=False,
         fuller=True,
     )
     result = _best_that_fits(space, fuller, plain.best.step_s / (1 + request.slack) / TIE**2)
+    result = _with_idle_gpus(space, [fuller], result or plain) or result
     return SearchResult(result.best, (plain.best, *plain.others), plain.bounds) if result else plain
 
 

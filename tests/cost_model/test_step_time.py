@@ -86,7 +86,7 @@ def test_a_plan_takes_the_critical_path_of_its_schedule():
     module = nn.Sequential(nn.Linear(512, 4096), nn.Tanh(), nn.Linear(4096, 8), nn.Tanh(), nn.Linear(8, 8))
     module.register_forward_hook(lambda _module, _inputs, output: {"loss": output.sum()})
     options = {"gpus": 3, "pp": 3, "microbatches": 4, "mode": "train", "gpu": "cpu", "optimizer": "sgd"}
-    plan = fxshard.plan(module, example_inputs=(ones(64, 512),), **options)
+    plan = fxshard.plan(module, example_inputs=(ones(64, 512),), schedule="1f1b", **options)
     assert plan.request.workload.loop == "train_step"
 
     def seconds(instruction):
