@@ -33,7 +33,7 @@ def print_plans() -> None:
     )
     work = {"mode": "train", "batch": 1, "padded": False, "objective": "time", "offload": "auto"}
     for seq in PLANNED_LENGTHS:
-        plan = fxshard.plan(llama, gpus=8, gpu="h100-80gb", seq=seq, **work)
+        plan = fxshard.plan(llama, gpus=8, cp=8, gpu="h100-80gb", seq=seq, **work)
         layout = format_layout(plan.widths, plan.dp, plan.idle, plan.cp)
         peak = format_bytes(max(rank.peak_bytes for rank in plan.ranks))
         print(

@@ -91,7 +91,7 @@ class Branches(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = (
-            nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64, bias=False)) for _ in range(2)
+            nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 1, bias=False)) for _ in range(2)
         )
 
     def forward(self, x):
@@ -119,7 +119,7 @@ def collectives_overlap(folder):
     torch.manual_seed(0)
     rows = torch.randn(4, 64)
     spans, _ = spans_of_a_step(Branches(), ((rows,), {}), tp=2, microbatches=1, example_inputs=(rows,))
-    assert spans[0].stop - spans[0].start == 2 * (2 * 4 * 64 * 128)  # the second MLP's two products
+    assert spans[0].stop - spans[0].start == 2 * 4 * 128 * (64 + 1)  # the second MLP's two products
 
 
 def gradients_keep_their_memory(folder):
