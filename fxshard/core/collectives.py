@@ -37,7 +37,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fxshard.core import exchanges
+from fxshard.core import exchanges, pairs
 from fxshard.core.exchanges import Partition, owned_shard
 from fxshard.core.ops import select_ranges
 from fxshard.core.ops.context import Context
@@ -49,7 +49,7 @@ _Move = Callable[[Tensor], Tensor]
 
 def _summed(x: Tensor, group: ProcessGroup | None) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
+    pairs.sum_in_place(total, group)
     return total
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from fxshard.core import pairs
 from fxshard.core.ops import select_ranges, take
 from fxshard.core.ranges import Ranges, count, owned, positions
 
@@ -83,7 +84,7 @@ def gather_unflattened(
     longest = max(map(count, disjoint_ranges))  # backends gather equal sizes only
     shards = [shard.new_empty(_resized(shard.shape, dim + 1, longest)) for _ in disjoint_ranges]
     shards[rank].narrow(dim + 1, 0, shard.shape[dim + 1]).copy_(shard)
-    dist.all_gather(shards, shards[rank], group=group)
+    pairs.fill_from_ranks(shards, group)
     return join_unflattened(shards, dim, disjoint_ranges)
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fxshard.core import collectives
+from fxshard.core import collectives, pairs
 from fxshard.core.ops.context import Context
 
 
@@ -32,7 +32,7 @@ def _to_sum_in(x: Tensor, is_spare: bool) -> Tensor:
 def all_reduce(x: Tensor, group: ProcessGroup, is_spare: bool) -> Tensor:
     """Return the sum of the ranks' partial tensors. It may take the memory of one that `is_spare`."""
     total = _to_sum_in(x, is_spare)
-    dist.all_reduce(total.detach(), group=group)
+    pairs.sum_in_place(total, group)
     return total
 
 
@@ -59,8 +59,8 @@ def _is_usual(weight: Tensor | None, bias: Tensor | None) -> bool:
 
 
 def _products(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    pairs = zip(parameters[::2], parameters[1::2])
-    return tuple(F.linear(x, weight, bias) for weight, bias in pairs if weight is not None)
+    layers = zip(parameters[::2], parameters[1::2])
+    return tuple(F.linear(x, weight, bias) for weight, bias in layers if weight is not None)
 
 
 class _Projections(torch.autograd.Function):
@@ -90,10 +90,20 @@ class _Projections(torch.autograd.Function):
             x_grad = weights[0].new_zeros(rows, width)
         pending = start_all_reduce(x_grad, ctx.group, is_spare=True)
 
-        x = None if x is None else x.reshape(rows, width)
-        needed = zip(ctx.needs_input_grad[2::2], ctx.needs_input_grad[3::2])
-        parameter_grads: list[Tensor | None] = []
-        for grad, (for_weight, for_bias) in zip(matrices, needed):
-            parameter_grads.append(grad.T @ x if grad is not None and for_weight else None)
-            parameter_grads.append(grad.sum(0) if grad is not None and for_bias else None)
-        return wait(pending).view(ctx.shape), None, *parameter_grads
+        reached = {index: grad for index, grad in enumerate(matrices) if grad is not None}
+        for_weights, for_biases = ctx.needs_input_grad[2::2], ctx.needs_input_grad[3::2]
+        weight_grads: dict[int, Tensor] = {}
+        if trained := {index: grad for index, grad in reached.items() if for_weights[index]}:
+            products = _weight_gradients(list(trained.values()), x.reshape(rows, width))
+            weight_grads = dict(zip(trained, products))
+        bias_grads = {index: grad.sum(0) for index, grad in reached.items() if for_biases[index]}
+        by_parameter = (kind.get(index) for index in range(len(grads)) for kind in (weight_grads, bias_grads))
+        return wait(pending).view(ctx.shape), None, *by_parameter
+
+
+def _weight_gradients(grads: list[Tensor], x: Tensor) -> Sequence[Tensor]:
+    """Return each g_i^T x. If the g_i together are no wider than x, one product is quicker than several."""
+    widths = [grad.shape[1] for grad in grads]
+    if len(grads) > 1 and sum(widths) <= x.shape[1]:
+        return (torch.cat(grads, 1).T @ x).split(widths)
+    return [grad.T @ x for grad in grads]

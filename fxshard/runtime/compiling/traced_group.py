@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxshard.core import torch_private
+from fxshard.core import pairs, torch_private
 from fxshard.core.torch_private import process_group_named
 
 
 @torch.library.custom_op("fxshard::all_reduce", mutates_args=())
 def _all_reduce(x: Tensor, group: str) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=process_group_named(group))
+    pairs.sum_in_place(total, process_group_named(group))
     return total
 
 
