@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fxshard.core import ops
+from fxshard.core.torch_private import tree_map_only
 from fxshard.passes.op_table.entries import OP_TABLE
 from tests.devices import backend
 from tests.devices.activity import recording
@@ -72,12 +73,12 @@ def test_devices_draw_alike_under_one_seed_and_keep_their_generators():
 @pytest.mark.parametrize(
     "name", [name for name in ops.__all__ if name in OP_TABLE and OP_TABLE[name].examples]
 )
-def test_an_op_of_ours_does_not_wait(name):
+def test_an_op_of_ours_waits_only_to_count_the_rows_of_looped_experts(name):
     op = OP_TABLE[name]
-    args = [x.to("sim:1") if torch.is_tensor(x) else x for x in op.examples[0].draw_args()]
+    args = tree_map_only(torch.Tensor, lambda x: x.to("sim:1"), op.examples[0].draw_args())
     with recording() as activity:
         op.target(*args)
-    assert not activity.wait_lines()
+    assert sum(activity.wait_lines().values()) == (op.target is ops.linear_by_expert)
 
 
 def test_ctc_targets_are_taken_without_a_wait():
