@@ -1,4 +1,4 @@
-"""Windows: the overlapping ones of `as_strided`, and those that an image is padded to."""
+"""Windows: the overlapping ones of `as_strided`, and those that an image is padded to or cut into."""
 
 import pytest
 import torch
@@ -43,4 +43,13 @@ def test_an_image_that_is_padded_to_whole_windows_has_a_trace_for_each_size():
         return nn.functional.pad(x, (0, 0, 0, (3 - x.shape[2] % 3) % 3, 0, (3 - x.shape[1] % 3) % 3), value=1)
 
     images = [torch.randn(count, side, 5, 4) for count, side in [(2, 4), (3, 4), (2, 7)]]
+    assert traces_of(assert_same_calls(Windowed(in_windows), *images, tp=2)) == 2
+
+
+def test_an_image_that_is_cut_into_windows_has_a_trace_for_each_size():
+    def in_windows(x):
+        count, height, width, channels = x.shape
+        return x.view(count, height // 2, 2, width // 2, 2, channels)
+
+    images = [torch.randn(count, side, 6, 4) for count, side in [(5, 8), (3, 8), (5, 10)]]
     assert traces_of(assert_same_calls(Windowed(in_windows), *images, tp=2)) == 2

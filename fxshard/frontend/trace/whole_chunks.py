@@ -28,11 +28,25 @@ def in_whole_chunks(recorder: Recorder, length: Dim) -> Dim | None:
 
 
 def fix_sides_of_windows(recorder: Recorder, size: Sequence[Dim]) -> bool:
-    """Give up the symbols of a tensor that is padded to whole chunks in several dims, and say if it is.
+    """Give up the symbols of a tensor that is padded to whole chunks in several dims, and say if it is."""
+    return _fix_sides(recorder, [side for side in symbolic(size) if _chunk_length(side)])
 
-    Those are an image's windows. A trace for each image size takes less time than sympy does over them.
+
+def fix_sides_cut_into_windows(recorder: Recorder, asked: Sequence[Dim], inferred: Sequence[Dim]) -> None:
+    """Give up the symbols of several dims that a reshape cuts into windows.
+
+    The model has asked for a number as a window's side, where torch infers a quotient like `s // (s // 2)`.
     """
-    sides = [side for side in symbolic(size) if _chunk_length(side)]
+    sides = [
+        side
+        for number, side in zip(symbolic(asked), symbolic(inferred))
+        if isinstance(number, int) and number != -1 and not isinstance(side, int)
+    ]
+    _fix_sides(recorder, sides)
+
+
+def _fix_sides(recorder: Recorder, sides: Sequence[Size]) -> bool:
+    """Several are an image's. A trace for each image size takes less time than sympy does over them."""
     if len(sides) < 2:
         return False
     unknowns = sorted({unknown for side in sides for unknown in side.free_symbols}, key=str)

@@ -12,6 +12,7 @@ from fxshard.frontend.trace.canonicalize.table import Rewritten, rewrites
 from fxshard.frontend.trace.proxy_ops import expand, reshape, result_spec
 from fxshard.frontend.trace.proxy_tensor import ProxyTensor, read, view
 from fxshard.frontend.trace.recorder import Recorder, symbolic
+from fxshard.frontend.trace.whole_chunks import fix_sides_cut_into_windows
 
 _END_OF_DIM = 2**62  # torch spells an open end as a number of at least this size
 
@@ -22,6 +23,7 @@ def _view(recorder: Recorder, op: OpOverload, named: Arguments) -> Rewritten:
         return NotImplemented
     as_reshape = {"self": named["self"], "shape": named.get("size", named.get("shape"))}
     size = result_spec(recorder, aten.reshape.default, as_reshape).size
+    fix_sides_cut_into_windows(recorder, as_reshape["shape"], size)
     return reshape(named["self"], size, always=op is aten.view.default)
 
 
