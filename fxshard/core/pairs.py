@@ -22,12 +22,12 @@ def sum_in_place(x: Tensor, group: ProcessGroup | None) -> None:
 
     Both ranks of a pair get the same bits, since a + b is b + a.
     """
-    if x.nbytes <= MOST_SUMMED_BYTES and (pair := _pair_for(x, group)):
+    if (pair := _pair_for(x, group)) and x.nbytes <= MOST_SUMMED_BYTES:
         own, other = x.data, torch.empty_like(x)
         _swap(own, other, pair)
         own.add_(other)
     else:
-        dist.all_reduce(x.detach(), group=group)
+        dist.all_reduce(x, group=group)
 
 
 def fill_from_ranks(by_rank: Sequence[Tensor], group: ProcessGroup | None) -> None:

@@ -164,8 +164,8 @@ class CostModel:
         if config.expert_parallel:
             reads = reads.of_pieces(self._with_own_experts(config.replicas)[0])
         if self.graph.chunks:  # A summed loss needs no weight in its backward pass.
-            is_summed = self.graph.chunks.at(self.sizes(config)).is_summed.any(1)
-            reads = replace(reads, is_saved=reads.is_saved & ~is_summed[reads.last_use])
+            is_summed = self.graph.chunks.at(self.sizes(config)).is_summed[reads.last_use].any(1)
+            reads = replace(reads, is_saved=reads.is_saved & ~is_summed)
         return Fetching.of(config, self.graph, kept, reads, recomputed, runs_per_token)
 
     @cached_property

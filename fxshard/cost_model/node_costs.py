@@ -167,7 +167,7 @@ def like_costs(like: LikeNodes, sizes: Sizes, config: ParallelConfig) -> LikeCos
 def _in_chunks(costs: LikeCosts, chunked: Chunked, like: LikeNodes) -> LikeCosts:
     """Return the costs with the memory of each long run at its anchor."""
     is_whole, is_outside = ~chunked.is_inside, ~chunked.is_in_run
-    is_recomputed = ~chunked.is_spared_recomputation.any(1)[like.set_of]
+    is_recomputed = ~np.asarray(chunked.is_spared_recomputation.any(1))[like.set_of]
     return replace(
         costs,
         allocated_bytes=is_whole * costs.allocated_bytes,

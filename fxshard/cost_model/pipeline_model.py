@@ -139,7 +139,8 @@ class PipelineModel:
         self, config: ParallelConfig, first_reads: tuple[int, ...], recomputed: Array, offload: Offload
     ) -> Estimate:
         output_bytes, crossings = self.widest.batch_output_bytes(config), self.crossings(config)
-        edges, costs = np.array([*first_reads, -1]), {}
+        edges = np.array([*first_reads, -1])
+        costs: dict[int, StageCosts] = {}
         tied_bytes = self._tied_across_widths(config, first_reads, offload)
         for kind in self.kinds:
             tables, at_stage = (

@@ -41,7 +41,7 @@ def _has_long_run(traced: TracedWorkload, chunking: Chunking, workload: Workload
 
 def may_gain(request: Request, plain: Estimate) -> bool:
     """Return whether MLPs in chunks are worth a search, given the best layout without them."""
-    is_short_of_memory = not plain.fits or plain.recomputed.any() or bool(plain.offload)
+    is_short_of_memory = not plain.fits or bool(plain.recomputed.any()) or bool(plain.offload)
     return is_short_of_memory or request.objective != "comm"
 
 

@@ -38,7 +38,7 @@ def more_heads_and_rows(folder):
 
 def stages_with_their_own_shards(folder):
     """A weight is tied across two stages of one width, whose fast ranks are at opposite ends."""
-    sharded, model = split_on(folder, (1, 3, 3, 1), tp=2, pp=2, microbatches=2)
+    sharded, model = split_on(folder, (1, 3, 3, 1), tp=2, pp=2, microbatches=2, schedule="1f1b")
     names = [name for name in sharded.plan.weights if "up_proj.weight" in name]
     first, last = (held(sharded.plan, names[layer]) for layer in (0, -1))
     assert first[1] > 2 * first[0] and last[0] > 2 * last[1]

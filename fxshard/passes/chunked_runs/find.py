@@ -4,7 +4,7 @@ A loss ends in a cross-entropy, and begins with the matrix products that make it
 product has narrowed its features again, and begins with the products that widen them.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
@@ -25,8 +25,9 @@ _MOVING = (
 _Taken = dict[Node, dict[Node, Moves]]
 
 
-def find_runs(nodes: Collection[Node], chunking: Chunking) -> list[ChunkedRun]:
+def find_runs(nodes: Iterable[Node], chunking: Chunking) -> list[ChunkedRun]:
     """Return the runs of the kinds that are asked for, which have no node in common."""
+    nodes = list(nodes)
     runs = [run for node in nodes if (run := _loss_ending_in(node))] if chunking.loss else []
     covered = {node for run in runs for node in run.nodes}
     for node in nodes if chunking.mlps else ():

@@ -13,7 +13,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from fxshard.core import collectives, ops
-from fxshard.core.graph import aten, info, is_custom, may_be_empty, result_shape, shape
+from fxshard.core.graph import aten, info, is_custom, may_be_empty, result_shape, shape, value
 from fxshard.core.request import Chunking
 from fxshard.core.reshards import FORWARD_COLLECTIVES
 from fxshard.core.sharding import (
@@ -111,7 +111,7 @@ def _add(builder: ShardedBuilder, node: Node, inputs: list[Node], shares: Symbol
     """Autocast casts a tensor for each product that takes it. They share one cast, and so one gather."""
     if node.target is not aten.to.dtype or any(user.op == "output" for user in node.users):
         return builder.copy(node, inputs, shares)
-    key = inputs[0], node.args[1]
+    key = inputs[0], value(node).dtype
     if key not in builder.casts:
         builder.casts[key] = builder.copy(node, inputs, shares)
     return builder.casts[key]

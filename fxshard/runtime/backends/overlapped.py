@@ -32,7 +32,7 @@ def _to_sum_in(x: Tensor, is_spare: bool) -> Tensor:
 def all_reduce(x: Tensor, group: ProcessGroup, is_spare: bool) -> Tensor:
     """Return the sum of the ranks' partial tensors. It may take the memory of one that `is_spare`."""
     total = _to_sum_in(x, is_spare)
-    pairs.sum_in_place(total, group)
+    pairs.sum_in_place(total.detach(), group)
     return total
 
 

@@ -52,7 +52,7 @@ class Compiler:
         assert function.graph.owning_module is not None
         builder = _Builder(function.graph.owning_module, self._parts, feeds=values.users)
         if self._has_static_cache and len(builder.calls) == 1:
-            _replay(*builder.calls, builder.callables, function)
+            _replay(builder.calls[0], builder.callables, function)
         return replace(function, run=builder.module().forward)
 
 

@@ -4,7 +4,9 @@ A trace is functional: it makes a new value of each cache entry that the model w
 gradients a rank's graph may put that value where the old one was, once nothing else reads the old one.
 """
 
+import operator
 from collections.abc import Mapping
+from functools import partial
 
 from torch.fx import Graph, Node
 
@@ -61,4 +63,4 @@ def write_in_place(graph: Graph, entries: Mapping[int, str]) -> None:
             continue
         with graph.inserting_after(new):
             copy = graph.call_function(aten.copy_.default, (old, new))
-        new.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+        new.replace_all_uses_with(copy, partial(operator.is_not, copy))

@@ -127,8 +127,10 @@ class GradientBuckets:
         offset = 0
         for name, weight, size in zip(names, weights, sizes):
             grad = weight.grad
-            is_in_place = grad is not None and grad.storage_offset() == offset and _is_view(grad, flat)
-            self._places[name] = grad if is_in_place else flat.narrow(0, offset, size).view(weight.shape)
+            if grad is not None and grad.storage_offset() == offset and _is_view(grad, flat):
+                self._places[name] = grad
+            else:
+                self._places[name] = flat.narrow(0, offset, size).view(weight.shape)
             self._move_in(name)
             offset += size
         return flat

@@ -230,8 +230,8 @@ class ReduceScatter:
             ]
         others = [replica for replica in range(len(parts)) if replica != self._rank]
         self._received = [torch.empty_like(own) for _ in others]
-        messages = [(dist.irecv, x, peer) for peer, x in zip(others, self._received)]
-        messages += [(dist.isend, parts[peer], peer) for peer in others]
+        receives = [(dist.irecv, x, peer) for peer, x in zip(others, self._received)]
+        messages = [*receives, *((dist.isend, parts[peer], peer) for peer in others)]
         transfers = [dist.P2POp(op, x, group=group, group_peer=peer) for op, x, peer in messages if x.numel()]
         return dist.batch_isend_irecv(transfers) if transfers else []
 

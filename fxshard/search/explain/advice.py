@@ -71,12 +71,32 @@ def _other_pins(space: SearchSpace, request: Request) -> Iterator[Advice]:
     if unpinned is None:
         return
     config = unpinned.config
-    fitting = vars(
-        Pins(config.tp, config.pp, config.dp, config.microbatches, "full", config.zero, cp=config.cp)
-    ) | {"schedule": config.schedule.name}
-    changes = {name: fitting[name] for name, pin in vars(pins).items() if pin not in (None, fitting[name])}
+    fitting = Pins(
+        tp=config.tp,
+        pp=config.pp,
+        dp=config.dp,
+        cp=config.cp,
+        idle=len(config.idle_ranks),
+        microbatches=config.microbatches,
+        recompute="full",
+        zero=config.zero,
+        schedule=config.schedule.name,
+        expert_parallel=config.expert_parallel,
+        sequence_parallel=config.sequence_parallel,
+    )
+    changes = {name: new for name, new in vars(fitting).items() if vars(pins)[name] not in (None, new)}
+    if "widths" in changes:  # One width takes their place.
+        changes["tp"] = config.tp
     if changes and any_that_fits(space, replace(request, pins=replace(pins, **changes))):
-        yield Advice("another layout", " ".join(f"--{name} {pin}" for name, pin in changes.items()))
+        flags = (_flag(name, pin) for name, pin in changes.items() if name != "widths")
+        yield Advice("another layout", " ".join(flags))
+
+
+def _flag(name: str, pin: object) -> str:
+    option = name.replace("_", "-")
+    if isinstance(pin, bool):
+        return f"--{option}" if pin else f"--no-{option}"
+    return f"--{option} {pin}"
 
 
 def _more_gpus(space: SearchSpace, request: Request) -> Iterator[Advice]:
