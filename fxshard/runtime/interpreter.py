@@ -149,7 +149,9 @@ class Interpreter:
             case Forward(stage, microbatch):
                 self._forward(Task(dp_rank, stage, microbatch))
             case Backward(stage, microbatch):
-                self._backward(Task(dp_rank, stage, microbatch))
+                self._backward(task := Task(dp_rank, stage, microbatch))
+                if task in self._deferred:
+                    self._deferred[task].set_aside()
             case WeightGradients(stage, microbatch):
                 self._deferred.pop(Task(dp_rank, stage, microbatch)).compute()
             case Send(stage, microbatch, _, payload):

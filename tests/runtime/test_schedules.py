@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.modeling_outputs import CausalLMOutput
 
 import fxshard
 from fxshard.emit import emit
@@ -31,6 +33,27 @@ def test_zero_bubble_puts_the_weights_gradients_off_and_does_no_product_twice(mo
     monkeypatch.setattr(Interpreter, "_execute", counted)
     sharded.train_step(**inputs)
     assert flops["Forward"] == flops["Backward"] == flops["WeightGradients"] > 0
+
+
+class Offsets(nn.Module):
+    """For a microbatch of one row, each offset's first gradient is a view of that of a product's result."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(6))
+        self.offsets = nn.ParameterList(torch.randn(3, 8) for _ in range(6))
+
+    def forward(self, x):
+        for layer, offset in zip(self.layers, self.offsets):
+            x = (layer(x) + offset[None]).tanh()
+        return CausalLMOutput(loss=x.square().mean())
+
+
+def test_a_gradient_that_waits_is_not_added_to_by_later_microbatches():
+    torch.manual_seed(0)
+    model, inputs = Offsets(), {"x": torch.randn(4, 3, 8)}
+    layout = {"pp": 3, "microbatches": 4, "schedule": "zero-bubble", "recompute": "none"}
+    assert_same_gradients(split(model, mode="train", example_inputs=inputs, **layout), model, inputs)
 
 
 def test_a_saved_interleaved_plan_runs_every_kind_of_call(tmp_path):

@@ -6,6 +6,7 @@ of its result, and nothing else of the pass.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxshard.core import torch_private
 from fxshard.core.ops.context import Context
 
 
@@ -62,6 +64,21 @@ class DeferredGradients:
         product = _Product(is_transposed)
         result.register_hook(product.keep)
         self._roots.append((_WeightGradient.apply(weight, x.detach(), product), product))
+
+    def set_aside(self) -> None:
+        """Right after the backward pass, copy those of the results' gradients whose memory others have too.
+
+        A sum gives one gradient to both of its operands. If the other is a view of a weight, that memory
+        becomes the weight's `.grad`, on this stage or an earlier one, and later microbatches add to it.
+        """
+        products = [product for _, product in self._roots]
+        for product in products:  # A view would keep its base, which would count as another's.
+            product.keep(None if product.result_grad is None else product.result_grad.detach())
+        kept = [(product, product.result_grad) for product in products if product.result_grad is not None]
+        own = Counter(grad.untyped_storage() for _, grad in kept)
+        for product, grad in kept:
+            if torch_private.other_tensors_sharing(grad) >= own[grad.untyped_storage()]:
+                product.keep(grad.clone())
 
     def compute(self) -> None:
         """After the backward pass, add to the `.grad` of each weight whose product it has reached."""
