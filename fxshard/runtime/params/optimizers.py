@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,14 +12,12 @@ from fxshard.core.errors import FxshardError, first_line
 from fxshard.core.torch_private import zero_optimizer_class
 from fxshard.runtime.backends.distributed import DistributedBackend
 from fxshard.runtime.engine import Engine
+from fxshard.runtime.params.fused_steps import guard_fused_steps, with_fused_kernel
 from fxshard.runtime.params.master_weights import Settings, with_master_weights
-from fxshard.runtime.params.optimizer_check import KERNEL_CHOICES, check_optimizer
+from fxshard.runtime.params.optimizer_check import check_optimizer
 from fxshard.runtime.params.ownership import innermost, note_maker, weights_of
 from fxshard.runtime.params.store import ParameterStore
 from fxshard.runtime.torchrun.buckets import in_buckets
-
-_HAVE_FUSED_KERNELS = (torch.optim.Adam, torch.optim.AdamW)
-_FUSING_DEVICES = ("cpu", "cuda")
 
 
 def make_optimizer(
@@ -33,23 +30,19 @@ def make_optimizer(
     if isinstance(cls, functools.partial) and not cls.args:
         settings = cls.keywords | settings
         cls = cls.func
-    may_fuse = cls in _HAVE_FUSED_KERNELS
-    if engine.plan.has_master_weights:
-        cls = with_master_weights(cls)
+    make = with_master_weights(cls) if engine.plan.has_master_weights else cls
     try:
         given = list(params)
         # A stage may have nothing to train, and torch takes an empty group where it refuses an empty list.
         groups = given if given and isinstance(given[0], dict) else [{"params": given}]
         groups = [{**group, "params": _listed(group["params"])} for group in groups]
-        groups = [
-            group | {"fused": True} if may_fuse and _fuses(group, settings) else group for group in groups
-        ]
+        groups = [with_fused_kernel(cls, group, settings) for group in groups]
         backend = engine.backend
         has_state = any(group["params"] for group in groups) and bool(backend.working_devices)
         if isinstance(backend, DistributedBackend) and engine.plan.zero == 1 and has_state:
-            optimizer = _with_zero(backend, engine.store, cls, groups, settings)
+            optimizer = _with_zero(backend, engine.store, make, groups, settings)
         else:
-            optimizer = cls(groups, **settings)
+            optimizer = make(groups, **settings)
     except (TypeError, ValueError, KeyError) as error:
         raise FxshardError(
             f"Can't make the optimizer: {first_line(error)} make_optimizer() takes a class such as "
@@ -58,25 +51,9 @@ def make_optimizer(
     if isinstance(optimizer, Optimizer):
         note_maker(optimizer, engine)
         check_optimizer(innermost(optimizer))
+        if any(group.get("fused") for group in optimizer.param_groups):
+            guard_fused_steps(optimizer)
     return optimizer
-
-
-def _fuses(group: Settings, settings: Settings) -> bool:
-    """Return whether torch's fused kernel takes a parameter group, and the caller has chosen no other.
-
-    It is set for the group, and not for the optimizer, which a GradScaler would then treat in another way.
-    """
-    given = settings | group
-    if given.keys() & set(KERNEL_CHOICES) or any(isinstance(x, Tensor) for x in given.get("betas", ())):
-        return False
-    weights = [each[1] if isinstance(each, tuple) else each for each in group["params"]]  # some come named
-    return all(
-        isinstance(x, Tensor)
-        and x.device.type in _FUSING_DEVICES
-        and not x.is_complex()
-        and x.is_contiguous()
-        for x in weights
-    )
 
 
 def _listed(weights: Tensor | Iterable[Any]) -> list[Any]:
