@@ -15,6 +15,7 @@ from fxshard.core.positions import blocks_of
 from tests.distributed.context_groups import unpadded
 from tests.launch import ROOT
 from tests.models import assert_near, assert_same_gradients, batch, build, split
+from tests.small_modules import Small, assert_same_calls, rows
 
 SAMPLE = ROOT / "tests/data/plan-format-2-context.json"
 
@@ -90,6 +91,32 @@ def test_only_what_mixes_positions_is_gathered_and_no_mask_is_made():
     dropped = sharded.train()(ids=ids[:, :300])["x"] == 0
     first, second, _ = dropped.chunk(3, 2)
     assert 0.4 < (first != second).float().mean() < 0.6
+
+
+class WithPenalty(torch.autograd.Function):
+    """Its backward pass is wrong for any summand of the gradient, and for zeros."""
+
+    @staticmethod
+    def forward(ctx, x, penalty):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / grad.norm(), torch.ones(())
+
+
+class Penalised(nn.Module):
+    def forward(self, x, penalty):
+        return WithPenalty.apply(x, penalty)
+
+
+def test_an_op_with_its_own_backward_pass_gets_the_whole_gradient_on_every_rank():
+    def forward(self, x):
+        x = self.mlp(x)
+        return self.mlp(self.penalised(x, x.square().mean()))
+
+    model = Small(forward, penalised=Penalised())
+    assert_same_calls(model, rows(2, 7), gpus=3, cp=3, microbatches=1)
 
 
 def test_generation_is_not_planned_with_a_context_group():

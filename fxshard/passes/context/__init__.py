@@ -105,20 +105,29 @@ def _may_require_grad(node: Node) -> bool:
 
 
 def _counted_once(builder: ContextBuilder, x: Node) -> Node:
+    if not _may_require_grad(x):
+        return x
     return builder.view(context_collectives.count_gradient_once, (x, symbol(CP_RANK)), value(x))
 
 
 def _whole(builder: ContextBuilder, node: Node, grad: bool) -> Node:
-    """Add an op on whole tensors. If its backward pass may clip or round, it gets the whole gradient."""
-    copy = builder.copy(node, [builder.whole_for(node, x) for x in operands(node)])
-    if not (grad and _may_require_grad(node) and has_own_backward(node)):
+    """Add an op on whole tensors.
+
+    A backward pass of the op's own may clip, normalise or add to the gradient, so no summand will do for it,
+    not even zeros. Every rank runs it on the whole gradient, and the first passes on what it gives.
+    """
+    inputs = [builder.whole_for(node, x) for x in operands(node)]
+    if not (grad and has_own_backward(node)):
+        return builder.copy(node, inputs)
+    once = {x: _counted_once(builder, x) for x in inputs}
+    copy = builder.copy(node, [once[x] for x in inputs])
+    if not _may_require_grad(copy):
         return copy
-    once = _counted_once(builder, copy)
-    return builder.collective(context_collectives.copy_to_context_group, once, (), value(node))
+    return builder.collective(context_collectives.copy_to_context_group, copy, (), value(node))
 
 
 def _result(builder: ContextBuilder, node: Node, grad: bool) -> Node:
     if part := builder.divided.get(node):
         return builder.gathered(node, 0, part.length, is_result=True)
     whole = builder.copies[node]
-    return _counted_once(builder, whole) if grad and _may_require_grad(node) else whole
+    return _counted_once(builder, whole) if grad else whole
