@@ -14,7 +14,8 @@ from torch.fx.node import Target
 from fxshard.core import ops
 from fxshard.core.graph import Arg, aten, named, shape, value
 from fxshard.core.torch_private import mortal_graph_module
-from fxshard.passes.chunked_runs.run import MEAN, NO_REDUCTION, ChunkedRun, Input
+from fxshard.passes.chunked_runs.run import ChunkedRun, Input
+from fxshard.passes.microbatch.losses import MEAN, NO_REDUCTION
 
 
 class Rank(NamedTuple):

@@ -10,12 +10,12 @@ from torch.fx import Node
 from fxshard.core import ops
 from fxshard.core.graph import ancestors, aten, named, nominal_elements, shape, value
 from fxshard.core.sizes import Size, Sizes, evaluate, product
+from fxshard.passes.microbatch.losses import NO_REDUCTION
 from fxshard.passes.op_table import has_products
 
 # Of a chunk's widest tensor. Smaller chunks would be bound by their launches, and larger ones gain no speed.
 LEAST_ELEMENTS, MOST_ELEMENTS = 1 << 22, 1 << 28
 _FULL_SPEED_LENGTH = 512  # from about here on, a GPU takes longer to multiply by a matrix than to read it
-NO_REDUCTION, MEAN = 0, 1  # ATen's values of the argument `reduction`; the third is a sum
 
 Moves = tuple[Node, ...]  # ops that pick or reorder positions, in running order
 

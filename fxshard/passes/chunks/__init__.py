@@ -12,7 +12,6 @@ Any other op that mixes positions leaves the prompt whole. The last chunk gives 
 """
 
 import operator
-import weakref
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -39,6 +38,7 @@ from fxshard.core.sizes import symbols
 from fxshard.passes.chunks import attention
 from fxshard.passes.chunks.builder import ChunkBuilder, Extent, PositionsCoupled, Span
 from fxshard.passes.chunks.by_rule import along_labels, reshape_positions
+from fxshard.passes.once import once_per_trace
 
 __all__ = ["LEAST_CHUNK_LENGTH", "Chunked", "divide_positions", "position_coupling"]
 
@@ -54,17 +54,13 @@ class Chunked:
     masks: tuple[Node, ...]  # parameter-free nodes of the traced graph
 
 
-_OUTCOMES: weakref.WeakKeyDictionary[Trace, Chunked | str] = weakref.WeakKeyDictionary()
-
-
+@once_per_trace
 def divide_positions(trace: Trace) -> Chunked | str:
     """Return the graph of a chunk, or why the prompt has to stay whole."""
-    if trace not in _OUTCOMES:
-        try:
-            _OUTCOMES[trace] = _rewrite_graph(trace)
-        except PositionsCoupled as error:
-            _OUTCOMES[trace] = str(error)
-    return _OUTCOMES[trace]
+    try:
+        return _rewrite_graph(trace)
+    except PositionsCoupled as error:
+        return str(error)
 
 
 def position_coupling(trace: Trace) -> str | None:

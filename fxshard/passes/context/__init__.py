@@ -4,7 +4,6 @@ A tensor is divided, so that each rank has its own positions, or whole on every 
 some positions has them gathered, so any graph gives the right numbers. All results are whole.
 """
 
-import weakref
 from dataclasses import dataclass, replace
 
 import sympy
@@ -27,6 +26,7 @@ from fxshard.core.sizes import Size, Sizes, evaluate, plain, symbol
 from fxshard.passes.context.builder import ContextBuilder, Gather
 from fxshard.passes.context.by_rule import by_rule
 from fxshard.passes.context.special_ops import special_op
+from fxshard.passes.once import once_per_trace
 from fxshard.passes.op_table import has_own_backward
 
 __all__ = ["ContextDivided", "Gather", "divide_context", "short_lengths"]
@@ -50,17 +50,9 @@ class ContextDivided:
         return not any(evaluate(length, sizes) % self.cp for length in self.lengths)
 
 
-# The pass depends on no sharding, so it runs once for each trace, degree and set of undivided lengths.
-_Outcomes = dict[tuple[int, frozenset[Size]], ContextDivided]
-_OUTCOMES: weakref.WeakKeyDictionary[Trace, _Outcomes] = weakref.WeakKeyDictionary()
-
-
 def divide_context(trace: Trace, cp: int, undivided: frozenset[Size] = frozenset()) -> ContextDivided:
     """Return the graph in which `cp` ranks divide all lengths but the `undivided`."""
-    outcomes = _OUTCOMES.setdefault(trace, {})
-    if (cp, undivided) not in outcomes:
-        outcomes[cp, undivided] = _rewrite_graph(trace, cp, undivided)
-    return outcomes[cp, undivided]
+    return _rewrite_graph(trace, cp, undivided)
 
 
 def short_lengths(trace: Trace, cp: int, sizes: Sizes) -> frozenset[Size]:
@@ -71,6 +63,7 @@ def short_lengths(trace: Trace, cp: int, sizes: Sizes) -> frozenset[Size]:
     return short
 
 
+@once_per_trace
 def _rewrite_graph(trace: Trace, cp: int, undivided: frozenset[Size]) -> ContextDivided:
     builder = ContextBuilder(cp, _fixed_lengths(trace), undivided)
     *nodes, _ = trace.graph.nodes

@@ -5,7 +5,6 @@ microbatches' losses, and their gradients, add up to those of the whole batch.
 """
 
 import operator
-import weakref
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -53,6 +52,7 @@ from fxshard.passes.microbatch.spans import Spans
 from fxshard.passes.microbatch.sums import on_summands
 from fxshard.passes.microbatch.tower import find_tower
 from fxshard.passes.microbatch.tower_builder import REPEATED_TOWER, TowerBuilder, with_estimates
+from fxshard.passes.once import once_per_trace
 from fxshard.passes.op_table import rule_of
 
 __all__ = [
@@ -83,10 +83,6 @@ class Microbatched:
     spans: Spans | None = None  # from which each microbatch's part of a tower follows
 
 
-# The pass depends on no sharding, so it runs once for each trace. A string says why it failed.
-_OUTCOMES: weakref.WeakKeyDictionary[Trace, Microbatched | str] = weakref.WeakKeyDictionary()
-
-
 def divide_batch(trace: Trace) -> Microbatched:
     """Return the graph of a microbatch, or raise BatchCoupled if some rows' results depend on other rows."""
     outcome = _outcome(trace)
@@ -101,13 +97,13 @@ def batch_coupling(trace: Trace) -> str | None:
     return outcome if isinstance(outcome, str) else None
 
 
+@once_per_trace
 def _outcome(trace: Trace) -> Microbatched | str:
-    if trace not in _OUTCOMES:
-        try:
-            _OUTCOMES[trace] = _rewrite_graph(trace)
-        except BatchCoupled as error:
-            _OUTCOMES[trace] = str(error)
-    return _OUTCOMES[trace]
+    """Return the graph of a microbatch, or why there is none."""
+    try:
+        return _rewrite_graph(trace)
+    except BatchCoupled as error:
+        return str(error)
 
 
 def _rewrite_graph(trace: Trace) -> Microbatched:

@@ -33,7 +33,7 @@ LOSSES = _CLASS_LOSSES | {
     "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
 }  # fmt: skip
-NO_REDUCTION, _MEAN = 0, 1  # ATen's values of the argument `reduction`; the third is a sum
+NO_REDUCTION, MEAN = 0, 1  # ATen's values of the argument `reduction`; the third is a sum
 
 
 class _Builder(Protocol):
@@ -120,7 +120,7 @@ def summand(builder: _Builder, node: Node, losses: Node, whole_shape: tuple[Size
     # A sum overflows half precision where a mean does not.
     wide = Value((), torch.promote_types(dtype, torch.float32))
     total = builder.call(aten.sum.default, (_cast(builder, losses, wide.dtype),), wide, module)
-    if named(node)["reduction"] == _MEAN:
+    if named(node)["reduction"] == MEAN:
         count = (
             _label_count(builder, node)
             if _takes_class_indices(node)
@@ -164,4 +164,4 @@ def ctc_loss(builder: MicrobatchBuilder, node: Node, rows: Rows) -> Rewritten | 
     if reduction == NO_REDUCTION:
         return Rewritten(builder.copy(node, inputs, by_row.dim), by_row)
     reduced = builder.copy(node, inputs)
-    return Rewritten(builder.times_fraction(reduced) if reduction == _MEAN else reduced, Merge.SUM)
+    return Rewritten(builder.times_fraction(reduced) if reduction == MEAN else reduced, Merge.SUM)
