@@ -80,7 +80,11 @@ def test_a_loss_in_chunks_has_the_same_gradients(short_chunks, loss, layout, is_
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("llama", {"tp": 2, "recompute": "full"}), ("gpt2", {"pp": 2, "microbatches": 2, "offload": "full"})],
+    [
+        ("llama", {"tp": 2, "microbatches": 1, "recompute": "full"}),
+        ("gpt2", {"pp": 2, "microbatches": 2, "offload": "full"}),
+        ("gpt2", {"tp": 2, "sequence_parallel": True, "cp": 2, "zero": 3, "microbatches": 1}),
+    ],
 )
 def test_mlps_in_chunks_have_the_same_gradients(short_chunks, kind, options):
     model = build(kind, n_inner=70)

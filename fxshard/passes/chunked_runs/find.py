@@ -187,11 +187,8 @@ def _collected_by_position(node: Node) -> list[Node]:
     (source,) = operands(node)
     sharding = sharding_of(source)
     is_of_features = isinstance(sharding, Shard) and sharding.dim == len(shape(source)) - 1
-    return (
-        [source]
-        if _has_features(source) and (is_of_features or node.target is collectives.all_reduce)
-        else []
-    )
+    keeps_positions = is_of_features or node.target is collectives.all_reduce
+    return [source] if keeps_positions and _has_features(source) else []
 
 
 def _keeps_features(node: Node) -> bool:

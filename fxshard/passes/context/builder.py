@@ -72,7 +72,7 @@ class ContextBuilder:
     # Sizes.
 
     def is_length(self, size: Size) -> bool:
-        """Return whether a size counts positions that may be divided. Rows and a tower's patches are not."""
+        """Return whether a size counts positions that may be divided. Rows are not, nor a tower's spans."""
         if size in self._undivided:
             return False
         if isinstance(size, int):
@@ -120,7 +120,8 @@ class ContextBuilder:
 
     def view(self, target: Target, args: tuple[Arg, ...], result: Value) -> Node:
         """Add an op that shares the memory of its first argument."""
-        return add_node(self.graph, target, args, replace(info(args[0]), value=result, **_OF_A_VIEW))
+        view_info = replace(info(args[0]), value=result, alias=True, stored=None, leaf=None, exchange=None)
+        return add_node(self.graph, target, args, view_info)
 
     def collective(self, target: Target, x: Node, settings: tuple[Arg, ...], result: Value) -> Node:
         return self.call(target, (x, *settings, self.group), result, info(x).module)
@@ -196,9 +197,6 @@ class ContextBuilder:
             return self.view(aten.slice.Tensor, (whole, dim, start * inner, stop * inner, 1), own)
         args = whole, dim, [outer, length, inner], [[start, stop]]
         return self.call(ops.take, args, own, info(whole).module)
-
-
-_OF_A_VIEW: dict[str, Arg] = {"alias": True, "stored": None, "leaf": None, "exchange": None}
 
 
 def reshaped(part: Divided, before: tuple[Size, ...], after: tuple[Size, ...]) -> Divided | None:
