@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import Target
 
 from fxshard.core import ops
-from fxshard.core.graph import Arg, Info, add_node, info, is_differentiable, shape, value
+from fxshard.core.graph import Arg, Info, add_node, info, shape
 from fxshard.core.ranges import count, positions
 from fxshard.core.reshards import reshard_between
 from fxshard.core.sharding import (
@@ -29,6 +29,7 @@ from fxshard.core.sharding import (
     sharding_of,
 )
 from fxshard.core.sizes import Size
+from fxshard.passes.gradients import may_require_grad
 
 
 class Group:
@@ -64,7 +65,7 @@ class Resharder:
 
     def may_require_grad(self, x: Node) -> bool:
         """Return whether a tensor requires grad if all weights are trainable."""
-        return self.grad and not info(x).parameter_free and is_differentiable(value(x).dtype)
+        return self.grad and may_require_grad(x)
 
     def reshard(self, x: Node, want: Sharding) -> Node:
         """Return `x` with the sharding `want`. Without a gradient, Replicate and PartialGrad are alike."""

@@ -119,6 +119,14 @@ def test_an_op_with_its_own_backward_pass_gets_the_whole_gradient_on_every_rank(
     assert_same_calls(model, rows(2, 7), gpus=3, cp=3, microbatches=1)
 
 
+def test_the_batch_is_not_divided_around_such_an_op_even_if_it_takes_only_weights():
+    def forward(self, x):
+        return F.linear(x, self.penalised(self.mlp[0].weight, self.mlp[0].bias.sum()))
+
+    sharded = assert_same_calls(Small(forward, penalised=Penalised()), gpus=1, microbatches=2)
+    assert any("gradient of all its rows" in finding.message for finding in sharded.plan.findings)
+
+
 def test_generation_is_not_planned_with_a_context_group():
     with pytest.raises(fxshard.FxshardError, match="keeps a cache"):
         fxshard.plan(build("llama"), gpus=2, cp=2, mode="generate")

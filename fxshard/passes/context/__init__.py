@@ -10,22 +10,13 @@ import sympy
 from torch.fx import Node
 
 from fxshard.core import context_collectives
-from fxshard.core.graph import (
-    Trace,
-    aten,
-    drop_dead,
-    info,
-    is_differentiable,
-    operands,
-    results,
-    shape,
-    value,
-)
+from fxshard.core.graph import Trace, aten, drop_dead, info, operands, results, shape, value
 from fxshard.core.positions import CP_RANK, FIRST_OWN, OWN, context_sizes
 from fxshard.core.sizes import Size, Sizes, evaluate, plain, symbol
 from fxshard.passes.context.builder import ContextBuilder, Gather
 from fxshard.passes.context.by_rule import by_rule
 from fxshard.passes.context.special_ops import special_op
+from fxshard.passes.gradients import may_require_grad
 from fxshard.passes.once import once_per_trace
 from fxshard.passes.op_table import has_own_backward
 
@@ -92,13 +83,8 @@ def _fixed_lengths(trace: Trace) -> frozenset[int]:
     return frozenset(length for length in lengths if isinstance(length, int))
 
 
-def _may_require_grad(node: Node) -> bool:
-    result = info(node).value
-    return result is not None and not info(node).parameter_free and is_differentiable(result.dtype)
-
-
 def _counted_once(builder: ContextBuilder, x: Node) -> Node:
-    if not _may_require_grad(x):
+    if not may_require_grad(x):
         return x
     return builder.view(context_collectives.count_gradient_once, (x, symbol(CP_RANK)), value(x))
 
@@ -114,7 +100,7 @@ def _whole(builder: ContextBuilder, node: Node, grad: bool) -> Node:
         return builder.copy(node, inputs)
     once = {x: _counted_once(builder, x) for x in inputs}
     copy = builder.copy(node, [once[x] for x in inputs])
-    if not _may_require_grad(copy):
+    if not may_require_grad(copy):
         return copy
     return builder.collective(context_collectives.copy_to_context_group, copy, (), value(node))
 

@@ -27,6 +27,7 @@ from fxshard.core.graph import (
 )
 from fxshard.core.sharding import BatchShard
 from fxshard.core.sizes import symbols
+from fxshard.passes.gradients import may_require_grad
 from fxshard.passes.microbatch.balancing import (
     counts_of_rows,
     needs_first_pass,
@@ -53,7 +54,7 @@ from fxshard.passes.microbatch.sums import on_summands
 from fxshard.passes.microbatch.tower import find_tower
 from fxshard.passes.microbatch.tower_builder import REPEATED_TOWER, TowerBuilder, with_estimates
 from fxshard.passes.once import once_per_trace
-from fxshard.passes.op_table import rule_of
+from fxshard.passes.op_table import has_own_backward, rule_of
 
 __all__ = [
     "BALANCING",
@@ -126,10 +127,10 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
             continue
         rewritten = _rewrite(builder, node) or counts_of_rows(builder, node) or product_of_sums(builder, node)
         if rewritten is None:
-            verb = "mixes" if rule_of(node) else "may mix"
-            raise BatchCoupled(
-                f"{op_name_for_users(node.target)} in {info(node).module or 'the model'} {verb} its rows"
-            )
+            raise _coupled_by(node, "mixes its rows" if rule_of(node) else "may mix its rows")
+        if trace.grad and has_own_backward(node) and any(map(may_require_grad, operands(node))):
+            # Even on weights alone, its backward pass may clip or round each microbatch's summand.
+            raise _coupled_by(node, "may need the gradient of all its rows at once")
         if tower_builder and node in tower_builder.tower.rows:
             tower_builder.note_first_feature(node, rewritten)
         builder.record(node, rewritten)
@@ -150,6 +151,10 @@ def _rewrite_graph(trace: Trace) -> Microbatched:
     if tower is None:
         return Microbatched(microbatch, merges)
     return Microbatched(with_estimates(microbatch, tower), merges, tower.spans if tower.parts else None)
+
+
+def _coupled_by(node: Node, reason: str) -> BatchCoupled:
+    return BatchCoupled(f"{op_name_for_users(node.target)} in {info(node).module or 'the model'} {reason}")
 
 
 def _rewrite(builder: MicrobatchBuilder, node: Node) -> Rewritten | None:
