@@ -13,8 +13,8 @@ from fxshard.core.torch_private import mortal_graph_module
 from fxshard.passes.to_local import RankGraph
 
 
-class _Outlined(NamedTuple):
-    """A region as a module, and the outer graph's nodes that it takes and returns."""
+class Outlined(NamedTuple):
+    """Some nodes as a module, and the outer graph's nodes that it takes and returns."""
 
     module: GraphModule
     inputs: list[Node]
@@ -36,7 +36,7 @@ def outline_regions(rank: RankGraph) -> RankGraph:
         if number is None:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         elif node is regions[number][-1]:  # What lies between a region's nodes never depends on them.
-            name, outlined = f"recomputed_{len(callables)}", _outline(regions[number])
+            name, outlined = f"recomputed_{len(callables)}", outline(regions[number])
             callables[name] = outlined.module
             module = graph.create_node("get_attr", name)
             set_local_info(module, LocalInfo(feed=CallableFeed(name)))
@@ -46,7 +46,8 @@ def outline_regions(rank: RankGraph) -> RankGraph:
     return RankGraph(graph, callables)
 
 
-def _outline(region: list[Node]) -> _Outlined:
+def outline(region: list[Node]) -> Outlined:
+    """Return a module that computes some nodes. Their graph is left as it is."""
     inside = set(region)
     inputs = list(dict.fromkeys(x for node in region for x in node.all_input_nodes if x not in inside))
     outputs = [node for node in region if not inside.issuperset(node.users)]
@@ -55,4 +56,4 @@ def _outline(region: list[Node]) -> _Outlined:
     for node in region:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[x] for x in outputs))
-    return _Outlined(mortal_graph_module(nn.Module(), graph), inputs, outputs)
+    return Outlined(mortal_graph_module(nn.Module(), graph), inputs, outputs)

@@ -89,7 +89,9 @@ class Program:
                 member: self._rank_graph(stage, tp_rank, member) for member, (_, tp_rank) in members.items()
             }
             wanted = [self._wanted_outputs(stage, member) for member in members]
-            self._functions[stage] = lockstep(graphs, wanted, self.trace.grad, self.replicas_together)
+            self._functions[stage] = lockstep(
+                graphs, wanted, self.trace.grad, self.replicas_together, folds_constants=not self._compiler
+            )
             self.lowered.inspector.after_lockstep(self._functions[stage].graph, stage)
             if self._compiler:
                 self._functions[stage] = self._compiler.compiled(self._functions[stage])

@@ -40,7 +40,7 @@ def fix_sides_cut_into_windows(recorder: Recorder, asked: Sequence[Dim], inferre
     sides = [
         side
         for number, side in zip(symbolic(asked), symbolic(inferred))
-        if isinstance(number, int) and number != -1 and not isinstance(side, int)
+        if isinstance(number, int) and number != -1 and not isinstance(side, int | sympy.Symbol)
     ]
     _fix_sides(recorder, sides)
 

@@ -142,6 +142,11 @@ def saves_indices(node: Node, context: Context) -> Needs:
     return Needs(saved=tuple(x for x in operands(node) if not value(x).dtype.is_floating_point))
 
 
+def saves_indices_and_source(node: Node, context: Context) -> Needs:
+    """The op writes a source into its first operand, and saves all but that operand."""
+    return Needs(saved=tuple(operands(node)[1:]))
+
+
 def saves_positions(node: Node, context: Context) -> Needs:
     """The op picks elements, and saves where each came from. Over all dims, `max` and `min` look again."""
     if info(node).value is not None:

@@ -350,7 +350,7 @@ _ENTRIES = [
         aten.index_copy.default,
         rules.index_copy,
         [Example(_X, 1, integers(1, below=4), floats(3, 1, 5))],
-        memory=saves_indices,
+        memory=costs.saves_indices_and_source,
     ),
     Op(
         aten.index_select.default,

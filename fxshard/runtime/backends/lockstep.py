@@ -28,6 +28,7 @@ from fxshard.passes.propagate.positions import gathers_again
 from fxshard.passes.recompute import outline_regions
 from fxshard.passes.to_local import RankGraph
 from fxshard.runtime.backends import joint_chunks, joint_collectives, joint_routes, peer_copies
+from fxshard.runtime.backends.folding import constant_ops, fold
 
 # torch's bindings take the same arguments, at a fraction of the overhead. That shows in decoding.
 _BINDINGS: dict[object, Callable[..., torch.Tensor]] = {
@@ -59,7 +60,11 @@ class StageFunction:
 
 
 def lockstep(
-    graphs: Mapping[int, RankGraph], wanted: Sequence[Sequence[bool]], grad: bool, cp: int = 1
+    graphs: Mapping[int, RankGraph],
+    wanted: Sequence[Sequence[bool]],
+    grad: bool,
+    cp: int = 1,
+    folds_constants: bool = True,
 ) -> StageFunction:
     """Interleave graphs, those of `cp` tensor groups. The collectives of several become copies and sums.
 
@@ -79,6 +84,9 @@ def lockstep(
         ]
     )
     drop_dead(interleaver.graph)
+    if folds_constants:
+        constant = {interleaver.copies[node] for rank in graphs.values() for node in constant_ops(rank.graph)}
+        fold(interleaver.graph, constant, interleaver.callables)
     joined = outline_regions(RankGraph(interleaver.graph, interleaver.callables))
     if len(graphs) > 1 or interleaver.graph.find_nodes(op="call_function", target=ops.dispatch):
         for call in joined.graph.find_nodes(op="call_function", target=ops.recompute):
