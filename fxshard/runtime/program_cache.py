@@ -32,6 +32,7 @@ from fxshard.passes.context import short_lengths
 from fxshard.passes.lower import StageAssignment, lower
 from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling, divide_batch
 from fxshard.passes.microbatch.spans import SpanSolver
+from fxshard.passes.op_table import has_own_backward
 from fxshard.runtime.division import Division, warning_of_coupling
 from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
 from fxshard.runtime.generation.static_cache import entries_in_place
@@ -327,6 +328,12 @@ class ProgramCache:
             self.warn_once(
                 "This call uses weights in another order than the planned one, so some are sent between "
                 "stages."
+            )
+        is_repeated = not self.runs_all_replicas and not divides_batch and plan.replicas > cp
+        if is_repeated and whole.grad and any(map(has_own_backward, whole.graph.nodes)):
+            self.warn_once(
+                "Every replica repeats this call, with a share of its gradient. A backward pass of the model's "
+                "own that is not linear, such as one that clips, then gives other gradients. Plan with dp=1."
             )
         names = {result: cache_entry_name(leaf) for result, leaf in overwritten.items()}
         in_place = entries_in_place(lowered.trace, names) if names else {}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch.fx import Node
 
+from fxshard.core.context_collectives import ROUTES
 from fxshard.core.graph import info, op_name_for_users, operands
 from fxshard.core.plan import Finding
 from fxshard.core.reshards import RESHARDS
@@ -35,7 +36,8 @@ def sequence_parallel_findings(space: SearchSpace, config: ParallelConfig) -> It
 
 def _runs_whole_after_a_gather(node: Node) -> bool:
     is_whole = isinstance(sharding_of(node), Replicate | PartialGrad)
-    return is_whole and node.target not in RESHARDS and any(map(_is_gathered_shares, operands(node)))
+    is_collective = node.target in RESHARDS or node.target in ROUTES
+    return is_whole and not is_collective and any(map(_is_gathered_shares, operands(node)))
 
 
 def _is_gathered_shares(x: Node) -> bool:
