@@ -332,8 +332,9 @@ class ProgramCache:
         is_repeated = not self.runs_all_replicas and not divides_batch and plan.replicas > cp
         if is_repeated and whole.grad and any(map(has_own_backward, whole.graph.nodes)):
             self.warn_once(
-                "Every replica repeats this call, with a share of its gradient. A backward pass of the model's "
-                "own that is not linear, such as one that clips, then gives other gradients. Plan with dp=1."
+                "Every replica repeats this call, with a share of its gradient. A backward pass of the "
+                "model's own that is not linear, such as one that clips, then gives other gradients. "
+                "Plan with dp=1."
             )
         names = {result: cache_entry_name(leaf) for result, leaf in overwritten.items()}
         in_place = entries_in_place(lowered.trace, names) if names else {}

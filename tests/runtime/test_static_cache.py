@@ -30,10 +30,12 @@ def test_each_rank_writes_its_own_share_in_place():
     shards = assert_stays_in_place(sharded, model, cache, prompts("qwen3", (2, 3)))
     assert sum(shard.untyped_storage().nbytes() for shard in shards) == 2 * 2 * 2 * (12 + 5) * 8 * 4
 
-    traced = sharded._engine.programs.traced
-    inputs = prompts("qwen3", (3, 2, 3))
-    assert_same_tokens(sharded, model, **inputs, **EIGHT_TOKENS, cache_implementation="static")
-    assert sharded._engine.programs.traced == traced
+    traces = []
+    for lengths in [(3, 2, 3), (3, 4, 2)]:
+        inputs = prompts("qwen3", lengths)
+        assert_same_tokens(sharded, model, **inputs, **EIGHT_TOKENS, cache_implementation="static")
+        traces.append(sharded._engine.programs.traced)
+    assert traces[0] == traces[1]  # A cache's length is a symbol once it has changed.
 
     cache.reset()
     assert not any(shard.any() for shard in shards)

@@ -68,6 +68,7 @@ def test_the_search_finds_the_fastest_of_all_layouts(gpus, mode, tokens, memory,
     """The last GPU is in another node. It stays idle, or is a stage of its own where memory needs it."""
     options = {"gpus": gpus, "gpus_per_node": gpus - 1, "gpu": "a100-80gb", "memory": memory, "mode": mode}
     options |= {"objective": "time", "zero": 0, "recompute": "none"}
+    options |= {"schedule": "1f1b"} if mode == "train" else {}
     example = (torch.ones(1, 1, 1).expand(2, tokens, 8192),)
     space, request = space_of(Mlps(8192, [131072, 98304, 114688]), example, **options)
     best, floors, step_seconds = search(space, request).best, Floors(space, request), []

@@ -29,7 +29,9 @@ def even_split(plan):
 
 
 def test_a_vocabulary_that_outweighs_the_layers_gets_stages_to_itself():
-    plan = fxshard.plan(config(14, 256, 120_000), gpus=4, pp=4, mode="train", objective="memory", gpu="cpu")
+    """The rows are so short that the even split's loss does not run in chunks."""
+    options = {"gpus": 4, "pp": 4, "mode": "train", "seq": 64, "objective": "memory", "gpu": "cpu"}
+    plan = fxshard.plan(config(14, 256, 120_000), **options)
     assert not any("layers" in name for name in plan.stages[-1].modules)
     assert even_split(plan).peak_bytes > 1.5 * max(rank.peak_bytes for rank in plan.ranks)
 
