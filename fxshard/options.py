@@ -214,23 +214,38 @@ def _with_widths(given: Options) -> Options:
 
 
 def _check_degrees(given: Options, gpus: int) -> None:
-    """Refuse profiles, memory limits and pinned degrees that contradict the number of GPUs or the batch."""
+    """Refuse options that contradict the number of GPUs, the mode or the batch."""
+    _check_lists_by_gpu(given, gpus)
+    _check_product_of_degrees(given, gpus)
+    if given.get("cp", 1) > 1 and given.get("mode") == "generate":
+        raise FxshardError(
+            f"cp={given['cp']} divides no call that keeps a cache, so it can't go with mode=generate. "
+            "Use tp, which divides the cache by its heads."
+        )
+    _check_least_batch(given, gpus)
+
+
+def _check_lists_by_gpu(given: Options, gpus: int) -> None:
     if _has_gpu_list(given) and len(given["gpu"]) != gpus:
         raise FxshardError(
             f"gpu lists {len(given['gpu'])} for {gpus} gpus. Name one profile for all, or one for each."
         )
     if (limits := len(given.get("memory", ()))) not in (0, 1, gpus):
         raise FxshardError(f"memory has {limits} limits for {gpus} gpus. Give one for all, or one for each.")
+
+
+def _check_product_of_degrees(given: Options, gpus: int) -> None:
+    """The pinned degrees must divide the GPUs that work, and use them all if none is left open."""
     if (idle := given.get("idle", 0)) >= gpus:
         raise FxshardError(f"idle={idle} leaves none of gpus={gpus} to work. Lower idle.")
     pinned, working = _pinned_factors(given), gpus - idle
     product, spelled = math.prod(pinned.values()), " * ".join(pinned)
     available = f"gpus={gpus} less idle={idle}" if idle else f"gpus={gpus}"
     working_name = "gpus less idle" if idle else "gpus"
-    fixes_replica = "pp" in given and "tp" in given
-    spare = gpus - product if fixes_replica and "dp" in given else gpus % product
+    are_all_pinned = all(name in given for name in ("tp", "pp", "dp"))
+    spare = gpus - product if are_all_pinned else gpus % product
     leave_idle = f" Or leave {spare} unused, with idle={spare}." if 0 < spare < gpus else ""
-    if fixes_replica and "dp" in given and product != working:
+    if are_all_pinned and product != working:
         raise FxshardError(
             f"{spelled} is {product}, but {working_name} is {working}. "
             f"Set gpus to {product + idle}, or leave a degree open.{leave_idle}"
@@ -247,12 +262,11 @@ def _check_degrees(given: Options, gpus: int) -> None:
             f"{spelled} does not divide {available}. Make {names} one of {divisors}, "
             f"or {working_name} a multiple of {product}.{leave_idle}"
         )
-    if given.get("cp", 1) > 1 and given.get("mode") == "generate":
-        raise FxshardError(
-            f"cp={given['cp']} divides no call that keeps a cache, so it can't go with mode=generate. "
-            "Use tp, which divides the cache by its heads."
-        )
-    dp = _pins(given).replicas(gpus) or 1
+
+
+def _check_least_batch(given: Options, gpus: int) -> None:
+    """Each microbatch of each replica needs a row."""
+    dp, spelled = _pins(given).replicas(gpus) or 1, " * ".join(_pinned_factors(given))
     microbatches = least_replica_batch(given.get("mode", "infer"), given.get("microbatches"))
     least_batch = dp * microbatches
     if "batch" in given and given["batch"] < least_batch:

@@ -16,6 +16,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -61,6 +62,7 @@ def live_engines() -> "list[Engine]":
 
 class _ThreadState(threading.local):
     is_generating = False
+    requiring_grad: frozenset[str] = frozenset()  # the weights that did so when the generation began
 
 
 class Engine:
@@ -128,6 +130,8 @@ class Engine:
         thread, search = self._thread, self._replicas.search
         before = thread.is_generating, search.beams
         thread.is_generating, search.beams = True, beams
+        with self.exclusive():
+            thread.requiring_grad = self.store.requiring_grad()
         try:
             yield
         finally:
@@ -191,7 +195,8 @@ class Engine:
         with self.exclusive():
             if self.programs.is_tracing:
                 raise FxshardError("The model's code calls the split model. Use `self` there, not a closure.")
-            requiring_grad = self.store.requiring_grad()
+            is_decoding = generating and mode is Mode.NO_GRAD
+            requiring_grad = self._thread.requiring_grad if is_decoding else self.store.requiring_grad()
             if mode is not Mode.NO_GRAD:
                 requiring_grad = self.backend.pool_requires_grad(self.store, requiring_grad)
                 self._take_up_thawed(requiring_grad)
@@ -331,10 +336,10 @@ class Engine:
 
     def _returned_leaves(self, compiled: CompiledCall, results: list[Any]) -> Iterator[Any]:
         """Yield the tensors and numbers in what the model returns."""
-        program = compiled.program
+        program, size_of = compiled.program, cache(partial(concrete, sizes=compiled.sizes))
         for index, (node, role) in enumerate(zip(program.results, program.trace.roles)):
             if role is ResultRole.CACHE:
-                size, stage = concrete(value(node).shape, compiled.sizes), program.result_stages[index]
+                size, stage = size_of(value(node).shape), program.result_stages[index]
                 results[index] = CacheHandle(
                     size,
                     value(node).dtype,

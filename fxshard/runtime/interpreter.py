@@ -5,7 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +99,7 @@ class Interpreter:
         # Where autograd's graph is cut at the stage boundaries, the stream sends these nodes' gradients back.
         self._with_gradient: Container[Node] = self.program.upstream_of_loss if self.is_train_step else ()
         self._is_cut = self.is_train_step
+        self._ranks_of = cache(job.ranks_of)  # which each entry of a cache asks for
         self._microbatches = {dp_rank: job.microbatches(dp_rank) for dp_rank in transport.dp_ranks}
         self._per_call_feeds: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and stage
         self._loss_scales: dict[torch.device, Tensor] = {}
@@ -242,7 +243,7 @@ class Interpreter:
 
     def _feeds(self, at: Task) -> list[Any]:
         """Return what a stage's function takes. Unless the graph is cut, nothing else keeps its inputs."""
-        ranks = self.job.ranks_of(at.dp_rank, at.stage)
+        ranks = self._ranks_of(at.dp_rank, at.stage)
         rows, tp = self._microbatches[at.dp_rank][at.microbatch], self.program.stages[at.stage].tp
         replicas = range(at.dp_rank, at.dp_rank + self.program.replicas_together)
         sizes = [self.job.sizes_for(rows, at.microbatch, dp_rank) for dp_rank in replicas]
@@ -275,7 +276,7 @@ class Interpreter:
 
     def _feeds_per_call(self, dp_rank: int, stage: int) -> list[Any]:
         """Return a stage's feeds, with None for those that each microbatch has of its own."""
-        ranks, feeds = self.job.ranks_of(dp_rank, stage), self.program.function(stage).feeds
+        ranks, feeds = self._ranks_of(dp_rank, stage), self.program.function(stage).feeds
         tp, in_order = self.program.stages[stage].tp, list(ranks.values())
         tensor_groups = [in_order[first : first + tp] for first in range(0, len(in_order), tp)]
         inputs: dict[tuple[int, Feed], Tensor] = {}
@@ -315,7 +316,7 @@ class Interpreter:
 
     def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
         if self.program.trace.roles[result] is ResultRole.CACHE:
-            for rank, shard in zip(self.job.ranks_of(at.dp_rank, at.stage).values(), copies):
+            for rank, shard in zip(self._ranks_of(at.dp_rank, at.stage).values(), copies):
                 self._cache_shards.setdefault(result, {}).setdefault(rank, []).append(shard)
             return
         mergers = self._mergers.setdefault(result, {})

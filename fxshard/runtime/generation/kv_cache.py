@@ -164,35 +164,37 @@ def _choosing_rows(
     function: Callable[..., Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> CacheHandle | None:
     """Return the result of an op if it does nothing but choose rows of an entry that replicas divide."""
-    entry, *settings = args or (None,)
+    entry, *others = args or (None,)
     if not isinstance(entry, CacheHandle) or entry.rows is None:
         return None
-    name, count, together = function.__name__, entry.whole_shape[0], 1
-    if name == "__getitem__":
-        index, *others = settings[0] if isinstance(settings[0], tuple) and settings[0] else settings
-        is_flat = isinstance(index, int | slice | list) or (isinstance(index, Tensor) and index.dim() <= 1)
-        if not is_flat or _takes_all(index) or not all(map(_takes_all, others)):
-            return None
-        settings = [index]
-    elif name in _CHOOSING:
-        dim_position = _CHOOSING[name]
-        dim = settings[dim_position] if len(settings) > dim_position else kwargs.get("dim")
-        if dim != 0:
-            return None
-    else:
+    name, count = function.__name__, entry.whole_shape[0]
+    if (settings := _settings_for_rows(name, others, kwargs)) is None:
         return None
     if name == "index_select" and (reordered := _beams_reordered(entry, *settings[1:], **kwargs)) is not None:
         return reordered
+    # On the rows' numbers, the same op tells which rows it chooses.
     host_settings, host_kwargs = torch_private.tree_map_only(Tensor, Tensor.cpu, (settings, dict(kwargs)))
     chosen = function(torch.arange(count, device="cpu"), *host_settings, **host_kwargs)
     if chosen.dim() == 0:
         return _on_each_rank(Tensor.select, (entry.with_rows([int(chosen)], None), 0, 0), {})
     if chosen.dim() > 1 or not len(chosen):
         return None
-    if name == "repeat_interleave":
-        together = max(len(chosen) // count, 1)
+    together = max(len(chosen) // count, 1) if name == "repeat_interleave" else 1
     rows = entry.rows if len(chosen) == count else prompt_rows(entry.replicas.plan, len(chosen), together)
     return entry.with_rows(chosen.tolist(), rows)
+
+
+def _settings_for_rows(name: str, settings: list[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+    """Return an op's arguments after its tensor, as they apply to a vector, if it works on dim 0 alone."""
+    if name == "__getitem__":
+        index, *others = settings[0] if isinstance(settings[0], tuple) and settings[0] else settings
+        is_flat = isinstance(index, int | slice | list) or (isinstance(index, Tensor) and index.dim() <= 1)
+        return [index] if is_flat and not _takes_all(index) and all(map(_takes_all, others)) else None
+    if name not in _CHOOSING:
+        return None
+    dim_position = _CHOOSING[name]
+    dim = settings[dim_position] if len(settings) > dim_position else kwargs.get("dim")
+    return settings if dim == 0 else None
 
 
 def _takes_all(index: object) -> bool:
