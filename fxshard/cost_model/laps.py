@@ -7,7 +7,8 @@ each pass counts for each lap the microbatches in flight, and the buffers of the
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from enum import IntEnum
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import add
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from fxshard.cost_model.segment_costs import KeptCosts, SegmentCosts, parameter_
 from fxshard.cost_model.segments import Segments
 from fxshard.cost_model.stage_costs import StageCosts, pass_costs, stage_costs
 from fxshard.cost_model.step_time import simulated_microbatches
+
+_TABLES = {field.name for field in fields(SegmentCosts)} - {"kept", "deferred"}
+_OF_ONE_LAP = {name for name in _TABLES if name.startswith(("inbound", "outbound", "saved"))}
 
 
 class Held(IntEnum):
@@ -90,9 +94,9 @@ def interleaved_stage_costs(
     )
     return replace(
         stage_costs(config, _as_one_run(config, stage, runs, weights), stage, batch_output_bytes),
-        forward_s=np.sum([lap.forward_s for lap in laps], 0),
-        backward_s=np.sum([lap.backward_s for lap in laps], 0),
-        sent_bytes_per_microbatch=np.sum([lap.sent_bytes for lap in laps], 0),
+        forward_s=reduce(add, (lap.forward_s for lap in laps)),
+        backward_s=reduce(add, (lap.backward_s for lap in laps)),
+        sent_bytes_per_microbatch=reduce(add, (lap.sent_bytes for lap in laps)),
         laps=laps,
     )
 
@@ -101,11 +105,9 @@ def _as_one_run(
     config: ParallelConfig, stage: int, runs: Sequence[SegmentCosts], weights: dict[str, Array]
 ) -> SegmentCosts:
     """Return a run without boundaries that saves nothing, and whose peak has all of the activations."""
-    names = [field.name for field in fields(SegmentCosts) if field.name not in ("kept", "deferred")]
-    totals = {name: np.sum([getattr(run, name) for run in runs], 0) for name in names} | weights
-    for name in names:
-        if name.startswith(("inbound", "outbound", "saved")):
-            totals[name] = np.zeros_like(totals[name])
+    totals = dict.fromkeys(_OF_ONE_LAP, np.zeros(runs[0].saved_bytes.shape)) | weights
+    for name in _TABLES - totals.keys():
+        totals[name] = reduce(add, (getattr(run, name) for run in runs))
     totals["peak_activation_bytes"] = _peak_activations(config, stage, runs)
     # Only the last pass can hide the sum of the gradients.
     totals["backward_s"] = runs[0].backward_s
@@ -126,4 +128,4 @@ def _peak_activations(config: ParallelConfig, stage: int, runs: Sequence[Segment
     }
     microbatches = simulated_microbatches(config.pp, config.microbatches)
     counts = holdings(config.schedule, stage, config.pp, microbatches)
-    return np.asarray(np.tensordot(counts, [bytes_of_one[held] for held in Held]).max(0))
+    return np.asarray(np.einsum("shl,hlr->sr", counts, [bytes_of_one[held] for held in Held]).max(0))

@@ -121,16 +121,28 @@ def costs_as_stages(
             host_bytes=host_bytes(config, kept, stage) if kept else zeros,
             copied_bytes=copied_bytes,
         )
-        if not config.schedule.is_plain:
-            lap = pass_costs(config, run, stage, reshards)
+        if config.schedule.splits_backward:  # The laps of an interleaved stage are runs of their own.
+            lap = _pass_costs(config, run, stage, reshards, forward, backward)
             costs = replace(costs, forward_s=lap.forward_s, backward_s=lap.backward_s, laps=(lap,))
         yield costs
 
 
 def pass_costs(config: ParallelConfig, run: SegmentCosts, stage: int, reshards: Reshards | None) -> PassCosts:
-    """Price a virtual stage. In one process a copy holds up both devices, so there it adds to the passes."""
-    imbalance, zeros = imbalance_factor(config), np.zeros_like(run.weight_bytes)
+    """Price a virtual stage."""
     forward, backward, _ = _boundaries(config, run, stage, reshards)
+    return _pass_costs(config, run, stage, reshards, forward, backward)
+
+
+def _pass_costs(
+    config: ParallelConfig,
+    run: SegmentCosts,
+    stage: int,
+    reshards: Reshards | None,
+    forward: _Transfer,
+    backward: _Transfer,
+) -> PassCosts:
+    """In one process a copy holds up both devices, so there the boundaries' transfers add to the passes."""
+    imbalance, zeros = imbalance_factor(config), np.zeros(run.weight_bytes.shape)
     forward_s, backward_s, transfers_s = imbalance * run.forward_s, imbalance * run.backward_s, [zeros, zeros]
     if config.is_one_process:
         forward_s, backward_s = forward_s + forward.seconds, backward_s + backward.seconds

@@ -5,11 +5,13 @@ the whole graph and `t` for a run, then `sum(t ** 2 / c[s])` is least just where
 sum over the runs, which dynamic programming minimises.
 
 A stage's memory depends on all of its runs, so it is only seen in the priced layout. A stage that has to
-recompute, or that overflows, then counts as slower, and the boundaries are chosen again.
+recompute, or that overflows, then counts as slower, and the boundaries are chosen again. That only moves work
+between the stages, so it is not tried where all of them overflow, or all are too slow.
 """
 
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -69,12 +71,20 @@ def balanced_layout(
             _Attempt(utilisation, step_time.least_partition_seconds(config, fitted_s), first_reads)
         )
         overflow = lean.stage_utilisation
+        all_overflow = 0 < max_utilisation < np.minimum(plain.stage_utilisation, overflow).min()
+        if all_overflow or _least_balanced_seconds(config, fitted_s) > max_seconds * _ESTIMATE_ERROR:
+            break
         recomputing = np.maximum(fitted_s / np.maximum(plain_s, _TINY), 1)
         slowdowns = np.where(overflow > 1, np.maximum(slowdowns, recomputing) * overflow, recomputing)
     best = min(attempts)
     if 0 < max_utilisation < best.utilisation or best.step_s > max_seconds * _ESTIMATE_ERROR:
         return None
     return recomputation.recompute_to_fit(model, config, best.first_reads, max_utilisation, offload)
+
+
+def _least_balanced_seconds(config: ParallelConfig, microbatch_s: Array) -> float:
+    """Return the least step if every stage became as fast as the fastest."""
+    return step_time.least_partition_seconds(config, np.full(config.pp, microbatch_s.min()))
 
 
 def _seconds_to_fit(plain: Estimate, lean: Estimate) -> Array:
@@ -108,11 +118,11 @@ class _Runs:
         self._squares = [squares[kind] for kind in model.kind_of_stage]
 
     def balanced(self, slowdowns: Array) -> partition_dp.Partition | None:
-        pp = self._config.pp
+        by_stage = [squares if by == 1 else squares * by for squares, by in zip(self._squares, slowdowns)]
         return partition_dp.least_total(
             [
-                self._squares[stage % pp] * slowdowns[stage % pp] + np.where(may_begin, 0, np.inf)[:, None]
-                for stage, may_begin in enumerate(self._beginnings)
+                squares if may_begin.all() else squares + np.where(may_begin, 0, np.inf)[:, None]
+                for squares, may_begin in zip(cycle(by_stage), self._beginnings)
             ]
         )
 

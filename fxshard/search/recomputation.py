@@ -4,6 +4,8 @@ Each stage ranks its blocks by the bytes that recomputing them frees for each se
 recomputes the shortest prefix of that ranking with which it fits.
 """
 
+from functools import cache
+
 import numpy as np
 
 from fxshard.cost_model.arrays import Array
@@ -49,7 +51,8 @@ def recompute_to_fit(
     target = max(max_utilisation, np.minimum(least.stage_utilisation, most.stage_utilisation).max())
     rankings = _rank_blocks(model, config, first_reads)
 
-    def estimate_with(counts: Array) -> Estimate:
+    @cache
+    def estimate_with(*counts: int) -> Estimate:
         recomputed = masks[0].copy()
         for ranking, count in zip(rankings, counts):
             recomputed[ranking[:count]] = True
@@ -57,9 +60,9 @@ def recompute_to_fit(
 
     upper = np.where(least.stage_utilisation <= target, 0, [len(ranking) for ranking in rankings])
     fewest = least_counts(
-        np.zeros_like(upper), upper, lambda counts: estimate_with(counts).stage_utilisation <= target
+        np.zeros_like(upper), upper, lambda counts: estimate_with(*counts).stage_utilisation <= target
     )
-    chosen = estimate_with(fewest)
+    chosen = estimate_with(*fewest)
     if chosen.utilisation <= target:
         return chosen
     return min((chosen, least, most), key=lambda estimate: estimate.utilisation)

@@ -21,7 +21,7 @@ every rank and in whole blocks, and its step is simulated. The interleaved sched
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -139,7 +139,7 @@ def least_traffic(
 ) -> Estimate | None:
     """Return the balanced layout that sends the fewest bytes by the deadline, if any fits.
 
-    It may also give None for one that sends more than `max_bytes`.
+    It may also give None for one that sends more than `max_bytes`. There are several stages, of one lap.
     """
 
     def may_be_in_time(seconds: Array, total_s: float, later_s: Array) -> Array:
@@ -155,8 +155,6 @@ def least_traffic(
     def fastest(stages: list[StageTables]) -> Partition | None:
         return partition_dp.least_time(partition_dp.balanced(stages, config.request.slack))
 
-    if config.pp == 1 or config.schedule.laps > 1:
-        return least_time(model, config, deadline.simulated_s)
     runs = _price_runs(model, config, may_be_in_time)
     if runs is None:
         return None
@@ -278,6 +276,7 @@ class _PricedRuns:
     config: ParallelConfig
     candidates: Array
     stages: list[_RunsAsStage]
+    estimates: dict[Hashable, Estimate | None] = field(default_factory=dict)  # by `estimate`'s arguments
 
     def tables(self, max_utilisation: float) -> list[StageTables]:
         rounds = self.config.microbatches, self.config.schedule.bubble_share
@@ -287,7 +286,10 @@ class _PricedRuns:
         self, partition: Partition, max_utilisation: float = 1.0, max_seconds: float = math.inf
     ) -> Estimate | None:
         first_reads = tuple(map(int, self.candidates[partition]))
-        return _fitted(self.model, self.config, first_reads, max_utilisation, max_seconds)
+        key = first_reads, max_utilisation, max_seconds
+        if key not in self.estimates:
+            self.estimates[key] = _fitted(self.model, self.config, *key)
+        return self.estimates[key]
 
     def solve(
         self, choose: Callable[[list[StageTables]], Partition | None], max_seconds: float
