@@ -9,10 +9,11 @@ With `p` equal stages whose passes over a microbatch take `t = F + B + W`, each 
 where `B` is the backward pass for the inputs' gradients, and `W` that for the weights'.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 from fxshard.core import schedule
 from fxshard.core.batch_rows import divide
@@ -69,6 +70,12 @@ class PassOrder:
         if self.laps == 1:
             return schedule.backward_only(stage, stages, microbatches)
         return (*_one_direction(self, stages, microbatches, Backward)[stage], ReduceGradients(stage))
+
+    def first_in_flight(self, stage: int, stages: int, microbatches: int) -> list[int]:
+        """Return a stage's microbatches in flight in each lap, when its first backward pass runs."""
+        forwards = takewhile(lambda work: isinstance(work, Forward), self.passes(stage, stages, microbatches))
+        by_stage = Counter(work.stage for work in forwards)
+        return [by_stage[lap * stages + stage] for lap in range(self.laps)]
 
     def passes(self, stage: int, stages: int, microbatches: int) -> Iterator[Pass]:
         """Yield a stage's passes of a training step, in order."""

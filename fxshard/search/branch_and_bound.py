@@ -340,6 +340,8 @@ def _least_traffic(
     def solve(config: ParallelConfig, best_bytes: float) -> Estimate | None:
         if config.pp == 1 or config.schedule.laps > 1:  # These have one layout, which may be known by now.
             return space.least_time(config, deadline.simulated_s)
+        if not config.schedule.is_plain and space.is_known_late(config, deadline.simulated_s):
+            return None
         return stage_partition.least_traffic(space.pipeline_model(config), config, deadline, best_bytes)
 
     hopeful = frontier.within(lambda: deadline.simulated_s)

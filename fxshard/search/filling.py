@@ -21,32 +21,38 @@ after it, `step_time.least_step_seconds` explains that the stay is at least each
     t + 2 * later + (m - k) * t         under 1F1B, if m > k
 
 Under zero-bubble the stay is `m * t`, only the stage's own work follows it, and the step is at least its
-closed form. Interleaved stages are no runs of reads, so only their total is looked at.
+closed form.
 
 What does not fit is recomputed. For any price `p` in seconds a byte, a stage that saves at most `room` has
 
     t >= sum over its blocks of min(time + p * saved bytes) - p * room
 
 where the minimum is over recomputing the block or not. This is the Lagrangian relaxation of that choice.
+
+Interleaved stages are no runs of reads, so only their totals are looked at. Their virtual stages take about
+equally long, which tells how many microbatches each read has in flight. If all stages together lack the room
+for those, the earliest reads are recomputed first, at the price `p`, since they have the most in flight.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from fxshard.core.pass_orders import PassOrder
 from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.stage_memory import microbatches_held
-from fxshard.cost_model.step_time import least_config_seconds
+from fxshard.cost_model.step_time import least_config_seconds, least_partition_seconds, simulated_microbatches
 
 Sums = Sequence[float]  # before each read, and after the last
 
 _ROUNDING = 1 + 1e-6  # of differences between sums
 _ROUNDS = 4  # of filling, each of which knows better how much the first stage must take
 _ENDLESS_BYTES = 1e30  # finite, since a price may be 0
+_IN_FLIGHT_MARGIN = 0.9  # for the reads that balancing moves to a later virtual stage
 _USUAL_READS = 8  # the first guess at a stage's length
 
 
@@ -138,7 +144,7 @@ def may_finish(
     own_rows = config.microbatch_rows * row_share
     loads = {id(load): load for load in by_stage}
     if config.schedule.laps > 1:
-        return _may_finish_in_laps(config, list(loads.values()), max_seconds)
+        return _may_finish_in_laps(config, list(loads.values()), max_seconds, own_rows)
     in_flight = [microbatches_held(config, stage) for stage in range(config.pp)]
     room_bytes = _room_bytes(config)
     for load in loads.values():
@@ -173,12 +179,51 @@ def may_finish(
     return True
 
 
-def _may_finish_in_laps(config: ParallelConfig, loads: Sequence[StageLoad], max_seconds: float) -> bool:
+def _may_finish_in_laps(
+    config: ParallelConfig, loads: Sequence[StageLoad], max_seconds: float, rows: float
+) -> bool:
     both_s, once_s, lasting_bytes = np.min(
         [(load.forward_s + load.backward_s, load.once_s, load.lasting_bytes) for load in loads], 0
     )
-    has_room = lasting_bytes.sum() <= _room_bytes(config).sum() * _ROUNDING
-    return has_room and least_config_seconds(config, both_s, once_s.sum()) <= max_seconds * _ROUNDING
+    room_bytes = _room_bytes(config).sum() * _ROUNDING - lasting_bytes.sum()
+    if room_bytes < 0:
+        return False
+    if len(loads) == 1 and (activations := loads[0].activations):
+        if (recomputing_s := _recomputing_in_laps(config, activations, room_bytes / rows)) is None:
+            return False
+        total_s = rows * (activations.row_s.sum() + recomputing_s)
+        if least_partition_seconds(config, np.full(config.pp, total_s / config.pp)) > max_seconds * _ROUNDING:
+            return False
+    return least_config_seconds(config, both_s, once_s.sum()) <= max_seconds * _ROUNDING
+
+
+def _recomputing_in_laps(config: ParallelConfig, activations: Activations, room_bytes: float) -> float | None:
+    """Return the least time for which a row is recomputed, or None if even the least saved has no room."""
+    before_s = np.asarray(sums(activations.row_s))
+    edges_s = np.linspace(0, before_s[-1], config.virtual_stages + 1)
+
+    def by_virtual_stage(before_read: Sums | Array) -> Array:
+        return np.diff(np.interp(edges_s, before_s, before_read))
+
+    microbatches = simulated_microbatches(config.pp, config.microbatches)
+    in_flight = _IN_FLIGHT_MARGIN * _in_flight(config.schedule, config.pp, microbatches)
+    least_bytes = by_virtual_stage(activations.saved_bytes.to_stop)
+    if in_flight @ least_bytes > room_bytes:
+        return None
+    if activations.price <= 0:
+        return 0.0
+    # A virtual stage that may save this much recomputes nothing.
+    wanted_bytes = by_virtual_stage(activations.priced_s.to_stop - before_s) / activations.price
+    spare_bytes = np.maximum(wanted_bytes - least_bytes, 0)
+    excess_bytes = in_flight @ (least_bytes + spare_bytes) - room_bytes
+    freed_bytes = np.interp(excess_bytes, sums(in_flight * spare_bytes), sums(spare_bytes))
+    return float(activations.price * freed_bytes)
+
+
+@lru_cache(maxsize=256)
+def _in_flight(order: PassOrder, stages: int, microbatches: int) -> Array:
+    """Return the microbatches in flight by virtual stage. No count is above the one before."""
+    return np.array([order.first_in_flight(stage, stages, microbatches) for stage in range(stages)]).T.ravel()
 
 
 def _room_bytes(config: ParallelConfig) -> Array:

@@ -188,6 +188,11 @@ class SearchSpace:
             return None
         return known.fastest.among(config)
 
+    def is_known_late(self, config: ParallelConfig, max_seconds: float) -> bool:
+        """Return whether `least_time` has already found no layout that is this fast."""
+        known = self.known(config)
+        return known.fastest is None and known.slower_than_s >= max_seconds
+
     def is_lowered(self, config: ParallelConfig) -> bool:
         """Return whether the model of the stage that a configuration is at has been made, without `cp`."""
         return (tensor_group(config), frozenset(), 1) in self._cost_models

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import transformers
 
 import fxshard
 from fxshard.core.pass_orders import ZERO_BUBBLE, interleaved
@@ -41,3 +42,16 @@ def test_by_default_another_schedule_must_gain_more_than_the_slack():
     assert plain.format == 1 and planned(slack=1).schedule == "1f1b"
     pinned = planned(schedule="zero-bubble", recompute="full")
     assert any("puts no gradient off" in finding.message for finding in pinned.findings)
+
+
+def test_the_bound_of_an_interleaved_layout_sees_what_its_microbatches_in_flight_must_recompute():
+    model = transformers.LlamaConfig(num_hidden_layers=16, dtype="bfloat16")
+    options = {"gpus": 4, "pp": 4, "microbatches": 8, "schedule": "interleaved", "batch": 8, "seq": 2048}
+    roomy_s = {}
+    for memory in ("80GiB", "14GiB", "12GiB"):
+        space, request = space_of(model, None, **options, gpu="a100-80gb", mode="train", memory=memory)
+        for config in configs_of(space, request):
+            step_s = space.least_time(config).step_s
+            assert may_take(space, config, step_s) and Floors(space, request).may_take(config, step_s)
+            roomy_s.setdefault(config.schedule, step_s)
+    assert not may_take(space, config, roomy_s[config.schedule])
