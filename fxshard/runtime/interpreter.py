@@ -253,7 +253,7 @@ class Interpreter:
                 x.requires_grad_()
         received_by_rank = dict(zip(ranks, received))
         values, offloader = list(self._per_call_feeds[at.dp_rank, at.stage]), None
-        for index, (member, feed) in enumerate(self.program.function(at.stage).feeds):
+        for index, member, feed in self.program.function(at.stage).other_than_weights:
             if isinstance(feed, SizeFeed):
                 values[index] = sizes[member // tp][feed.symbol]
             elif isinstance(feed, ReceivedFeed):
@@ -276,17 +276,19 @@ class Interpreter:
 
     def _feeds_per_call(self, dp_rank: int, stage: int) -> list[Any]:
         """Return a stage's feeds, with None for those that each microbatch has of its own."""
-        ranks, feeds = self._ranks_of(dp_rank, stage), self.program.function(stage).feeds
+        ranks, function = self._ranks_of(dp_rank, stage), self.program.function(stage)
         tp, in_order = self.program.stages[stage].tp, list(ranks.values())
         tensor_groups = [in_order[first : first + tp] for first in range(0, len(in_order), tp)]
         inputs: dict[tuple[int, Feed], Tensor] = {}
-        for leaf in sorted({feed.leaf for _, feed in feeds if isinstance(feed, InputFeed)}):
+        for leaf in sorted(
+            {feed.leaf for _, _, feed in function.other_than_weights if isinstance(feed, InputFeed)}
+        ):
             x = self.job.inputs[leaf]
             copies = [copy for group in tensor_groups for copy in self.transport.replicate_input(x, group)]
             inputs |= {(member, InputFeed(leaf)): copy for member, copy in zip(ranks, copies)}
         return [
             inputs[member, feed] if isinstance(feed, InputFeed) else self._value(ranks[member], feed)
-            for member, feed in feeds
+            for member, feed in function.feeds
         ]
 
     def _value(self, rank: int, feed: Feed) -> Any:

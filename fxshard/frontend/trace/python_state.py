@@ -15,7 +15,7 @@ import random
 import sys
 import types
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import chain
 
@@ -78,6 +78,7 @@ class Snapshot:
         self.descriptions: dict[Address, object] = {}
         self.holders: dict[Address, Tree] = {}  # the dict or list of an item's parts, if a copy has its own
         self._views: list[Iterable[object]] = []  # these always show their containers' present contents
+        self._empty: list[Collection[object]] = []  # as most dicts of hooks are, which need no view
         self._probes: list[Callable[[], object]] = []
         self._tensors: list[torch.Tensor] = []
         self._first_addresses: dict[int, Address] = {}
@@ -94,7 +95,8 @@ class Snapshot:
         """Return True only if nothing has changed. This is quick enough for every call."""
         contents = list(chain.from_iterable(self._views))
         return (
-            len(contents) == len(self._contents)
+            not any(map(len, self._empty))
+            and len(contents) == len(self._contents)
             and all(map(operator.is_, contents, self._contents))
             and [probe() for probe in self._probes] == self._probed
         )
@@ -172,7 +174,10 @@ class Snapshot:
         holder: Tree = item if is_container else getattr(item, "__dict__", {})
         if is_copied:
             self.holders[address] = holder
-        if isinstance(holder, dict):
+        if type(holder) in (dict, OrderedDict) and not holder:
+            self._empty.append(holder)
+            parts = []
+        elif isinstance(holder, dict):
             self._views += [holder.keys(), holder.values()]
             unread = _NOT_READ_BY_CALLS if isinstance(item, nn.Module) else ()
             parts = [(name, part) for name, part in holder.items() if name not in unread]

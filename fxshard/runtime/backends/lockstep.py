@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -20,6 +21,7 @@ from fxshard.core.local_graph import (
     KeepingFeed,
     LocalInfo,
     ReceivedFeed,
+    WeightFeed,
     local_info,
     set_local_info,
 )
@@ -57,6 +59,13 @@ class StageFunction:
     feeds: tuple[tuple[int, Feed], ...]  # each with its rank's key in `graphs`
     graph: Graph  # that `run` was compiled from
     saves_less: bool  # whether autograd is to keep something else in place of some tensors that it saves
+
+    @cached_property
+    def other_than_weights(self) -> list[tuple[int, int, Feed]]:
+        """The few feeds that are no plain weights, each after its index and its rank's key."""
+        return [
+            (i, key, feed) for i, (key, feed) in enumerate(self.feeds) if not isinstance(feed, WeightFeed)
+        ]
 
 
 def lockstep(
