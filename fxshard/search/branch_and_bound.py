@@ -191,13 +191,16 @@ def _across_nodes(space: SearchSpace, scope: Scope) -> Scope:
     return replace(scope, accepts=lambda config: config.degrees not in searched and config.tp <= max_tp)
 
 
-def _best_that_fits(space: SearchSpace, scope: Scope, max_seconds: float = math.inf) -> SearchResult | None:
+def _best_that_fits(
+    space: SearchSpace, scope: Scope, max_seconds: float = math.inf, reached_s: float = math.inf
+) -> SearchResult | None:
+    """`reached_s` is the step of some layout in the scope, which spares the search the slower ones."""
     objective, frontier = scope.request.objective, Frontier(space, scope)
     # Layouts that offload as little as fits are all about equally full, so time decides among them.
     if objective == "memory" and not scope.tier.offloads_to_fit:
         solved = _least_memory(space, scope, max_utilisation=1)
     else:
-        solved = _least_time(space, frontier, max_seconds)
+        solved = _least_time(space, frontier, min(max_seconds, reached_s))
     if solved and objective == "comm":
         solved = _least_traffic(space, frontier, solved[0], max_seconds) + solved
     return SearchResult(solved[0], tuple(solved[1:]), frontier) if solved else None
@@ -234,7 +237,12 @@ def _with_fuller_schedule(space: SearchSpace, scope: Scope, plain: SearchResult)
         plain=False,
         fuller=True,
     )
-    result = _best_that_fits(space, fuller, plain.best.step_s / (1 + request.slack) / TIE**2)
+    max_seconds = plain.best.step_s / (1 + request.slack) / TIE**2
+    # The degrees that are the fastest under 1F1B are likely to be so again.
+    degrees = min((plain.best, *plain.others), key=lambda layout: layout.step_s).config.degrees
+    likely = replace(fuller, accepts=lambda each: each.degrees == degrees and fuller.accepts(each))
+    reached = _least_time(space, Frontier(space, likely), max_seconds)
+    result = _best_that_fits(space, fuller, max_seconds, reached[0].step_s if reached else math.inf)
     result = _with_idle_gpus(space, [fuller], result or plain) or result
     return SearchResult(result.best, (plain.best, *plain.others), plain.bounds) if result else plain
 

@@ -34,6 +34,7 @@ class _Attempt(NamedTuple):
     utilisation: float  # with all that may be recomputed, or the limit if it is within that
     step_s: float  # by the closed form
     first_reads: tuple[int, ...]
+    balanced_s: float  # the least step that moving its boundaries could give
 
 
 def balanced_layout(
@@ -67,24 +68,27 @@ def balanced_layout(
         lean = model.estimate(config, first_reads, masks[-1], offload) if masks[1:] else plain
         plain_s, fitted_s = plain.microbatch_seconds, _seconds_to_fit(plain, lean)
         utilisation = max(min(plain.utilisation, lean.utilisation), max_utilisation)
-        attempts.append(
-            _Attempt(utilisation, step_time.least_partition_seconds(config, fitted_s), first_reads)
-        )
+        step_s = step_time.least_partition_seconds(config, fitted_s)
+        attempts.append(_Attempt(utilisation, step_s, first_reads, _least_balanced_seconds(plain, fitted_s)))
         overflow = lean.stage_utilisation
         all_overflow = 0 < max_utilisation < np.minimum(plain.stage_utilisation, overflow).min()
-        if all_overflow or _least_balanced_seconds(config, fitted_s) > max_seconds * _ESTIMATE_ERROR:
+        if all_overflow or attempts[-1].balanced_s > max_seconds * _ESTIMATE_ERROR:
             break
         recomputing = np.maximum(fitted_s / np.maximum(plain_s, _TINY), 1)
         slowdowns = np.where(overflow > 1, np.maximum(slowdowns, recomputing) * overflow, recomputing)
     best = min(attempts)
-    if 0 < max_utilisation < best.utilisation or best.step_s > max_seconds * _ESTIMATE_ERROR:
+    if (
+        0 < max_utilisation < best.utilisation
+        or max(best.step_s, best.balanced_s) > max_seconds * _ESTIMATE_ERROR
+    ):
         return None
     return recomputation.recompute_to_fit(model, config, best.first_reads, max_utilisation, offload)
 
 
-def _least_balanced_seconds(config: ParallelConfig, microbatch_s: Array) -> float:
-    """Return the least step if every stage became as fast as the fastest."""
-    return step_time.least_partition_seconds(config, np.full(config.pp, microbatch_s.min()))
+def _least_balanced_seconds(layout: Estimate, microbatch_s: Array) -> float:
+    """Return the least step if every stage became as fast as the fastest, in its passes and after them."""
+    config, once_s = layout.config, min(stage.reduce_gradients for stage in layout.stage_seconds)
+    return step_time.least_partition_seconds(config, np.full(config.pp, microbatch_s.min())) + once_s
 
 
 def _seconds_to_fit(plain: Estimate, lean: Estimate) -> Array:
