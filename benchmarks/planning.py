@@ -44,7 +44,7 @@ class Usage(NamedTuple):
 
     wall_s: float
     cpu_s: float
-    peak_bytes: int  # resident
+    peak_bytes: float  # resident
 
 
 def export(folder: str) -> None:
@@ -83,18 +83,23 @@ def mixtures() -> None:
         "GLM-5": transformers.GlmMoeDsaConfig(dtype="bfloat16"),
     }
     for mode in ("train", "generate"):
-        found = {}
-        for name, config in configs.items():
-            with tempfile.TemporaryDirectory() as work:
-                config.save_pretrained(Path(work, name))
-                flags = "--gpus", 256, "--gpu", "h100-80gb", "--mode", mode, "--batch", 32
-                found[name] = usage = timed("-m", "fxshard", "plan", Path(work, name), *flags, cache=work)
-            ratio = usage.cpu_s / found["Llama-3.1-405B"].cpu_s
+        rounds = [[first_plan(config, mode) for config in configs.values()] for _ in range(ROUNDS)]
+        for name, usages in zip(configs, zip(*rounds)):
+            usage = Usage(*map(statistics.median, zip(*usages)))
+            ratios = [own.cpu_s / dense.cpu_s for own, (dense, *_) in zip(usages, rounds)]
             print(
-                f"{name} on 256 GPUs, to {mode}: {usage.cpu_s:.0f} CPU-seconds, {ratio:.2f} times the "
-                f"405B's, in {usage.peak_bytes / 2**30:.2f} GiB",
+                f"{name} on 256 GPUs, to {mode}: {usage.cpu_s:.0f} CPU-seconds, "
+                f"{statistics.median(ratios):.2f} times the 405B's ({min(ratios):.2f}-{max(ratios):.2f}), "
+                f"in {usage.peak_bytes / 2**30:.2f} GiB",
                 flush=True,
             )
+
+
+def first_plan(config: transformers.PreTrainedConfig, mode: str) -> Usage:
+    with tempfile.TemporaryDirectory() as work:
+        config.save_pretrained(Path(work, "model"))
+        flags = "--gpus", 256, "--gpu", "h100-80gb", "--mode", mode, "--batch", 32
+        return timed("-m", "fxshard", "plan", Path(work, "model"), *flags, cache=work)
 
 
 def main() -> None:
