@@ -97,6 +97,11 @@ def own_backward(folder):
     model(x).backward()
     for name, grad in sharded.full_gradients().items():
         assert_near(grad, model.get_parameter(name).grad)
+    replicated = split(Model(lambda self, h: h), tp=2, dp=2, mode="train", example_inputs=(x,)).train()
+    replicated.middle.function = model.middle.function  # with which no replicas would have been planned
+    with pytest.warns(fxshard.FxshardWarning) as caught:
+        replicated.train_step(x)
+    assert any("Every replica repeats this call" in str(each.message) for each in caught)
 
 
 def nodes(folder):
