@@ -17,24 +17,41 @@ MOST_SUMMED_BYTES = 2**20
 _TAG = 1  # The transfers that may be under way between the same ranks all have the tag 0.
 
 
-def sum_in_place(x: Tensor, group: ProcessGroup | None) -> None:
-    """Replace a contiguous tensor by the sum of the ranks' tensors, unseen by autograd.
+class PendingSwap:
+    """A pair's sum that is under way. Both ranks get the same bits, since a + b is b + a."""
 
-    Both ranks of a pair get the same bits, since a + b is b + a.
-    """
-    if (pair := _pair_for(x, group)) and x.nbytes <= MOST_SUMMED_BYTES:
-        own, other = x.data, torch.empty_like(x)
-        _swap(own, other, pair)
-        own.add_(other)
+    def __init__(self, x: Tensor, pair: ProcessGroup) -> None:
+        self._own, self._other = x.data, torch.empty_like(x)
+        self._transfers = _start_swap(self._own, self._other, pair)
+
+    def wait(self) -> None:
+        for transfer in self._transfers:
+            transfer.wait()
+        self._own.add_(self._other)
+
+
+def sum_in_place(x: Tensor, group: ProcessGroup | None) -> None:
+    """Replace a contiguous tensor by the sum of the ranks' tensors, unseen by autograd."""
+    if pair := _pair_to_sum(x, group):
+        PendingSwap(x, pair).wait()
     else:
         dist.all_reduce(x, group=group)
+
+
+def start_sum(x: Tensor, group: ProcessGroup) -> "PendingSwap | dist.Work":
+    """Start the same sum. It matches another rank's `sum_in_place`, since their graphs may differ in that."""
+    if pair := _pair_to_sum(x, group):
+        return PendingSwap(x, pair)
+    work: dist.Work = dist.all_reduce(x, group=group, async_op=True)
+    return work
 
 
 def fill_from_ranks(by_rank: Sequence[Tensor], group: ProcessGroup | None) -> None:
     """Fill contiguous tensors of one size with each rank's own, given that this rank's is filled."""
     rank = dist.get_rank(group)
     if pair := _pair_for(by_rank[rank], group):
-        _swap(by_rank[rank], by_rank[1 - rank], pair)
+        for transfer in _start_swap(by_rank[rank], by_rank[1 - rank], pair):
+            transfer.wait()
     else:
         dist.all_gather(list(by_rank), by_rank[rank], group=group)
 
@@ -47,7 +64,11 @@ def _pair_for(x: Tensor, group: ProcessGroup | None) -> ProcessGroup | None:
     return group if isinstance(group, ProcessGroup) and group.size() == 2 and x.is_cpu and x.numel() else None
 
 
-def _swap(own: Tensor, other: Tensor, pair: ProcessGroup) -> None:
+def _pair_to_sum(x: Tensor, group: ProcessGroup | None) -> ProcessGroup | None:
+    pair = _pair_for(x, group)
+    return pair if pair and x.nbytes <= MOST_SUMMED_BYTES else None
+
+
+def _start_swap(own: Tensor, other: Tensor, pair: ProcessGroup) -> Sequence[dist.Work]:
     peer = 1 - pair.rank()
-    for transfer in (pair.recv([other], peer, _TAG), pair.send([own], peer, _TAG)):
-        transfer.wait()
+    return pair.recv([other], peer, _TAG), pair.send([own], peer, _TAG)

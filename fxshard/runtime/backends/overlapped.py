@@ -21,7 +21,7 @@ class PendingSum(NamedTuple):
     """A tensor that holds the ranks' sum once the work is done."""
 
     total: Tensor
-    work: dist.Work
+    work: pairs.PendingSwap | dist.Work
 
 
 def _to_sum_in(x: Tensor, is_spare: bool) -> Tensor:
@@ -38,7 +38,7 @@ def all_reduce(x: Tensor, group: ProcessGroup, is_spare: bool) -> Tensor:
 
 def start_all_reduce(x: Tensor, group: ProcessGroup, is_spare: bool) -> PendingSum:
     total = _to_sum_in(x, is_spare)
-    return PendingSum(total, dist.all_reduce(total.detach(), group=group, async_op=True))
+    return PendingSum(total, pairs.start_sum(total.detach(), group))
 
 
 def wait(pending: PendingSum) -> Tensor:
