@@ -31,8 +31,9 @@ def _(x: Tensor, group: str) -> Tensor:
 
 @torch.library.custom_op("fxshard::all_gather", mutates_args=())
 def _all_gather(x: Tensor, ranks: int, group: str) -> Tensor:
-    by_rank = x.new_empty(ranks, *x.shape)
-    dist.all_gather(list(by_rank), x.contiguous(), group=process_group_named(group))
+    by_rank, process_group = x.new_empty(ranks, *x.shape), process_group_named(group)
+    by_rank[process_group.rank()] = x
+    pairs.fill_from_ranks(by_rank.unbind(), process_group)
     return by_rank
 
 
