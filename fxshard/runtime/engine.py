@@ -8,6 +8,8 @@ Each of these is made from the one before:
     Program        the function that this process runs for each stage of a `Lowered`
     CompiledCall   a `Call` with the `Program` whose guards it passes, as the program cache returns it
     Job            that program with this call's tensors and microbatches, which the interpreter runs
+
+In `generate` the tokens after the first reuse all that follows the guards; see generation/repeated_step.py.
 """
 
 import contextlib
@@ -16,29 +18,28 @@ import itertools
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxshard.core.errors import FxshardError
-from fxshard.core.graph import ResultRole, value
 from fxshard.core.plan import Plan
-from fxshard.core.sharding import sharding_of
 from fxshard.core.sizes import concrete, evaluate
 from fxshard.core.torch_private import has_call_hooks
 from fxshard.frontend.dense import check_dense
 from fxshard.frontend.host import HostCopies
 from fxshard.frontend.load.tied_weights import aliases
-from fxshard.frontend.trace.autocast import Autocast
+from fxshard.frontend.trace.autocast import Autocast, without_autocast
 from fxshard.frontend.trace.call import Call
 from fxshard.frontend.trace.pytree import Dropped, Leaf, flatten, rebuild
 from fxshard.frontend.trace.results import SourceKind
-from fxshard.runtime.backends.base import Backend
+from fxshard.runtime.backends.base import Backend, Runner
 from fxshard.runtime.call_checks import CallChecks
+from fxshard.runtime.copies import finish_uploads
 from fxshard.runtime.effects import DeviceConstants, Effects, assign_attributes
-from fxshard.runtime.generation.kv_cache import CacheHandle, shards_to_read
+from fxshard.runtime.generation.kv_cache import CacheHandle
+from fxshard.runtime.generation.repeated_step import RepeatedStep, is_repeatable
 from fxshard.runtime.generation.replicas import Replicas
 from fxshard.runtime.generation.steps import Generating
 from fxshard.runtime.job import Job, Mode
@@ -48,6 +49,7 @@ from fxshard.runtime.params.last_gathered import LastGathered
 from fxshard.runtime.params.lost_writes import LostWrites
 from fxshard.runtime.params.rescaling import rescale
 from fxshard.runtime.params.store import ParameterStore
+from fxshard.runtime.program import Program
 from fxshard.runtime.program_cache import CompiledCall, ProgramCache
 from fxshard.runtime.routing_load import RoutingLoad
 
@@ -77,6 +79,8 @@ class Engine:
         self.programs = ProgramCache(meta_model, backend.plan, backend.tp_ranks, not backend.is_distributed)
         self.lost_writes = LostWrites(self.programs.warn_once)
         self._numbers = NumberHistory()
+        self._steps: dict[Program, RepeatedStep] = {}  # of the generation that is running
+        self._device_types = {"cpu", *(device.type for device in backend.devices.values())}
         self._lock = threading.RLock()
         self._thread = _ThreadState()
         peers = backend.world.peers if backend.is_distributed else None
@@ -107,6 +111,7 @@ class Engine:
     def start_anew(self, unbudgeted: Iterable[str] = ()) -> None:
         """Drop all that was made for the weights as they were. `unbudgeted` were added or thawed."""
         self.programs.start_anew(self.plan)
+        self._steps.clear()
         self.last_gathered.forget()
         self.note_weights()
         self._checks.check_room_for({name: self.originals[name] for name in unbudgeted})
@@ -136,6 +141,7 @@ class Engine:
             yield
         finally:
             thread.is_generating, search.beams = before
+            self._steps.clear()
 
     @property
     def is_generating(self) -> bool:
@@ -172,6 +178,7 @@ class Engine:
 
     def refresh(self) -> None:
         """Take up what the user has done to the weights and buffers since the last call."""
+        self._steps.clear()
         self.lost_writes.check()
         self.last_gathered.forget()
         self.store.refresh()
@@ -208,20 +215,31 @@ class Engine:
                     host.of(x for x, _, is_cached in call.leaves if isinstance(x, Tensor) and not is_cached)
                 within = Generating(self._replicas.search.beams, self.backend.device) if generating else None
                 compiled = self.programs.compile(call, within, host=host)
-                self._checks.check_call(compiled, mode, has_scaler=scaler is not None)
-                if compiled.traced.rescalings:
-                    rescale(compiled.traced.rescalings, self.plan, self.store)
-                    # At once, or a call that fails would leave the model unaware, and be rescaled again.
-                    assign_attributes(compiled.traced, self.programs.state, compiled.sizes)
-                if not generating or compiled.traced.rescalings:
-                    self.refresh()
-                if mode is not Mode.NO_GRAD:
-                    self.store.narrow_gradients()
+                step = self._steps.get(compiled.program) if is_decoding else None
+                if step is None or step.division is not compiled.division:
+                    step = None
+                    self._prepare(compiled, mode, generating, has_scaler=scaler is not None)
                 seed = int(torch.randint(2**62, (), device="cpu")) if compiled.program.takes_seed else 0
                 seed = self.backend.agree_on_call(compiled, self.store, seed, generating)
-                results = self._run(compiled, mode, seed, generating, scaler)
-        result, _ = rebuild(compiled.traced.template, self._returned_leaves(compiled, results), caches)
+                with without_autocast(self._device_types):
+                    if step is None:
+                        results = self._run(compiled, mode, seed, generating, scaler)
+                    else:
+                        results = self._execute(step.job_for(compiled, seed), step.runner)
+        result, _ = rebuild(compiled.traced.template, iter(self._returned_leaves(compiled, results)), caches)
         return result
+
+    def _prepare(self, compiled: CompiledCall, mode: Mode, generating: bool, has_scaler: bool) -> None:
+        """Check a call, and bring the weights and their gradients into the state in which it runs."""
+        self._checks.check_call(compiled, mode, has_scaler)
+        if compiled.traced.rescalings:
+            rescale(compiled.traced.rescalings, self.plan, self.store)
+            # At once, or a call that fails would leave the model unaware, and be rescaled again.
+            assign_attributes(compiled.traced, self.programs.state, compiled.sizes)
+        if not generating or compiled.traced.rescalings:
+            self.refresh()
+        if mode is not Mode.NO_GRAD:
+            self.store.narrow_gradients()
 
     def _describe(
         self,
@@ -281,14 +299,8 @@ class Engine:
         generating: bool,
         scaler: torch.amp.GradScaler | None,
     ) -> list[Any]:
-        inputs = compiled.inputs
-        returned = [inputs[leaf] for kind, leaf in compiled.traced.sources if kind is SourceKind.INPUT]
-        with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.set_grad_enabled(mode is not Mode.NO_GRAD))
-            for kind in {"cpu", *(device.type for device in self.backend.devices.values())}:
-                if Autocast.current(kind).dtype:
-                    modes.enter_context(Autocast(kind).entered())  # off, since the graph has its own casts
-            effects = Effects(compiled.traced, inputs, compiled.constants, self.programs.state)
+        with torch.set_grad_enabled(mode is not Mode.NO_GRAD):
+            effects = Effects(compiled.traced, compiled.inputs, compiled.constants, self.programs.state)
             feeds = _cut_from_callers_graph(effects.inputs_to_read, mode)
             job = Job(
                 plan=self.plan,
@@ -299,22 +311,20 @@ class Engine:
                 sizes=compiled.sizes,
                 seed=seed,
                 constants=effects.constants_to_read,
-                cache_shards=shards_to_read(
-                    inputs,
-                    compiled.program.cache_entries_read,
-                    compiled.program.cache_entries_written,
-                    compiled.division.rows,
-                    keep=returned if generating else inputs,
-                ),
+                cache_shards=compiled.take_cache_shards(generating),
                 routing_load=RoutingLoad(self.plan, self.programs.warn_once),
                 loss_scale=None if scaler is None else self._scale_of(scaler),
                 is_training=self.meta_model.training,
                 requiring_grad=compiled.call.trainable or frozenset(),
+                replicas_in_step=self.backend.has_replicas_in_step,
                 spans=compiled.span_solver(),
             )
             self._checks.check_budget(job)
-            with changes.only_reading():
-                results = self._execute(job)
+            runner = None
+            if generating and mode is Mode.NO_GRAD and is_repeatable(compiled):
+                step = self._steps[compiled.program] = RepeatedStep(job, self._runner_for)
+                runner = step.runner
+            results = self._execute(job, runner)
             _backward_into_callers_graph(effects.inputs_to_read, feeds)
             if effects.cuts_a_gradient(results):
                 self.programs.warn_once(
@@ -331,32 +341,34 @@ class Engine:
         """Return a scaler's present scale without waiting for the device, as `get_scale` would."""
         return scaler.scale(torch.ones((), dtype=torch.float32, device=self.backend.device))
 
-    def _execute(self, job: Job) -> list[Any]:
-        return self.backend.run(job, self.store, self.constants)
+    def _runner_for(self, job: Job) -> Runner:
+        return self.backend.runner(job, self.store, self.constants)
 
-    def _returned_leaves(self, compiled: CompiledCall, results: list[Any]) -> Iterator[Any]:
-        """Yield the tensors and numbers in what the model returns."""
-        program, size_of = compiled.program, cache(partial(concrete, sizes=compiled.sizes))
-        for index, (node, role) in enumerate(zip(program.results, program.trace.roles)):
-            if role is ResultRole.CACHE:
-                size, stage = size_of(value(node).shape), program.result_stages[index]
-                results[index] = CacheHandle(
-                    size,
-                    value(node).dtype,
-                    self.backend.device,
-                    stage,
-                    sharding_of(node),
-                    results[index],
-                    self._replicas,
-                    compiled.division.rows,
+    def _execute(self, job: Job, runner: Runner | None) -> list[Any]:
+        try:
+            with changes.only_reading():
+                return (runner or self._runner_for(job))(job)
+        except BaseException:
+            self._steps.clear()  # A runner that has stopped halfway still holds that call's tensors.
+            raise
+        finally:
+            finish_uploads()
+
+    def _returned_leaves(self, compiled: CompiledCall, results: list[Any]) -> list[Any]:
+        """Return the tensors and numbers in what the model returns."""
+        sizes, rows, device = compiled.sizes, compiled.division.rows, self.backend.device
+        for shape, entries in compiled.program.new_cache_entries.items():
+            size = concrete(shape, sizes)
+            for result, dtype, stage, sharding in entries:
+                shards = results[result]
+                results[result] = CacheHandle(
+                    size, dtype, device, stage, sharding, shards, self._replicas, rows
                 )
-        for kind, source in compiled.traced.sources:
-            if kind is SourceKind.RESULT:
-                yield results[source]
-            elif kind is SourceKind.INPUT:
-                yield compiled.call.leaves[source].value
-            else:
-                yield evaluate(source, compiled.sizes)
+        given = {SourceKind.RESULT: results, SourceKind.INPUT: compiled.inputs}
+        return [
+            given[kind][source] if kind in given else evaluate(source, sizes)
+            for kind, source in compiled.traced.sources
+        ]
 
 
 def _cut_from_callers_graph(inputs: list[Any], mode: Mode) -> list[Any]:

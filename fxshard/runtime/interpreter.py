@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,25 +13,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxshard.core.graph import ResultRole
-from fxshard.core.local_graph import (
-    CacheFeed,
-    ConstantFeed,
-    ContextGroupFeed,
-    DeviceFeed,
-    DispatcherFeed,
-    EncodingFeed,
-    Feed,
-    FetcherFeed,
-    FillingFeed,
-    GroupFeed,
-    InputFeed,
-    OffloaderFeed,
-    ReceivedFeed,
-    SeedFeed,
-    SizeFeed,
-    TotalsFeed,
-    WeightFeed,
-)
 from fxshard.core.ops.decoded_weights import EncodedShard, decoding_again
 from fxshard.core.ops.deferring import DeferredGradients
 from fxshard.core.ops.dispatch import Dispatcher
@@ -54,12 +35,10 @@ from fxshard.passes.microbatch import needs_first_pass
 from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
 from fxshard.runtime.batch_totals import BatchTotals
 from fxshard.runtime.effects import DeviceConstants
+from fxshard.runtime.feeds import StageFeeds, Totals
 from fxshard.runtime.job import Job, Mode
-from fxshard.runtime.merging import Merger, joined_cache_shards
+from fxshard.runtime.merging import CacheMerger, Merger
 from fxshard.runtime.offloaded_activations import Offloader
-
-# These feeds differ from one microbatch to the next, or are handed over once.
-_FED_PER_MICROBATCH = (SizeFeed, ReceivedFeed, CacheFeed, OffloaderFeed, TotalsFeed)
 
 
 class Task(NamedTuple):
@@ -99,20 +78,31 @@ class Interpreter:
         # Where autograd's graph is cut at the stage boundaries, the stream sends these nodes' gradients back.
         self._with_gradient: Container[Node] = self.program.upstream_of_loss if self.is_train_step else ()
         self._is_cut = self.is_train_step
-        self._ranks_of = cache(job.ranks_of)  # which each entry of a cache asks for
         self._microbatches = {dp_rank: job.microbatches(dp_rank) for dp_rank in transport.dp_ranks}
-        self._per_call_feeds: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and stage
         self._loss_scales: dict[torch.device, Tensor] = {}
         self._received: dict[Task, ByRank] = {}
         self._outputs: dict[Task, ByRank] = {}
         self._output_grads: dict[Task, ByRank] = {}
         self._deferred: dict[Task, DeferredGradients] = {}
         self._mergers: dict[int, dict[int, Merger]] = {}  # by result and `dp_rank`
-        self._cache_shards: dict[int, dict[int, list[Tensor]]] = {}  # by result, rank and microbatch
+        self._cache_merger = CacheMerger()
         working = job.plan.pipeline.coordinates
         stages = sorted({working[rank].stage for rank in devices if rank in working})
         self._streams = list(itertools.product(transport.dp_ranks, stages))
-        self._streams_running = len(self._streams)
+        self._streams_running = 0
+        self._feeds = {
+            (dp_rank, virtual): StageFeeds(job, transport, devices, constants, dp_rank, virtual)
+            for dp_rank, stage in self._streams
+            for virtual in range(stage, len(self.program.stages), job.plan.pp)
+        }
+        self._call_values: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and stage, as those are
+        order = job.plan.pass_order
+        self._instructions = list(
+            transport.instructions(order.train_step if self.is_train_step else order.forward_only)
+        )
+        self._needs_first_pass = needs_first_pass(
+            job.program.trace, job.division.most_microbatches, len(transport.dp_ranks)
+        )
         self._results: list[Any] = []
         # By stage, and by the key of a rank in its function.
         self._totals: dict[tuple[int, int], BatchTotals] = defaultdict(
@@ -121,25 +111,34 @@ class Interpreter:
 
     def run(self) -> list[Any]:
         """Return the graph's results: tensors for the whole batch, or a cache entry's shards by rank."""
-        job, transport = self.job, self.transport
-        if needs_first_pass(job.program.trace, job.division.most_microbatches, len(transport.dp_ranks)):
+        job = self.job
+        if self._needs_first_pass:
             forward = replace(job, mode=Mode.NO_GRAD, cache_shards=dict(job.cache_shards))
-            self._totals = _FirstPass(forward, transport, self.devices, self.constants).totals()
+            self._totals = _FirstPass(forward, self.transport, self.devices, self.constants).totals()
         self._send_inputs()
-        if (scale := self.job.loss_scale) is not None:
+        if (scale := job.loss_scale) is not None:
             self._loss_scales = {device: scale.to(device) for device in self.devices.values()}
-        order = job.plan.pass_order
-        self._run_stream(order.train_step if self.is_train_step else order.forward_only)
+        self._streams_running = len(self._streams)
+        for dp_rank, instruction in self._instructions:
+            self._execute(dp_rank, instruction)
         results, self._results = self._results, []
+        return results
+
+    def run_as(self, job: Job) -> list[Any]:
+        """Run a job that differs from this one's only in its inputs, sizes, seed, constants and cache.
+
+        None of its tensors are kept.
+        """
+        own, self.job, self.transport.job = self.job, job, job
+        results = self.run()
+        self.job = self.transport.job = own
+        self._call_values.clear()
+        self._totals.clear()
         return results
 
     def _send_inputs(self) -> None:
         """Inputs go out first. Later, a copy would wait for the work that is queued on their device."""
-        self._per_call_feeds = {
-            (dp_rank, virtual_stage): self._feeds_per_call(dp_rank, virtual_stage)
-            for dp_rank, stage in self._streams
-            for virtual_stage in range(stage, len(self.program.stages), self.job.plan.pp)
-        }
+        self._call_values = {at: feeds.of_call(self.job) for at, feeds in self._feeds.items()}
 
     def _run_stream(self, make_stream: StreamMaker) -> None:
         for dp_rank, instruction in self.transport.instructions(make_stream):
@@ -190,14 +189,12 @@ class Interpreter:
 
     def _run_stage(self, at: Task) -> ByRank:
         """Return what each rank sends, followed by its results, which are also collected."""
-        graph = self.program.stages[at.stage]
-        function, feeds = self.program.function(at.stage), self._feeds(at)
+        function, feeds = self.program.function(at.stage), self._feeds_of(at)
         with _saving_less(feeds) if function.saves_less else contextlib.nullcontext():
             outputs = function.run(feeds)
         self.transport.align_fetches(at.microbatch, (x for x in feeds if isinstance(x, Fetcher)))
         if not self.job.is_filler(at.dp_rank, at.microbatch):
-            for position, result in enumerate(graph.results, len(graph.sent)):
-                self._collect(at, result, [rank_outputs[position] for rank_outputs in outputs])
+            self._collect(at, outputs)
         return outputs
 
     def _backward(self, at: Task) -> None:
@@ -241,98 +238,39 @@ class Interpreter:
             for rank_inputs in self._received.pop(at)
         ]
 
-    def _feeds(self, at: Task) -> list[Any]:
+    def _feeds_of(self, at: Task) -> list[Any]:
         """Return what a stage's function takes. Unless the graph is cut, nothing else keeps its inputs."""
-        ranks = self._ranks_of(at.dp_rank, at.stage)
-        rows, tp = self._microbatches[at.dp_rank][at.microbatch], self.program.stages[at.stage].tp
-        replicas = range(at.dp_rank, at.dp_rank + self.program.replicas_together)
-        sizes = [self.job.sizes_for(rows, at.microbatch, dp_rank) for dp_rank in replicas]
         received = self._received.get(at, []) if self._is_cut else self._received.pop(at, [])
         for rank_inputs in received:
             for x in self._having_gradient(rank_inputs, self.program.stages[at.stage].received):
                 x.requires_grad_()
-        received_by_rank = dict(zip(ranks, received))
-        values, offloader = list(self._per_call_feeds[at.dp_rank, at.stage]), None
-        for index, member, feed in self.program.function(at.stage).other_than_weights:
-            if isinstance(feed, SizeFeed):
-                values[index] = sizes[member // tp][feed.symbol]
-            elif isinstance(feed, ReceivedFeed):
-                values[index] = received_by_rank[member][feed.position]
-            elif isinstance(feed, CacheFeed):
-                values[index] = self.job.cache_shards.pop((ranks[member], feed.entry))
-            elif isinstance(feed, FetcherFeed):
-                values[index] = Fetcher(values[index], feed.buckets)
-            elif isinstance(feed, DispatcherFeed):
-                on_arrival = partial(self.job.routing_load.add, ranks[member], at.microbatch)
-                values[index] = Dispatcher(values[index], feed.dispatches, on_arrival)
-            elif isinstance(feed, OffloaderFeed):
-                values[index] = offloader = offloader or Offloader()
-            elif isinstance(feed, TotalsFeed):
-                values[index] = self._totals_for(at, self._totals[at.stage, member])
-        return values
+        rows, values = self._microbatches[at.dp_rank][at.microbatch], self._call_values[at.dp_rank, at.stage]
+        return self._feeds[at.dp_rank, at.stage].of_microbatch(
+            self.job, values, at.microbatch, rows, received, partial(self._totals_for, at)
+        )
 
-    def _totals_for(self, at: Task, totals: BatchTotals) -> Callable[[int, Tensor], Tensor] | None:
-        return totals.total
+    def _totals_for(self, at: Task, member: int) -> Totals:
+        return self._totals[at.stage, member].total
 
-    def _feeds_per_call(self, dp_rank: int, stage: int) -> list[Any]:
-        """Return a stage's feeds, with None for those that each microbatch has of its own."""
-        ranks, function = self._ranks_of(dp_rank, stage), self.program.function(stage)
-        tp, in_order = self.program.stages[stage].tp, list(ranks.values())
-        tensor_groups = [in_order[first : first + tp] for first in range(0, len(in_order), tp)]
-        inputs: dict[tuple[int, Feed], Tensor] = {}
-        for leaf in sorted(
-            {feed.leaf for _, _, feed in function.other_than_weights if isinstance(feed, InputFeed)}
-        ):
-            x = self.job.inputs[leaf]
-            copies = [copy for group in tensor_groups for copy in self.transport.replicate_input(x, group)]
-            inputs |= {(member, InputFeed(leaf)): copy for member, copy in zip(ranks, copies)}
-        return [
-            inputs[member, feed] if isinstance(feed, InputFeed) else self._value(ranks[member], feed)
-            for member, feed in function.feeds
-        ]
-
-    def _value(self, rank: int, feed: Feed) -> Any:
-        match feed:
-            case WeightFeed(name):
-                return self.transport.weight(rank, name)
-            case FetcherFeed():  # Each microbatch has a fetcher of its own, which draws on this.
-                return self.transport.supply(rank)
-            case DispatcherFeed():  # as for a fetcher
-                return self.transport.exchange(rank)
-            case EncodingFeed(_, shard):
-                return shard
-            case ConstantFeed(name):
-                return self.constants.on(self.job.constants[name], self.devices[rank])
-            case DeviceFeed():
-                return self.devices[rank]
-            case FillingFeed():
-                return {}
-            case GroupFeed():
-                return self.transport.tensor_group
-            case ContextGroupFeed():
-                return self.transport.context_group
-            case SeedFeed():
-                return self.job.seed
-        assert isinstance(feed, _FED_PER_MICROBATCH)
-        return None
-
-    def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
-        if self.program.trace.roles[result] is ResultRole.CACHE:
-            for rank, shard in zip(self._ranks_of(at.dp_rank, at.stage).values(), copies):
-                self._cache_shards.setdefault(result, {}).setdefault(rank, []).append(shard)
-            return
-        mergers = self._mergers.setdefault(result, {})
-        if at.dp_rank not in mergers:  # it stays where it was made, or its copy would hold up both devices
-            mergers[at.dp_rank] = Merger(self.job, result, self.job.rows_of(at.dp_rank), copies[0].device)
-        x = copies[0].detach() if self._is_cut else self.transport.replicated_result(copies)
-        mergers[at.dp_rank].add(self._microbatches[at.dp_rank][at.microbatch], x)
+    def _collect(self, at: Task, outputs: ByRank) -> None:
+        """Add a microbatch's values of the stage's results to those of the earlier ones."""
+        entries, others = self.program.results_by_position[at.stage]
+        for rank, rank_outputs in zip(self._feeds[at.dp_rank, at.stage].ranks.values(), outputs):
+            self._cache_merger.add(rank, rank_outputs, entries)
+        for position, result in others:
+            copies = [rank_outputs[position] for rank_outputs in outputs]
+            mergers = self._mergers.setdefault(result, {})
+            if at.dp_rank not in mergers:  # It stays where it was made, or a copy would hold up both devices.
+                mergers[at.dp_rank] = Merger(self.job, result, self.job.rows_of(at.dp_rank), copies[0].device)
+            x = copies[0].detach() if self._is_cut else self.transport.replicated_result(copies)
+            mergers[at.dp_rank].add(self._microbatches[at.dp_rank][at.microbatch], x)
 
     def _gather_results(self) -> None:
         """The results are complete when the last of this process's streams has come this far."""
         self._streams_running -= 1
         if self._streams_running == 0:
             merged = {result: self._merged(result) for result in list(self._mergers)}
-            local_results: dict[int, Any] = merged | joined_cache_shards(self._cache_shards)
+            local_results: dict[int, Any] = merged | self._cache_merger.take()
             del merged
             self._results = self.transport.gather_results(local_results)
 
@@ -355,10 +293,11 @@ class _FirstPass(Interpreter):
             self._run_stream(self.job.plan.pass_order.forward_only)
         return self._totals
 
-    def _totals_for(self, at: Task, totals: BatchTotals) -> Callable[[int, Tensor], Tensor] | None:
+    def _totals_for(self, at: Task, member: int) -> Totals:
+        totals = self._totals[at.stage, member]
         return None if self.job.is_filler(at.dp_rank, at.microbatch) else totals.add
 
-    def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
+    def _collect(self, at: Task, outputs: ByRank) -> None:
         return
 
     def _gather_results(self) -> None:

@@ -1,5 +1,8 @@
 """Merges the microbatches' values of a result into the value for all their rows."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -31,15 +34,27 @@ def microbatch_gradient(job: Job, result: int, grad: Tensor, dp_rank: int, rows:
     return grad if merge is Merge.SUM or is_first else grad.new_zeros(()).expand_as(grad)
 
 
-def joined_cache_shards(parts: dict[int, dict[int, list[Tensor]]]) -> dict[int, dict[int, Tensor]]:
-    """Return the shards of cache entries by result and rank, given those of each rank's microbatches.
+class CacheMerger:
+    """Collects the ranks' shards of cache entries, as the microbatches produce their rows."""
 
-    `parts` is emptied on the way, so that only one entry at a time is held twice.
-    """
-    return {
-        result: {rank: torch.cat(rows) if rows[1:] else rows[0] for rank, rows in parts.pop(result).items()}
-        for result in list(parts)
-    }
+    def __init__(self) -> None:
+        self._first: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by result and rank
+        self._later: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def add(self, rank: int, outputs: Sequence[Tensor], entries: Iterable[tuple[int, int]]) -> None:
+        """Take some of a rank's outputs. `entries` has each one's position, and the result that it is."""
+        for position, result in entries:
+            if rank in self._first[result]:
+                self._later[result, rank].append(outputs[position])
+            else:
+                self._first[result][rank] = outputs[position]
+
+    def take(self) -> dict[int, dict[int, Tensor]]:
+        """Return the shards by result and rank, and keep none. Only one at a time is held twice."""
+        shards, self._first = self._first, defaultdict(dict)
+        for result, rank in list(self._later):
+            shards[result][rank] = torch.cat([shards[result][rank], *self._later.pop((result, rank))])
+        return dict(shards)
 
 
 class Merger:

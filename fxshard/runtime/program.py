@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import sympy
 import torch
@@ -30,7 +30,8 @@ from fxshard.core.graph import (
     starts_autograd,
     value,
 )
-from fxshard.core.sizes import symbols
+from fxshard.core.sharding import Sharding, sharding_of
+from fxshard.core.sizes import Size, symbols
 from fxshard.frontend.trace.python_state import SCALARS
 from fxshard.passes.lower import Lowered
 from fxshard.passes.to_local import RankGraph
@@ -41,6 +42,22 @@ from fxshard.runtime.torchrun.agreement import checksum
 
 if TYPE_CHECKING:
     from fxshard.runtime.compiling import Compiler
+
+
+class StageResults(NamedTuple):
+    """A stage's results, each after its position among the outputs of a rank."""
+
+    cache_entries: list[tuple[int, int]]
+    others: list[tuple[int, int]]
+
+
+class NewEntry(NamedTuple):
+    """A cache entry that a program computes."""
+
+    result: int
+    dtype: torch.dtype
+    stage: int
+    sharding: Sharding
 
 
 class Program:
@@ -131,6 +148,27 @@ class Program:
     def result_stages(self) -> dict[int, int]:
         """The stage that computes each result."""
         return {index: stage for stage, graph in enumerate(self.stages) for index in graph.results}
+
+    @cached_property
+    def results_by_position(self) -> list[StageResults]:
+        """Where each stage's function has the results that it computes."""
+        by_stage = [StageResults([], []) for _ in self.stages]
+        for (entries, others), graph in zip(by_stage, self.stages):
+            for position, result in enumerate(graph.results, len(graph.sent)):
+                (entries if self.trace.roles[result] is ResultRole.CACHE else others).append(
+                    (position, result)
+                )
+        return by_stage
+
+    @cached_property
+    def new_cache_entries(self) -> dict[tuple[Size, ...], list[NewEntry]]:
+        """The results that stay on their ranks, by their whole shapes."""
+        by_shape: dict[tuple[Size, ...], list[NewEntry]] = {}
+        for result, (node, role) in enumerate(zip(self.results, self.trace.roles)):
+            if role is ResultRole.CACHE:
+                entry = NewEntry(result, value(node).dtype, self.result_stages[result], sharding_of(node))
+                by_shape.setdefault(tuple(value(node).shape), []).append(entry)
+        return by_shape
 
     @cached_property
     def is_random(self) -> bool:

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ from fxshard.passes.microbatch import BALANCING, REPEATED_TOWER, batch_coupling,
 from fxshard.passes.microbatch.spans import SpanSolver
 from fxshard.passes.op_table import has_own_backward
 from fxshard.runtime.division import Division, warning_of_coupling
-from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name
+from fxshard.runtime.generation.kv_cache import CacheHandle, cache_entry_name, shards_to_read
 from fxshard.runtime.generation.static_cache import entries_in_place
 from fxshard.runtime.generation.steps import Generating, Step, divide_step
 from fxshard.runtime.model_state import ModelState
@@ -74,6 +74,8 @@ class Entry:
     traced: TracedCall
     programs: dict["_Lowering", Program] = field(default_factory=dict)
     losses: list[ChunkedRun] | None = None  # those that can run in chunks, once they have been looked for
+    # What decided how the last call without gradients that went on from a cache is run, and that choice.
+    last_step: tuple[object, tuple[Program, Division]] | None = None
 
 
 class _Match(NamedTuple):
@@ -100,6 +102,14 @@ class CompiledCall:
     @cached_property
     def constants(self) -> Mapping[str, Tensor]:
         return _constants(self.traced, self.buffers)
+
+    def take_cache_shards(self, generating: bool) -> dict[tuple[int, str], Tensor]:
+        """Return the shards that the call reads. In `generate`, entries that it replaces give theirs up."""
+        inputs, program = self.inputs, self.program
+        handles = {cache_entry_name(leaf): inputs[leaf] for leaf in self.call.cache_shard_dims}
+        keep = [inputs[leaf] for leaf in self.traced.returned_leaves] if generating else inputs
+        read, written = program.cache_entries_read, program.cache_entries_written
+        return shards_to_read(handles, read, written, self.division.rows, keep)
 
     def span_solver(self) -> SpanSolver | None:
         """Return what finds each microbatch's own images. It reads on the host which ones the rows take."""
@@ -160,6 +170,29 @@ class ProgramCache:
             # Strides decide which of the model's writes reach the caller's tensor.
             call = replace(call, strided=True)
             entry, sizes, inputs = self._matching(call, host) or self._traced(call, host)
+        choose = partial(self._program_for, entry, call, sizes, inputs, generating, least_rows, divides_cache)
+        if call.cache_shard_dims and divides_cache and not call.grad:
+            # Nothing else of such a call has a say, and these stay the same from token to token.
+            handles = [(leaf, inputs[leaf]) for leaf in call.cache_shard_dims]
+            facts = [(leaf, x.stage, x.sharding) for leaf, x in handles], sizes.get(BATCH), generating
+            if entry.last_step is None or entry.last_step[0] != facts:
+                entry.last_step = facts, choose()
+            program, division = entry.last_step[1]
+        else:
+            program, division = choose()
+        return CompiledCall(call, inputs, entry.traced, program, division, sizes, self.state.buffers, host)
+
+    def _program_for(
+        self,
+        entry: Entry,
+        call: Call,
+        sizes: dict[str, int],
+        inputs: list[Any],
+        generating: Generating | None,
+        least_rows: int | None,
+        divides_cache: bool,
+    ) -> tuple[Program, Division]:
+        """Return how a call that passes a trace's guards is divided, and the program for that."""
         handles = {leaf: call.leaves[leaf].value for leaf in call.cache_shard_dims}
         placements = tuple(CachePlacement(leaf, x.stage, x.sharding) for leaf, x in handles.items())
         whole, rows = entry.traced.trace, range(sizes.get(BATCH, 1))
@@ -186,9 +219,7 @@ class ProgramCache:
         key = _Lowering(divided, divides_batch, placements, cp, undivided, self._chunking(entry, call, sizes))
         if key not in entry.programs:
             entry.programs[key] = self._lowered(key, entry.traced.overwritten)
-        return CompiledCall(
-            call, inputs, entry.traced, entry.programs[key], division, sizes, self.state.buffers, host
-        )
+        return entry.programs[key], division
 
     def _chunking(self, entry: Entry, call: Call, sizes: Mapping[str, int]) -> Chunking:
         """A small loss stays as it is, unless it would be large in a batch of the planned size."""
@@ -210,7 +241,8 @@ class ProgramCache:
 
     def _with_attributes(self, call: Call) -> Call:
         self.state.refresh()
-        varying = self.state.varying
+        if not (varying := self.state.varying):
+            return call
         leaves = [*call.leaves, *(Leaf(item, dotted(address), False) for address, item in varying.items())]
         attributes = {address: leaf for leaf, address in enumerate(varying, len(call.leaves))}
         return replace(call, leaves=leaves, attributes=attributes)

@@ -26,6 +26,10 @@ class RoutingLoad:
         # By the owner's rank, the microbatch and the dispatch, and then by the replica that reports it.
         self._rows: dict[tuple[int, int, int], dict[int, int]] = defaultdict(dict)
 
+    def start_anew(self) -> None:
+        """Begin to count another call."""
+        self._rows.clear()
+
     def add(self, sender: int, microbatch: int, arrival: Arrival) -> None:
         """Count rows at an owner. Those of a dispatch that runs again, as in recomputation, count once.
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
@@ -262,6 +263,15 @@ def test_an_output_keeps_the_order_of_items_that_were_set_later():
     rebuilt = rebuild(flatten(output, [], []), iter(output.values()), {})
     assert list(rebuilt.items()) == list(output.items())
     assert (rebuilt[2], rebuilt.pooler_output, rebuilt.extra) == (pooled, pooled, extra)
+
+
+def test_a_cache_that_is_met_twice_has_its_leaves_once():
+    cache, leaves = transformers.DynamicCache(), []
+    cache.update(torch.ones(1, 1, 3, 2), torch.zeros(1, 1, 3, 2), 0)
+    template = flatten((cache, cache.layers[0], cache), leaves, [])
+    assert [leaf.name for leaf in leaves] == ["keys", "values"]
+    first, layer, second = rebuild(template, iter("kv"), {})
+    assert first is second and first.layers == [layer] and (layer.keys, layer.values) == ("k", "v")
 
 
 def test_a_defaultdict_is_rebuilt_with_its_factory():

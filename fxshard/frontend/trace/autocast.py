@@ -10,7 +10,7 @@ casts its operands to the dtype that its parts would give its result.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -58,6 +58,20 @@ class Autocast(NamedTuple):
 
 
 NO_AUTOCAST = Autocast()
+
+
+def without_autocast(device_types: Iterable[str]) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which autocast is off on some types of device, as a graph has its own casts."""
+    turned_on = [device_type for device_type in device_types if Autocast.current(device_type).dtype]
+    return _turned_off(turned_on) if turned_on else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _turned_off(device_types: Iterable[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as states:
+        for device_type in device_types:
+            states.enter_context(Autocast(device_type).entered())
+        yield
 
 
 def has_own_autocast(device_type: str) -> bool:

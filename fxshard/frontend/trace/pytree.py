@@ -127,12 +127,20 @@ class _ObjectTemplate(NamedTuple):
     cache_number: int | None  # None for all but a cache
 
     def rebuild(self, values: Iterator[object], caches: dict[int, object]) -> Tree:
-        fields = {key: item.rebuild(values, caches) for key, item in zip(self.keys, self.items)}
         instance: object = object.__new__(self.cls)
         if self.cache_number is not None:
             instance = caches.setdefault(self.cache_number, instance)
-        vars(instance).update(fields)
+        vars(instance).update({key: item.rebuild(values, caches) for key, item in zip(self.keys, self.items)})
         return instance
+
+
+class _SameCacheTemplate(NamedTuple):
+    """A cache that an earlier part of the template has."""
+
+    cache_number: int
+
+    def rebuild(self, values: Iterator[object], caches: dict[int, object]) -> Tree:
+        return caches[self.cache_number]
 
 
 Template = (
@@ -143,59 +151,94 @@ Template = (
     | _SequenceTemplate
     | _MappingTemplate
     | _ObjectTemplate
+    | _SameCacheTemplate
 )
 _LEAF = _LeafTemplate()
 _CPU = _PlainTemplate(torch.device, torch.device("cpu"))
 
 
-def flatten(
-    item: Tree, leaves: list[Leaf], caches: list[object], name: str = "", cached: bool = False
-) -> Template:
+def flatten(item: Tree, leaves: list[Leaf], caches: list[object], name: str = "") -> Template:
     """Return a hashable template of `item`, and append its leaves to `leaves`.
 
-    A cache object is known by its position in `caches`, to which it is appended if it is new.
+    A cache object is known by its position in `caches`, to which it is appended if it is new. Its leaves
+    come only where it is first met.
     """
-    cls = type(item)
-    if cls is int and cached and item > 1 and ("length" in name or "seen" in name or name in _CACHE_SIZES):
-        leaves.append(Leaf(item, name, cached))  # a cache's count of its tokens, or a static one's size
-        return _LEAF
-    if cls is Varying:
-        leaves.append(Leaf(item.number, name, cached))
-        return _LEAF
-    if cls is ByAttributes:
-        return _flatten_attributes(item.item, leaves, caches, name)
-    if issubclass(cls, _NUMBERS_BY_STATE):
-        return _OpaqueTemplate(_ByState(item, describe_scalar(item)))
-    if isinstance(item, _PLAIN):
-        return _PlainTemplate(cls, item)
-    if isinstance(item, _LEAF_TYPES):
-        leaves.append(Leaf(item, name, cached))
-        is_on_host = type(item) is ProxyTensor and item.is_on_host
-        return _HostLeafTemplate() if is_on_host and not cached else _LEAF
-    if isinstance(item, torch.device):
-        return _CPU  # a cache's note of where it is, as the trace sees it
-    if cls is slice:
-        bounds = item.start, item.stop, item.step
-        return _SequenceTemplate(slice, tuple([flatten(bound, leaves, caches, name) for bound in bounds]))
-    if isinstance(item, (list, tuple)):
-        return _SequenceTemplate(cls, tuple([flatten(part, leaves, caches, name, cached) for part in item]))
-    if isinstance(item, Mapping):
-        construct: Function = cls
-        if isinstance(item, defaultdict):
-            construct = _DefaultDictOf(item.default_factory)
-        return _MappingTemplate(construct, tuple(item), _flatten_fields(item, leaves, caches, name, cached))
-    if is_cache(item):
-        number, fields = _number_of(item, caches), dict(vars(item))
-        return _ObjectTemplate(
-            cls, tuple(fields), _flatten_fields(fields, leaves, caches, name, True), number
+    return _Flattener(leaves, caches).template(item, name, cached=False)
+
+
+class _Flattener:
+    """Takes one item apart."""
+
+    def __init__(self, leaves: list[Leaf], caches: list[object]) -> None:
+        self._leaves, self._caches = leaves, caches
+        self._numbers = {id(cache): number for number, cache in enumerate(caches)}
+        self._met: set[int] = set()  # the caches that the template has so far, by their numbers
+
+    def template(self, item: Tree, name: str, cached: bool) -> Template:
+        cls = type(item)
+        if cls is int and cached and item > 1 and _is_count_of_tokens(name):
+            self._leaves.append(Leaf(item, name, cached))
+            return _LEAF
+        if cls is Varying:
+            self._leaves.append(Leaf(item.number, name, cached))
+            return _LEAF
+        if cls is ByAttributes:
+            return self._by_attributes(item.item, name)
+        if issubclass(cls, _NUMBERS_BY_STATE):
+            return _OpaqueTemplate(_ByState(item, describe_scalar(item)))
+        if isinstance(item, _PLAIN):
+            return _PlainTemplate(cls, item)
+        if isinstance(item, _LEAF_TYPES):
+            self._leaves.append(Leaf(item, name, cached))
+            is_on_host = type(item) is ProxyTensor and item.is_on_host
+            return _HostLeafTemplate() if is_on_host and not cached else _LEAF
+        if isinstance(item, torch.device):
+            return _CPU  # a cache's note of where it is, as the trace sees it
+        if cls is slice:
+            bounds = item.start, item.stop, item.step
+            return _SequenceTemplate(slice, tuple([self.template(bound, name, False) for bound in bounds]))
+        if isinstance(item, (list, tuple)):
+            return _SequenceTemplate(cls, tuple([self.template(part, name, cached) for part in item]))
+        if isinstance(item, Mapping):
+            construct: Function = cls
+            if isinstance(item, defaultdict):
+                construct = _DefaultDictOf(item.default_factory)
+            return _MappingTemplate(construct, tuple(item), self._fields(item, name, cached))
+        if is_cache(item):
+            return self._cache(item, name)
+        if dataclasses.is_dataclass(item) and not cached:
+            return self._by_attributes(item, name)
+        if cached or cls is Dropped:
+            return _OpaqueTemplate(Identity(item))
+        if callable(item):
+            return _OpaqueTemplate(_ByState(item, frozenset(Snapshot(item).descriptions.items())))
+        raise FxshardError(
+            f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers."
         )
-    if dataclasses.is_dataclass(item) and not cached:
-        return _flatten_attributes(item, leaves, caches, name)
-    if cached or cls is Dropped:
-        return _OpaqueTemplate(Identity(item))
-    if callable(item):
-        return _OpaqueTemplate(_ByState(item, frozenset(Snapshot(item).descriptions.items())))
-    raise FxshardError(f"`{name}` is a {cls.__name__}; a split model passes tensors, numbers and containers.")
+
+    def _cache(self, cache: object, name: str) -> Template:
+        number = self._numbers.setdefault(id(cache), len(self._caches))
+        if number in self._met:
+            return _SameCacheTemplate(number)
+        if number == len(self._caches):
+            self._caches.append(cache)
+        self._met.add(number)
+        fields = dict(vars(cache))
+        return _ObjectTemplate(type(cache), tuple(fields), self._fields(fields, name, cached=True), number)
+
+    def _by_attributes(self, item: object, name: str) -> Template:
+        fields = dict(vars(item))
+        return _ObjectTemplate(type(item), tuple(fields), self._fields(fields, name, cached=False), None)
+
+    def _fields(self, fields: Tree, name: str, cached: bool) -> tuple[Template, ...]:
+        return tuple(
+            [self.template(x, key if isinstance(key, str) else name, cached) for key, x in fields.items()]
+        )
+
+
+def _is_count_of_tokens(name: str) -> bool:
+    """Return whether a number in a cache counts its tokens, or is a static cache's size."""
+    return "length" in name or "seen" in name or name in _CACHE_SIZES
 
 
 def rebuild(template: Template, values: Iterator[object], caches: dict[int, object]) -> Tree:
@@ -213,30 +256,6 @@ def leaf_names(template: Template, name: str = "") -> Iterator[str]:
     elif isinstance(template, _MappingTemplate | _ObjectTemplate):
         for key, item in zip(template.keys, template.items):
             yield from leaf_names(item, key if isinstance(key, str) else name)
-
-
-def _flatten_attributes(item: object, leaves: list[Leaf], caches: list[object], name: str) -> Template:
-    fields = dict(vars(item))
-    templates = _flatten_fields(fields, leaves, caches, name, cached=False)
-    return _ObjectTemplate(type(item), tuple(fields), templates, None)
-
-
-def _flatten_fields(
-    fields: Tree, leaves: list[Leaf], caches: list[object], name: str, cached: bool
-) -> tuple[Template, ...]:
-    templates = [
-        flatten(value, leaves, caches, key if isinstance(key, str) else name, cached)
-        for key, value in fields.items()
-    ]
-    return tuple(templates)
-
-
-def _number_of(cache: object, caches: list[object]) -> int:
-    for number, known in enumerate(caches):
-        if known is cache:
-            return number
-    caches.append(cache)
-    return len(caches) - 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ may run on the host in place of being traced (host_methods.py).
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from torch import nn
 
@@ -56,6 +56,11 @@ class TracedCall:
     host_calls: tuple[HostCall, ...]  # whose results are the trace's inputs after the call's leaves
     value_readers: frozenset[Method]  # the methods that tie this trace to its inputs' values
     overwritten: dict[int, int]  # by result: the leaf of a cache entry to which the model writes it in place
+
+    @cached_property
+    def returned_leaves(self) -> list[int]:
+        """The leaves of the call that the model returns as they are."""
+        return [leaf for kind, leaf in self.sources if kind is SourceKind.INPUT]
 
 
 def describe_call(

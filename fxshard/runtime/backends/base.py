@@ -23,11 +23,14 @@ from fxshard.runtime.world import World
 
 ByRank = list[list[Tensor]]  # some tensors for each of the ranks that run a stage's function
 StreamMaker = Callable[[int, int, int], Stream]  # from the stage, and the counts of stages and microbatches
+# It returns the graph's results: tensors for the whole batch, or a cache entry's shards by rank.
+Runner = Callable[[Job], list[Any]]
 
 
 class Transport(ABC):
     """Moves tensors for the interpreter during one call."""
 
+    job: Job
     dp_ranks: Sequence[int]  # the replicas that this process runs; of those that run together, the first
     tensor_group: torch.distributed.ProcessGroup | None = None
     context_group: torch.distributed.ProcessGroup | None = None
@@ -120,6 +123,11 @@ class Backend(ABC):
         """The ranks in the other processes that have this one's place in their replicas, if there are any."""
         return None
 
+    @property
+    def has_replicas_in_step(self) -> bool:
+        """Whether the replicas make collectives together in every microbatch."""
+        return False
+
     def with_plan(self, plan: Plan) -> Self:
         """Return a backend on the same ranks, for a plan that differs only in its weights."""
         backend = copy.copy(self)
@@ -154,8 +162,11 @@ class Backend(ABC):
         """Refuse a call that the ranks can't run together, and return the seed that they all use."""
 
     @abstractmethod
-    def run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
-        """Return the graph's results: tensors for the whole batch, or a cache entry's shards by rank."""
+    def runner(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> Runner:
+        """Return what runs a job. It holds the store's present tensors.
+
+        Without gradients it also runs later jobs that have the same program and division.
+        """
 
     @abstractmethod
     def clip_grad_norm_(

@@ -10,9 +10,8 @@ Where a cache entry is on another stage, a meta tensor stands for its shard, so 
 Inside the node the rank's own graph starts from detached leaves, whose `.grad` the node hands on.
 """
 
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,7 +23,7 @@ from fxshard.core import torch_private
 from fxshard.core.errors import FxshardError
 from fxshard.core.graph import ResultRole, value
 from fxshard.core.ops.context import Context
-from fxshard.frontend.trace.autocast import Autocast
+from fxshard.frontend.trace.autocast import without_autocast
 from fxshard.runtime.backends.distributed_transport import DistributedTransport
 from fxshard.runtime.backends.gradient_paths import GradientPaths, downstream_of, upstream_of
 from fxshard.runtime.backends.ranks import IdleRank, Rank, WorkingRank
@@ -172,7 +171,11 @@ class _Call(ABC):
         by_result = {result: grad for result, grad in zip(self.paths.results, grads) if grad is not None}
         reached = upstream_of(self.job.program, self.stored, tuple(by_result))
         self.rank.peers.watchdog.follow_backward_pass()
-        with self.rank.world.watched(), _without_autocast(self.rank.device), changes.only_reading():
+        with (
+            self.rank.world.watched(),
+            without_autocast({"cpu", self.rank.device.type}),
+            changes.only_reading(),
+        ):
             self._agree_on_pass(list(by_result))
             self._backward_pass(by_result, reached, retain_graph)
         return [
@@ -278,16 +281,6 @@ def _is_recomputed(job: Job) -> bool:
     workload = job.plan.request.workload
     is_planned = workload.mode == "train" and (job.is_training or workload.loop == "backward")
     return torch_private.has_saved_tensor_hooks() or (job.plan.pp > 1 and not is_planned)
-
-
-@contextlib.contextmanager
-def _without_autocast(device: torch.device) -> Iterator[None]:
-    """The graph has its own casts."""
-    with contextlib.ExitStack() as modes:
-        for kind in {"cpu", device.type}:
-            if Autocast.current(kind).dtype:
-                modes.enter_context(Autocast(kind).entered())
-        yield
 
 
 def _take_grad(leaf: Tensor) -> Tensor | None:

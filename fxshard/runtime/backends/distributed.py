@@ -19,10 +19,9 @@ from fxshard.core.plan import Plan
 from fxshard.core.ranges import Ranges, count, positions
 from fxshard.core.torch_private import tree_map_only
 from fxshard.frontend.load.source import Source
-from fxshard.runtime.backends.base import Backend
+from fxshard.runtime.backends.base import Backend, Runner
 from fxshard.runtime.backends.differentiable_call import differentiable_call
 from fxshard.runtime.backends.ranks import IdleRank, Rank, WorkingRank
-from fxshard.runtime.copies import finish_uploads
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job, Mode
 from fxshard.runtime.params import gathered_copies, gradient_buckets
@@ -83,6 +82,10 @@ class DistributedBackend(Backend):
     @property
     def replica_group(self) -> dist.ProcessGroup | None:
         return self.groups.replicas
+
+    @property
+    def has_replicas_in_step(self) -> bool:
+        return any(placement.keeping.divided for placement in self.plan.weights.values())
 
     def with_plan(self, plan: Plan) -> Self:
         backend = super().with_plan(plan)
@@ -197,38 +200,33 @@ class DistributedBackend(Backend):
                     f"`{name}` has a tangent, and under torchrun forward-mode AD does not cross ranks."
                 )
 
-    def run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
-        if any(placement.keeping.divided for placement in self.plan.weights.values()):
-            job = replace(job, replicas_in_step=True)
-        try:
-            return self._run(job, store, constants)
-        finally:
-            finish_uploads()
-
-    def _run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
-        rank: Rank
-        if self.gradient_sync is None:
-            rank = IdleRank(
-                self.world, self.device, self.groups, {IDLE_PARAMETER: store.idle_parameters[self.rank]}
-            )
-        else:
-            owners, working = (
-                owners_in(store),
-                (store.working[self.rank], store.own_experts.working[self.rank]),
-            )
-            if job.mode is not Mode.TRAIN_STEP:  # Such a call has the room that `zero_grad()` has made.
-                gradient_buckets.release_memory(store)
-            memory = gradient_buckets.memory_of(store)
-            rank = WorkingRank(
-                self.world, self.device, self.groups, owners, self.gradient_sync, *working, constants, memory
-            )
+    def runner(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> Runner:
+        rank = self._rank_for(job, store, constants)
         if job.mode is Mode.NO_GRAD:
-            return rank.run(job)
+            return rank.runner(job)
         if job.mode is Mode.AUTOGRAD:
-            return differentiable_call(rank, job)
+            return functools.partial(differentiable_call, rank)
         if any(shard.requires_grad for shard in job.cache_shards.values()):
-            return _train_step_through_autograd(rank, job)
-        return rank.train_step(job)
+            return functools.partial(_train_step_through_autograd, rank)
+        return rank.train_step
+
+    def _rank_for(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> Rank:
+        if self.gradient_sync is None:
+            idle = {IDLE_PARAMETER: store.idle_parameters[self.rank]}
+            return IdleRank(self.world, self.device, self.groups, idle)
+        if job.mode is not Mode.TRAIN_STEP:  # Such a call has the room that `zero_grad()` has made.
+            gradient_buckets.release_memory(store)
+        return WorkingRank(
+            self.world,
+            self.device,
+            self.groups,
+            owners_in(store),
+            self.gradient_sync,
+            store.working[self.rank],
+            store.own_experts.working[self.rank],
+            constants,
+            gradient_buckets.memory_of(store),
+        )
 
     def gradient_norm(self, store: ParameterStore, parameters: Iterable[Tensor], order: float) -> Tensor:
         """Return the norm of all ranks' gradients of some parameters, in which each element counts once."""

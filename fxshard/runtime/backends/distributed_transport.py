@@ -214,7 +214,8 @@ class DistributedTransport(Transport):
         for result, node in enumerate(program.results):
             if program.trace.roles[result] is ResultRole.CACHE:
                 gathered.append(local_results.get(result, {}))
-            elif result in local_results:
+                continue
+            if result in local_results:
                 gathered.append(self._across_replicas(result, local_results.pop(result)))
                 senders = self._senders_of_results(self.stage)
                 if receivers := [receiver for receiver, sender in senders.items() if sender == own_rank]:

@@ -23,10 +23,10 @@ from fxshard.core.schedule import (
 from fxshard.core.simulator import simulate
 from fxshard.frontend.load.source import Source
 from fxshard.runtime.backends import joint_collectives, peer_copies
-from fxshard.runtime.backends.base import Backend, ByRank, StreamMaker, Transport
+from fxshard.runtime.backends.base import Backend, ByRank, Runner, StreamMaker, Transport
 from fxshard.runtime.backends.expert_exchange import LocalExchange
 from fxshard.runtime.backends.local_supply import LocalSupply
-from fxshard.runtime.copies import finish_uploads, to_device
+from fxshard.runtime.copies import to_device
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.interpreter import Interpreter
 from fxshard.runtime.job import Job, Mode
@@ -57,13 +57,10 @@ class LocalBackend(Backend):
     ) -> int:
         return seed
 
-    def run(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> list[Any]:
+    def runner(self, job: Job, store: ParameterStore, constants: DeviceConstants) -> Runner:
         assert isinstance(store, MirroredStore)
         devices = self.working_devices
-        try:
-            return Interpreter(job, _LocalTransport(job, store, devices), devices, constants).run()
-        finally:
-            finish_uploads()
+        return Interpreter(job, _LocalTransport(job, store, devices), devices, constants).run_as
 
     def clip_grad_norm_(
         self, store: ParameterStore, parameters: list[nn.Parameter], max_norm: float, norm_type: float

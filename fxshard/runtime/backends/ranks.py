@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fxshard.core.graph import ResultRole, shape, value
 from fxshard.core.sizes import concrete
+from fxshard.runtime.backends.base import Runner
 from fxshard.runtime.backends.distributed_supply import DistributedSupply
 from fxshard.runtime.backends.distributed_transport import DistributedTransport
 from fxshard.runtime.backends.gradient_paths import input_leaves
@@ -44,14 +45,21 @@ class Rank(ABC):
     def run(self, job: Job) -> list[Any]:
         """Return the results of a forward pass."""
 
+    def runner(self, job: Job) -> Runner:
+        """Return what runs a forward pass, and later ones of the same program and division."""
+        return self.run
+
     @abstractmethod
     def train_step(self, job: Job) -> list[Any]:
         """Return the results of a training step, which adds to the `.grad` of weights and inputs."""
 
     def handed_over(self, job: Job, results: list[Any]) -> list[Any]:
         """Return the results once the idle ranks have been sent them. A cache stays where it is."""
-        roles = job.program.trace.roles
-        self.groups.hand_to_idle_ranks([x for x, role in zip(results, roles) if role is not ResultRole.CACHE])
+        if job.plan.idle:
+            roles = job.program.trace.roles
+            self.groups.hand_to_idle_ranks(
+                [x for x, role in zip(results, roles) if role is not ResultRole.CACHE]
+            )
         return results
 
 
@@ -78,6 +86,10 @@ class WorkingRank(Rank):
 
     def run(self, job: Job) -> list[Any]:
         return self._interpret(job, self.transport(job, self.weights))
+
+    def runner(self, job: Job) -> Runner:
+        interpreter = Interpreter(job, self.transport(job, self.weights), self.devices, self.constants)
+        return lambda later: self.handed_over(later, interpreter.run_as(later))
 
     def train_step(self, job: Job) -> list[Any]:
         transport, reached = self.transport(job, self.weights), job.program.weights_upstream_of_loss

@@ -39,9 +39,7 @@ class Recording(Interpreter):
 
     def run(self) -> list[Any]:
         with torch.enable_grad():
-            results = super().run()
-        self._cache_shards.clear()
-        return results
+            return super().run()
 
     def run_without_results(self) -> None:
         """Record the forward pass of a call whose results the caller already has."""
@@ -63,9 +61,9 @@ class Recording(Interpreter):
         if at.stage < len(self.program.stages) - 1:
             self._outputs[at] = [[x.detach() for x in outputs]]
 
-    def _collect(self, at: Task, result: int, copies: list[Tensor]) -> None:
+    def _collect(self, at: Task, outputs: ByRank) -> None:
         if self._has_results:
-            super()._collect(at, result, copies)
+            super()._collect(at, outputs)
 
     def _gather_results(self) -> None:
         if self._has_results:

@@ -1,8 +1,9 @@
 """Cache entries that stay on their ranks. transformers' cache has handles to them in their place."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -111,34 +112,38 @@ class CacheHandle(Tensor):
         return _on_each_rank(function, args, kwargs) if chosen is None else chosen
 
 
+@cache
 def cache_entry_name(leaf: int) -> str:
     """Return the name under which a graph reads the cache entry that is a call's leaf."""
     return f"state_{leaf}"
 
 
 def shards_to_read(
-    inputs: Sequence[object],
-    read: Container[str],
+    handles: Mapping[str, CacheHandle],
+    read: Set[str],
     written: Collection[str],
     rows: ReplicaRows,
-    keep: Sequence[object],
+    keep: Iterable[object],
 ) -> dict[tuple[int, str], Tensor]:
     """Return the shards of the cache entries that a call reads, with its `rows`, by rank and name.
 
     Handles not in `keep` give theirs up. Otherwise the old cache would live beside the new for a whole step.
     """
-    handles: dict[int, tuple[CacheHandle, list[str]]] = {}  # by id, since one may be in the cache twice
-    for leaf, x in enumerate(inputs):
-        if isinstance(x, CacheHandle):
-            handles.setdefault(id(x), (x, []))[1].append(cache_entry_name(leaf))
-    kept = set(map(id, keep))
+    rows, kept = _if_divided(rows), set(map(id, keep))
     shards: dict[tuple[int, str], Tensor] = {}
-    for handle, all_names in handles.values():
-        if names_read := [name for name in all_names if name in read]:
-            by_rank = handle.with_rows(None, rows).shards
-            shards |= {(rank, name): shard for name in names_read for rank, shard in by_rank.items()}
-        if id(handle) not in kept:
-            handle.shards = {}
+    taken: dict[int, Shards] = {}  # by a handle's id, since one may be in the cache twice
+    for name, handle in handles.items():
+        if name not in read:
+            continue
+        if id(handle) not in taken:
+            taken[id(handle)] = handle.shards if handle.rows == rows else handle.with_rows(None, rows).shards
+            if id(handle) not in kept:  # at once, as its rows may just have been copied
+                handle.shards = {}
+        for rank, shard in taken[id(handle)].items():
+            shards[rank, name] = shard
+    for name in handles.keys() - read:
+        if id(handles[name]) not in kept:
+            handles[name].shards = {}
     if written:
         _give_own_memory(shards, written)
     return shards
