@@ -1,4 +1,4 @@
-"""The collectives of a context group on torch.distributed. core/routes.py says what each of them sends.
+"""The collectives of a context group on torch.distributed. They are steps of core/reshards.py.
 
 The group's ranks are replicas, whose gradients of the weights are summed. So of a tensor that all have
 whole, each has only a summand of the gradient, and every backward pass is its collective's transpose. Only a
@@ -70,10 +70,15 @@ def _along(
 
 
 def gather_positions(
-    x: Tensor, dim: int, dim_sizes: Sequence[int], start: int, count: int, is_result: bool, group: Group
+    x: Tensor, dim: int, dim_sizes: Sequence[int], start: int, count: int, group: Group
 ) -> Tensor:
     """Return some or all positions of a divided tensor, whose `dim` is (outer, length, inner) when whole."""
-    return _along(routes.gathering, [x], group, dim, dim_sizes, start, count, is_result)[0]
+    return _along(routes.gathering, [x], group, dim, dim_sizes, start, count)[0]
+
+
+def gather_result(x: Tensor, dim: int, dim_sizes: Sequence[int], group: Group) -> Tensor:
+    """Return all positions of a divided tensor, of which every rank will be given the whole gradient."""
+    return _along(routes.gathering_result, [x], group, dim, dim_sizes)[0]
 
 
 def shift_positions(x: Tensor, dim: int, length: int, start: int, count: int, group: Group) -> Tensor:
@@ -113,15 +118,3 @@ def gather_heads(
 ) -> Tensor:
     """Return attention's result at the rank's own positions, given that of its blocks."""
     return _along(routes.from_queries, blocks, group, groups, length, is_causal)[0]
-
-
-# What makes each collective's route, from the size of the group and the arguments before it.
-ROUTES: dict[object, Callable[..., Route]] = {
-    gather_positions: routes.gathering,
-    shift_positions: routes.shifting,
-    sum_over_positions: routes.summing,
-    copy_to_context_group: routes.summing_gradients,
-    scatter_queries: routes.to_queries,
-    scatter_keys: routes.to_keys,
-    gather_heads: routes.from_queries,
-}

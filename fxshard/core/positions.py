@@ -13,11 +13,10 @@ A share is some of the head's queries. Under a causal mask a query's work grows 
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from fxshard.core.batch_rows import divide
-from fxshard.core.sizes import Size, symbols
+from fxshard.core.sizes import Size, part_edges, symbols
 
 # The names of symbols. The first two are followed by the number of the length that is divided.
 OWN, FIRST_OWN = "own_", "first_own_"  # how many positions a rank has, and where they start
@@ -37,8 +36,8 @@ def counts_own_positions(size: Size) -> bool:
 
 
 def own_positions(length: int, cp: int) -> list[range]:
-    """Return each rank's positions. No length that is divided is shorter than the group."""
-    return divide(range(length), cp)
+    """Return each rank's positions, as in a `SymbolicShard`. No divided length is shorter than the group."""
+    return [range(*edges) for edges in pairwise(part_edges(length, cp))]
 
 
 def context_sizes(lengths: Sequence[int], cp: int, cp_rank: int) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 A route says which boxes of a tensor each rank has, and which it wants. Every rank gets what its boxes have in
 common with those of the others. The backward pass takes the same route the other way, and adds up what meets.
-Both backends and the cost model read this.
+The table in core/reshards.py has the route of each collective.
 """
 
 from collections.abc import Iterator, Sequence
@@ -120,11 +120,17 @@ def _own_boxes(positions: range, cp: int, heads: range = range(1)) -> Boxes:
     return tuple((Box(positions[own.start : own.stop], heads),) for own in own_positions(len(positions), cp))
 
 
-def gathering(cp: int, dim: int, dim_sizes: Sequence[int], start: int, count: int, is_result: bool) -> Route:
-    """Every rank gets `count` positions from `start` on. Of a result, each is given the whole gradient."""
+def gathering(cp: int, dim: int, dim_sizes: Sequence[int], start: int, count: int) -> Route:
+    """Every rank gets `count` positions from `start` on."""
     outer, length, inner = dim_sizes
     wanted = ((Box(range(length)[start:][:count]),),) * cp
-    return Route(_own_boxes(range(length), cp), wanted, dim, outer, inner, sends_back=not is_result)
+    return Route(_own_boxes(range(length), cp), wanted, dim, outer, inner)
+
+
+def gathering_result(cp: int, dim: int, dim_sizes: Sequence[int]) -> Route:
+    """Every rank gets all positions, and keeps its own of the gradient, which each is given whole."""
+    _, length, _ = dim_sizes
+    return replace(gathering(cp, dim, dim_sizes, 0, length), sends_back=False)
 
 
 def shifting(cp: int, dim: int, length: int, start: int, count: int) -> Route:

@@ -15,7 +15,7 @@ from fxshard.core.graph import Arg, operands, shape
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.plan import Placement
 from fxshard.core.ranges import Ranges, common, count, moved, owned, tiled, without
-from fxshard.core.sizes import Size, product, quotient, ratio
+from fxshard.core.sizes import Size, part_edges, product, ratio
 
 RankRanges = tuple[Ranges, ...]  # the ranges of each rank along the axis
 
@@ -125,8 +125,7 @@ class SymbolicShard:
 
 @lru_cache(maxsize=1 << 10)
 def _ranges_of_parts(n: Size, parts: RankRanges) -> RankRanges:
-    part_count = sum(map(count, parts))
-    edges = [0, *(quotient(n * part + part_count - 1, part_count) for part in range(1, part_count)), n]
+    edges = part_edges(n, sum(map(count, parts)))
     return tuple(tuple((edges[start], edges[stop]) for start, stop in ranges) for ranges in parts)
 
 

@@ -40,6 +40,11 @@ def quotient(a: Size, b: int) -> Size:
     return a // b if isinstance(a, int) else Quotient(a, b)
 
 
+def part_edges(n: Size, parts: int) -> list[Size]:
+    """Return where each of some even parts of `n` starts, which is `ceil(n * k / parts)`, and last `n`."""
+    return [0, *(quotient(n * part + parts - 1, parts) for part in range(1, parts)), n]
+
+
 def symbol(name: str) -> Size:
     return sympy.Symbol(name, integer=True, positive=True)
 

@@ -26,7 +26,7 @@ from fxshard.core.graph import (
 from fxshard.core.positions import CP_RANK
 from fxshard.core.ranges import count, owned
 from fxshard.core.request import NO_CHUNKING, Chunking
-from fxshard.core.reshards import RESHARDS, Sends
+from fxshard.core.reshards import TENSOR_RESHARDS, Sends
 from fxshard.core.sharding import (
     REPLICATE,
     AnyShard,
@@ -322,7 +322,7 @@ class _GraphWalk:
                 self.region_inputs.append((self._storage_of(operand), position))
 
     def _add_call(self, node: Node, position: int) -> None:
-        reshard = RESHARDS.get(node.target)
+        reshard = TENSOR_RESHARDS.get(node.target)
         if reshard and node in self.requires_grad:
             self._add_backward_collective(node, position, reshard.backward)
         if info(node).alias:

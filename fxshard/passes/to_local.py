@@ -68,7 +68,7 @@ from fxshard.core.local_graph import (
 )
 from fxshard.core.ops.decoded_weights import EncodedShard
 from fxshard.core.positions import CP_RANK, counts_own_positions
-from fxshard.core.reshards import RESHARDS
+from fxshard.core.reshards import TENSOR_RESHARDS
 from fxshard.core.sharding import (
     LOCAL_SHAPE,
     AnyShard,
@@ -92,7 +92,7 @@ from fxshard.passes.reshard import GROUP
 
 _ACCEPT_EMPTY_SHARDS = {
     aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default,
-    aten.cat.default, ops.take, ops.class_statistics, operator.getitem, *RESHARDS,
+    aten.cat.default, ops.take, ops.class_statistics, operator.getitem, *TENSOR_RESHARDS,
 }  # fmt: skip
 _FEED_OF_STORED: dict[Stored, Callable[[str], Feed]] = {
     Stored.WEIGHT: WeightFeed,

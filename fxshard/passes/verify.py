@@ -29,7 +29,7 @@ from fxshard.core.local_graph import local_info
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.positions import counts_own_positions
 from fxshard.core.ranges import merged
-from fxshard.core.reshards import FORWARD_COLLECTIVES, RESHARDS, Reshard
+from fxshard.core.reshards import CONTEXT_RESHARDS, FORWARD_COLLECTIVES, TENSOR_RESHARDS, Reshard
 from fxshard.core.sharding import (
     REPLICATE,
     AnyShard,
@@ -123,6 +123,12 @@ def check_context_divided(own: Trace) -> None:
     for node in own.graph.nodes:
         if node.op != "output" and info(node).value and sum(map(counts_own_positions, shape(node))) > 1:
             _broken("A tensor must have a rank's own positions in at most one dim.", node)
+        if reshard := CONTEXT_RESHARDS.get(node.target):
+            for x, kind in (node.all_input_nodes[0], reshard.takes), (node, reshard.gives):
+                if any(map(counts_own_positions, shape(x))) != (kind is SymbolicShard):
+                    _broken(
+                        "This collective must take and give positions as the table of reshards says.", node
+                    )
     for node in results(own.graph):
         if any(map(counts_own_positions, shape(node))):
             _broken("A result must have all positions.", node)
@@ -147,8 +153,8 @@ def check_sharded(trace: Trace, tp: int) -> None:
             section_of(x) is not section_of(node) and not _fits_any_width(x) for x in node.all_input_nodes
         ):
             _broken("A tensor must go through cross_mesh before ranks of another width use it.", node)
-        if node.target in RESHARDS:
-            _check_reshard(node, RESHARDS[node.target], node in requires_grad)
+        if node.target in TENSOR_RESHARDS:
+            _check_reshard(node, TENSOR_RESHARDS[node.target], node in requires_grad)
         else:
             for operand in node.all_input_nodes:
                 _check_operand(node, operand, operand in requires_grad)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxshard
-from fxshard.core.reshards import RESHARDS
+from fxshard.core.reshards import TENSOR_RESHARDS
 from fxshard.core.sharding import SymbolicShard
 from fxshard.core.sizes import evaluate, symbol
 from tests.launch import ROOT
@@ -21,7 +21,7 @@ SHARES = {"tp": 3, "sequence_parallel": True}
 
 def reshards_of(sharded, rank=0):
     return Counter(
-        node.target.__name__ for node in sharded.graphs[rank].graph.nodes if node.target in RESHARDS
+        node.target.__name__ for node in sharded.graphs[rank].graph.nodes if node.target in TENSOR_RESHARDS
     )
 
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 import sympy
 from torch.fx import Node
 
-from fxshard.core import context_collectives
-from fxshard.core.graph import Trace, aten, drop_dead, info, operands, results, shape, value
+from fxshard.core.graph import Trace, aten, drop_dead, info, operands, results, shape
 from fxshard.core.positions import CP_RANK, FIRST_OWN, OWN, context_sizes
 from fxshard.core.sizes import Size, Sizes, evaluate, plain, symbol
-from fxshard.passes.context.builder import ContextBuilder, Gather
+from fxshard.passes.context.builder import WHOLE, WITH_WHOLE_GRADIENT, ContextBuilder, Gather
 from fxshard.passes.context.by_rule import by_rule
 from fxshard.passes.context.special_ops import special_op
 from fxshard.passes.gradients import may_require_grad
@@ -86,7 +85,7 @@ def _fixed_lengths(trace: Trace) -> frozenset[int]:
 def _counted_once(builder: ContextBuilder, x: Node) -> Node:
     if not may_require_grad(x):
         return x
-    return builder.view(context_collectives.count_gradient_once, (x, symbol(CP_RANK)), value(x))
+    return builder.reshard(x, WHOLE, WITH_WHOLE_GRADIENT, (symbol(CP_RANK),))
 
 
 def _whole(builder: ContextBuilder, node: Node, grad: bool) -> Node:
@@ -102,11 +101,11 @@ def _whole(builder: ContextBuilder, node: Node, grad: bool) -> Node:
     copy = builder.copy(node, [once[x] for x in inputs])
     if not may_require_grad(copy):
         return copy
-    return builder.collective(context_collectives.copy_to_context_group, copy, (), value(node))
+    return builder.reshard(copy, WITH_WHOLE_GRADIENT, WHOLE)
 
 
 def _result(builder: ContextBuilder, node: Node, grad: bool) -> Node:
-    if part := builder.divided.get(node):
-        return builder.gathered(node, 0, part.length, is_result=True)
+    if node in builder.divided:
+        return builder.gathered_result(node)
     whole = builder.copies[node]
     return _counted_once(builder, whole) if grad else whole

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 from torch.fx.node import Target
 
-from fxshard.core import context_collectives, ops
+from fxshard.core import ops
 from fxshard.core.context_collectives import ContextGroup
 from fxshard.core.graph import (
     ALL_ROWS,
@@ -27,10 +27,15 @@ from fxshard.core.graph import (
     substitute,
     value,
 )
+from fxshard.core.mesh import MeshAxis
 from fxshard.core.positions import FIRST_OWN, OWN
-from fxshard.core.sharding import through_reshape
+from fxshard.core.reshards import reshard_between
+from fxshard.core.sharding import Partial, PartialGrad, Replicate, Sharding, SymbolicShard, through_reshape
 from fxshard.core.sizes import Size, product, ratio, symbol, symbols
 from fxshard.passes.op_table import Label, Labels, Rule, rule_of
+
+# How a tensor that is not divided lies on a context group.
+WHOLE, WITH_WHOLE_GRADIENT, SUMMAND = PartialGrad(MeshAxis.CP), Replicate(MeshAxis.CP), Partial(MeshAxis.CP)
 
 
 class Divided(NamedTuple):
@@ -123,20 +128,45 @@ class ContextBuilder:
         view_info = replace(info(args[0]), value=result, alias=True, stored=None, leaf=None, exchange=None)
         return add_node(self.graph, target, args, view_info)
 
-    def collective(self, target: Target, x: Node, settings: tuple[Arg, ...], result: Value) -> Node:
-        return self.call(target, (x, *settings, self.group), result, info(x).module)
+    def reshard(
+        self,
+        x: Node,
+        have: Sharding,
+        want: Sharding,
+        settings: tuple[Arg, ...] = (),
+        result: Value | None = None,
+    ) -> Node:
+        """Add the table's step from one sharding to another. By default its result is like its operand."""
+        reshard, result = reshard_between(have, want), result or value(x)
+        if reshard.is_view:
+            return self.view(reshard.target, (x, *settings), result)
+        return self.call(reshard.target, (x, *settings, self.group), result, info(x).module)
+
+    def sharding(self, part: Divided) -> SymbolicShard:
+        return SymbolicShard.even(*part, self.group.cp, MeshAxis.CP)
 
     # A traced node in the forms that ops ask for.
 
-    def gathered(self, node: Node, start: Size, count: Size, is_result: bool = False) -> Node:
+    def gathered(self, node: Node, start: Size, count: Size) -> Node:
         """Add a gather of some positions of a divided node."""
+        part, sizes = self.divided[node], list(shape(node))
+        outer, _, inner = dim_sizes = self._dim_sizes(node)
+        sizes[part.dim] = product((outer, count, inner))
+        settings, result = (part.dim, dim_sizes, start, count), Value(tuple(sizes), value(node).dtype)
+        return self.reshard(self.copies[node], self.sharding(part), WHOLE, settings, result)
+
+    def gathered_result(self, node: Node) -> Node:
+        """Add a gather of a divided node that the graph returns."""
+        part = self.divided[node]
+        settings = part.dim, self._dim_sizes(node)
+        return self.reshard(
+            self.copies[node], self.sharding(part), WITH_WHOLE_GRADIENT, settings, value(node)
+        )
+
+    def _dim_sizes(self, node: Node) -> list[Size]:
+        """Return (outer, length, inner) of a divided node."""
         dim, length, inner = self.divided[node]
-        sizes = list(shape(node))
-        outer = ratio(sizes[dim], product((length, inner)))
-        sizes[dim] = product((outer, count, inner))
-        settings = dim, [outer, length, inner], start, count, is_result
-        result = Value(tuple(sizes), value(node).dtype)
-        return self.collective(context_collectives.gather_positions, self.copies[node], settings, result)
+        return [ratio(shape(node)[dim], product((length, inner))), length, inner]
 
     def copy_of(self, node: Node) -> Node:
         """Return a traced node with all of its positions."""

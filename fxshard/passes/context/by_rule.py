@@ -3,10 +3,9 @@
 import torch
 from torch.fx import Node
 
-from fxshard.core import context_collectives
 from fxshard.core.graph import BATCH, aten, info, may_be_empty, operands, result_shape, shape, value
 from fxshard.core.sizes import Size, ratio, symbol, symbols
-from fxshard.passes.context.builder import ContextBuilder, Divided, can_divide
+from fxshard.passes.context.builder import SUMMAND, WHOLE, ContextBuilder, Divided, can_divide
 from fxshard.passes.experts import stored_weight
 from fxshard.passes.op_table import Label, Rule, rule_of
 
@@ -31,7 +30,7 @@ def by_rule(builder: ContextBuilder, node: Node) -> bool:
 
 
 def total_of(builder: ContextBuilder, summand: Node) -> Node:
-    return builder.collective(context_collectives.sum_over_positions, summand, (), value(summand))
+    return builder.reshard(summand, SUMMAND, WHOLE)
 
 
 def _following(builder: ContextBuilder, node: Node, rule: Rule) -> tuple[Label, Divided] | None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch.fx import Node
 from torch.fx.node import Target
 
-from fxshard.core import context_collectives, ops
+from fxshard.core import ops
 from fxshard.core.graph import (
     HeadExchange,
     Value,
@@ -80,8 +80,8 @@ def _slice(builder: ContextBuilder, node: Node) -> bool:
         return True
     part = Divided(dim, count)
     settings, own = (dim, length, start, count), builder.own_value(value(node), part)
-    shifted = builder.collective(context_collectives.shift_positions, builder.copies[source], settings, own)
-    builder.record(node, shifted, part)
+    have, want = builder.sharding(builder.divided[source]), builder.sharding(part)
+    builder.record(node, builder.reshard(builder.copies[source], have, want, settings, own), part)
     return True
 
 

@@ -552,7 +552,13 @@ _ENTRIES = [
     Op(
         context_collectives.gather_positions,
         rules.fill,
-        [Example(_X, 1, [1, 4, 1], 1, 2, False, None)],
+        [Example(_X, 1, [1, 4, 1], 1, 2, None)],
+        memory=context_costs.gather_memory,
+    ),
+    Op(
+        context_collectives.gather_result,
+        rules.fill,
+        [Example(_X, 1, [1, 4, 1], None)],
         memory=context_costs.gather_memory,
     ),
     Op(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fxshard.core import context_collectives
 from fxshard.core.ops.context import Context
+from fxshard.core.reshards import CONTEXT_RESHARDS
 from fxshard.core.routes import Route
 from fxshard.runtime.backends.joint_collectives import Gradients, Joint
 
@@ -43,9 +44,9 @@ class _AlongRoute(Joint):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _joint(collective: object) -> Callable[..., Sequence[OfRank]]:
+def _joint(collective: object, make_route: Callable[..., Route]) -> Callable[..., Sequence[OfRank]]:
     def along_route(by_rank: Sequence[OfRank], *settings: object) -> Sequence[OfRank]:
-        route = context_collectives.ROUTES[collective](len(by_rank), *settings)
+        route = make_route(len(by_rank), *settings)
         tensors = chain.from_iterable([x] if isinstance(x, Tensor) else x for x in by_rank)
         outputs = _AlongRoute.apply(route, *tensors)
         return _by_rank(outputs, route.want) if collective is context_collectives.scatter_queries else outputs
@@ -53,4 +54,4 @@ def _joint(collective: object) -> Callable[..., Sequence[OfRank]]:
     return along_route
 
 
-JOINT = {collective: _joint(collective) for collective in context_collectives.ROUTES}
+JOINT = {target: _joint(target, each.route) for target, each in CONTEXT_RESHARDS.items() if each.route}

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from torch.fx import Node
 
-from fxshard.core.context_collectives import ROUTES
 from fxshard.core.graph import info, op_name_for_users, operands
 from fxshard.core.plan import Finding
-from fxshard.core.reshards import RESHARDS
+from fxshard.core.reshards import RESHARDS, TENSOR_RESHARDS
 from fxshard.core.sharding import PartialGrad, Replicate, SymbolicShard, sharding_of
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.search.space import SearchSpace
@@ -36,9 +35,9 @@ def sequence_parallel_findings(space: SearchSpace, config: ParallelConfig) -> It
 
 def _runs_whole_after_a_gather(node: Node) -> bool:
     is_whole = isinstance(sharding_of(node), Replicate | PartialGrad)
-    is_collective = node.target in RESHARDS or node.target in ROUTES
+    is_collective = any(node.target in on_axis for on_axis in RESHARDS.values())
     return is_whole and not is_collective and any(map(_is_gathered_shares, operands(node)))
 
 
 def _is_gathered_shares(x: Node) -> bool:
-    return x.target in RESHARDS and isinstance(sharding_of(operands(x)[0]), SymbolicShard)
+    return x.target in TENSOR_RESHARDS and isinstance(sharding_of(operands(x)[0]), SymbolicShard)
