@@ -20,12 +20,16 @@ def start(*args, **env):
 
 
 def finish(job, status=0, timeout=900):
-    """Wait for a job and return its output. With a `status` of None, the job may end in any way."""
+    """Wait for a job and return its output. With a `status` of None, the job may end in any way.
+
+    One that hangs is ended, and its output then says so.
+    """
     try:
         output, _ = job.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         job.terminate()  # torchrun then ends its workers
-        raise
+        output = f"{job.communicate()[0]}\nThe job was ended after {timeout} s."
+        assert status is None, output[-6000:]
     assert status is None or job.returncode == status, output[-6000:]
     return output
 

@@ -21,8 +21,9 @@ from fxshard.cost_model.stage_costs import (
 )
 from fxshard.cost_model.step_time import imbalance_factor, least_config_seconds, least_unlike_seconds
 from fxshard.search import recomputation
-from fxshard.search.filling import StageLoad, may_finish
+from fxshard.search.filling import may_finish
 from fxshard.search.space import SearchSpace
+from fxshard.search.stage_loads import StageLoad
 
 _TINY = 1e-30
 

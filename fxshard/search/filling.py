@@ -29,97 +29,23 @@ What does not fit is recomputed. For any price `p` in seconds a byte, a stage th
 
 where the minimum is over recomputing the block or not. This is the Lagrangian relaxation of that choice.
 
-Interleaved stages are no runs of reads, so only their totals are looked at. Their virtual stages take about
-equally long, which tells how many microbatches each read has in flight. If all stages together lack the room
-for those, the earliest reads are recomputed first, at the price `p`, since they have the most in flight.
+Interleaved stages are no runs of reads, and are left to interleaved_filter.py.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
-from typing import NamedTuple, cast
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from fxshard.core.pass_orders import PassOrder
-from fxshard.cost_model.arrays import Array
 from fxshard.cost_model.parallel_config import ParallelConfig, is_one_f_one_b
 from fxshard.cost_model.stage_memory import microbatches_held
-from fxshard.cost_model.step_time import least_config_seconds, least_partition_seconds, simulated_microbatches
+from fxshard.search.interleaved_filter import may_finish_in_laps
+from fxshard.search.stage_loads import ROUNDING, StageLoad, Sums, room_by_stage, sums
 
-Sums = Sequence[float]  # before each read, and after the last
-
-_ROUNDING = 1 + 1e-6  # of differences between sums
 _ROUNDS = 4  # of filling, each of which knows better how much the first stage must take
-_ENDLESS_BYTES = 1e30  # finite, since a price may be 0
-_IN_FLIGHT_MARGIN = 0.9  # for the reads that balancing moves to a later virtual stage
 _USUAL_READS = 8  # the first guess at a stage's length
-
-
-def sums(by_read: Array) -> Sums:
-    """Return a view, whose items are plain numbers. NumPy's own are several times slower one by one."""
-    before = np.zeros(len(by_read) + 1)
-    by_read.cumsum(out=before[1:])
-    return cast(Sums, before.data)
-
-
-class Cheapest(NamedTuple):
-    """If each block has a choice, a run of reads costs at least `to_stop[stop] - to_first[first]`."""
-
-    to_first: Sums
-    to_stop: Sums
-
-    @staticmethod
-    def of(by_choice: Array, block_of_read: Array) -> "Cheapest":
-        """Take costs by [choice, read]. In a block that a run has only part of, each read may choose."""
-        by_read = by_choice.min(0)
-        starts = np.flatnonzero(np.diff(block_of_read, prepend=-1))
-        surplus = np.add.reduceat(by_choice, starts, 1).min(0) - np.add.reduceat(by_read, starts)
-        at_first_read, at_last_read = np.zeros((2, len(by_read)))
-        at_first_read[starts] = at_last_read[np.append(starts[1:], len(by_read)) - 1] = surplus
-        return Cheapest(sums(by_read + at_first_read), sums(by_read + at_last_read))
-
-
-class Narrowest(NamedTuple):
-    """By read, the fewest bytes that cross any boundary up to the one before it, and from that one on."""
-
-    up_to: Array
-    onward: Array
-
-    @staticmethod
-    def of(crossing_bytes: Array) -> "Narrowest":
-        """Take the bytes before each read but the first."""
-        onward = np.minimum.accumulate(crossing_bytes[::-1])[::-1]
-        return Narrowest(np.append(0, np.minimum.accumulate(crossing_bytes)), np.append(0, onward))
-
-    def around_stages(self, pp: int) -> Array:
-        """Return the least that each stage has at both of its ends, since every stage has a read."""
-        boundaries, reads = np.arange(1, pp), len(self.up_to)
-        earliest, latest = np.minimum(boundaries, reads - 1), np.maximum(reads - pp + boundaries, 0)
-        nbytes = np.zeros(pp + 1)
-        nbytes[1:-1] = np.maximum(self.onward[earliest], self.up_to[latest])
-        return np.asarray(nbytes[:-1] + nbytes[1:])
-
-
-class Activations(NamedTuple):
-    """What a row saves for its backward pass, and what it takes to save less."""
-
-    saved_bytes: Cheapest
-    price: float  # in seconds for each byte
-    priced_s: Cheapest  # the time of both passes, and the price of the saved bytes
-    row_s: Array  # by read, the time of both passes with the least recomputed
-    narrowest: Narrowest
-
-
-class StageLoad(NamedTuple):
-    """The least that one kind of stage would have by read, as the mean of its ranks."""
-
-    forward_s: Array  # of a microbatch
-    backward_s: Array
-    once_s: Array
-    lasting_bytes: Array
-    activations: Activations | None
-    early_sum_s: Array | None = None  # besides `once_s`; the last backward pass hides as much as it lasts
 
 
 class _Passes(NamedTuple):
@@ -139,14 +65,14 @@ def may_finish(
 ) -> bool:
     """Return False only if no partition fits within `max_seconds`. Stages of one kind have the same load.
 
-    A rank has `row_share` of each row for which the loads' `activations` stand.
+    With laps that is a guess. A rank has `row_share` of each row for which the loads' `activations` stand.
     """
     own_rows = config.microbatch_rows * row_share
     loads = {id(load): load for load in by_stage}
     if config.schedule.laps > 1:
-        return _may_finish_in_laps(config, list(loads.values()), max_seconds, own_rows)
+        return may_finish_in_laps(config, list(loads.values()), max_seconds, own_rows)
     in_flight = [microbatches_held(config, stage) for stage in range(config.pp)]
-    room_bytes = _room_bytes(config)
+    room_bytes = room_by_stage(config)
     for load in loads.values():
         if load.activations:
             rows = np.where([each is load for each in by_stage], in_flight, 0) * own_rows
@@ -179,64 +105,6 @@ def may_finish(
     return True
 
 
-def _may_finish_in_laps(
-    config: ParallelConfig, loads: Sequence[StageLoad], max_seconds: float, rows: float
-) -> bool:
-    both_s, once_s, lasting_bytes = np.min(
-        [(load.forward_s + load.backward_s, load.once_s, load.lasting_bytes) for load in loads], 0
-    )
-    room_bytes = _room_bytes(config).sum() * _ROUNDING - lasting_bytes.sum()
-    if room_bytes < 0:
-        return False
-    if len(loads) == 1 and (activations := loads[0].activations):
-        if (recomputing_s := _recomputing_in_laps(config, activations, room_bytes / rows)) is None:
-            return False
-        total_s = rows * (activations.row_s.sum() + recomputing_s)
-        if least_partition_seconds(config, np.full(config.pp, total_s / config.pp)) > max_seconds * _ROUNDING:
-            return False
-    return least_config_seconds(config, both_s, once_s.sum()) <= max_seconds * _ROUNDING
-
-
-def _recomputing_in_laps(config: ParallelConfig, activations: Activations, room_bytes: float) -> float | None:
-    """Return the least time for which a row is recomputed, or None if even the least saved has no room."""
-    before_s = np.asarray(sums(activations.row_s))
-    edges_s = np.linspace(0, before_s[-1], config.virtual_stages + 1)
-
-    def by_virtual_stage(before_read: Sums | Array) -> Array:
-        return np.diff(np.interp(edges_s, before_s, before_read))
-
-    microbatches = simulated_microbatches(config.pp, config.microbatches)
-    in_flight = _IN_FLIGHT_MARGIN * _in_flight(config.schedule, config.pp, microbatches)
-    least_bytes = by_virtual_stage(activations.saved_bytes.to_stop)
-    if in_flight @ least_bytes > room_bytes:
-        return None
-    if activations.price <= 0:
-        return 0.0
-    # A virtual stage that may save this much recomputes nothing.
-    wanted_bytes = by_virtual_stage(activations.priced_s.to_stop - before_s) / activations.price
-    spare_bytes = np.maximum(wanted_bytes - least_bytes, 0)
-    excess_bytes = in_flight @ (least_bytes + spare_bytes) - room_bytes
-    freed_bytes = np.interp(excess_bytes, sums(in_flight * spare_bytes), sums(spare_bytes))
-    return float(activations.price * freed_bytes)
-
-
-@lru_cache(maxsize=256)
-def _in_flight(order: PassOrder, stages: int, microbatches: int) -> Array:
-    """Return the microbatches in flight by virtual stage. No count is above the one before."""
-    return np.array([order.first_in_flight(stage, stages, microbatches) for stage in range(stages)]).T.ravel()
-
-
-def _room_bytes(config: ParallelConfig) -> Array:
-    """Return what the roomiest rank of each stage has for tensors. With offloading any bytes may fit."""
-    cluster, limits_bytes = config.request.cluster, config.limits_bytes
-    if config.offloads_to_fit or config.request.offload == "full":
-        return np.full(config.pp, _ENDLESS_BYTES)
-    communicators = (np.array(config.widths) > 1).astype(int) + (config.pp > 1) + (config.replicas > 1)
-    gpus = cluster.profiles or (cluster.gpu,)
-    overhead_bytes = np.min([gpu.overhead_bytes + communicators * gpu.communicator_bytes for gpu in gpus], 0)
-    return np.asarray(limits_bytes.max(1, where=np.isfinite(limits_bytes), initial=0) - overhead_bytes)
-
-
 def _least_first(can_begin_at: Callable[[int], bool], stop: int, usual_length: int) -> int:
     """Return the earliest read with which a stage can begin, or `stop` if it can take nothing."""
     nearby = max(stop - usual_length - 2, 0)
@@ -260,7 +128,7 @@ class _Kind:
         self._own, self._least, self._activations = own, least, load.activations
         self.once_s, self._lasting_bytes = sums(load.once_s), sums(load.lasting_bytes)
         self._early_sum_s = sums(0 * load.once_s if load.early_sum_s is None else load.early_sum_s)
-        self._max_s, self._rows = max_seconds * _ROUNDING, rows
+        self._max_s, self._rows = max_seconds * ROUNDING, rows
         self._microbatches, self._is_one_f_one_b = config.microbatches, is_one_f_one_b(config.workload)
         self._bubble_share = config.schedule.bubble_share
 
@@ -272,7 +140,7 @@ class _Kind:
         microbatches, share = self._microbatches, self._bubble_share
         total_s = least.forward_s[-1] + least.backward_s[-1]
         later_s = least.forward_s[-1] - least.forward_s[stop] + least.backward_s[-1] - least.backward_s[stop]
-        room_bytes = room_bytes * _ROUNDING - self._lasting_bytes[stop]
+        room_bytes = room_bytes * ROUNDING - self._lasting_bytes[stop]
 
         def can_begin_at(first: int) -> bool:
             row_room_bytes = (room_bytes + self._lasting_bytes[first]) / (in_flight * rows)

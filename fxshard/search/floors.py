@@ -22,9 +22,10 @@ from fxshard.cost_model.optimizer_costs import OPTIMIZERS
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.cost_model.step_time import imbalance_factor
 from fxshard.search.bounds import least_sum, spread_seconds
-from fxshard.search.filling import StageLoad, may_finish
+from fxshard.search.filling import may_finish
 from fxshard.search.row_costs import RowCosts
 from fxshard.search.space import SearchSpace, tensor_groups
+from fxshard.search.stage_loads import StageLoad
 
 _TINY_S = 1e-30
 

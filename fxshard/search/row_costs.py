@@ -20,8 +20,8 @@ from fxshard.cost_model.host_time import NodeTimes, Seconds
 from fxshard.cost_model.model import CostModel, SecondsByRead
 from fxshard.cost_model.parallel_config import ParallelConfig
 from fxshard.passes.op_table.expert_costs import MOST_FIXED_LAUNCHES
-from fxshard.search.filling import Activations, Cheapest, Narrowest
 from fxshard.search.recomputation import choices
+from fxshard.search.stage_loads import Activations, Cheapest, Narrowest
 
 _ENDLESS_ROWS = 2**16
 # Those rows still have a last wave, and a few sharded ops read less than their part of the whole one.
