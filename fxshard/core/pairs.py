@@ -3,9 +3,13 @@
 gloo hands a collective to a thread of its own, which sums in two rounds of a ring and gathers through a
 further copy. A swap sends the same bytes, and sums a small tensor in a third of the time. A larger group
 would send more in that way than its plan says. NCCL chooses among such algorithms by itself.
+
+Each direction has a connection of its own, if the pair was given a second one. On a single connection gloo
+can't read while it writes, and both ranks of a swap write at once.
 """
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,6 +19,13 @@ from torch.distributed import ProcessGroup
 # Up to this size, the other rank's summand takes no more room than the buffers of gloo's ring.
 MOST_SUMMED_BYTES = 2**20
 _TAG = 1  # The transfers that may be under way between the same ranks all have the tag 0.
+
+_ways_back: WeakKeyDictionary[ProcessGroup, ProcessGroup] = WeakKeyDictionary()
+
+
+def set_way_back(pair: ProcessGroup, twin: ProcessGroup) -> None:
+    """Have a pair's second rank send through another group of the same ranks. Both must call this."""
+    _ways_back[pair] = twin
 
 
 class PendingSwap:
@@ -70,5 +81,6 @@ def _pair_to_sum(x: Tensor, group: ProcessGroup | None) -> ProcessGroup | None:
 
 
 def _start_swap(own: Tensor, other: Tensor, pair: ProcessGroup) -> Sequence[dist.Work]:
-    peer = 1 - pair.rank()
-    return pair.recv([other], peer, _TAG), pair.send([own], peer, _TAG)
+    rank, by_sender = pair.rank(), (pair, _ways_back.get(pair, pair))
+    peer = 1 - rank
+    return by_sender[peer].recv([other], peer, _TAG), by_sender[rank].send([own], peer, _TAG)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from fxshard.core import pairs
 from fxshard.core.mesh import MeshAxis
 from fxshard.core.plan import Placement, Plan
 from fxshard.runtime.torchrun.peers import backend_for, connect
@@ -124,6 +125,9 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
 
     with peers.watchdog.call():
         tensor = own_group(plan.pipeline.groups(MeshAxis.TP))
+        for ranks in plan.pipeline.groups(MeshAxis.TP) if device.type == "cpu" else ():
+            if len(ranks) == 2 and (twin := peers.group(ranks, "cpu", is_twin=True)) and tensor:
+                pairs.set_way_back(tensor, twin)
         pipeline = own_group(plan.pipeline.pipeline_groups())
         replicas = own_group(plan.pipeline.groups(MeshAxis.DP))
         context = own_group(plan.pipeline.groups(MeshAxis.CP))

@@ -30,7 +30,7 @@ class Peers:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         silence_seconds = environment.silence_seconds()
-        self._groups: dict[tuple[str, tuple[int, ...]], ProcessGroup | None] = {}
+        self._groups: dict[tuple[str, tuple[int, ...], bool], ProcessGroup | None] = {}
         self._default_groups_timeout = torch_private.default_group_timeout()
         self.timeout = environment.timeout() or self._default_groups_timeout
         # NCCL's own limit is a third of gloo's, and is nobody's choice.
@@ -78,20 +78,21 @@ class Peers:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
-    def group(self, ranks: Iterable[int], device_type: str) -> ProcessGroup | None:
+    def group(self, ranks: Iterable[int], device_type: str, is_twin: bool = False) -> ProcessGroup | None:
         """Return the group of some ranks, or None if this rank is not among them. Every rank must ask.
 
-        One set of ranks gets one group, whatever it is used for, since each takes memory on the devices.
+        One set of ranks gets one group, whatever it is used for, since each takes memory on the devices. Its
+        twin is a second group of the same ranks, with connections of its own.
         """
         members, backend = tuple(sorted(ranks)), backend_for(device_type)
-        if len(members) == self.size and self._default_group_serves(device_type):
+        if len(members) == self.size and not is_twin and self._default_group_serves(device_type):
             return dist.group.WORLD
-        if (device_type, members) not in self._groups:
+        if (key := (device_type, members, is_twin)) not in self._groups:
             name = _with_gloo_for_the_cpu(device_type) if backend == dist.Backend.GLOO else backend
             with environment.gloo_defaults():
                 group = dist.new_group(list(members), self.timeout, name)
-            self._groups[device_type, members] = group if self.rank in members else None
-        return self._groups[device_type, members]
+            self._groups[key] = group if self.rank in members else None
+        return self._groups[key]
 
     def _default_group_serves(self, device_type: str) -> bool:
         has_backend = f"{device_type}:{backend_for(device_type)}" in dist.get_backend_config().split(",")
