@@ -192,18 +192,23 @@ def _across_nodes(space: SearchSpace, scope: Scope) -> Scope:
 
 
 def _best_that_fits(
-    space: SearchSpace, scope: Scope, max_seconds: float = math.inf, reached_s: float = math.inf
+    space: SearchSpace, scope: Scope, max_seconds: float = math.inf, reached: Estimate | None = None
 ) -> SearchResult | None:
-    """`reached_s` is the step of some layout in the scope, which spares the search the slower ones."""
+    """`reached` is some layout of the scope within `max_seconds`, which spares the search the slower ones."""
     objective, frontier = scope.request.objective, Frontier(space, scope)
     # Layouts that offload as little as fits are all about equally full, so time decides among them.
     if objective == "memory" and not scope.tier.offloads_to_fit:
         solved = _least_memory(space, scope, max_utilisation=1)
     else:
-        solved = _least_time(space, frontier, min(max_seconds, reached_s))
+        solved = _least_time(space, frontier, max_seconds, reached, _decisive_seconds(scope, max_seconds))
     if solved and objective == "comm":
         solved = _least_traffic(space, frontier, solved[0], max_seconds) + solved
     return SearchResult(solved[0], tuple(solved[1:]), frontier) if solved else None
+
+
+def _decisive_seconds(scope: Scope, max_seconds: float) -> float:
+    """Under `comm` the fastest layout only sets the deadline, which stays `max_seconds` if it is slower."""
+    return max_seconds / (1 + scope.request.slack) if scope.request.objective == "comm" else math.inf
 
 
 def _with_idle_gpus(
@@ -241,8 +246,10 @@ def _with_fuller_schedule(space: SearchSpace, scope: Scope, plain: SearchResult)
     # The degrees that are the fastest under 1F1B are likely to be so again.
     degrees = min((plain.best, *plain.others), key=lambda layout: layout.step_s).config.degrees
     likely = replace(fuller, accepts=lambda each: each.degrees == degrees and fuller.accepts(each))
-    reached = _least_time(space, Frontier(space, likely), max_seconds)
-    result = _best_that_fits(space, fuller, max_seconds, reached[0].step_s if reached else math.inf)
+    reached = _least_time(
+        space, Frontier(space, likely), max_seconds, None, _decisive_seconds(scope, max_seconds)
+    )
+    result = _best_that_fits(space, fuller, max_seconds, reached[0] if reached else None)
     result = _with_idle_gpus(space, [fuller], result or plain) or result
     return SearchResult(result.best, (plain.best, *plain.others), plain.bounds) if result else plain
 
@@ -299,13 +306,22 @@ def _of_kind(space: SearchSpace, tier: Tier, config: ParallelConfig) -> list[Par
     return [each for each in of_degrees if _kind(each) == _kind(config)]
 
 
-def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> list[Estimate]:
-    """Return the layouts that were solved and fit, the fastest first."""
-    solved: list[Estimate] = []
+def _least_time(
+    space: SearchSpace,
+    frontier: Frontier,
+    max_seconds: float,
+    reached: Estimate | None = None,
+    decisive_s: float = math.inf,
+) -> list[Estimate]:
+    """Return the layouts that were solved and fit, the fastest first.
+
+    Once one is within `max_seconds`, as `reached` is, only those within `decisive_s` are looked for.
+    """
+    solved = [reached] if reached else []
     too_full: set[Hashable] = set()  # until a layout fits, no time rules a configuration out
 
     def to_beat_s() -> float:
-        return solved[-1].step_s if solved else max_seconds
+        return min(solved[-1].step_s, decisive_s) if solved else max_seconds
 
     for bound in frontier.within(to_beat_s):
         if _kind(bound.config) in too_full:
@@ -314,7 +330,7 @@ def _least_time(space: SearchSpace, frontier: Frontier, max_seconds: float) -> l
             solved.append(estimate)
         elif to_beat_s() == math.inf and not _kind_may_fit(space, frontier.scope, bound.config):
             too_full.add(_kind(bound.config))
-    tied_s = to_beat_s() * TIE
+    tied_s = solved[-1].step_s * TIE if solved else 0.0
     return sorted(
         solved, key=lambda estimate: (max(estimate.step_s, tied_s), _oddness(estimate), estimate.step_s)
     )
@@ -340,7 +356,7 @@ def _least_traffic(
     space: SearchSpace, frontier: Frontier, fastest: Estimate, max_seconds: float
 ) -> list[Estimate]:
     """Return layouts within the request's slack of the fastest, those that send the fewest bytes first."""
-    allowed = 1 + fastest.config.request.slack
+    allowed = min(1 + fastest.config.request.slack, max_seconds / fastest.step_s)
     deadline = stage_partition.Deadline(
         min(allowed * fastest.step_s, max_seconds), allowed * max(fastest.step_s, fastest.nominal_s)
     )
