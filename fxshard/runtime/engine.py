@@ -17,7 +17,7 @@ import copy
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,7 @@ from fxshard.runtime.routing_load import RoutingLoad
 
 _LIVE: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
+_MOST_REPEATED_STEPS = 4  # Guidance takes turns between two. Each keeps its program alive.
 
 
 def live_engines() -> "list[Engine]":
@@ -65,6 +66,9 @@ def live_engines() -> "list[Engine]":
 class _ThreadState(threading.local):
     is_generating = False
     requiring_grad: frozenset[str] = frozenset()  # the weights that did so when the generation began
+    # What returns the versions of the parameters that have copies, and those that the copies have.
+    read_versions: Callable[[], list[changes.Version]] = list
+    versions: Sequence[changes.Version] = ()
 
 
 class Engine:
@@ -128,20 +132,36 @@ class Engine:
 
     @contextlib.contextmanager
     def generating(self, beams: int) -> Iterator[None]:
-        """Count this thread's calls as the steps of one `generate`, between which no weight changes.
+        """Count this thread's calls as the steps of one `generate`.
 
         It reorders rows only within groups of `beams`. With 1 it may reorder them in any way.
         """
         thread, search = self._thread, self._replicas.search
-        before = thread.is_generating, search.beams
-        thread.is_generating, search.beams = True, beams
-        with self.exclusive():
-            thread.requiring_grad = self.store.requiring_grad()
-        try:
-            yield
-        finally:
-            thread.is_generating, search.beams = before
-            self._steps.clear()
+        before = thread.is_generating, thread.read_versions, thread.versions, search.beams
+        with contextlib.ExitStack() as watches:
+            with self.exclusive():
+                thread.requiring_grad = self.store.requiring_grad()
+                thread.read_versions = watches.enter_context(changes.watching(self.store.copied_parameters()))
+                thread.versions = thread.read_versions()
+            thread.is_generating, search.beams = True, beams
+            try:
+                yield
+            finally:
+                thread.is_generating, thread.read_versions, thread.versions, search.beams = before
+                self._steps.clear()
+
+    def _follow_writes(self) -> None:
+        """Between two tokens, refresh the weights' copies only if something may have written to a weight."""
+        thread = self._thread
+        if thread.read_versions() == thread.versions:
+            return
+        if self.backend.gathers_working_copies:
+            self.programs.warn_once(
+                "A weight may have changed during generate(). Under torchrun with weights that the replicas "
+                "divide, the ranks may go on with the old values until generate() returns."
+            )
+        self.refresh()
+        thread.versions = thread.read_versions()
 
     @property
     def is_generating(self) -> bool:
@@ -202,6 +222,8 @@ class Engine:
         with self.exclusive():
             if self.programs.is_tracing:
                 raise FxshardError("The model's code calls the split model. Use `self` there, not a closure.")
+            if generating:
+                self._follow_writes()
             is_decoding = generating and mode is Mode.NO_GRAD
             requiring_grad = self._thread.requiring_grad if is_decoding else self.store.requiring_grad()
             if mode is not Mode.NO_GRAD:
@@ -216,7 +238,7 @@ class Engine:
                 within = Generating(self._replicas.search.beams, self.backend.device) if generating else None
                 compiled = self.programs.compile(call, within, host=host)
                 step = self._steps.get(compiled.program) if is_decoding else None
-                if step is None or step.division is not compiled.division:
+                if step is None or step.division != compiled.division:
                     step = None
                     self._prepare(compiled, mode, generating, has_scaler=scaler is not None)
                 seed = int(torch.randint(2**62, (), device="cpu")) if compiled.program.takes_seed else 0
@@ -322,6 +344,8 @@ class Engine:
             self._checks.check_budget(job)
             runner = None
             if generating and mode is Mode.NO_GRAD and is_repeatable(compiled):
+                if len(self._steps) >= _MOST_REPEATED_STEPS:
+                    self._steps.clear()
                 step = self._steps[compiled.program] = RepeatedStep(job, self._runner_for)
                 runner = step.runner
             results = self._execute(job, runner)

@@ -67,6 +67,14 @@ class _Lowering(NamedTuple):
     chunking: Chunking
 
 
+class _Choice(NamedTuple):
+    """How a call is run, after all the `facts` of it that decided that."""
+
+    facts: object
+    program: Program
+    division: Division
+
+
 @dataclass(eq=False)
 class Entry:
     """A trace, and its programs by how they are lowered."""
@@ -74,8 +82,7 @@ class Entry:
     traced: TracedCall
     programs: dict["_Lowering", Program] = field(default_factory=dict)
     losses: list[ChunkedRun] | None = None  # those that can run in chunks, once they have been looked for
-    # What decided how the last call without gradients that went on from a cache is run, and that choice.
-    last_step: tuple[object, tuple[Program, Division]] | None = None
+    last_choice: _Choice | None = None  # for a call without gradients that went on from a cache
 
 
 class _Match(NamedTuple):
@@ -175,9 +182,9 @@ class ProgramCache:
             # Nothing else of such a call has a say, and these stay the same from token to token.
             handles = [(leaf, inputs[leaf]) for leaf in call.cache_shard_dims]
             facts = [(leaf, x.stage, x.sharding) for leaf, x in handles], sizes.get(BATCH), generating
-            if entry.last_step is None or entry.last_step[0] != facts:
-                entry.last_step = facts, choose()
-            program, division = entry.last_step[1]
+            if entry.last_choice is None or entry.last_choice.facts != facts:
+                entry.last_choice = _Choice(facts, *choose())
+            _, program, division = entry.last_choice
         else:
             program, division = choose()
         return CompiledCall(call, inputs, entry.traced, program, division, sizes, self.state.buffers, host)

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -54,6 +55,7 @@ from tests.models import assert_near, assert_same_gradients, assert_same_outputs
 from tests.op_cases import CASES, check_case
 from tests.runtime.test_divided_generation import assert_rows_move
 from tests.runtime.test_generation import GREEDY, SEARCHES, assert_same_tokens, prompts
+from tests.runtime.test_repeated_step import logits_of
 from tests.runtime.test_training import Dropping
 from tests.small_modules import Small, assert_same_calls, compiled, rows
 
@@ -198,6 +200,26 @@ def generation(folder):
     )
     assert samples == samples[:1] * 4 and len(samples[0][0]) == 12
     module_tree.steered_generation(sharded, model)
+
+
+def writes_between_tokens(folder):
+    """A tensor group follows them. Replicas that gather their working copies say that they don't."""
+
+    def edited(model):
+        def double_the_weights(tokens, scores):
+            for weight in model.parameters() if tokens.shape[1] == 7 else ():
+                weight.mul_(2)
+            return scores
+
+        return logits_of(model, 5, logits_processor=[double_the_weights])
+
+    assert_near(edited(split(build("llama"), mode="generate", tp=2)), edited(build("llama")))
+    divided = split(build("llama"), mode="train", dp=2, zero=2, batch=2).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fxshard.FxshardWarning)
+        assert_near(logits_of(divided, 5), logits_of(build("llama"), 5))
+    with pytest.warns(fxshard.FxshardWarning, match="may have changed during generate"):
+        edited(divided)
 
 
 class Streamer(list):

@@ -120,6 +120,7 @@ JOBS = {
             "quantised_pieces",
             "replicas_that_save_differently",
             "tokens_follow_the_first_rank",
+            "writes_between_tokens",
             "one_compiled_graph",
             "gradients_keep_their_memory",
             "on_simulated_devices",

@@ -1,10 +1,13 @@
 """The later tokens of a generation pass the guards, and reuse everything else."""
 
+import gc
 import weakref
 
 import pytest
 import torch
 
+from fxshard import FxshardWarning
+from fxshard.runtime import program_cache
 from fxshard.runtime.interpreter import Interpreter
 from tests.models import assert_near, build, split
 from tests.runtime.test_generation import prompts
@@ -51,6 +54,46 @@ def test_a_change_to_the_model_between_two_tokens_is_followed(staged):
     got, want = map(changing, staged)
     assert_near(got, want)
     assert not torch.allclose(want[4], logits_of(staged[1], 8)[4], atol=1e-3)
+
+
+EDITS = {
+    "in place": lambda weight: weight.mul_(2),
+    "through data": lambda weight: weight.data.mul_(2),
+    "new data": lambda weight: setattr(weight, "data", 2 * weight.detach()),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize(
+    "layout", [{"tp": 2, "pp": 1}, {"dp": 2}, {"dp": 2, "zero": 2, "mode": "train"}], ids=str
+)
+def test_a_write_to_the_weights_between_two_tokens_reaches_their_copies(layout, edit):
+    def editing(model):
+        def double_the_weights(tokens, scores):
+            for weight in model.parameters() if tokens.shape[1] == 8 else ():
+                EDITS[edit](weight)
+            return scores
+
+        return logits_of(model, 6, logits_processor=[double_the_weights])
+
+    sharded = split(build("llama"), **{"mode": "generate", "batch": 2} | layout).eval()
+    assert_near(editing(sharded), editing(build("llama")))
+    assert {type(weight) for weight in sharded.parameters()} == {torch.nn.Parameter}
+
+
+def test_tokens_that_are_each_traced_anew_leave_no_programs_behind(monkeypatch):
+    monkeypatch.setattr(program_cache, "MOST_TRACES", 1)
+    sharded, programs = split(build("llama", num_hidden_layers=1), mode="generate", gpus=1), weakref.WeakSet()
+
+    def retag(tokens, scores):
+        sharded.model.norm.tag = str(tokens.shape)
+        programs.update(sharded._engine._steps)
+        gc.collect()
+        assert len(programs) <= 4
+        return scores
+
+    with pytest.warns(FxshardWarning, match="traced anew"):
+        logits_of(sharded, 7, logits_processor=[retag])
 
 
 def test_guidance_takes_turns_between_two_caches(staged):

@@ -28,9 +28,9 @@ Runner = Callable[[Job], list[Any]]
 
 
 class Transport(ABC):
-    """Moves tensors for the interpreter during one call."""
+    """Moves tensors for an interpreter. Without gradients it must keep nothing from one job to the next."""
 
-    job: Job
+    job: Job  # the one that is running, which `Interpreter.run_as` sets
     dp_ranks: Sequence[int]  # the replicas that this process runs; of those that run together, the first
     tensor_group: torch.distributed.ProcessGroup | None = None
     context_group: torch.distributed.ProcessGroup | None = None
@@ -126,6 +126,11 @@ class Backend(ABC):
     @property
     def has_replicas_in_step(self) -> bool:
         """Whether the replicas make collectives together in every microbatch."""
+        return False
+
+    @property
+    def gathers_working_copies(self) -> bool:
+        """Whether some working copies come from other processes, so that all must agree to refresh them."""
         return False
 
     def with_plan(self, plan: Plan) -> Self:

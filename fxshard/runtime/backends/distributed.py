@@ -24,7 +24,7 @@ from fxshard.runtime.backends.differentiable_call import differentiable_call
 from fxshard.runtime.backends.ranks import IdleRank, Rank, WorkingRank
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.job import Job, Mode
-from fxshard.runtime.params import gathered_copies, gradient_buckets
+from fxshard.runtime.params import changes, gathered_copies, gradient_buckets
 from fxshard.runtime.params.grad_sync import GradientSync
 from fxshard.runtime.params.store import (
     IDLE_PARAMETER,
@@ -86,6 +86,11 @@ class DistributedBackend(Backend):
     @property
     def has_replicas_in_step(self) -> bool:
         return any(placement.keeping.divided for placement in self.plan.weights.values())
+
+    @property
+    def gathers_working_copies(self) -> bool:
+        keepings = (placement.keeping for placement in self.plan.weights.values())
+        return any(keeping.divided and keeping.keeps_whole_shard for keeping in keepings)
 
     def with_plan(self, plan: Plan) -> Self:
         backend = super().with_plan(plan)
@@ -165,7 +170,8 @@ class DistributedBackend(Backend):
             (each.name, each.ranges, each.experts, each.byte_ranges): each.parameter
             for each in store.slices.values()
         }
-        agreement.agree_on_copies(self.world, shards, hint)
+        with changes.only_reading():
+            agreement.agree_on_copies(self.world, shards, hint)
 
     def agree_on_call(
         self, compiled: CompiledCall, store: ParameterStore, seed: int, generating: bool
@@ -183,9 +189,9 @@ class DistributedBackend(Backend):
 
     def _agree_on_working_copies(self, store: ParameterStore) -> None:
         """Have the working copies of divided weights gathered again, if an owner has changed on any rank."""
-        keepings = {name: placement.keeping for name, placement in self.plan.weights.items()}
-        if not any(keeping.divided and keeping.keeps_whole_shard for keeping in keepings.values()):
+        if not self.gathers_working_copies:
             return
+        keepings = {name: placement.keeping for name, placement in self.plan.weights.items()}
         owners, working = owners_in(store), store.working[self.rank]
         gathered_copies.drop_outdated(
             [(shard, owners[name]) for name, shard in working.items() if keepings[name].divided],

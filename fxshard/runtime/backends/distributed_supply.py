@@ -20,7 +20,7 @@ from fxshard.runtime.torchrun.pieces import Division, Gather, ReduceScatter, div
 
 
 class DistributedSupply:
-    """This rank's supply for one call, and for the backward passes through that call.
+    """This rank's supply for one call and the backward passes through it, or for a repeated step's tokens.
 
     `leaves` take the owners' gradients. Each is the owner itself, or a tensor with its memory.
     Unless it `gathers`, it brings only this replica's pieces, as the owner of some experts computes with.

@@ -1,4 +1,4 @@
-"""Moves one call's tensors between this process's rank and the others, over torch.distributed."""
+"""Moves a call's tensors between this process's rank and the others, over torch.distributed."""
 
 import contextlib
 from collections import deque

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +29,7 @@ _PLAIN_DATA, _PLAIN_GRAD = (inspect.getattr_static(Tensor, name) for name in ("d
 class _Record:
     alias: Tensor  # of the parameter's memory; every `.data` shares its count of writes
     uncounted_writes: int = 0  # that may have happened where torch does not count them
+    is_lasting: bool = True  # Otherwise the parameter is watched only within `watching`.
 
 
 _RECORDS = WeakTensorKeyDictionary()  # by parameter; an attribute would be saved along with it
@@ -39,12 +40,32 @@ def watch(parameter: nn.Parameter) -> None:
     _count_optimizer_steps()
     if not issubclass(type(parameter), _Watched):
         parameter.__class__ = _watched_class(type(parameter))
-    _record_of(parameter)
+    _record_of(parameter).is_lasting = True
 
 
 def version_of(parameter: nn.Parameter) -> Version:
     """Return something that stays the same only as long as a watched parameter's values do."""
-    record = _record_of(parameter)
+    return _version(parameter, _record_of(parameter))
+
+
+@contextlib.contextmanager
+def watching(parameters: Collection[nn.Parameter]) -> Iterator[Callable[[], list[Version]]]:
+    """Watch parameters for a while, and yield what returns all their versions quickly."""
+    old_classes = [(x, type(x)) for x in parameters if not issubclass(type(x), _Watched)]
+    for parameter, _ in old_classes:
+        watch(parameter)
+        _record_of(parameter).is_lasting = False
+    records = list(map(_record_of, parameters))
+    try:
+        yield lambda: list(map(_version, parameters, records))
+    finally:
+        for parameter, cls in old_classes:
+            if not _record_of(parameter).is_lasting:
+                parameter.__class__ = cls
+                del _RECORDS[parameter]
+
+
+def _version(parameter: Tensor, record: _Record) -> Version:
     return torch_private.writes_to(parameter), torch_private.writes_to(record.alias), record.uncounted_writes
 
 

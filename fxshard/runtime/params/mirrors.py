@@ -189,6 +189,9 @@ class MirroredStore(ParameterStore):
                     changes.watch(owner)
                 self._versions[name] = [changes.version_of(owner) for owner in owners]
 
+    def _copied_weights(self) -> set[str]:
+        return super()._copied_weights() | self._owners.keys()
+
     def restructure(self, plan: Plan, new_names: Mapping[str, str], added: Mapping[str, NewWeight]) -> None:
         self.refresh()  # from here on the mirrors count as current
         super().restructure(plan, new_names, added)

@@ -485,6 +485,15 @@ class ParameterStore:
         for working_copies in self._working_copies:
             working_copies.refresh()
 
+    def copied_parameters(self) -> list[nn.Parameter]:
+        """Return the parameters that the graphs read through copies, which a write to them outdates."""
+        return [each.parameter for name in self._copied_weights() for each in self.slices_of[name]]
+
+    def _copied_weights(self) -> set[str]:
+        own = {id(each.parameter) for each in self.slices.values()}
+        by_rank = (*self.working.values(), *self.own_experts.working.values())
+        return {name for shards in by_rank for name, shard in shards.items() if id(shard) not in own}
+
     def requires_grad(self, name: str) -> bool:
         if slices := self.slices_of[name]:
             return any(weight_slice.parameter.requires_grad for weight_slice in slices)

@@ -113,9 +113,11 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
         return Groups(None, None, None, dict.fromkeys(stage_sets), {})
     peers = connect(device.type)
 
-    def own_group(groups: list[list[int]], device_type: str = device.type) -> ProcessGroup | None:
+    def own_group(
+        groups: list[list[int]], device_type: str = device.type, is_twin: bool = False
+    ) -> ProcessGroup | None:
         """Every rank makes every group, in one order, as torch requires."""
-        own = [peers.group(ranks, device_type) for ranks in groups if len(ranks) > 1]
+        own = [peers.group(ranks, device_type, is_twin) for ranks in groups if len(ranks) > 1]
         return next((group for group in own if group is not None), None)
 
     def tied_group(
@@ -125,9 +127,10 @@ def make_groups(plan: Plan, rank: int, device: torch.device, trained: Container[
 
     with peers.watchdog.call():
         tensor = own_group(plan.pipeline.groups(MeshAxis.TP))
-        for ranks in plan.pipeline.groups(MeshAxis.TP) if device.type == "cpu" else ():
-            if len(ranks) == 2 and (twin := peers.group(ranks, "cpu", is_twin=True)) and tensor:
-                pairs.set_way_back(tensor, twin)
+        on_cpu = plan.pipeline.groups(MeshAxis.TP) if device.type == "cpu" else []
+        twin = own_group([ranks for ranks in on_cpu if len(ranks) == 2], is_twin=True)
+        if tensor is not None and twin is not None:
+            pairs.set_way_back(tensor, twin)
         pipeline = own_group(plan.pipeline.pipeline_groups())
         replicas = own_group(plan.pipeline.groups(MeshAxis.DP))
         context = own_group(plan.pipeline.groups(MeshAxis.CP))
