@@ -41,7 +41,9 @@ def is_stopped():
 
 
 def on_last_rank(check):
-    """The other ranks wait for that one, as they would in a collective."""
+    """The other ranks wait for that one, as in a collective. Real ranks have all started before a check."""
+    while not JobFolder(Path(sys.argv[1])).messages():
+        time.sleep(0.01)
     is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
     return check() if is_last or check is passes else hangs()
 
