@@ -1,8 +1,8 @@
 """Finds the values that a stage's function takes. Each is looked up only as often as it can change.
 
-once                 weights, their encodings, devices and groups
-for each call        inputs, constants, the seed, and what brings the weights that are not plain
-for each microbatch  sizes, received tensors, cache entries, and all that keeps count within one pass
+Weights, their encodings, devices and groups are looked up once. Each call brings its inputs, constants and
+seed, and a supply of the weights that are not plain. Each microbatch has its own sizes, received tensors,
+cache entries, batch totals, fetcher, dispatcher and offloader.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -87,6 +87,7 @@ class StageFeeds:
                 return self._transport.tensor_group
             case ContextGroupFeed():
                 return self._transport.context_group
+        assert isinstance(feed, (InputFeed, CacheFeed, *_PER_CALL, *_PER_MICROBATCH))
         return None
 
     def of_call(self, job: Job) -> list[Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from fxshard.core.schedule import (
     WeightGradients,
 )
 from fxshard.passes.microbatch import needs_first_pass
-from fxshard.runtime.backends.base import ByRank, StreamMaker, Transport
+from fxshard.runtime.backends.base import ByRank, Transport
 from fxshard.runtime.batch_totals import BatchTotals
 from fxshard.runtime.effects import DeviceConstants
 from fxshard.runtime.feeds import StageFeeds, Totals
@@ -95,7 +95,7 @@ class Interpreter:
             for dp_rank, stage in self._streams
             for virtual in range(stage, len(self.program.stages), job.plan.pp)
         }
-        self._call_values: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and stage, as those are
+        self._call_values: dict[tuple[int, int], list[Any]] = {}  # by `dp_rank` and virtual stage
         order = job.plan.pass_order
         self._instructions = list(
             transport.instructions(order.train_step if self.is_train_step else order.forward_only)
@@ -119,8 +119,7 @@ class Interpreter:
         if (scale := job.loss_scale) is not None:
             self._loss_scales = {device: scale.to(device) for device in self.devices.values()}
         self._streams_running = len(self._streams)
-        for dp_rank, instruction in self._instructions:
-            self._execute(dp_rank, instruction)
+        self._run_stream(self._instructions)
         results, self._results = self._results, []
         return results
 
@@ -140,8 +139,8 @@ class Interpreter:
         """Inputs go out first. Later, a copy would wait for the work that is queued on their device."""
         self._call_values = {at: feeds.of_call(self.job) for at, feeds in self._feeds.items()}
 
-    def _run_stream(self, make_stream: StreamMaker) -> None:
-        for dp_rank, instruction in self.transport.instructions(make_stream):
+    def _run_stream(self, instructions: Iterable[tuple[int, Instruction]]) -> None:
+        for dp_rank, instruction in instructions:
             self._execute(dp_rank, instruction)
 
     def _execute(self, dp_rank: int, instruction: Instruction) -> None:
@@ -290,7 +289,7 @@ class _FirstPass(Interpreter):
     def totals(self) -> dict[tuple[int, int], BatchTotals]:
         with torch.no_grad():
             self._send_inputs()
-            self._run_stream(self.job.plan.pass_order.forward_only)
+            self._run_stream(self._instructions)
         return self._totals
 
     def _totals_for(self, at: Task, member: int) -> Totals:

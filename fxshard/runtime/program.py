@@ -155,9 +155,10 @@ class Program:
         by_stage = [StageResults([], []) for _ in self.stages]
         for (entries, others), graph in zip(by_stage, self.stages):
             for position, result in enumerate(graph.results, len(graph.sent)):
-                (entries if self.trace.roles[result] is ResultRole.CACHE else others).append(
-                    (position, result)
-                )
+                if self.trace.roles[result] is ResultRole.CACHE:
+                    entries.append((position, result))
+                else:
+                    others.append((position, result))
         return by_stage
 
     @cached_property

@@ -26,6 +26,7 @@ _IN_FLIGHT_MARGIN = 0.9
 def may_finish_in_laps(
     config: ParallelConfig, loads: Sequence[StageLoad], max_seconds: float, rows: float
 ) -> bool:
+    """Return whether a layout is likely to fit within `max_seconds`. A rank's microbatch has `rows`."""
     both_s, once_s, lasting_bytes = np.min(
         [(load.forward_s + load.backward_s, load.once_s, load.lasting_bytes) for load in loads], 0
     )

@@ -55,11 +55,8 @@ class Rank(ABC):
 
     def handed_over(self, job: Job, results: list[Any]) -> list[Any]:
         """Return the results once the idle ranks have been sent them. A cache stays where it is."""
-        if job.plan.idle:
-            roles = job.program.trace.roles
-            self.groups.hand_to_idle_ranks(
-                [x for x, role in zip(results, roles) if role is not ResultRole.CACHE]
-            )
+        roles = job.program.trace.roles
+        self.groups.hand_to_idle_ranks([x for x, role in zip(results, roles) if role is not ResultRole.CACHE])
         return results
 
 

@@ -52,7 +52,7 @@ class Recording(Interpreter):
         Each is the whole batch's gradient, or that of this rank's shard of a cache entry.
         """
         self._result_grads, self._with_gradient, self._retains_graph = grads, reached, retain_graph
-        self._run_stream(self.job.plan.pass_order.backward_only)
+        self._run_stream(self.transport.instructions(self.job.plan.pass_order.backward_only))
         self._result_grads = {}
 
     def _forward(self, at: Task) -> None:

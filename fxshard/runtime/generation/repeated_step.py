@@ -23,7 +23,7 @@ def is_repeatable(compiled: CompiledCall) -> bool:
 
 
 class RepeatedStep:
-    """Holds the weights' tensors, but between two tokens none of a token's own."""
+    """A decoding step that is ready to run again. It holds the weights, but no token's tensors."""
 
     def __init__(self, first: Job, runner_for: Callable[[Job], Runner]) -> None:
         self._job = replace(first, inputs=(), cache_shards={})
